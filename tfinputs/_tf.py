@@ -1,0 +1,63 @@
+"""TensorFlow, imported on first use, and errors raised from inside a graph.
+
+Write `from tfinputs._tf import tf`: `import tfinputs` must not import TensorFlow.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import re
+from typing import TYPE_CHECKING, Any
+
+from tfinputs.errors import DataError, Error
+
+
+class _LazyTensorFlow:
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and name not in ("__version__", "__internal__"):
+            raise AttributeError(name)  # Introspection (pickle, doctest) is no reason to import.
+        if importlib.util.find_spec("tensorflow") is None:
+            raise Error(
+                "TensorFlow is not installed. In the tfinputs checkout, run "
+                "`pip install '.[tensorflow]'` (or '.[cpu]', or '.[estimator]' for Estimator)."
+            )
+        value = getattr(importlib.import_module("tensorflow"), name)
+        setattr(self, name, value)
+        return value
+
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+else:
+    tf = _LazyTensorFlow()
+
+# TensorFlow wraps a message in node names and stack traces; these marks let us find it again.
+_OPEN, _CLOSE = "[tfinputs: ", " :tfinputs]"
+
+
+def marked(message: str) -> str:
+    """Returns `message` in the form that `as_error` finds inside a TensorFlow error."""
+    return f"{_OPEN}{message}{_CLOSE}"
+
+
+def check(condition: tf.Tensor, *message: str | tf.Tensor) -> Any:
+    """Returns an op that fails with `message` unless the scalar `condition` holds.
+
+    The message is strings and scalar tensors, run together. Put the op in
+    `tf.control_dependencies` of what it guards, so that it comes first.
+    """
+    return tf.raw_ops.Assert(condition=condition, data=[_OPEN, *message, _CLOSE], summarize=16)
+
+
+def as_error(error: Exception) -> DataError:
+    """Returns a `tf.errors.OpError` as our own error, without TensorFlow's wrapping."""
+    text = str(getattr(error, "message", error))
+    found = re.findall(f"{re.escape(_OPEN)}(.*?){re.escape(_CLOSE)}", text, re.DOTALL)
+    if found:
+        message = found[-1]
+        if message.startswith("] ["):  # Assert prints each of its parts in brackets.
+            message = message[3:].removesuffix("] [").replace("] [", "")
+        return DataError(message)
+    text = re.sub(r"\{\{.*?\}\}|\[\[.*?\]\]|\[Op:.*", "", text)
+    return DataError(" ".join(text.split()))

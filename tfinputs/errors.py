@@ -1,0 +1,51 @@
+"""The errors that tfinputs raises, and the pieces that their messages share."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of every error that tfinputs raises."""
+
+
+class ConfigError(Error, ValueError):
+    """An argument, a config or a combination of them cannot work."""
+
+
+class DataError(Error):
+    """The data is missing, is not what was declared, or changed while it was being read."""
+
+
+class DamageError(DataError):
+    """A record or chunk is truncated or corrupt: the one kind that `on_error="skip"` passes."""
+
+
+def choices(wrong: str, known: Iterable[str], *, most: int = 20) -> str:
+    """Returns a sentence that lists the `known` names and suggests the one nearest to `wrong`."""
+    names = sorted(known)
+    if not names:
+        return "There are none."
+    listed = ", ".join(map(repr, names[:most]))
+    if len(names) > most:
+        listed += f" and {len(names) - most} more"
+    lowered = {name.lower(): name for name in names}
+    nearest = difflib.get_close_matches(str(wrong).lower(), lowered, n=1, cutoff=0.5)
+    hint = f"Did you mean {lowered[nearest[0]]!r}? " if nearest else ""
+    return f"{hint}The choices are {listed}."
+
+
+def check_int(name: str, value: object, *, least: int = 1) -> int:
+    """Returns `value` as an int, or raises unless it is a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ConfigError(f"{name} is {value!r}; give a whole number of at least {least}.")
+    return int(value)
+
+
+def check_choice(name: str, value: object, known: Iterable[str]) -> None:
+    """Raises unless `value` is one of the `known` words."""
+    known = list(known)
+    if value not in known:
+        raise ConfigError(f"{name} is {value!r}. {choices(str(value), known)}")

@@ -1,0 +1,1 @@
+"""Complete replacements for well-known loaders, built from the public parts."""

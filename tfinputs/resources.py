@@ -1,0 +1,46 @@
+"""How much of the machine a source may use."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import pathlib
+
+from tfinputs.errors import check_int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Resources:
+    """Limits for one source. They change speed, never the batches.
+
+    Attributes:
+        memory: Bytes of decoded rows that may be kept in memory. 0 keeps none.
+        disk: Bytes that one decoded or unpacked copy may take in the cache folder.
+        threads: Threads that read and decode. None: one for each core this process may use.
+        cache_dir: Where indexes and decoded copies go. None: `tfinputs` in `$XDG_CACHE_HOME`.
+    """
+
+    memory: int = 512 * 2**20
+    disk: int = 32 * 2**30
+    threads: int | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        check_int("Resources.memory", self.memory, least=0)
+        check_int("Resources.disk", self.disk, least=0)
+        if self.threads is not None:
+            check_int("Resources.threads", self.threads)
+
+
+def thread_count(resources: Resources) -> int:
+    if resources.threads is not None:
+        return resources.threads
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def cache_folder(resources: Resources) -> pathlib.Path:
+    if resources.cache_dir is not None:
+        return pathlib.Path(resources.cache_dir).expanduser()
+    return pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "tfinputs"

@@ -1,0 +1,1 @@
+"""Where examples come from. The public names are in `tfinputs`."""

@@ -1,0 +1,351 @@
+"""The Source protocol, and `Parts`, its counterpart for streamed reading."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import hashlib
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs import hashing
+from tfinputs._tf import as_error, tf
+from tfinputs.errors import ConfigError, DamageError, choices
+from tfinputs.resources import Resources
+from tfinputs.spec import STRING, Arrays, Batch, Feature, Spec, unstack
+
+Example = dict[str, Any]
+
+_FINGERPRINT_RUNS = 16
+_FINGERPRINT_ROWS = 64  # In each run.
+
+
+class Source(abc.ABC):
+    """Examples that can be read by index. Subclass it for a format of your own.
+
+    Define `__len__`, `spec` and `read`. If part of the work is better done in TensorFlow, also
+    define `stored_spec` and `decode`.
+    """
+
+    @abc.abstractmethod
+    def __len__(self) -> int:
+        """Returns the number of examples."""
+
+    @property
+    @abc.abstractmethod
+    def spec(self) -> Spec:
+        """Each feature of one example, after `decode`."""
+
+    @abc.abstractmethod
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        """Returns the rows at int64 `indices` (any order, with repeats) as a dense batch.
+
+        The batch has the features of `stored_spec`, and `_length_x` for each `x` that varies.
+        Whatever is random in a row must come from its int64 seed. Several threads call at once.
+        """
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """What the data says about itself: attributes, class names and the like."""
+        return {}
+
+    @property
+    def stored_spec(self) -> Spec:
+        """Each feature of one example as `read` returns it."""
+        return self.spec
+
+    def decode(self, batch: Batch) -> Batch:
+        """Turns what `read` returned, now tensors, into a dense batch of `spec`."""
+        return batch
+
+    def for_evaluation(self) -> Source:
+        """Returns the source that evaluation reads: the same rows, with random choices fixed."""
+        return self
+
+    def fingerprint(self) -> str:
+        """Returns text that changes with the data but not with its place, for resume states.
+
+        By default, a hash of 1,024 rows from 16 places, or of all rows if there are no more.
+        """
+        digest = hashlib.sha256()
+        size = len(self)
+        run = min(size, _FINGERPRINT_ROWS)
+        runs = min(_FINGERPRINT_RUNS, -(-size // _FINGERPRINT_ROWS))
+        for i in range(runs):
+            indices = (size - run) * i // max(runs - 1, 1) + np.arange(run)
+            try:
+                batch = self.read(indices, hashing.fold(0, indices))
+            except DamageError:  # For the job itself to raise or skip.
+                continue
+            for name in sorted(batch):
+                array = batch[name]
+                digest.update(
+                    repr(array.tolist()).encode() if array.dtype == STRING else array.tobytes()
+                )
+        return digest.hexdigest()[:16]
+
+    def __getitem__(self, index: int) -> Example:
+        """Returns one decoded example in NumPy, without padding. For a look, not for a loop."""
+        position = operator.index(index)
+        if not -len(self) <= position < len(self):
+            raise IndexError(f"{position} is outside a source of {len(self)} examples.")
+        indices = np.array([position % len(self)])
+        return examples(self, indices, hashing.fold(0, indices))[0]
+
+    def __iter__(self) -> Iterator[Example]:
+        """Yields every decoded example in stored order."""
+        for indices in index_batches(len(self)):
+            yield from examples(self, indices, hashing.fold(0, indices))
+
+    def select(self, indices: Any) -> Source:
+        """Returns the examples at `indices`: numbers, a slice, a range or a boolean mask."""
+        from tfinputs.sources import subset
+
+        return subset.Subset(self, indices=indices)
+
+    def partition(
+        self, fraction: float, *, seed: int = 0, group: str | None = None
+    ) -> tuple[Source, Source]:
+        """Returns a random `fraction` of the examples and the rest, the same in every process.
+
+        With `group`, a feature's name, examples that share its value stay on one side.
+        """
+        from tfinputs.sources import subset
+
+        return subset.partition(self, fraction, seed, group)
+
+    def filter(
+        self, keep: Callable[[Example], Any], *, features: Sequence[str] | None = None
+    ) -> Source:
+        """Returns the examples for which `keep(example)` is true. Reads the data once, now.
+
+        Name the `features` that `keep` needs, and the others are not read.
+        """
+        from tfinputs.sources import subset
+
+        return subset.filtered(self, keep, features)
+
+    def map(
+        self,
+        function: Callable[..., Example],
+        *,
+        spec: Mapping[str, Feature] | None = None,
+        cache_key: str | None = None,
+    ) -> Source:
+        """Returns `function(example)` or `function(example, rng)` of each example, in Python.
+
+        `rng` is a `numpy.random.Generator` made from the row's seed. Without `spec`, it is
+        inferred from samples. `cache_key` names this version of the function, so that lengths
+        measured for buckets or packing can be kept for the next run.
+        """
+        from tfinputs.sources import mapped
+
+        return mapped.Mapped(self, function=function, features=spec, cache_key=cache_key)
+
+    def balance(self, key: str) -> Source:
+        """Returns a source from which training draws every value of `key` equally often."""
+        from tfinputs.sources import mixture
+
+        return mixture.Balanced(self, key=key)
+
+    def pack(self, lengths: Mapping[str, int], *, overlong: str = "error") -> Source:
+        """Returns rows of fixed `lengths`, by feature name, that each hold several sequences.
+
+        A feature `x` gains `x_segment_ids` (from 1; 0 is padding) and `x_positions`. An example
+        that fits no row is an error, or with `overlong="drop"` is counted and left out.
+        """
+        from tfinputs.sources import packed
+
+        return packed.Packed(self, lengths=lengths, overlong=overlong)
+
+    # What follows is between the built-in sources and InputFn, and is not public.
+
+    @property
+    def _resources(self) -> Resources:
+        return getattr(self, "resources", None) or Resources()
+
+    def _describe(self) -> str:
+        """Returns a short name for messages."""
+        return type(self).__name__
+
+    def _check_whole(self) -> None:
+        """Raises DamageError for damage that is known without reading rows, such as a cut file."""
+
+    def _is_stored(self) -> bool:
+        """Returns whether `read` fetches rows from storage, whatever the seeds: they may be kept."""
+        return False
+
+    def _identity(self) -> Any:
+        """Returns JSON that changes whenever the rows do, to key a cache by; None if unknown."""
+        return None
+
+    def _only(self, names: Sequence[str]) -> Source:
+        """Returns a source of at least the features `names`, as cheap to read as it can be."""
+        return self
+
+    def _with_raw(self, name: str, feature: Feature) -> Source | None:
+        """Returns this source with the bytes `name` read as the array `feature`, if that is faster
+        than decoding them afterwards."""
+        return None
+
+    def _parts(self) -> Parts | None:
+        """Returns the means of streamed reading, if there are any."""
+        return None
+
+    def _prefers_streaming(self) -> bool:
+        """Returns whether `read="auto"` should stream. Must not scan the data."""
+        return False
+
+    def _replace_leaves(self, change: Callable[[Source], Source]) -> Source:
+        """Returns this source with `change` applied to each source at the bottom of it."""
+        return change(self)
+
+    def _groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
+        """Returns groups of indices and their weights, if training is to draw from them so."""
+        return None
+
+
+class Parts(abc.ABC):
+    """A source as consecutive parts, usually files, that TensorFlow reads from start to end."""
+
+    @property
+    @abc.abstractmethod
+    def sizes(self) -> Sequence[int]:
+        """The stored bytes of each part."""
+
+    @property
+    def declared(self) -> bool:
+        """Whether `counts` is known from metadata, and so costs nothing."""
+        return False
+
+    @abc.abstractmethod
+    def counts(self, parts: Sequence[int]) -> list[int]:
+        """Returns the number of rows in each of `parts`, from metadata or one cached scan."""
+
+    @abc.abstractmethod
+    def rows(self, part: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> tf.data.Dataset:
+        """Returns rows [skip, skip + take) of a part, or to its end if `take` is -1.
+
+        The arguments are int64 scalars. An element is a chunk of consecutive rows: a structure of
+        tensors with a common first axis. Damage must raise, and never end the dataset early.
+        """
+
+    @abc.abstractmethod
+    def parse(self, rows: Any) -> Batch:
+        """Turns a batch of those rows into a batch that the source's `decode` takes."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Derived(Source):
+    """A source over one other, whose features it passes on unless a subclass says otherwise."""
+
+    source: Source
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    @property
+    def spec(self) -> Spec:
+        return self.source.spec
+
+    @property
+    def stored_spec(self) -> Spec:
+        return self.source.stored_spec
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self.source.metadata
+
+    def decode(self, batch: Batch) -> Batch:
+        return self.source.decode(batch)
+
+    def for_evaluation(self) -> Source:
+        return self._over(self.source.for_evaluation())
+
+    def _over(self, source: Source) -> Source:
+        """Returns this source over another with the same rows, keeping what it has worked out."""
+        if source is self.source:
+            return self
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, source=source)
+        return twin
+
+    @property
+    def _resources(self) -> Resources:
+        return self.source._resources
+
+    def _describe(self) -> str:
+        return f"{type(self).__name__} of {self.source._describe()}"
+
+    def _check_whole(self) -> None:
+        self.source._check_whole()
+
+    def _replace_leaves(self, change: Callable[[Source], Source]) -> Source:
+        return self._over(self.source._replace_leaves(change))
+
+
+def index_batches(size: int, rows: int = 256) -> Iterator[np.ndarray]:
+    """Yields 0 to `size` in consecutive arrays of up to `rows` indices."""
+    for start in range(0, size, rows):
+        yield np.arange(start, min(start + rows, size))
+
+
+def check_indices(source: Source, indices: Any) -> np.ndarray:
+    """Returns `indices` as an int64 vector, or raises if one lies outside `source`."""
+    array = np.asarray(indices)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise ConfigError(
+            f"Indices into {source._describe()} are {array.dtype} of shape {array.shape}; give a "
+            "list of whole numbers."
+        )
+    if array.size and (array.min() < 0 or array.max() >= len(source)):
+        wrong = array[(array < 0) | (array >= len(source))][0]
+        raise ConfigError(
+            f"Index {wrong} is outside {source._describe()}, which has {len(source):,} examples. "
+            f"Give indices from 0 to {len(source) - 1}."
+        )
+    return array.astype(np.int64, copy=False)
+
+
+def require_feature(source: Source, name: str, needed_by: str) -> Feature:
+    if name not in source.spec:
+        raise ConfigError(
+            f"{needed_by} needs the feature {name!r}, which {source._describe()} lacks. "
+            f"{choices(name, source.spec)}"
+        )
+    return source.spec[name]
+
+
+def load(source: Source, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+    """Returns a decoded dense batch in NumPy, using TensorFlow only if the source decodes."""
+    stored = source.read(indices, seeds)
+    if source.stored_spec == source.spec and not _decodes(source):
+        return stored
+    # Eager ops run on this thread. A tf.function would wait for threads that may be waiting for us.
+    with tf.__internal__.eager_context.eager_mode(), tf.device("CPU"):
+        tensors = {
+            name: tf.convert_to_tensor(array, tf.as_dtype(array.dtype))
+            for name, array in stored.items()
+        }
+        try:
+            return {name: value.numpy() for name, value in source.decode(tensors).items()}
+        except tf.errors.OpError as error:
+            raise as_error(error) from None
+
+
+def _decodes(source: Source) -> bool:
+    """Returns whether `decode` may change values although it changes no shape or dtype."""
+    method = type(source).decode
+    if isinstance(source, Derived) and method is Derived.decode:
+        return _decodes(source.source)
+    return method is not Source.decode
+
+
+def examples(source: Source, indices: np.ndarray, seeds: np.ndarray) -> list[Example]:
+    """Returns decoded examples one by one, without padding."""
+    batch = load(source, indices, seeds)
+    columns = [unstack(name, feature, batch) for name, feature in source.spec.items()]
+    return [dict(zip(source.spec, row, strict=True)) for row in zip(*columns, strict=True)]

@@ -1,0 +1,1 @@
+"""Bytes on disk: finding files, gathering ranges from them, and the cache folder."""
