@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+__all__ = ["fold", "randint", "uniform"]
+
 # The constants of the SplitMix64 generator (Steele, Lea and Flood, 2014).
 GAMMA, FIRST, SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 

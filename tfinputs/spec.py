@@ -145,6 +145,18 @@ def join(parts: Sequence[Arrays]) -> Arrays:
     return joined
 
 
+def trimmed(spec: Mapping[str, Feature], batch: Arrays) -> Arrays:
+    """Returns a dense batch padded no further than its own longest rows."""
+    batch = dict(batch)
+    for name, feature in spec.items():
+        if axes := varying_axes(feature):
+            longest = batch[length_key(name)].reshape(-1, len(axes)).max(axis=0, initial=0)
+            sizes = dict(zip(axes, longest.tolist(), strict=True))
+            cuts = (slice(sizes.get(axis)) for axis in range(len(feature.shape)))
+            batch[name] = batch[name][(slice(None), *cuts)]
+    return batch
+
+
 def check_name(name: object, owner: str) -> None:
     """Raises unless `name` may name a user's feature."""
     if not isinstance(name, str) or not name or name.startswith("_"):

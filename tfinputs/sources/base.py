@@ -173,9 +173,14 @@ class Source(abc.ABC):
 
     def _check_whole(self) -> None:
         """Raises DamageError for damage that is known without reading rows, such as a cut file."""
+        return None
 
     def _is_stored(self) -> bool:
-        """Returns whether `read` fetches rows from storage, whatever the seeds: they may be kept."""
+        """Returns whether `read` only fetches rows, quickly and whatever the seeds."""
+        return False
+
+    def _is_in_memory(self) -> bool:
+        """Returns whether the rows are in memory already, so that keeping them gains nothing."""
         return False
 
     def _identity(self) -> Any:
@@ -199,9 +204,13 @@ class Source(abc.ABC):
         """Returns whether `read="auto"` should stream. Must not scan the data."""
         return False
 
-    def _replace_leaves(self, change: Callable[[Source], Source]) -> Source:
-        """Returns this source with `change` applied to each source at the bottom of it."""
-        return change(self)
+    def _replace_stored(self, change: Callable[[Source], Source]) -> Source:
+        """Returns this source with `change` applied to the outermost stored sources in it."""
+        return change(self) if self._is_stored() else self
+
+    def _decodes(self) -> bool:
+        """Returns whether `decode` does anything. If not, rows can be had without TensorFlow."""
+        return type(self).decode is not Source.decode
 
     def _groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
         """Returns groups of indices and their weights, if training is to draw from them so."""
@@ -283,8 +292,13 @@ class Derived(Source):
     def _check_whole(self) -> None:
         self.source._check_whole()
 
-    def _replace_leaves(self, change: Callable[[Source], Source]) -> Source:
-        return self._over(self.source._replace_leaves(change))
+    def _decodes(self) -> bool:
+        return type(self).decode is not Derived.decode or self.source._decodes()
+
+    def _replace_stored(self, change: Callable[[Source], Source]) -> Source:
+        if self._is_stored():
+            return change(self)
+        return self._over(self.source._replace_stored(change))
 
 
 def index_batches(size: int, rows: int = 256) -> Iterator[np.ndarray]:
@@ -322,7 +336,7 @@ def require_feature(source: Source, name: str, needed_by: str) -> Feature:
 def load(source: Source, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
     """Returns a decoded dense batch in NumPy, using TensorFlow only if the source decodes."""
     stored = source.read(indices, seeds)
-    if source.stored_spec == source.spec and not _decodes(source):
+    if not source._decodes():
         return stored
     # Eager ops run on this thread. A tf.function would wait for threads that may be waiting for us.
     with tf.__internal__.eager_context.eager_mode(), tf.device("CPU"):
@@ -334,14 +348,6 @@ def load(source: Source, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
             return {name: value.numpy() for name, value in source.decode(tensors).items()}
         except tf.errors.OpError as error:
             raise as_error(error) from None
-
-
-def _decodes(source: Source) -> bool:
-    """Returns whether `decode` may change values although it changes no shape or dtype."""
-    method = type(source).decode
-    if isinstance(source, Derived) and method is Derived.decode:
-        return _decodes(source.source)
-    return method is not Source.decode
 
 
 def examples(source: Source, indices: np.ndarray, seeds: np.ndarray) -> list[Example]:

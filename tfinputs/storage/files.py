@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 import resource
 import threading
@@ -174,3 +175,12 @@ def aligned_empty(size: int) -> np.ndarray:
     spare = np.empty(size + 64, np.uint8)
     start = -spare.ctypes.data % 64
     return spare[start : start + size]
+
+
+def take_rows(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """Returns `array[indices]`, for indices known to be in range, quickly and aligned."""
+    if array.dtype.hasobject or not array.flags.c_contiguous:  # `take` would copy the whole array.
+        return array[indices]
+    shape = (len(indices), *array.shape[1:])
+    out = aligned_empty(math.prod(shape) * array.itemsize).view(array.dtype).reshape(shape)
+    return array.take(indices, axis=0, out=out, mode="clip")  # "raise" would copy twice.

@@ -1,0 +1,153 @@
+"""Length buckets: a fixed set of batch shapes, the same one on every host at each step."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs import hashing, order, plan
+from tfinputs._process import log
+from tfinputs.errors import ConfigError, DataError, check_choice, check_int
+from tfinputs.share import Share
+from tfinputs.sources import lengths
+from tfinputs.sources.base import Source
+
+
+@dataclasses.dataclass(frozen=True)
+class Buckets:
+    """Batches examples of similar length, zero-padded to the first of `lengths` that holds them.
+
+    Attributes:
+        lengths: Ascending.
+        batch_sizes: The global batch size of each bucket. None: the input function's, for all.
+        keys: The features to pad; the longest decides. None: all whose first axis varies.
+        overlong: An example beyond the last length is an "error", or with "drop" is counted,
+            reported and left out.
+    """
+
+    lengths: Sequence[int]
+    _: dataclasses.KW_ONLY
+    batch_sizes: Sequence[int] | None = None
+    keys: Sequence[str] | None = None
+    overlong: str = "error"
+
+    def __post_init__(self) -> None:
+        sizes = tuple(check_int("A bucket's length", length) for length in self.lengths)
+        if not sizes or any(low >= high for low, high in itertools.pairwise(sizes)):
+            raise ConfigError(f"Buckets.lengths is {sizes}; give ascending lengths.")
+        object.__setattr__(self, "lengths", sizes)
+        if self.batch_sizes is not None:
+            batches = tuple(check_int("A bucket's batch size", size) for size in self.batch_sizes)
+            if len(batches) != len(sizes):
+                raise ConfigError(
+                    f"Buckets has {len(sizes)} lengths but {len(batches)} batch sizes. Give one "
+                    "for each length."
+                )
+            object.__setattr__(self, "batch_sizes", batches)
+        if self.keys is not None:
+            keys = (self.keys,) if isinstance(self.keys, str) else tuple(self.keys)
+            object.__setattr__(self, "keys", keys)
+        check_choice("Buckets.overlong", self.overlong, ("error", "drop"))
+
+
+def padded_keys(buckets: Buckets, source: Source) -> Sequence[str]:
+    varying = [name for name, feature in source.spec.items() if feature.shape[:1] == (None,)]
+    if not (buckets.keys or varying):
+        raise ConfigError(
+            f"No feature of {source._describe()} varies in length, so there is nothing to bucket. "
+            "Leave `buckets` out."
+        )
+    return buckets.keys or varying
+
+
+class Bucketed:
+    """The examples of a source, sorted into buckets."""
+
+    def __init__(self, buckets: Buckets, source: Source, skip_damage: bool) -> None:
+        self.buckets = buckets
+        measured = lengths.measure(source, padded_keys(buckets, source), skip_damage=skip_damage)
+        longest = measured.max(axis=1)
+        self.damaged = np.flatnonzero(longest < 0)
+        overlong = np.flatnonzero(longest > buckets.lengths[-1])
+        self.dropped = len(overlong)
+        if self.dropped:
+            what = (
+                f"{self.dropped:,} of the {len(source):,} examples of {source._describe()} are "
+                f"longer than the last bucket ({buckets.lengths[-1]}), first example {overlong[0]}"
+            )
+            if buckets.overlong == "error":
+                raise DataError(
+                    f"{what}. Add a bucket of {longest.max()}, or set overlong='drop' in Buckets."
+                )
+            log.warning("%s; they are left out.", what)
+        self._bucket = np.where(longest < 0, -1, np.searchsorted(buckets.lengths, longest))
+        self._groups = source._groups() or ([range(len(source))], [1.0])
+        self.members = [np.flatnonzero(self._bucket == i) for i in range(len(buckets.lengths))]
+        if not any(map(len, self.members)):
+            raise DataError(f"No example of {source._describe()} fits a bucket. Add longer ones.")
+
+    def groups(self, bucket: int) -> tuple[list[np.ndarray], list[float]]:
+        """Returns the part of each of the source's groups in a bucket, and that part's weight."""
+        found, weights = [], []
+        for group, weight in zip(*self._groups, strict=True):
+            members = order.as_array(group)
+            inside = members[self._bucket[members] == bucket]
+            if len(inside) and weight:
+                found.append(inside)
+                weights.append(weight * len(inside) / len(members))
+        return found, weights
+
+
+class BucketPlan(plan.Plan):
+    """Each step takes one bucket's next batch: by a schedule, or in evaluation bucket by bucket."""
+
+    def __init__(
+        self, share: Share, bucketed: Bucketed, seed: int, training: bool, shuffle: bool
+    ) -> None:
+        self.share, self._seed, self._training = share, seed, training
+        self._lengths, self._members = bucketed.buckets.lengths, bucketed.members
+        sizes = bucketed.buckets.batch_sizes or [share.global_batch] * len(self._lengths)
+        self._shares = [share.resized(size) for size in sizes]
+        self._draws: list[Any] = []
+        rates = []
+        for bucket, size in enumerate(sizes):
+            groups, weights = bucketed.groups(bucket)
+            key = hashing.fold(seed, plan.BUCKETS, bucket)
+            self._draws.append(order.Draws(groups, weights, key, shuffle) if groups else None)
+            rates.append(sum(weights) / size)  # So that all buckets end their epochs together.
+        self._schedule = order.Schedule(rates, hashing.fold(seed, plan.ORDER))
+        counts = [
+            -(-len(members) // size) for members, size in zip(self._members, sizes, strict=True)
+        ]
+        self._first_steps = np.cumsum([0, *counts])
+        self.epoch_steps = sum(counts)
+        self.steps = None if training else self.epoch_steps
+
+    def _bucket_at(self, batch: int) -> tuple[int, int]:
+        """Returns the bucket of a batch's step, and how many steps that bucket had before."""
+        step = batch // self.share.batches_per_step
+        if self._training:
+            bucket, before = self._schedule.at(np.array([step]))
+            return int(bucket[0]), int(before[0])
+        found = int(np.searchsorted(self._first_steps, step, side="right")) - 1
+        return found, step - int(self._first_steps[found])
+
+    def rows(self, first: int, count: int) -> plan.Rows:
+        assert count == 1, "Batches of different shapes cannot be read together."
+        bucket, before = self._bucket_at(first)
+        share, members, length = self._shares[bucket], self._members[bucket], self._lengths[bucket]
+        positions = before * share.global_batch + plan.slots(share, first, 1)[1]
+        if self._training:
+            seeds = hashing.fold(self._seed, plan.TRAINING_SEEDS, bucket, positions)
+            return plan.Rows(self._draws[bucket].at(positions), seeds, None, length)
+        indices = members[np.minimum(positions, len(members) - 1)]
+        seeds = hashing.fold(self._seed, plan.EVALUATION_SEEDS, indices)
+        return plan.Rows(indices, seeds, positions < len(members), length)
+
+    def substitutes(self, first: int, seeds: np.ndarray) -> np.ndarray:
+        members = self._members[self._bucket_at(first)[0]]
+        return members[hashing.randint(seeds, len(members))]

@@ -1,0 +1,128 @@
+"""What every way of reading shares: decode, ops, casts, and the mask and label."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from tfinputs._tf import check, tf
+from tfinputs.errors import ConfigError, choices
+from tfinputs.ops.run import run_ops
+from tfinputs.reading import BUCKET_LENGTH, SEEDS
+from tfinputs.sources.base import Source
+from tfinputs.spec import MASK, Batch, with_lengths
+
+_TPU_CASTS = {
+    "uint8": "int32",
+    "int16": "int32",
+    "uint16": "int32",
+    "uint64": "int64",
+    "float16": "float32",
+    "float64": "float32",
+    "complex128": "complex64",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Finish:
+    """Turns a batch as it was read into an element of the dataset."""
+
+    source: Source
+    ops: Sequence[Any]
+    training: bool
+    label: str | Sequence[str] | None
+    tpu: bool
+    keep_uint8: bool
+    bucket_keys: Sequence[str]
+
+    def __call__(self, stored: Batch) -> Any:
+        stored = dict(stored)
+        seeds, mask = stored.pop(SEEDS), stored.pop(MASK, None)
+        length = stored.pop(BUCKET_LENGTH, None)
+        batch = dict(self.source.decode(stored))
+        for name, feature in with_lengths(self.source.spec).items():
+            batch[name].set_shape([seeds.shape[0], *feature.shape])
+        for name in self.bucket_keys:
+            batch[name] = _pad_to_bucket(name, batch[name], length[0])
+        return self.after_decoding(batch, seeds, mask)
+
+    def after_decoding(self, batch: Batch, seeds: tf.Tensor, mask: tf.Tensor | None) -> Any:
+        batch = dict(run_ops(self.ops, batch, seeds, training=self.training))
+        if self.tpu:
+            batch = {name: self._for_tpu(name, value) for name, value in batch.items()}
+        if mask is not None:
+            batch[MASK] = mask
+        if self.label is None:
+            return batch
+        labels = pick(batch, self.label, "label")
+        for name in names(self.label):
+            del batch[name]
+        return batch, labels
+
+    def check(self, rows: int) -> None:
+        """Traces the ops once, so that a mistake is an error now and not in the middle of a job."""
+        # A bare FuncGraph, unlike tf.function, leaves TensorFlow's devices unstarted, so that a
+        # strategy or a TPU can still be set up afterwards.
+        with tf.__internal__.FuncGraph("tfinputs_check").as_default():
+            batch = {
+                name: tf.raw_ops.Placeholder(
+                    dtype=tf.as_dtype(feature.dtype), shape=[rows, *feature.shape]
+                )
+                for name, feature in with_lengths(self.source.spec).items()
+            }
+            self.after_decoding(batch, tf.raw_ops.Placeholder(dtype=tf.int64, shape=[rows]), None)
+
+    def _for_tpu(self, name: str, value: tf.Tensor) -> tf.Tensor:
+        if value.dtype == tf.string:
+            raise ConfigError(
+                f"The feature {name!r} is a string, which a TPU cannot take. Leave it out with "
+                "ops.Select or the source's `features`, or decode it with ops.DecodeRaw or "
+                "ops.DecodeImage."
+            )
+        # Buckets vary the batch axis and one more, but only within a fixed set of shapes.
+        unbucketed = self.source.spec.get(name) if name not in self.bucket_keys else None
+        varies = unbucketed is not None and None in unbucketed.shape
+        if not value.shape[2 if self.bucket_keys and not varies else 1 :].is_fully_defined():
+            raise ConfigError(
+                f"The feature {name!r} has the shape {value.shape}, but a TPU needs it static. "
+                "Fix it with ops.PadOrTrim, or ops.Resize for an image, or leave it out."
+            )
+        if value.dtype == tf.uint64:
+            fits = tf.reduce_all(tf.bitcast(value, tf.int64) >= 0)
+            message = f"The uint64 feature {name!r} exceeds int64, a TPU's widest. Leave it out."
+            with tf.control_dependencies([check(fits, message)]):
+                value = tf.identity(value)
+        if value.dtype == tf.uint8 and self.keep_uint8:
+            return value
+        return tf.cast(value, _TPU_CASTS.get(value.dtype.name, value.dtype))
+
+
+def _pad_to_bucket(name: str, value: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    have = tf.shape(value)[1]
+    fits = check(
+        have <= length,
+        f"The feature {name!r} has a row of length ",
+        have,
+        " in the bucket of ",
+        length,
+        ". Lengths must not change from one read to the next.",
+    )
+    with tf.control_dependencies([fits]):
+        paddings = [[0, 0], [0, length - have]] + [[0, 0]] * (value.shape.rank - 2)
+        return tf.pad(value, paddings, constant_values=tf.zeros([], value.dtype))
+
+
+def names(keys: str | Sequence[str]) -> Sequence[str]:
+    return [keys] if isinstance(keys, str) else keys
+
+
+def pick(batch: Batch, keys: str | Sequence[str], argument: str) -> Any:
+    """Returns one feature for a name, and a dict for several names."""
+    for name in names(keys):
+        if name not in batch:
+            raise ConfigError(
+                f"{argument} names {name!r}, which is not a feature after the ops. "
+                f"{choices(name, batch)}"
+            )
+    return batch[keys] if isinstance(keys, str) else {name: batch[name] for name in keys}

@@ -1,0 +1,1 @@
+"""Ops: `op(batch, seeds)` in TensorFlow, on a whole batch."""

@@ -1,0 +1,163 @@
+"""Streamed reading: native ops only, so that the graph can run on another machine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs import hashing, plan
+from tfinputs._tf import tf
+from tfinputs.errors import DataError
+from tfinputs.ops import draws
+from tfinputs.reading import SEEDS
+from tfinputs.share import Share
+from tfinputs.sources.base import Parts
+from tfinputs.spec import MASK, Batch
+
+Piece = tuple[int, int, int]  # A part, the rows to skip, and the rows to take (-1: all).
+
+_UNEVENNESS = 1.02  # How far hosts' bytes may differ when whole files are dealt to them.
+
+
+def plain(function: Callable[..., Any]) -> Any:
+    """Returns `function` marked so that tf.data traces it without AutoGraph, which is slow."""
+    return tf.autograph.experimental.do_not_convert(lambda *arguments: function(*arguments))
+
+
+def _all_counts(parts: Parts) -> list[int]:
+    return parts.counts(range(len(parts.sizes)))
+
+
+def _range_of(counts: Sequence[int], share: Share) -> list[Piece]:
+    """Returns this caller's consecutive range of all rows."""
+    total = sum(counts)
+    low, high = (total * host // share.count for host in (share.index, share.index + 1))
+    pieces, start = [], 0
+    for part, count in enumerate(counts):
+        skip, stop = max(low - start, 0), min(high - start, count)
+        if skip < stop:
+            pieces.append((part, skip, stop - skip))
+        start += count
+    return pieces
+
+
+def _training_pieces(parts: Parts, share: Share) -> list[Piece]:
+    """Returns whole files where that is even, which needs no count; else a range of rows."""
+    if not parts.declared:
+        loads = [sum(parts.sizes[host :: share.count]) for host in range(share.count)]
+        if max(loads) <= _UNEVENNESS * min(loads):
+            return [(part, 0, -1) for part in range(share.index, len(parts.sizes), share.count)]
+    counts = _all_counts(parts)
+    if sum(counts) < share.count:
+        raise DataError(
+            f"{sum(counts)} examples cannot be streamed to {share.count} hosts, each with its own. "
+            "Use read='indexed', or fewer hosts."
+        )
+    return _range_of(counts, share)
+
+
+def shuffled(dataset: tf.data.Dataset, buffer_size: int, seed: tf.Tensor) -> tf.data.Dataset:
+    """Like `Dataset.shuffle`, whose order would also depend on `tf.random.set_seed`."""
+    flat = tf.nest.flatten(dataset.element_spec)
+    variant = tf.raw_ops.ShuffleDataset(
+        input_dataset=tf.data.experimental.to_variant(dataset),
+        buffer_size=buffer_size,
+        seed=seed,
+        seed2=1,  # Two zeros would mean "unseeded".
+        reshuffle_each_iteration=False,
+        output_types=[spec.dtype for spec in flat],
+        output_shapes=[spec.shape for spec in flat],
+    )
+    return tf.data.experimental.from_variant(variant, dataset.element_spec)
+
+
+def batched(rows: tf.data.Dataset, size: int, *, whole: bool = True) -> tf.data.Dataset:
+    if all(spec.shape.is_fully_defined() for spec in tf.nest.flatten(rows.element_spec)):
+        return rows.batch(size, drop_remainder=whole)
+    return rows.padded_batch(size, drop_remainder=whole)
+
+
+def _as_dataset(pieces: Sequence[Piece]) -> tf.data.Dataset:
+    return tf.data.Dataset.from_tensor_slices(tuple(np.array(pieces, np.int64).reshape(-1, 3).T))
+
+
+class Stream:
+    """Batches of unparsed rows, and `stored`, which turns one into what `decode` takes."""
+
+    def __init__(self, batches: tf.data.Dataset, stored: Callable[[Any, Any], Batch]) -> None:
+        self.batches = batches
+        self.stored = stored
+
+
+def training(
+    parts: Parts,
+    share: Share,
+    *,
+    seed: int,
+    start_step: int,
+    shuffle: bool,
+    cycle_length: int,
+    buffer_size: int,
+    threads: int,
+) -> Stream:
+    """Returns this caller's rows, shuffled anew each epoch, for ever."""
+    pieces = _training_pieces(parts, share)
+    first_epoch, replay = 0, 0
+    if start_step:
+        uncounted = [part for part, _, take in pieces if take < 0]
+        size = sum(parts.counts(uncounted)) + sum(max(take, 0) for _, _, take in pieces)
+        first_epoch, replay = divmod(start_step * share.rows_per_step, size)
+    key = int(hashing.fold(seed, plan.ORDER, share.index)[0])
+    cycle_length = min(cycle_length, len(pieces))
+
+    def one_epoch(epoch: tf.Tensor) -> tf.data.Dataset:
+        files = _as_dataset(pieces)
+        if not shuffle:
+            return files.flat_map(plain(parts.rows)).unbatch()
+        epoch_seed = draws.fold(tf.constant(key, tf.int64), epoch)
+        chunks = shuffled(files, len(pieces), epoch_seed).interleave(
+            plain(parts.rows),
+            cycle_length=cycle_length,
+            num_parallel_calls=min(cycle_length, 4 * threads),  # Remote reads mostly wait.
+            deterministic=True,
+        )
+        return shuffled(chunks.unbatch(), buffer_size, epoch_seed + 1)
+
+    rows = tf.data.Dataset.range(first_epoch, 2**62).flat_map(plain(one_epoch)).skip(replay)
+    batches = batched(rows, share.rows_per_batch).enumerate(start_step * share.batches_per_step)
+    seeds_key = int(hashing.fold(seed, plan.TRAINING_SEEDS)[0])
+
+    def stored(number: tf.Tensor, rows: Any) -> Batch:
+        own = number * share.rows_per_batch + tf.range(share.rows_per_batch, dtype=tf.int64)
+        others = number // share.batches_per_step * (share.count - 1) + share.index
+        seeds = draws.fold(tf.constant(seeds_key, tf.int64), own + others * share.rows_per_step)
+        return {**parts.parse(rows), SEEDS: tf.ensure_shape(seeds, [share.rows_per_batch])}
+
+    return Stream(batches.apply(tf.data.experimental.assert_cardinality(-1)), stored)
+
+
+def evaluation(parts: Parts, share: Share, *, seed: int, start_step: int, pad: bool) -> Stream:
+    """Returns this caller's range of rows once, padded to as many steps as every other's."""
+    counts = _all_counts(parts)
+    total, pieces = sum(counts), _range_of(counts, share)
+    low, real = total * share.index // share.count, sum(take for _, _, take in pieces)
+    rows = _as_dataset(pieces).flat_map(plain(parts.rows)).prefetch(2).unbatch()
+    rows = rows.apply(tf.data.experimental.assert_cardinality(real))
+    padding = -(-total // share.global_batch) * share.rows_per_step - real
+    if pad and padding:
+        first = _as_dataset([(np.flatnonzero(counts)[0], 0, 1)]).flat_map(plain(parts.rows))
+        copies = first.unbatch().cache().repeat(padding)
+        rows = rows.concatenate(copies.apply(tf.data.experimental.assert_cardinality(padding)))
+    batches = batched(rows, share.rows_per_batch, whole=pad).enumerate()
+    seeds_key = int(hashing.fold(seed, plan.EVALUATION_SEEDS)[0])
+
+    def stored(number: tf.Tensor, rows: Any) -> Batch:
+        size = share.rows_per_batch if pad else tf.shape(tf.nest.flatten(rows)[0], tf.int64)[0]
+        own = number * share.rows_per_batch + tf.range(size, dtype=tf.int64)
+        own.set_shape([share.rows_per_batch if pad else None])
+        seeds = draws.fold(tf.constant(seeds_key, tf.int64), low + own)
+        return {**parts.parse(rows), SEEDS: seeds, **({MASK: own < real} if pad else {})}
+
+    return Stream(batches.skip(start_step * share.batches_per_step), stored)

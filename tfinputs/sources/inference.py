@@ -1,0 +1,156 @@
+"""Examples that users' Python code returns: their spec, from samples, and their dense batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs import hashing
+from tfinputs.errors import ConfigError, DataError
+from tfinputs.spec import STRING, Arrays, Feature, Spec, as_dtype, check_name, stack
+
+SAMPLES = 64
+
+
+def sample_indices(size: int) -> np.ndarray:
+    """Returns the first index, the last, and others spread between at uneven distances."""
+    if size <= SAMPLES:
+        return np.arange(size)
+    edges = np.array([size * i // SAMPLES for i in range(SAMPLES + 1)])
+    # Even distances would see only one phase of data that repeats itself.
+    indices = edges[:-1] + hashing.randint(edges[:-1], np.diff(edges))
+    indices[0], indices[-1] = 0, size - 1
+    return indices
+
+
+def _encoded(value: Any) -> bytes:
+    if not isinstance(value, (str, bytes)):
+        raise TypeError(f"{type(value).__name__} is neither a number nor a string")
+    return value.encode() if isinstance(value, str) else bytes(value)
+
+
+def as_strings(values: Any) -> np.ndarray:
+    """Returns text or bytes, in any nesting of lists and arrays, as an array of `bytes`."""
+    objects = np.array(values, object)  # NumPy's own string types would cut trailing zero bytes.
+    objects.flat = [_encoded(value) for value in objects.flat]
+    return objects
+
+
+def _as_array(name: str, value: Any, where: Callable[[], str]) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "SUOT":
+            return as_strings(value)
+        if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
+            raise TypeError(f"TensorFlow has no type for {array.dtype}")
+    except (TypeError, ValueError) as error:
+        raise DataError(
+            f"{where()}: the feature {name!r} is not an array of numbers or strings ({error}). "
+            "Convert it, or leave it out."
+        ) from None
+    return array
+
+
+def flattened(example: Any, where: Callable[[], str], names: Sequence[str] = ()) -> Arrays:
+    """Returns an example as a flat dict of arrays.
+
+    Nested keys are joined by "/". A tuple's members take `names`, else "0", "1" and so on; a bare
+    value takes the first of `names`, else "data".
+    """
+    if hasattr(example, "_asdict"):
+        example = example._asdict()
+    if not isinstance(example, Mapping):
+        members = example if isinstance(example, tuple) else (example,)
+        if names and len(names) != len(members):
+            raise DataError(
+                f"{where()} has {len(members)} members, but they are named {list(names)}. Give one "
+                "name for each."
+            )
+        default = map(str, range(len(members))) if isinstance(example, tuple) else ["data"]
+        example = dict(zip(names or default, members, strict=True))
+    flat = {}
+    for name, value in example.items():
+        if isinstance(value, Mapping):
+            flat.update({f"{name}/{key}": array for key, array in flattened(value, where).items()})
+        else:
+            flat[name] = _as_array(name, value, where)
+    return flat
+
+
+def declared(features: Mapping[str, Feature], owner: str) -> Spec:
+    """Returns a spec that a user gave, checked."""
+    for name, feature in features.items():
+        check_name(name, owner)
+        if not isinstance(feature, Feature):
+            raise ConfigError(
+                f"{owner}: {name!r} is declared as {feature!r}. Give a tfinputs.Feature."
+            )
+    return dict(features)
+
+
+def infer(samples: Sequence[Arrays], owner: str) -> Spec:
+    """Returns the narrowest spec that all `samples` fit: axes that vary become None."""
+    if not samples or not samples[0]:
+        raise DataError(f"{owner} has no examples, or they have no features. Check the data.")
+    spec = {}
+    for name in samples[0]:
+        check_name(name, owner)
+        arrays = [sample[name] for sample in samples if name in sample]
+        dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
+        if len({array.ndim for array in arrays}) > 1 or (STRING in dtypes and len(dtypes) > 1):
+            kinds = sorted({f"{array.dtype} {array.shape}" for array in arrays})
+            raise DataError(
+                f"{owner}: the feature {name!r} has no single rank and type; examples include "
+                f"{kinds[0]} and {kinds[-1]}. Make them agree."
+            )
+        axes = zip(*(array.shape for array in arrays), strict=True)
+        shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in axes]
+        spec[name] = Feature(shape, as_dtype(np.result_type(*dtypes)))
+    return spec
+
+
+def _fitted(array: np.ndarray, feature: Feature) -> np.ndarray | None:
+    """Returns `array` in the feature's dtype, or None if its shape or values do not fit."""
+    if array.shape != feature.shape and (
+        array.ndim != len(feature.shape)
+        or any(
+            want not in (None, got) for want, got in zip(feature.shape, array.shape, strict=True)
+        )
+    ):
+        return None
+    if array.dtype == feature.dtype or not array.size:
+        return array
+    if STRING in (array.dtype, feature.dtype):
+        return None
+    with np.errstate(invalid="ignore"):
+        cast = array.astype(feature.dtype)
+    rounds = feature.dtype.kind in "fV" and array.dtype.kind != "c"
+    return cast if rounds or np.array_equal(cast, array) else None
+
+
+def dense(spec: Spec, examples: Sequence[Arrays], where: Callable[[int], str]) -> Arrays:
+    """Returns flat examples as one dense batch, or raises at the first that breaks `spec`."""
+    columns: dict[str, list[np.ndarray]] = {name: [] for name in spec}
+    for row, example in enumerate(examples):
+        if example.keys() != spec.keys():
+            raise DataError(
+                f"{where(row)} has the features {sorted(example)}, but {sorted(spec)} are "
+                "expected. Return the same features for every example."
+            )
+        for name, feature in spec.items():
+            if (array := _fitted(example[name], feature)) is None:
+                raise DataError(
+                    f"{where(row)}: the feature {name!r} is {example[name].dtype} of shape "
+                    f"{example[name].shape}, but {feature.dtype} of shape {feature.shape} was "
+                    "declared or inferred. Declare it, with None for an axis that varies."
+                )
+            columns[name].append(array)
+    batch = {}
+    for name, feature in spec.items():
+        rows: Any = columns[name]
+        if feature.dtype == STRING and not feature.shape:
+            rows = [row.item() for row in rows]  # Or NumPy would nest the arrays.
+        batch.update(stack(name, feature, rows))
+    return batch

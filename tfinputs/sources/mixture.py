@@ -1,0 +1,178 @@
+"""Sources that training draws from by weight: mixtures, and class-balanced sampling."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs.errors import ConfigError, DataError
+from tfinputs.resources import Resources
+from tfinputs.sources import base, subset
+from tfinputs.sources.base import Derived, Source
+from tfinputs.sources.mapped import require_unweighted
+from tfinputs.spec import Arrays, Feature, Spec, join
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixture(Source):
+    """Several sources with the same features, as one.
+
+    Training draws from them in the proportions of `weights`, and each goes through its own
+    epochs. Without weights, and in evaluation, they simply follow one another.
+    """
+
+    sources: Sequence[Source]
+    _: dataclasses.KW_ONLY
+    weights: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        sources = tuple(self.sources) if isinstance(self.sources, (list, tuple)) else ()
+        if not sources or not all(isinstance(source, Source) for source in sources):
+            raise ConfigError(f"Mixture was given {self.sources!r:.80}; give a list of sources.")
+        object.__setattr__(self, "sources", sources)
+        for source in sources:
+            if source.spec != self.spec:
+                raise ConfigError(
+                    f"A mixture needs equal features, but {sources[0]._describe()} has {self.spec} "
+                    f"and {source._describe()} has {source.spec}. Align them with `features` or "
+                    "source.map."
+                )
+            if len(source) == 0:
+                raise DataError(
+                    f"{source._describe()} has no examples. Take it out of the mixture."
+                )
+        if self.weights is None:
+            for source in sources:
+                require_unweighted(source, "join, without weights,")
+            return
+        weights = tuple(self.weights)
+        sound = all(isinstance(w, numbers.Real) and 0 <= w < math.inf for w in weights)
+        if len(weights) != len(sources) or not sound or not any(weights):
+            raise ConfigError(
+                f"Mixture.weights is {weights}; give {len(sources)} numbers, one for each source, "
+                "none negative and not all 0."
+            )
+        object.__setattr__(self, "weights", tuple(map(float, weights)))
+
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        return np.cumsum([0, *map(len, self.sources)]).tolist()
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @property
+    def spec(self) -> Spec:
+        return self.sources[0].spec
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self.sources[0].metadata
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        indices = base.check_indices(self, indices)
+        if not len(indices):
+            return base.load(self.sources[0], indices, seeds)
+        children, places = subset.grouped(np.searchsorted(self._starts, indices, side="right") - 1)
+        # Decoded here, as each source may store its rows in its own way.
+        parts = [
+            base.load(self.sources[child], indices[these] - self._starts[child], seeds[these])
+            for child, these in zip(children, places, strict=True)
+        ]
+        back = np.argsort(np.concatenate(places))
+        return {name: rows[back] for name, rows in join(parts).items()}
+
+    def _each(self, change: Callable[[Source], Source]) -> Mixture:
+        return dataclasses.replace(self, sources=[change(source) for source in self.sources])
+
+    def for_evaluation(self) -> Source:
+        return self._each(lambda source: source.for_evaluation())
+
+    def fingerprint(self) -> str:
+        return f"mix({[source.fingerprint() for source in self.sources]}, {self.weights})"
+
+    @property
+    def _resources(self) -> Resources:
+        return self.sources[0]._resources
+
+    def _describe(self) -> str:
+        return f"the mixture of {len(self.sources)} sources"
+
+    def _check_whole(self) -> None:
+        for source in self.sources:
+            source._check_whole()
+
+    def _is_stored(self) -> bool:
+        return all(source._is_stored() and not source._decodes() for source in self.sources)
+
+    def _is_in_memory(self) -> bool:
+        return all(source._is_in_memory() for source in self.sources)
+
+    def _identity(self) -> Any:
+        identities = [source._identity() for source in self.sources]
+        return None if None in identities else identities
+
+    def _only(self, names: Sequence[str]) -> Source:
+        sources = [source._only(names) for source in self.sources]
+        alike = all(source.spec == sources[0].spec for source in sources)
+        return dataclasses.replace(self, sources=sources) if alike else self
+
+    def _groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
+        if self.weights is None:
+            return None
+        groups, weights = [], []
+        for source, start, weight in zip(self.sources, self._starts, self.weights, strict=False):
+            inner = source._groups() or ([range(len(source))], [1.0])
+            for group, part in zip(*inner, strict=True) if weight else ():
+                is_range = isinstance(group, range)
+                groups.append(
+                    range(group.start + start, group.stop + start) if is_range else group + start
+                )
+                weights.append(weight * part / math.fsum(inner[1]))
+        return groups, weights
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Balanced(Derived):
+    """See `Source.balance`."""
+
+    key: str
+
+    def __post_init__(self) -> None:
+        require_unweighted(self.source, "balance")
+        self._classes  # noqa: B018 (a wrong key is an error now)
+
+    @functools.cached_property
+    def _classes(self) -> list[np.ndarray]:
+        return subset.grouped(subset.column(self.source, self.key, "balance"))[1]
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        return self.source.read(indices, seeds)
+
+    def fingerprint(self) -> str:
+        return f"{self.source.fingerprint()}.balance({self.key})"
+
+    def _is_stored(self) -> bool:
+        return self.source._is_stored()
+
+    def _is_in_memory(self) -> bool:
+        return self.source._is_in_memory()
+
+    def _identity(self) -> Any:
+        return self.source._identity()
+
+    def _only(self, names: Sequence[str]) -> Source:
+        return self._over(self.source._only(names))
+
+    def _with_raw(self, name: str, feature: Feature) -> Source | None:
+        raw = self.source._with_raw(name, feature)
+        return None if raw is None else self._over(raw)
+
+    def _groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
+        return self._classes, [1.0] * len(self._classes)

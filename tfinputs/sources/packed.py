@@ -1,0 +1,172 @@
+"""Several sequences in each row of fixed length, with segment ids and positions."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tfinputs import hashing, order
+from tfinputs._process import log
+from tfinputs.errors import ConfigError, DataError, check_choice, check_int
+from tfinputs.sources import base, lengths
+from tfinputs.sources.mapped import Computed, require_unweighted
+from tfinputs.spec import Arrays, Feature, Spec, zeros
+from tfinputs.storage import cache
+
+
+def _fill_one_row(kinds: np.ndarray, left: np.ndarray, room: np.ndarray) -> dict[int, int]:
+    """Returns how many of each kind of example go in the next row: greedily, the best fit first."""
+    taken: dict[int, int] = {}
+    free, fitting = room.copy(), np.flatnonzero(left)
+    # Whole numbers, so that the choice is the same on every machine.
+    scale = np.maximum((room.max() * 32 // room) ** 2 // 32, 1)
+    while len(fitting):
+        # The largest, in the features that have the most room left.
+        best = int(fitting[np.argmax(kinds[fitting] @ (free * scale))])
+        taken[best] = taken.get(best, 0) + (1 if kinds[best].any() else int(left[best]))
+        free -= kinds[best]
+        fitting = fitting[(kinds[fitting] <= free).all(axis=1)]
+        if taken[best] == left[best]:
+            fitting = fitting[fitting != best]
+    return taken
+
+
+def pack(sizes: np.ndarray, room: np.ndarray) -> Arrays:
+    """Returns the `members` of all rows, end to end, and the `starts` of the rows among them.
+
+    Examples with equal sizes are one kind, and a row that suits is repeated as often as its kinds
+    last, so the work grows with the number of kinds and not of examples. Saved steps depend on
+    the result, as on those of `order`.
+    """
+    kinds, kind_of, left = np.unique(sizes, axis=0, return_inverse=True, return_counts=True)
+    mixed = order.permute(np.arange(len(sizes)), len(sizes), 0)  # Parts neighbours of one kind.
+    queue = mixed[np.argsort(kind_of.reshape(-1)[mixed], kind="stable")]
+    ends, kinds = np.cumsum(left), kinds.astype(np.int64)
+    members, counts = [], [np.zeros(1, np.int64)]
+    while left.any():
+        taken = _fill_one_row(kinds, left, room)
+        rows = min(left[kind] // count for kind, count in taken.items())
+        columns = []
+        for kind, count in taken.items():
+            columns.append(queue[ends[kind] - left[kind] :][: rows * count].reshape(rows, count))
+            left[kind] -= rows * count
+        members.append(np.hstack(columns).reshape(-1))
+        counts.append(np.full(rows, sum(taken.values())))
+    return {"members": np.concatenate(members), "starts": np.cumsum(np.concatenate(counts))}
+
+
+def _counting_up(counts: np.ndarray) -> np.ndarray:
+    """Returns 0 to count - 1 for each count, end to end."""
+    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Packed(Computed):
+    """See `Source.pack`."""
+
+    lengths: Mapping[str, int]
+    overlong: str = "error"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.lengths, Mapping) or not self.lengths:
+            raise ConfigError(
+                f"pack was given {self.lengths!r}; give lengths such as {{'x': 512}}."
+            )
+        checked = {
+            name: check_int(f"The length of {name!r}", n) for name, n in self.lengths.items()
+        }
+        object.__setattr__(self, "lengths", dict(sorted(checked.items())))
+        check_choice("overlong", self.overlong, ("error", "drop"))
+        require_unweighted(self.source, "pack")
+        for name in self.lengths:
+            if None in base.require_feature(self.source, name, "pack").shape[1:]:
+                raise ConfigError(f"{name!r} varies in more than its length and cannot be packed.")
+        object.__setattr__(self, "source", self.source._only(list(self.lengths)))
+        self._rows  # noqa: B018 (an overlong example is an error now)
+
+    @functools.cached_property
+    def _sizes(self) -> np.ndarray:
+        return lengths.measure(self.source, list(self.lengths))
+
+    @functools.cached_property
+    def _rows(self) -> Arrays:
+        room = np.array(list(self.lengths.values()))
+        fits = (self._sizes <= room).all(axis=1)
+        kept, overlong = np.flatnonzero(fits), np.flatnonzero(~fits)
+        if len(overlong):
+            what = (
+                f"{len(overlong):,} of the {len(fits):,} examples of {self.source._describe()} are "
+                f"longer than a row of {self.lengths}, first example {overlong[0]}"
+            )
+            if self.overlong == "error":
+                needed = dict(zip(self.lengths, self._sizes.max(axis=0).tolist(), strict=True))
+                raise DataError(f"{what}. Pack to {needed}, or pass overlong='drop'.")
+            log.warning("%s; they are left out.", what)
+        if not len(kept):
+            raise DataError(f"No example of {self.source._describe()} fits {self.lengths}.")
+        build = functools.partial(pack, self._sizes[kept], room)
+        key = self._identity()
+        rows = cache.cached_arrays(self._resources, "packing-v1", key, build) if key else build()
+        return {"members": kept[rows["members"]], "starts": rows["starts"]}
+
+    def __len__(self) -> int:
+        return len(self._rows["starts"]) - 1
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        spec = {}
+        for name, length in self.lengths.items():
+            feature = self.source.spec[name]
+            spec[name] = Feature((length, *feature.shape[1:]), feature.dtype)
+            spec[f"{name}_segment_ids"] = spec[f"{name}_positions"] = Feature((length,), np.int32)
+        return spec
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        members = self._rows["members"]
+        tokens = self._sizes[members].sum(axis=0, dtype=np.int64).tolist()
+        fill = {
+            name: count / (len(self) * length)
+            for (name, length), count in zip(self.lengths.items(), tokens, strict=True)
+        }
+        packing = {
+            "examples": len(members),
+            "dropped": len(self._sizes) - len(members),
+            "fill": fill,
+        }
+        return {**self.source.metadata, "packing": packing}
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        indices = base.check_indices(self, indices)
+        starts = self._rows["starts"]
+        counts = starts[indices + 1] - starts[indices]
+        row, segment = np.repeat(np.arange(len(indices)), counts), _counting_up(counts)
+        members = self._rows["members"][starts[indices][row] + segment]
+        batch = base.load(self.source, members, hashing.fold(seeds[row], -5, segment))
+        out = {name: zeros((len(indices), *f.shape), f.dtype) for name, f in self.spec.items()}  # type: ignore[arg-type]
+        for name, measured in zip(self.lengths, self._sizes[members].T, strict=True):
+            sizes = lengths.row_lengths(self.source, batch, name)
+            for i in np.flatnonzero(sizes != measured)[:1]:
+                raise DataError(
+                    f"Example {members[i]} of {self.source._describe()}: {name!r} has the length "
+                    f"{sizes[i]}, but had {measured[i]} when it was packed. Lengths must not be "
+                    "random; after changing a function, change its cache_key."
+                )
+            owner, position = np.repeat(np.arange(len(members)), sizes), _counting_up(sizes)
+            where = row[owner], _counting_up(np.bincount(row[owner], minlength=len(indices)))
+            out[name][where] = batch[name][owner, position]
+            out[f"{name}_segment_ids"][where] = segment[owner] + 1
+            out[f"{name}_positions"][where] = position
+        return out
+
+    def fingerprint(self) -> str:
+        sizes = hashing.fold(np.arange(self._sizes.size), self._sizes.reshape(-1)).sum()
+        return f"{self.source.fingerprint()}.pack({self.lengths}, {sizes})"
+
+    def _identity(self) -> Any:
+        whole = self.source._identity()
+        return None if whole is None else [whole, self.lengths]

@@ -1,0 +1,228 @@
+"""Users' own Python objects as sources: indexable ones, and generators."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs._tf import marked, tf
+from tfinputs.errors import ConfigError, DataError, Error
+from tfinputs.resources import Resources
+from tfinputs.sources import base, inference
+from tfinputs.sources.base import Example, Parts, Source
+from tfinputs.spec import Arrays, Batch, Feature, Spec, length_key, varying_axes, with_lengths
+
+Features = Mapping[str, Feature] | Sequence[str] | None
+
+_CHUNK = 64  # Examples that a generator hands to TensorFlow at a time.
+_GENERATOR_SAMPLES = 256
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Indexable(Source):
+    """An object with `__len__` and `__getitem__`, such as a PyTorch dataset.
+
+    Several threads read batches at once; for an object that cannot bear that, pass
+    `Resources(threads=1)`. Whatever it draws at random is outside the seed: leave that to `map`.
+
+    Attributes:
+        data: Its items are dicts, tuples or single arrays.
+        features: Names for a tuple's members, or a spec in place of the one inferred from samples.
+    """
+
+    data: Any
+    _: dataclasses.KW_ONLY
+    features: Features = None
+    resources: Resources = dataclasses.field(default_factory=Resources)
+
+    def __post_init__(self) -> None:
+        if not (hasattr(self.data, "__len__") and hasattr(self.data, "__getitem__")):
+            raise ConfigError(
+                f"A {type(self.data).__name__} lacks __len__ or __getitem__. For something that "
+                "can only be iterated, use tfinputs.Generator."
+            )
+        self.spec  # noqa: B018 (unusable items are an error now)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        if isinstance(self.features, Mapping):
+            return inference.declared(self.features, self._describe())
+        return inference.infer(self._items(inference.sample_indices(len(self))), self._describe())
+
+    def _where(self, index: int) -> str:
+        return f"Item {index} of {self._describe()}"
+
+    def _items(self, indices: np.ndarray) -> list[Arrays]:
+        items, names = [], list(self.features or ())
+        for index in indices.tolist():
+            try:
+                item = self.data[index]
+            except Error:
+                raise
+            except Exception as error:
+                raise DataError(f"{self._where(index)} raised {error!r}.") from error
+            items.append(
+                _own(inference.flattened(item, functools.partial(self._where, index), names))
+            )
+        return items
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        indices = base.check_indices(self, indices)
+        items = self._items(indices)
+        return inference.dense(self.spec, items, lambda row: self._where(indices[row]))
+
+    def fingerprint(self) -> str:
+        return "indexable"  # Its items may be random, so only its length and spec are compared.
+
+    def _describe(self) -> str:
+        return f"Indexable({type(self.data).__name__})"
+
+
+def _own(example: Arrays) -> Arrays:
+    """Returns a copy: user code may fill the same buffer again for its next example."""
+    return {name: array.copy() for name, array in example.items()}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Generator(Source):
+    """A function that returns a new iterator of the same finite sequence each time it is called.
+
+    It is always streamed, inside this process. Counting its examples takes one pass.
+
+    Attributes:
+        make_iterator: Its items are dicts, tuples or single arrays.
+        features: Names for a tuple's members, or a spec in place of the one inferred from the
+            first 256 examples.
+    """
+
+    make_iterator: Callable[[], Iterable[Any]]
+    _: dataclasses.KW_ONLY
+    features: Features = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.make_iterator):
+            raise ConfigError(
+                "Generator needs a function that makes a new iterator for each epoch, not a "
+                f"{type(self.make_iterator).__name__}. Pass `read_rows`, not `read_rows()`."
+            )
+        self.spec  # noqa: B018 (unusable items are an error now)
+
+    def _where(self, index: int) -> str:
+        return f"Item {index} of {self._describe()}"
+
+    def _items(self) -> Iterator[Any]:
+        count = 0
+        try:
+            for item in self.make_iterator():
+                yield item
+                count += 1
+        except Exception as error:
+            raise DataError(f"{self._where(count)} raised {error!r}.") from error
+        expected = vars(self).setdefault("_count", count)
+        if count != expected or not count:
+            before = f" after {expected} in an earlier pass" if expected else ""
+            raise DataError(
+                f"{self._describe()} yielded {count} examples{before}. Each call must return a new "
+                "iterator of the same, non-empty sequence."
+            )
+
+    def _flat(self, start: int, stop: int | None) -> Iterator[Arrays]:
+        names = list(self.features or ())
+        for index, item in enumerate(itertools.islice(self._items(), start, stop), start):
+            yield _own(inference.flattened(item, functools.partial(self._where, index), names))
+
+    def __iter__(self) -> Iterator[Example]:
+        for example in self._flat(0, None):
+            yield {name: array[()] for name, array in example.items()}
+
+    def __len__(self) -> int:
+        return vars(self).get("_count") or sum(1 for _ in self._items())
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        first, second = self.make_iterator(), self.make_iterator()
+        if first is second and isinstance(first, Iterator):
+            raise ConfigError(
+                f"{self._describe()} returns the same iterator at each call, so later epochs would "
+                "be empty. Make the iterator inside the function."
+            )
+        if isinstance(self.features, Mapping):
+            return inference.declared(self.features, self._describe())
+        return inference.infer(list(self._flat(0, _GENERATOR_SAMPLES)), self._describe())
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        raise self._not_indexed()
+
+    def _not_indexed(self) -> ConfigError:
+        return ConfigError(
+            f"{self._describe()} can only be streamed, but this needs rows by index. Use "
+            "tfinputs.Indexable(list(make_iterator())), or write it once with tfinputs.convert."
+        )
+
+    def _check_whole(self) -> None:
+        raise self._not_indexed()  # Only indexed reading asks.
+
+    def fingerprint(self) -> str:
+        return Source.fingerprint(Indexable(list(self._flat(0, _CHUNK)), features=self.spec))
+
+    def _describe(self) -> str:
+        return f"Generator({getattr(self.make_iterator, '__name__', 'function')})"
+
+    def _parts(self) -> Parts:
+        return _GeneratorParts(self)
+
+    def _prefers_streaming(self) -> bool:
+        return True
+
+
+@dataclasses.dataclass(frozen=True)
+class _GeneratorParts(Parts):
+    source: Generator
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        return [1]
+
+    def counts(self, parts: Sequence[int]) -> list[int]:
+        return [len(self.source) for _ in parts]
+
+    def _chunks(self, skip: int, take: int) -> Iterator[Arrays]:
+        source, start = self.source, int(skip)
+        examples = source._flat(start, None if take < 0 else start + int(take))
+        try:
+            while chunk := list(itertools.islice(examples, _CHUNK)):
+                where = functools.partial(lambda first, row: source._where(first + row), start)
+                yield inference.dense(source.spec, chunk, where)
+                start += len(chunk)
+            if take > 0 and start < skip + take:
+                raise DataError(f"{source._describe()} ended early, after {start} examples.")
+        except Error as error:
+            raise ValueError(marked(str(error))) from None
+
+    def rows(self, part: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> tf.data.Dataset:
+        signature = {
+            name: tf.TensorSpec([None, *feature.shape], tf.as_dtype(feature.dtype))
+            for name, feature in with_lengths(self.source.spec).items()
+        }
+        return tf.data.Dataset.from_generator(
+            self._chunks, output_signature=signature, args=(skip, take)
+        )
+
+    def parse(self, rows: Any) -> Batch:
+        # Rows still carry the padding of the chunks they came in.
+        batch = dict(rows)
+        for name, feature in self.source.spec.items():
+            if axes := varying_axes(feature):
+                longest = tf.reduce_max(tf.reshape(rows[length_key(name)], [-1, len(axes)]), axis=0)
+                sizes = {axis: longest[i] for i, axis in enumerate(axes)}
+                cuts = (slice(sizes.get(axis)) for axis in range(len(feature.shape)))
+                batch[name] = rows[name][(slice(None), *cuts)]
+        return batch

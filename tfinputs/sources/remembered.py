@@ -1,0 +1,139 @@
+"""Sources that keep stored rows in memory: all of a small dataset, or the blocks now in use."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import threading
+
+import numpy as np
+
+from tfinputs._process import PerProcess, parallel_map
+from tfinputs.errors import DamageError
+from tfinputs.order import Blocks
+from tfinputs.sources.base import Derived, Source
+from tfinputs.spec import STRING, Arrays, join, trimmed
+from tfinputs.storage.files import take_rows
+
+_BLOCK_READS = 8  # At a time. On slow storage they mostly wait, so the cores do not limit them.
+
+
+def remembering(source: Source) -> Source:
+    """Returns `source`, reading each row of fixed size only once if all fit its memory budget."""
+
+    def remember(stored: Source) -> Source:
+        features = stored.stored_spec.values()
+        if stored._is_in_memory() or any(None in f.shape or f.dtype == STRING for f in features):
+            return stored
+        row_bytes = sum(math.prod(s or 0 for s in f.shape) * f.dtype.itemsize for f in features)
+        fits = len(stored) * (row_bytes + 1) <= stored._resources.memory
+        return _Remembered(stored) if fits else stored
+
+    return source._replace_stored(remember)
+
+
+def in_blocks(source: Source, blocks: Blocks, hosts: int) -> Source:
+    """Returns `source`, reading whole blocks and keeping each until its rows are used up."""
+    # Two windows a lane, each of which can straddle one more block, and reads that run ahead.
+    capacity = 2 * max(blocks.lanes // hosts, 1) * (blocks.window + 2) + 2**14 // blocks.size
+
+    def wrap(stored: Source) -> Source:
+        same_rows = len(stored) == len(source) and not stored._is_in_memory()
+        return _InBlocks(stored, size=blocks.size, capacity=capacity) if same_rows else stored
+
+    return source._replace_stored(wrap)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Memory(Derived):
+    _state: PerProcess = dataclasses.field(default_factory=PerProcess, init=False, repr=False)
+
+    def _describe(self) -> str:
+        return self.source._describe()
+
+    def _is_stored(self) -> bool:
+        return True
+
+
+class _Remembered(_Memory):
+    def _allocate(self) -> tuple[np.ndarray, Arrays]:
+        size = len(self)
+        rows = {
+            name: np.empty((size, *feature.shape), feature.dtype)  # type: ignore[type-var]
+            for name, feature in self.stored_spec.items()
+        }
+        return np.zeros(size, bool), rows
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        known, rows = self._state.get(self._allocate)
+        new = ~known[indices]
+        if new.any():
+            batch = self.source.read(indices[new], seeds[new])
+            for name, kept in rows.items():
+                kept[indices[new]] = batch[name]
+            known[indices[new]] = True  # Last: another thread may be looking.
+            if new.all():
+                return batch
+        return {name: take_rows(kept, indices) for name, kept in rows.items()}
+
+
+class _Block:
+    def __init__(self, indices: np.ndarray) -> None:
+        self.indices = indices
+        self.unserved = len(indices)
+        self.lock = threading.Lock()
+        self.loaded = False
+        self.rows: Arrays | None = None  # Stays None if the block holds damage.
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class _InBlocks(_Memory):
+    size: int
+    capacity: int
+
+    def _claim(self, numbers: list[int], counts: list[int]) -> list[_Block]:
+        """Returns the blocks, and forgets those that have now served all their rows."""
+        lock, held = self._state.get(lambda: (threading.Lock(), {}))
+        blocks = []
+        with lock:
+            for number, count in zip(numbers, counts, strict=True):
+                start = number * self.size
+                block = held.pop(number, None) or _Block(
+                    np.arange(start, min(start + self.size, len(self)))
+                )
+                block.unserved -= count
+                if block.unserved > 0:
+                    held[number] = block
+                blocks.append(block)
+            # A block shared with another host, or half used before a resume, is never used up.
+            while len(held) > self.capacity:
+                del held[next(iter(held))]
+        return blocks
+
+    def _load(self, block: _Block) -> None:
+        with block.lock:
+            if not block.loaded:
+                try:
+                    block.rows = self.source.read(block.indices, np.zeros_like(block.indices))
+                except DamageError:
+                    block.rows = None
+                block.loaded = True
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        order = np.argsort(indices, kind="stable")
+        ascending = indices[order]
+        numbers, firsts, counts = np.unique(
+            ascending // self.size, return_index=True, return_counts=True
+        )
+        blocks = self._claim(numbers.tolist(), counts.tolist())
+        parallel_map(self._load, [block for block in blocks if not block.loaded], _BLOCK_READS)
+        parts = []
+        for block, wanted in zip(blocks, np.split(ascending, firsts[1:]), strict=True):
+            if block.rows is None:  # Row by row, so that only the damaged ones fail.
+                parts.append(self.source.read(wanted, np.zeros_like(wanted)))
+            else:
+                inside = wanted - block.indices[0]
+                parts.append({name: rows[inside] for name, rows in block.rows.items()})
+        back = np.argsort(order)
+        batch = {name: take_rows(rows, back) for name, rows in join(parts).items()}
+        return trimmed(self.stored_spec, batch)
