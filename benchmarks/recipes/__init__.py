@@ -1,0 +1,1 @@
+"""Each recipe against a plain loop that does the same work."""
