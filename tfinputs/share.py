@@ -57,6 +57,19 @@ def tpu_context(params: Mapping[str, Any] | None) -> Any:
     return context if hasattr(context, "current_input_fn_deployment") else None
 
 
+def run_config(params: Mapping[str, Any] | None, config: Any) -> Any:
+    """Returns `config`, or TPUEstimator's own if the caller passed only `params` on."""
+    internal = getattr(tpu_context(params), "_internal_ctx", None)
+    return internal.config if config is None and internal is not None else config
+
+
+def runs_remotely(params: Mapping[str, Any] | None) -> bool:
+    """Returns whether TPUEstimator will run the dataset in another process than this."""
+    context = tpu_context(params)
+    device = context.current_input_fn_deployment()[0] if context is not None else None
+    return tf.DeviceSpec.from_string(device or "").job not in (None, "localhost")
+
+
 def is_input_context(value: Any) -> bool:
     return hasattr(value, "input_pipeline_id")
 
@@ -70,12 +83,28 @@ def _check_shard(shard: Any) -> tuple[int, int]:
     return index, count
 
 
+def _tpu_batches(context: Any, config: Any) -> int:
+    """Returns how many batches TPUEstimator draws at each step, from all its calls together."""
+    # Private, but Estimator has had its last release, and nothing public tells all modes apart.
+    if (internal := getattr(context, "_internal_ctx", None)) is not None:
+        return internal.global_batch_size // internal.batch_size_for_input_fn
+    if not hasattr(config, "tpu_config"):
+        raise ConfigError(
+            "TPUEstimator's context does not say whether params['batch_size'] is per host or "
+            "per core. Pass `config` on too: def input_fn(params, config), not (params)."
+        )
+    per_core = config.tpu_config.per_host_input_for_training == _PER_HOST_V2
+    return context.num_replicas if per_core else context.current_input_fn_deployment()[2]
+
+
 def share_for(
     batch_size: int | None,
     params: Mapping[str, Any] | None = None,
     config: Any = None,
     input_context: Any = None,
     shard: tuple[int, int] | None = None,
+    *,
+    training: bool = False,
 ) -> Share:
     """Returns the share of an Estimator, a TPUEstimator, a strategy, or a plain process."""
     given = (params or {}).get("batch_size")
@@ -84,13 +113,7 @@ def share_for(
     index, count, batches = 0, 1, 1
     if (context := tpu_context(params)) is not None:
         _, index, count, _ = context.current_input_fn_deployment()
-        if not hasattr(config, "tpu_config"):
-            raise ConfigError(
-                "TPUEstimator's context does not say whether params['batch_size'] is per host or "
-                "per core. Pass `config` on too: def input_fn(params, config), not (params)."
-            )
-        per_core = config.tpu_config.per_host_input_for_training == _PER_HOST_V2
-        batches = context.num_replicas if per_core else count
+        batches = _tpu_batches(context, config)
         given = given and given * batches
     elif input_context is not None:
         index, count = input_context.input_pipeline_id, input_context.num_input_pipelines
@@ -98,6 +121,10 @@ def share_for(
         batches = max(input_context.num_replicas_in_sync, count)
     elif shard is not None:
         index, count = _check_shard(shard)
+        batches = count
+    elif training and getattr(config, "num_worker_replicas", 1) > 1:
+        # Estimator with parameter servers and no strategy: only the config tells workers apart.
+        index, count = config.global_id_in_cluster, config.num_worker_replicas
         batches = count
     if batch_size is not None and given is not None and batch_size != given:
         raise ConfigError(

@@ -1,0 +1,6 @@
+"""Stands in for rules_cc, which Bazel loads at start-up and would download."""
+
+cc_binary = native.cc_binary
+cc_library = native.cc_library
+cc_toolchain = native.cc_toolchain
+cc_toolchain_suite = native.cc_toolchain_suite

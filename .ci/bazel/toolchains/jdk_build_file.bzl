@@ -1,0 +1,3 @@
+"""Stands in for a file of rules_java."""
+
+JDK_BUILD_TEMPLATE = ""

@@ -1,0 +1,197 @@
+"""Training through tf.data service: the dispatcher deals out tasks, and its workers do the rest.
+
+A task is one group of an epoch's parts. Tasks are numbered from 0 without end, because a finite
+job never ends once a worker has died with a task in hand.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import socket
+import time
+import urllib.parse
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tfinputs import hashing, plan
+from tfinputs._process import log
+from tfinputs._tf import tf
+from tfinputs.errors import ConfigError
+from tfinputs.finish import Finish
+from tfinputs.ops import draws
+from tfinputs.reading import SEEDS
+from tfinputs.reading.streamed import batched, plain, shuffled
+from tfinputs.share import Share
+from tfinputs.sources.base import Parts, Source
+from tfinputs.sources.python import Generator
+from tfinputs.spec import Batch, with_lengths
+
+_PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
+_CONVERT = "`tfinputs convert TARGET --out=DIR`"
+_PATIENCE = 60.0  # Seconds for which a dispatcher may be starting. TensorFlow would wait an hour.
+
+
+def check(address: str, finish: Finish) -> None:
+    """Raises unless `address` is well formed and the pipeline can run on other machines."""
+    _host_and_port(address)
+    if reason := obstacle(finish):
+        raise ConfigError(f"This pipeline cannot be sent to tf.data service. {reason}")
+
+
+def obstacle(finish: Finish) -> str | None:
+    """Returns why the pipeline cannot run on another machine, and the remedy; None if it can."""
+    source = finish.source
+    if source._parts() is None or isinstance(source, Generator) or _calls_python(finish, 0):
+        return (
+            f"{source._describe()} is read by Python code, which other machines do not have. "
+            f"Write it as TFRecords with {_CONVERT}, and read those."
+        )
+    if not _calls_python(finish, len(finish.ops)):
+        return None
+    place = next(i for i in range(len(finish.ops)) if _calls_python(finish, i + 1))
+    name = getattr(finish.ops[place], "__name__", type(finish.ops[place]).__name__)
+    return (
+        f"ops[{place}] ({name}) calls Python code, which other machines do not have. Write it "
+        f"with TensorFlow's own ops, or move it to source.map and store the result with {_CONVERT}."
+    )
+
+
+def _calls_python(finish: Finish, ops: int) -> bool:
+    """Returns whether decoding and the first `ops` ops put a call to Python in the graph."""
+    first = dataclasses.replace(finish, ops=finish.ops[:ops], label=None, tpu=False, bucket_keys=())
+
+    def run() -> None:
+        stored = {
+            name: tf.raw_ops.Placeholder(
+                dtype=tf.as_dtype(feature.dtype), shape=[8, *feature.shape]
+            )
+            for name, feature in with_lengths(finish.source.stored_spec).items()
+        }
+        first({**stored, SEEDS: tf.raw_ops.Placeholder(dtype=tf.int64, shape=[8])})
+
+    return any(node.op in _PYTHON_OPS for nodes in _traced(run) for node in nodes)
+
+
+def _traced(build: Callable[[], Any]) -> list[Iterable[Any]]:
+    """Returns the nodes of the graph that `build` makes, and of each function in it."""
+    with tf.__internal__.FuncGraph("tfinputs_service").as_default() as graph:
+        build()
+    definition = graph.as_graph_def()
+    return [definition.node, *(function.node_def for function in definition.library.function)]
+
+
+def _job_name(graphs: list[Iterable[Any]]) -> str:
+    """Returns a name that hosts with one pipeline agree on, and that no other pipeline has.
+
+    Clients that name the same job share it, and the dispatcher does not compare their datasets.
+    """
+    digests = []
+    for nodes in graphs:
+        digest = hashlib.sha256()
+        for node in nodes:
+            digest.update(node.op.encode())
+            for key, value in sorted(node.attr.items()):
+                # Names and TensorFlow's own seeds depend on what else the process has done.
+                is_function = value.HasField("func") or value.list.func
+                if not (is_function or key.startswith(("_", "seed", "shared_name"))):
+                    digest.update(value.SerializeToString(deterministic=True))
+        digests.append(digest.digest())
+    return f"tfinputs-{hashlib.sha256(b''.join(sorted(digests))).hexdigest()[:16]}"
+
+
+def _host_and_port(address: Any) -> tuple[str, int]:
+    try:
+        parts = urllib.parse.urlsplit(address if "://" in address else f"grpc://{address}")
+        if parts.hostname and parts.port and not parts.path and address.split() == [address]:
+            return parts.hostname, parts.port
+    except (TypeError, ValueError, AttributeError):
+        pass
+    raise ConfigError(f"service is {address!r}; give the dispatcher's 'grpc://HOST:PORT'.")
+
+
+def _wait_for(address: str) -> None:
+    deadline, warned = time.monotonic() + _PATIENCE, False
+    while True:
+        try:
+            socket.create_connection(_host_and_port(address), timeout=5).close()
+            return
+        except OSError as error:
+            if time.monotonic() >= deadline:
+                raise ConfigError(
+                    f"No tf.data service dispatcher answered at {address} in {_PATIENCE:.0f} s "
+                    f"({error}). Start it, or correct `service`."
+                ) from None
+            if not warned:
+                log.warning("Waiting for the tf.data service dispatcher at %s.", address)
+                warned = True
+            time.sleep(0.5)
+
+
+def rows(
+    parts: Parts, *, seed: int, start_step: int, shuffle: bool, cycle_length: int, buffer_size: int
+) -> tf.data.Dataset:
+    """Returns the (unparsed row, seed) pairs of all tasks. A worker gets those of its own."""
+    count = len(parts.sizes)
+    tasks_per_epoch = -(-count // cycle_length)
+    # Nobody knows which rows an earlier run got, so a resumed one begins epochs of its own.
+    order_key = int(hashing.fold(seed, plan.ORDER, start_step)[0])
+    seeds_key = int(hashing.fold(seed, plan.TRAINING_SEEDS, start_step)[0])
+
+    def seeded_chunks(epoch: tf.Tensor, part: tf.Tensor) -> tf.data.Dataset:
+        key = draws.fold(draws.fold(tf.constant(seeds_key, tf.int64), epoch), part)
+
+        def numbered(first: tf.Tensor, chunk: Any) -> Any:
+            end = first + tf.shape(tf.nest.flatten(chunk)[0], tf.int64)[0]
+            return end, (chunk, draws.fold(key, tf.range(first, end)))
+
+        zero = tf.constant(0, tf.int64)
+        return parts.rows(part, zero, tf.constant(-1, tf.int64)).scan(zero, plain(numbered))
+
+    def one_task(task: tf.Tensor) -> tf.data.Dataset:
+        epoch, group = task // tasks_per_epoch, task % tasks_per_epoch
+        chunks = plain(lambda part: seeded_chunks(epoch, part))
+        if not shuffle:
+            ends = [(group + side) * count // tasks_per_epoch for side in (0, 1)]
+            return tf.data.Dataset.range(*ends).flat_map(chunks).unbatch()
+        key = draws.fold(tf.constant(order_key, tf.int64), epoch)
+        permuted = tf.argsort(draws.fold(key, tf.range(count, dtype=tf.int64)), stable=True)
+        own = tf.data.Dataset.from_tensor_slices(
+            tf.cast(permuted, tf.int64)[group::tasks_per_epoch]
+        )
+        mixed = own.interleave(
+            chunks, min(cycle_length, count), num_parallel_calls=tf.data.AUTOTUNE
+        ).unbatch()
+        return shuffled(mixed, buffer_size, draws.fold(key, count + group))
+
+    return tf.data.Dataset.range(2**62).flat_map(plain(one_task))
+
+
+def training(
+    address: str,
+    source: Source,
+    share: Share,
+    finish: Callable[[Batch], Any],
+    **order: Any,
+) -> tf.data.Dataset:
+    """Returns this caller's batches from the job that all hosts share. `order` is for `rows`."""
+    parts = source._parts()
+    assert parts is not None
+
+    def element(unparsed: Any, seeds: tf.Tensor) -> Any:
+        return finish({**parts.parse(unparsed), SEEDS: seeds})
+
+    def on_workers() -> tf.data.Dataset:
+        batches = batched(rows(parts, **order), share.rows_per_batch)
+        return batches.map(plain(element), num_parallel_calls=tf.data.AUTOTUNE)
+
+    job_name = _job_name(_traced(on_workers))
+    _wait_for(address)
+    service = tf.data.experimental.service
+    served = on_workers().apply(
+        service.distribute(service.ShardingPolicy.DYNAMIC, address, job_name=job_name)
+    )
+    options = tf.data.Options()
+    # The job gives each batch to one host only, so there is nothing left to shard.
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    return served.prefetch(2 * share.batches_per_step).with_options(options)
