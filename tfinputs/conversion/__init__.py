@@ -1,0 +1,1 @@
+"""Writing any source as TFRecord shards with TFDS metadata."""

@@ -1,0 +1,328 @@
+"""Finds a prepared dataset on disk and opens its builder, without touching the network.
+
+`tfds.builder` is no use here: it may ask a bucket or a community catalog about a name, and it
+imports hundreds of dataset modules to open one folder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import json
+import os
+import re
+import shlex
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from tfinputs._tf import tf
+from tfinputs.errors import ConfigError, DataError, Error, choices
+from tfinputs.storage.paths import Path, is_remote
+
+INFO = "dataset_info.json"
+FEATURES = "features.json"
+UNFINISHED = ".unfinished"  # The folder in which `convert` keeps its work until all is done.
+
+_VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
+_settings = threading.RLock()
+
+
+class NotPreparedError(DataError):
+    """TFDS knows the dataset, but that config and version of it are not on disk."""
+
+
+def absolute(path: Path) -> str:
+    """Returns `path` with `~` expanded, and independent of the working directory."""
+    text = os.path.expanduser(os.fspath(path).removeprefix("file://"))
+    return text.rstrip("/") if is_remote(text) else os.path.abspath(text)
+
+
+def exists(path: str) -> bool:
+    try:
+        return tf.io.gfile.exists(path) if is_remote(path) else os.path.exists(path)
+    except Error:
+        raise
+    except tf.errors.OpError as error:
+        raise DataError(f"Cannot reach {path}: {error.message}") from None
+
+
+def children(folder: str) -> list[str]:
+    """Returns the names in a folder, sorted; none if it is no folder."""
+    if not is_remote(folder):
+        readable = os.path.isdir(folder) and os.access(folder, os.R_OK)
+        return sorted(os.listdir(folder)) if readable else []
+    names = tf.io.gfile.listdir(folder) if tf.io.gfile.isdir(folder) else []
+    return sorted(name.rstrip("/") for name in names)
+
+
+def read_json(path: str) -> dict[str, Any]:
+    """Returns the JSON object in a file, or an empty one if there is no such file."""
+    if not exists(path):
+        return {}
+    try:
+        with (tf.io.gfile.GFile if is_remote(path) else open)(path, "rb") as file:
+            content = json.loads(file.read())
+        if not isinstance(content, dict):
+            raise ValueError("it holds no JSON object")
+    except (OSError, ValueError, RecursionError) as error:
+        raise DataError(f"Cannot read {path}: {error}. Copy or prepare the data again.") from None
+    return content
+
+
+def default_data_dir() -> str:
+    """Returns `$TFDS_DATA_DIR` as it is now (TFDS reads it once), else TFDS's usual folder."""
+    return absolute(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
+
+
+@contextlib.contextmanager
+def offline() -> Iterator[None]:
+    """Keeps builders from looking in TFDS's bucket, and then restores the user's setting."""
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    with _settings:
+        before, gcs_utils._is_gcs_disabled = gcs_utils._is_gcs_disabled, True
+        try:
+            yield
+        finally:
+            gcs_utils._is_gcs_disabled = before
+
+
+def parse_name(text: str) -> tuple[str, str | None, str | None]:
+    """Returns the dataset, config and version in `name[/config][:version]`."""
+    from tensorflow_datasets.core import naming
+
+    try:
+        name, arguments = naming.parse_builder_name_kwargs(text)
+    except (ValueError, AttributeError):  # The second is how TFDS fails here on Python 3.10.
+        raise ConfigError(
+            f"{text!r} is neither a folder nor a TFDS name. Give a prepared dataset's folder, or "
+            "a name of the form name[/config][:1.2.3]."
+        ) from None
+    if name.namespace:
+        raise ConfigError(
+            f"{text!r} names a community dataset, which TFDS can only look up on the network. "
+            "Prepare it with TFDS, then give its folder or its builder."
+        )
+    if set(arguments) - {"config", "version"}:
+        raise ConfigError(f"{text!r} has arguments for the builder. Give the builder itself.")
+    config, version = (arguments.get(key) for key in ("config", "version"))
+    return name.name, None if config is None else str(config), version and str(version)
+
+
+def builder_class(name: str) -> Any:
+    """Returns the class of a dataset that TFDS ships or the user has imported, else None."""
+    from tensorflow_datasets.core import registered
+
+    try:
+        return registered.imported_builder_cls(name)
+    except registered.DatasetNotFoundError:
+        return None
+    except (ImportError, TypeError, AssertionError) as error:  # The last two: an abstract class.
+        raise DataError(f"TFDS cannot load the code of {name!r}: {first_line(error)}") from error
+
+
+def unknown_dataset(name: str, also: Any = ()) -> ConfigError:
+    """Returns the error for a name that is neither one of TFDS's nor one of `also`."""
+    from tensorflow_datasets.core import registered
+
+    known = {*registered.list_imported_builders(), *also}
+    return ConfigError(
+        f"There is no folder or TFDS dataset named {name!r}. {choices(name, known, most=3)}"
+    )
+
+
+def first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".") + "."
+
+
+def _versions(folder: str) -> list[str]:
+    """Returns the prepared versions directly in `folder`, the newest last."""
+    named = filter(_VERSION.fullmatch, children(folder))
+    found = [version for version in named if exists(os.path.join(folder, version, INFO))]
+    return sorted(found, key=lambda version: [int(part) for part in version.split(".")])
+
+
+def variants(folder: str) -> dict[str, list[str]]:
+    """Returns the prepared versions of each config in a dataset's folder; "" is no config."""
+    configs = ["", *children(folder)]
+    found = {config: _versions(os.path.join(folder, config)) for config in configs}
+    return {config: versions for config, versions in found.items() if versions}
+
+
+def _default_config(folder: str, name: str, configs: Any) -> str:
+    if "" in configs or not configs:
+        return ""
+    noted = read_json(os.path.join(folder, ".config", "metadata.json")).get("default_config_name")
+    if noted:
+        return str(noted)
+    known = builder_class(name)
+    if known is not None and known.BUILDER_CONFIGS:
+        return known.default_builder_config.name
+    return next(iter(configs)) if len(configs) == 1 else ""
+
+
+def _full_name(name: str, config: str | None, version: str | None) -> str:
+    return name + (f"/{config}" if config else "") + (f":{version}" if version else "")
+
+
+def _not_prepared(text: str, data_dir: str, held: str = "") -> NotPreparedError:
+    command = shlex.join(
+        ["tfinputs", "prepare", f"--dataset_name={text}", f"--data_dir={data_dir}"]
+    )
+    return NotPreparedError(f"{text} is not prepared in {data_dir}{held}. Run: {command}")
+
+
+def _missing(text: str, data_dir: str) -> Error:
+    """Returns the true reason why no folder was found for a name."""
+    name, config, _ = parse_name(text)
+    found = variants(os.path.join(data_dir, name))
+    known = builder_class(name)
+    if known is None and not found:
+        return unknown_dataset(name, set(children(data_dir)) - {"downloads"})
+    configs = {*found, *(known.builder_configs if known else ())} - {""}
+    if config and config not in configs:
+        return ConfigError(f"{name} has no config {config!r}. {choices(config, configs)}")
+    listed = ", ".join(_full_name(name, each, v) for each in found for v in found[each])
+    if known is None:
+        return DataError(f"{data_dir} lacks {text}, but holds {listed}. Name one of those.")
+    return _not_prepared(text, data_dir, f", which holds {listed}" if listed else "")
+
+
+def _data_dirs(data_dir: Path | None) -> list[str]:
+    if data_dir:
+        return [absolute(data_dir)]
+    from tensorflow_datasets.core import constants
+    from tensorflow_datasets.core.utils import file_utils
+
+    added = set(map(absolute, file_utils.list_data_dirs())) - {absolute(constants.DATA_DIR)}
+    return [default_data_dir(), *sorted(added)]  # The user's, from `tfds.core.add_data_dir`.
+
+
+def _folder_of_name(text: str, data_dir: Path | None) -> str:
+    name, config, version = parse_name(text)
+    roots = _data_dirs(data_dir)
+    for root in roots:
+        home = os.path.join(root, name)
+        inside = os.path.join(home, config or _default_config(home, name, variants(home)))
+        if versions := fnmatch.filter(_versions(inside), version or "*"):
+            return os.path.join(inside, versions[-1])
+    raise _missing(text, roots[0])
+
+
+def holds_dataset(folder: str) -> bool:
+    """Returns whether `folder` is a prepared version, or the folder of a dataset or config."""
+    marks = (os.path.join(folder, name) for name in (INFO, UNFINISHED))
+    return any(map(exists, marks)) or bool(variants(folder))
+
+
+def _folder_of_path(folder: str) -> str:
+    if exists(os.path.join(folder, INFO)):
+        return folder
+    if exists(os.path.join(folder, UNFINISHED)):
+        raise DataError(f"The conversion into {folder} has not finished. Run it again to go on.")
+    found = variants(folder)
+    if not found:
+        what = f"holds no {INFO}" if exists(folder) else "does not exist"
+        raise DataError(f"{folder} {what}. Give the folder of a prepared TFDS dataset.")
+    if len(found) > 1 and "" not in found:
+        raise ConfigError(f"{folder} holds {', '.join(found)}. Give the folder of one of them.")
+    config, versions = next(iter(found.items()))
+    return os.path.join(folder, config, versions[-1])
+
+
+def find_folder(dataset: Path, data_dir: Path | None = None) -> str:
+    """Returns the folder of the prepared version that a name or a path means."""
+    text = os.fspath(dataset)
+    is_path = not isinstance(dataset, str) or is_remote(text) or text.startswith(("/", "~", "."))
+    if is_path or (text and not data_dir and holds_dataset(absolute(text))):
+        return _folder_of_path(absolute(text))
+    return _folder_of_name(text, data_dir)
+
+
+def _class_names(node: Any) -> Iterator[str]:
+    """Yields the feature classes that a description names, in any of TFDS's three forms."""
+    for key, value in node.items() if isinstance(node, dict) else ():
+        if not isinstance(value, str):
+            yield from _class_names(value)
+        elif key in ("type", "pythonClassName", "python_class_name"):
+            yield value
+        elif key in ("json", "content"):
+            yield from _class_names(json.loads(value))
+
+
+def _refuse_foreign_code(folder: str, description: Any) -> None:
+    """Raises where TFDS would import, and so run, a module that a data file names."""
+    import tensorflow_datasets as tfds
+
+    for name in _class_names(description):
+        imported = name in tfds.features.FeatureConnector._registered_features
+        if not imported and not name.startswith("tensorflow_datasets."):
+            raise DataError(
+                f"{folder} has a feature of the class {name!r}, and data may not choose code to "
+                "run. If you trust that class, import its module first."
+            )
+
+
+def _from_code(folder: str, info: dict[str, Any]) -> Any:
+    """Returns a builder for a folder that does not describe its features, as before TFDS 4."""
+    name, version = info["name"], info["version"]
+    known = builder_class(name)
+    remedy = f"Prepare it again, or read its shards with tfinputs.TFRecords({folder!r})."
+    if known is None:
+        raise DataError(f"{folder} has no {FEATURES}, and TFDS has no code for {name!r}. {remedy}")
+    home, config = os.path.dirname(folder), None
+    if known.BUILDER_CONFIGS:
+        home, config = os.path.dirname(home), info.get("configName") or os.path.basename(home)
+    try:
+        builder = known(data_dir=os.path.dirname(home), config=config, version=version)
+    except (AssertionError, ValueError) as error:
+        raise DataError(
+            f"{folder} has no usable {FEATURES}, and TFDS's code does not describe it: "
+            f"{first_line(error)} {remedy}"
+        ) from None
+    if absolute(builder.info.data_dir) != folder:  # Moved, or renamed.
+        builder.info.read_from_directory(folder)
+    return builder
+
+
+def _open(folder: str) -> Any:
+    import tensorflow_datasets as tfds
+
+    info, features = (read_json(os.path.join(folder, name)) for name in (INFO, FEATURES))
+    if not all(isinstance(info.get(key), str) for key in ("name", "version")):
+        raise DataError(f"{folder}/{INFO} gives no name and version, so TFDS did not write it.")
+    try:
+        for description in (features, info.get("features")):
+            _refuse_foreign_code(folder, description)
+        # Only the code knows the class of a text encoder.
+        described = (features or "features" in info) and "use_encoder" not in json.dumps(features)
+        with offline():
+            return tfds.builder_from_directory(folder) if described else _from_code(folder, info)
+    except Error:
+        raise
+    except Exception as error:  # TFDS fails on bad metadata in too many ways to list.
+        raise DataError(
+            f"TFDS cannot open {folder}: {first_line(error)} Copy or prepare the data again."
+        ) from error
+
+
+def find_builder(dataset: Any, data_dir: Path | None = None) -> Any:
+    """Returns the prepared builder that a name, a folder or a builder means.
+
+    Raises NotPreparedError, with the command to run, if it only has yet to be prepared.
+    """
+    if isinstance(dataset, (str, os.PathLike)):
+        return _open(find_folder(dataset, data_dir))
+    import tensorflow_datasets as tfds
+
+    if not isinstance(dataset, tfds.core.DatasetBuilder):
+        raise ConfigError(f"TFDS was given {dataset!r:.80}; give a name, a folder or a builder.")
+    folder = absolute(dataset.info.data_dir)
+    if not dataset.info.splits and exists(os.path.join(folder, INFO)):
+        dataset.info.read_from_directory(folder)  # It was prepared after the builder was made.
+    if not dataset.info.splits or not any(map(exists, (folder, absolute(dataset.data_dir)))):
+        config = dataset.builder_config and dataset.builder_config.name
+        name = _full_name(dataset.name, config, str(dataset.version))
+        raise _not_prepared(name, absolute(dataset.data_dir_root))
+    return dataset
