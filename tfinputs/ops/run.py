@@ -6,20 +6,58 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfinputs._tf import tf
-from tfinputs.ops import draws
+from tfinputs.errors import ConfigError, Error
+from tfinputs.ops import draws, functions
+from tfinputs.ops.base import BuiltIn, Nothing
+from tfinputs.ops.raw import DecodeRaw
+from tfinputs.ops.shapes import Select
 from tfinputs.sources.base import Source
-from tfinputs.spec import Batch
+from tfinputs.spec import Batch, Feature
 
 
 def push_down(source: Source, ops: Sequence[Any]) -> tuple[Source, Sequence[Any]]:
     """Returns a source and ops with the same result and the same places, but faster."""
-    return source, ops
+    ops, needed = list(ops), []
+    for place, op in enumerate(ops):
+        if type(op) is Select:
+            names = list(dict.fromkeys([*op.keys, *needed]))
+            if all(name in source.spec for name in names):  # If not, the op says what is wrong.
+                source = source._only(names)
+        elif type(op) is DecodeRaw:
+            dropped = any(type(e) is Select and op.key not in e.keys for e in ops[:place])
+            if not dropped and -1 not in op.shape and source.spec.get(op.key) == Feature((), bytes):
+                raw = source._with_raw(op.key, Feature(op.shape, op.dtype, encoding="raw"))
+                if raw is not None:
+                    source, ops[place] = raw, Nothing()
+                    continue
+            needed.append(op.key)
+        else:
+            break
+    return source, tuple(ops)
 
 
 def run_ops(ops: Sequence[Any], batch: Batch, seeds: tf.Tensor, *, training: bool) -> Batch:
     """Returns `batch` after `ops`. Each op gets seeds of its own, from its place in the list."""
     for place, op in enumerate(ops):
+        if isinstance(op, type):
+            raise ConfigError(f"The op {op.__name__} is a class. Call it with its arguments.")
         if not training and hasattr(op, "for_evaluation"):
             op = op.for_evaluation()
-        batch = op(batch, draws.fold(seeds, place))
+        batch = _run(place, op, batch, seeds)
     return batch
+
+
+def _run(place: int, op: Any, batch: Batch, seeds: tf.Tensor) -> Batch:
+    try:
+        if isinstance(op, BuiltIn):
+            return op(batch, draws.fold(seeds, place) if op._random else seeds)  # type: ignore[operator]
+        result = functions.with_autograph(op)(dict(batch), draws.fold(seeds, place))
+        return functions.batch_from(op, result, batch, seeds)
+    except Error:
+        raise
+    except Exception as error:
+        features = ", ".join(f"{n!r} ({v.dtype.name} {v.shape})" for n, v in batch.items())
+        raise ConfigError(
+            f"The op {functions.name_of(op)} failed on a batch of {features}: "
+            f"{type(error).__name__}: {error}"
+        ) from error

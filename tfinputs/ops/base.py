@@ -1,0 +1,165 @@
+"""What an op is, and the checks of arguments and features that the built-in ones share."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from tfinputs._tf import check, tf
+from tfinputs.errors import ConfigError, check_int, choices
+from tfinputs.spec import Batch
+
+T = TypeVar("T")
+
+Keys = str | Sequence[str]
+Size = int | Sequence[int]
+
+
+class Op(Protocol):
+    """A step of a pipeline, in TensorFlow, on a whole batch.
+
+    A row of the result must depend only on that row and its seed, or it would change with the
+    number of hosts. An op may also define `for_evaluation()`, which returns the op that takes its
+    place outside training.
+    """
+
+    def __call__(self, batch: dict[str, tf.Tensor], seeds: tf.Tensor, /) -> dict[str, tf.Tensor]:
+        """Returns the new features. `seeds` holds one int64 for each row, for this op alone."""
+        ...
+
+
+def unconverted(function: T) -> T:
+    """Marks a function or class so that AutoGraph, which is slow, leaves it as it is."""
+    function.autograph_info__ = None  # type: ignore[attr-defined]
+    return function
+
+
+@unconverted
+class BuiltIn:
+    """The base of our own ops, which are frozen dataclasses."""
+
+    _random = False  # If not, no seeds are worked out for it.
+
+    def _fusable(self, batch: Batch) -> Sequence[str]:
+        """Returns the features that it reads and writes, if XLA may compile it for `batch`.
+
+        XLA drops assertions, so an op that checks values at run time must return none.
+        """
+        return ()
+
+    def _refuse(self, problem: str) -> ConfigError:
+        return ConfigError(f"{self!r}: {problem}")
+
+    def _set(self, **fields: Any) -> None:
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    def _name(self, value: Any) -> str:
+        if not isinstance(value, str) or not value:
+            raise self._refuse(f"{value!r} is not the name of a feature; give a string.")
+        return value
+
+    def _names(self, value: Any, *, least: int = 1) -> tuple[str, ...]:
+        names = tuple(map(self._name, value if isinstance(value, (list, tuple)) else [value]))
+        if len(names) < least or len(set(names)) < len(names):
+            raise self._refuse("give a feature's name, or a list that has each name once.")
+        return names
+
+    def _int(self, field: str, value: Any, *, least: int = 1) -> int:
+        return check_int(f"{self!r}: {field}", value, least=least)
+
+    def _ints(self, field: str, value: Any, *, least: int = 1) -> tuple[int, ...]:
+        return tuple(self._int(field, item, least=least) for item in _items(value))
+
+    def _number(self, field: str, value: Any, least: float = -math.inf) -> float:
+        real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not real or not math.isfinite(value) or value < least:
+            bound = f" of at least {least}" if least > -math.inf else ""
+            raise self._refuse(f"{field} is {value!r}; give a finite number{bound}.")
+        return float(value)
+
+    def _interval(self, field: str, value: Any) -> tuple[float, float]:
+        ends = [self._number(field, end) for end in _items(value)]
+        if len(ends) != 2 or ends[0] > ends[1]:
+            raise self._refuse(f"{field} is {value!r}; give two numbers, the lower first.")
+        return ends[0], ends[1]
+
+    def _size(self, field: str, value: Any) -> tuple[int, int]:
+        sides = self._ints(field, value)
+        if len(sides) not in (1, 2):
+            raise self._refuse(f"{field} is {value!r}; give (height, width), or one for both.")
+        return sides[0], sides[-1]
+
+    def _shape(self, value: Any) -> tuple[int, ...]:
+        """Returns a shape in which one axis may be left open, as -1."""
+        shape = self._ints("shape", [-1 if n is None else n for n in _items(value)], least=-1)
+        if shape.count(-1) > 1 or 0 in shape:
+            raise self._refuse("give a shape of positive sizes, of which one may be -1.")
+        return shape
+
+    def _get(self, batch: Batch, key: str) -> tf.Tensor:
+        if key not in batch:
+            raise self._refuse(f"the batch has no feature {key!r}. {choices(key, batch)}")
+        return batch[key]
+
+    def _ranked(self, batch: Batch, key: str) -> tf.Tensor:
+        value = self._get(batch, key)
+        if value.shape.rank is None:
+            raise self._refuse(f"the rank of {key!r} is unknown. Call tf.ensure_shape on it first.")
+        return value
+
+    def _numeric(self, batch: Batch, key: str) -> tf.Tensor:
+        value = self._ranked(batch, key)
+        if value.dtype == tf.string:
+            raise self._refuse(
+                f"{key!r} holds strings. Decode it first, with ops.DecodeRaw or ops.DecodeImage."
+            )
+        if value.dtype.is_complex:
+            raise self._refuse(f"{key!r} is complex. Take its parts first, with ops.Apply.")
+        return value
+
+
+@dataclasses.dataclass(frozen=True)
+class Nothing(BuiltIn):
+    """Holds the place of an op that has no work to do, so that later ops keep their seeds."""
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        return batch
+
+
+def _items(value: Any) -> Sequence[Any]:
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    return value if isinstance(value, (list, tuple)) else [value]
+
+
+def checked(value: tf.Tensor, condition: tf.Tensor, *message: str | tf.Tensor) -> tf.Tensor:
+    """Returns `value`, which cannot be had unless `condition` holds."""
+    with tf.control_dependencies([check(condition, *message)]):
+        return tf.identity(value)
+
+
+def first(values: tf.Tensor, wrong: tf.Tensor) -> tf.Tensor:
+    """Returns the value of the first row that is `wrong`, for a message."""
+    return tf.gather(values, tf.argmax(wrong))
+
+
+def row_count(value: tf.Tensor) -> int | tf.Tensor:
+    return sizes_of(value)[0]
+
+
+def sizes_of(value: tf.Tensor) -> list[Any]:
+    """Returns a shape as ints where it is static, and as scalar tensors elsewhere."""
+    static = value.shape.as_list()
+    dynamic = tf.unstack(tf.shape(value)) if None in static else static
+    return [dynamic[axis] if size is None else size for axis, size in enumerate(static)]
+
+
+def as_float(value: tf.Tensor) -> tf.Tensor:
+    """Returns floats as they are, and anything else as float32."""
+    return value if value.dtype.is_floating else tf.cast(value, tf.float32)

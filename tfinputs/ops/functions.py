@@ -1,0 +1,160 @@
+"""Ops that run a user's TensorFlow function, and the checks on what such a function returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tfinputs._tf import tf
+from tfinputs.errors import ConfigError
+from tfinputs.ops import padding
+from tfinputs.ops.base import BuiltIn, checked, row_count
+from tfinputs.spec import Batch, check_name, length_key
+
+
+def name_of(op: Any) -> str:
+    """Returns how a message names an op or a function: without a memory address if possible."""
+    return getattr(op, "__qualname__", None) or repr(op)
+
+
+def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `function` with AutoGraph on, which is off for the rest of the pipeline."""
+    current = tf.__internal__.autograph.control_status_ctx()
+    enabled = type(current)(type(current.status).ENABLED)
+    return tf.__internal__.autograph.tf_convert(function, enabled)
+
+
+def features_from(op: Any, result: Any) -> Batch:
+    """Returns what a user's function returned as a dict of tensors, or raises."""
+    if not isinstance(result, Mapping) or not result:
+        raise ConfigError(
+            f"The op {name_of(op)} returned {result!r:.60}. Return a dict of features, such as "
+            "{**batch, 'x': x}."
+        )
+    features = {}
+    for name, value in result.items():
+        check_name(
+            name.removeprefix(length_key("")) if isinstance(name, str) else name, name_of(op)
+        )
+        try:
+            features[name] = tf.convert_to_tensor(value)
+        except (TypeError, ValueError):
+            raise ConfigError(
+                f"The op {name_of(op)} returned a {type(value).__name__} as {name!r}. Return one "
+                "dense tensor for each feature."
+            ) from None
+    return features
+
+
+def batch_from(op: Any, result: Any, before: Batch, seeds: tf.Tensor) -> Batch:
+    """Returns what a user's op returned, checked to have as many rows as it was given."""
+    batch, rows = features_from(op, result), seeds.shape[0]
+    remedy = ". An op must keep every row; to drop examples, use source.filter."
+    for name, value in batch.items():
+        if value is before.get(name):
+            continue
+        if not value.shape[:1].is_compatible_with([rows]):
+            raise ConfigError(
+                f"The op {name_of(op)} returned {name!r} with the shape {value.shape} for a batch "
+                f"of {rows} rows{remedy}"
+            )
+        if rows is None or value.shape.rank is None or value.shape[0] is None:
+            got = tf.concat([tf.shape(value), [0]], 0)[0]
+            problem = f"The op {name_of(op)} returned {name!r} with "
+            batch[name] = checked(
+                value, tf.equal(got, tf.size(seeds)), problem, got, " rows", remedy
+            )
+            if value.shape.rank is not None:
+                batch[name].set_shape([rows, *value.shape[1:]])
+    return batch
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Function(BuiltIn):
+    fn: Callable[..., Mapping[str, Any]]
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise self._refuse("give a function that takes and returns a dict of tensors.")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({name_of(self.fn)})"
+
+    @property
+    def _random(self) -> bool:  # type: ignore[override]
+        try:
+            inspect.signature(self.fn).bind(None)
+        except TypeError:  # It needs a second argument.
+            return True
+        except ValueError:  # A built-in.
+            pass
+        return False
+
+    def _call(self, features: Batch, seeds: tf.Tensor) -> Any:
+        return with_autograph(self.fn)(*(dict(features), seeds)[: 1 + self._random])
+
+
+class Apply(_Function):
+    """Replaces the batch by `fn(batch)`, or by `fn(batch, seeds)` if it needs two arguments."""
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        return batch_from(self, self._call(batch, seeds), batch, seeds)
+
+
+class ApplyPerExample(_Function):
+    """Replaces each example by `fn(example)`, or `fn(example, seed)` if it needs two arguments.
+
+    `fn` sees no padding and no lengths. A result whose shape varies is padded and gains lengths.
+    """
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        lengths = set(map(length_key, batch))
+        names = [name for name in batch if name not in lengths]
+        ranks = {name: self._ranked(batch, name).shape.rank for name in names}
+        sizes = {name: padding.real_sizes(batch, name) for name in names}
+
+        def one(row: tf.Tensor) -> Batch:
+            example = {}
+            for name, rank in ranks.items():
+                ends = {axis: size[row] for axis, size in sizes[name].items()}
+                example[name] = batch[name][(row, *(slice(ends.get(a)) for a in range(1, rank)))]
+            return features_from(self, self._call(example, seeds[row]))
+
+        # A loop must know its results' types before it is built, so trace once on the side.
+        with tf.__internal__.FuncGraph("example").as_default():
+            sample = one(tf.raw_ops.Placeholder(dtype=tf.int32, shape=[]))
+        varying = [
+            name for name in sample if not self._ranked(sample, name).shape.is_fully_defined()
+        ]
+
+        def results(row: tf.Tensor) -> list[tf.Tensor]:
+            example = one(row)
+            return [example[name] for name in sample] + [tf.shape(example[n]) for n in varying]
+
+        rows = row_count(seeds)
+        dtypes = [value.dtype for value in sample.values()] + [tf.int32] * len(varying)
+        arrays = padding.collected(results, rows, dtypes)
+        shapes = dict(zip(varying, arrays[len(sample) :], strict=True))
+        result: Batch = {}
+        for (name, value), array in zip(sample.items(), arrays, strict=False):
+            if name in shapes:
+                result = padding.put(result, name, *_padded(array, shapes[name], rows, value))
+            else:
+                result[name] = tf.ensure_shape(array.stack(), [seeds.shape[0], *value.shape])
+        return result
+
+
+def _padded(
+    array: tf.TensorArray, shapes: tf.TensorArray, rows: Any, like: tf.Tensor
+) -> tuple[tf.Tensor, padding.Sizes]:
+    """Returns examples of varying shape as one padded feature, and their real sizes."""
+    columns = tf.unstack(tf.reshape(shapes.stack(), [rows, like.shape.rank]), axis=1)
+    sizes = {axis + 1: columns[axis] for axis, size in enumerate(like.shape) if size is None}
+    longest = {axis - 1: tf.reduce_max(size) for axis, size in sizes.items()}
+
+    def pad(row: tf.Tensor) -> tf.Tensor:
+        return padding.padded_to(tf.ensure_shape(array.read(row), like.shape), longest)
+
+    return padding.each_row(pad, rows, like.dtype, like.shape), sizes

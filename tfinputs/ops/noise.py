@@ -1,0 +1,87 @@
+"""Ops that draw noise."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from tfinputs._tf import tf
+from tfinputs.ops import draws, padding
+from tfinputs.ops.base import BuiltIn, Op, as_float, sizes_of
+from tfinputs.spec import Batch, check_name
+
+
+@dataclasses.dataclass(frozen=True)
+class _NewFeature(BuiltIn):
+    key: str
+
+    _random = True
+
+    def _added(self, batch: Batch, value: tf.Tensor) -> Batch:
+        if self.key in batch:
+            raise self._refuse(f"the batch has a feature {self.key!r} already. Give a new name.")
+        return {**batch, self.key: value}
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomNormal(_NewFeature):
+    """Adds a feature of standard normal float32 values, in evaluation too."""
+
+    shape: Sequence[int]
+
+    def __post_init__(self) -> None:
+        check_name(self.key, repr(self))
+        self._set(shape=self._ints("shape", self.shape))
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        return self._added(batch, draws.normal(seeds, self.shape))
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomInteger(_NewFeature):
+    """Adds a feature of one int64 from 0 to `count` - 1, in evaluation too."""
+
+    count: int
+
+    def __post_init__(self) -> None:
+        check_name(self.key, repr(self))
+        self._set(count=self._int("count", self.count))
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        return self._added(batch, draws.integers(seeds, self.count))
+
+
+@dataclasses.dataclass(frozen=True)
+class AddNoise(BuiltIn):
+    """Adds normal noise to each real value, in evaluation too unless `training_only`.
+
+    Integers become float32.
+    """
+
+    key: str
+    stddev: float
+    _: dataclasses.KW_ONLY
+    training_only: bool = False
+
+    _random = True
+
+    def __post_init__(self) -> None:
+        self._set(key=self._name(self.key), stddev=self._number("stddev", self.stddev, 0))
+        if not isinstance(self.training_only, bool):
+            raise self._refuse("give True or False for training_only.")
+
+    def for_evaluation(self) -> Op:
+        return dataclasses.replace(self, stddev=0.0) if self.training_only else self
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        value = as_float(self._numeric(batch, self.key))
+        if not self.stddev:
+            return {**batch, self.key: value}
+        shape = sizes_of(value)
+        # By coordinate where an axis varies: a flat position would depend on the batch's padding.
+        fixed = max((a + 1 for a in range(1, len(shape)) if value.shape[a] is None), default=1)
+        for size in shape[1:fixed]:
+            seeds = draws.fold(seeds[..., None], tf.range(size, dtype=tf.int64))
+        noisy = value + tf.cast(draws.normal(seeds, shape[fixed:]) * self.stddev, value.dtype)
+        noisy.set_shape(value.shape)
+        return {**batch, self.key: padding.filled(noisy, padding.real_sizes(batch, self.key))}

@@ -1,0 +1,172 @@
+"""Ops that choose, name and shape features, and leave their values alone."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+from tfinputs._tf import tf
+from tfinputs.ops import padding
+from tfinputs.ops.base import BuiltIn, Keys, Size, checked, first, row_count
+from tfinputs.spec import Batch, check_name, length_key
+
+
+@dataclasses.dataclass(frozen=True)
+class Select(BuiltIn):
+    """Keeps the features `keys` and their lengths. As the first op, it spares reading the rest."""
+
+    keys: Keys
+
+    def __post_init__(self) -> None:
+        self._set(keys=self._names(self.keys))
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        kept = {key: self._get(batch, key) for key in self.keys}
+        return kept | {name: batch[name] for name in map(length_key, self.keys) if name in batch}
+
+
+@dataclasses.dataclass(frozen=True)
+class Rename(BuiltIn):
+    """Renames features and their lengths, all at once, by a dict from old names to new."""
+
+    names: Mapping[str, str]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.names, Mapping) or not self.names:
+            raise self._refuse("give a dict from old names to new ones.")
+        self._set(names=dict(self.names))
+        for old, new in self.names.items():
+            self._name(old)
+            check_name(new, repr(self))
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.names.items()))
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        names = {length_key(old): length_key(new) for old, new in self.names.items()}
+        for old, new in self.names.items():
+            self._get(batch, old)
+            names[old] = new
+        renamed: Batch = {}
+        for old, value in batch.items():
+            if (new := names.get(old, old)) in renamed:
+                raise self._refuse(
+                    f"two features would be named {new!r}. Choose another name, or drop one with "
+                    "ops.Select."
+                )
+            renamed[new] = value
+        return renamed
+
+
+@dataclasses.dataclass(frozen=True)
+class Reshape(BuiltIn):
+    """Gives each example's feature the `shape`, of which one size may be -1.
+
+    Of a feature that varies, only the first axis may vary, and the new shape starts with -1.
+    """
+
+    key: str
+    shape: Sequence[int]
+
+    def __post_init__(self) -> None:
+        self._set(key=self._name(self.key), shape=self._shape(self.shape))
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        value = self._ranked(batch, self.key)
+        sizes, old = padding.real_sizes(batch, self.key), tuple(value.shape[1:])
+        given = abs(math.prod(self.shape))
+        if None not in old:
+            shape = tuple(math.prod(old) // given if n == -1 else n for n in self.shape)
+            if math.prod(shape) != math.prod(old):
+                raise self._refuse(
+                    f"each {self.key!r} has the shape {old}, of {math.prod(old)} values. Give a "
+                    "shape that holds as many."
+                )
+            last = max(sizes, default=0)
+            sizes = sizes if shape[:last] == old[:last] else {}
+            return padding.put(
+                batch, self.key, tf.reshape(value, [row_count(value), *shape]), sizes
+            )
+        if not sizes:  # A user's op has lost the static shape.
+            return {**batch, self.key: tf.reshape(value, [row_count(value), *self.shape])}
+        if list(sizes) != [1] or None in old[1:] or self.shape[:1] != (-1,):
+            raise self._refuse(
+                f"{self.key!r} has the varying shape {old}, and its padding would be mixed into "
+                "the values. Keep the varying axis first, as -1, or use ops.PadOrTrim before."
+            )
+        counts = sizes[1] * math.prod(old[1:])
+        wrong = counts % given > 0
+        value = checked(
+            value,
+            ~tf.reduce_any(wrong),
+            f"{self!r}: an example has ",
+            first(counts, wrong),
+            f" values, which is not a multiple of {given}. Correct the shape or the data.",
+        )
+        lengths = counts // given
+        value = tf.reshape(value, [row_count(value), tf.shape(value)[1] * math.prod(old[1:])])
+        longest = tf.reduce_max(lengths)
+        value = tf.reshape(
+            value[:, : longest * given], [row_count(value), longest, *self.shape[1:]]
+        )
+        return padding.put(batch, self.key, value, {1: lengths})
+
+
+@dataclasses.dataclass(frozen=True)
+class Transpose(BuiltIn):
+    """Reorders an example's axes, counted without the batch's: (2, 0, 1) puts channels first."""
+
+    key: str
+    axes: Sequence[int]
+
+    def __post_init__(self) -> None:
+        self._set(key=self._name(self.key), axes=self._ints("axes", self.axes, least=0))
+        if sorted(self.axes) != list(range(len(self.axes))):
+            raise self._refuse(f"give each of the axes 0 to {len(self.axes) - 1} once.")
+
+    def _fusable(self, batch: Batch) -> Sequence[str]:
+        return [self.key]
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        value = self._ranked(batch, self.key)
+        if value.shape.rank != len(self.axes) + 1:
+            raise self._refuse(
+                f"each {self.key!r} has the shape {value.shape[1:]}. Give an order of its "
+                f"{value.shape.rank - 1} axes; the batch's axis is not counted."
+            )
+        order = [0, *(axis + 1 for axis in self.axes)]
+        sizes = {order.index(a): size for a, size in padding.real_sizes(batch, self.key).items()}
+        return padding.put(batch, self.key, tf.transpose(value, order), sizes)
+
+
+@dataclasses.dataclass(frozen=True)
+class PadOrTrim(BuiltIn):
+    """Makes a shape static, by adding zeros at the end or cutting the end off.
+
+    `length` is for the axis that varies, or a tuple if several do; if none does, it is for the
+    first. `_length_x` goes on saying how much is real.
+    """
+
+    key: str
+    length: Size
+
+    def __post_init__(self) -> None:
+        lengths = self._ints("length", self.length)
+        if not lengths:
+            raise self._refuse("give a length.")
+        self._set(key=self._name(self.key), length=lengths if lengths[1:] else lengths[0])
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        value = self._ranked(batch, self.key)
+        sizes, lengths = padding.real_sizes(batch, self.key), self._ints("length", self.length)
+        axes = list(sizes or range(1, value.shape.rank)[: len(lengths)])
+        if len(axes) != len(lengths):
+            raise self._refuse(
+                f"each {self.key!r} has the shape {value.shape[1:]}. Give one length for each "
+                f"axis to pad: {len(axes)} in all."
+            )
+        wanted = dict(zip(axes, lengths, strict=True))
+        value = value[tuple(slice(wanted.get(axis)) for axis in range(value.shape.rank))]
+        sizes = {axis: tf.minimum(size, wanted[axis]) for axis, size in sizes.items()}
+        return padding.put(batch, self.key, padding.padded_to(value, wanted), sizes)
