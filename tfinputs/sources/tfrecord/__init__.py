@@ -1,0 +1,1 @@
+"""TFRecord files: their framing, their index, and the Examples in them."""

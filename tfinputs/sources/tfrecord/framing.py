@@ -1,0 +1,183 @@
+"""The TFRecord frame, and the scan that finds every frame of a file.
+
+A frame is a header (the payload's length in 8 bytes, and a checksum of those), the payload, and
+the payload's checksum. Numbers are little-endian, and a checksum is a masked CRC-32C.
+"""
+
+from __future__ import annotations
+
+import array
+import dataclasses
+import enum
+import functools
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import google_crc32c
+import numpy as np
+
+from tfinputs.errors import DataError
+
+HEADER, FOOTER = 12, 4
+OVERHEAD = HEADER + FOOTER
+MAX_RECORD = 2**30
+
+SEARCH_BYTES = 2**20  # Looked through at a time for the header that follows a corrupt one.
+_STREAK = 32  # Equal headers in a row, after which more of them are looked for in bulk.
+_RUN_BYTES = 2**22
+_SMALL_FRAME = 2**14  # Beyond this, seeking past the payloads is quicker than reading them.
+
+# Returns `size` bytes at `offset`, fewer at the end. The offsets of successive calls never fall.
+Read = Callable[[int, int], bytes]
+
+
+class Fault(enum.IntEnum):
+    """Why a row cannot be read. The numbers are stored in the index."""
+
+    HEADER = 0
+    CUT = 1
+    STREAM = 2
+    MISSING = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Frames:
+    """The frames of one file. They tile it: bytes that are no frame count as damaged ones."""
+
+    ends: np.ndarray
+    faults: dict[int, Fault]  # By record number.
+    digest: int  # Of the stored checksums, and so of every payload.
+
+
+def masked(crc: Any) -> Any:
+    """Returns the stored form of a CRC: of an int, or of each in an int64 array."""
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def checksum(data: Any) -> bytes:
+    return masked(google_crc32c.value(data)).to_bytes(FOOTER, "little")
+
+
+@functools.lru_cache(maxsize=4096)
+def header(length: int) -> bytes:
+    stored = length.to_bytes(8, "little")
+    return stored + checksum(stored)
+
+
+def claimed_length(head: bytes) -> int:
+    return int.from_bytes(head[:8], "little")
+
+
+def is_header(head: bytes) -> bool:
+    return head[:HEADER] == header(claimed_length(head))
+
+
+def words(data: Any, dtype: str) -> np.ndarray:
+    """Returns a view whose item i is the number that starts at byte i of `data`."""
+    count = max(len(data) - np.dtype(dtype).itemsize + 1, 0)
+    return np.ndarray((count,), dtype, data, strides=(1,))
+
+
+def check_length(length: int, path: str, record: int, offset: int) -> None:
+    if length > MAX_RECORD:
+        raise DataError(
+            f"{path}, record {record} (offset {offset}) claims {length:,} bytes, and the limit is "
+            f"{MAX_RECORD:,}. Split the example into several records."
+        )
+
+
+@functools.cache
+def _length_crcs() -> np.ndarray:
+    """Returns the CRC of a length that is v in its byte i and otherwise zero, as [i, v]."""
+    lengths = [[(value << 8 * i).to_bytes(8, "little") for value in range(256)] for i in range(4)]
+    return np.array([list(map(google_crc32c.value, row)) for row in lengths], np.int64)
+
+
+def header_positions(block: bytes) -> list[int]:
+    """Returns every position in `block` where a sound header stands."""
+    numbers, data = words(block, "<u4"), np.frombuffer(block, np.uint8)
+    stored = numbers[8:]
+    found = np.flatnonzero((numbers[4:-4] == 0) & (stored != 0))
+    # A CRC is affine: that of a length is the XOR of those of its four bytes and that of zero.
+    crcs = _length_crcs()[0, 0]
+    for i, table in enumerate(_length_crcs()):
+        crcs = crcs ^ table[data[found + i]]
+    return found[masked(crcs) == stored[found]].tolist()
+
+
+def half_matches(head: bytes, frame: int) -> bool:
+    """Returns whether the length or the checksum in a corrupt header is that of `frame` bytes."""
+    if frame < OVERHEAD:
+        return False
+    sound = header(frame - OVERHEAD)
+    return head[:8] == sound[:8] or head[8:HEADER] == sound[8:]
+
+
+def _resynchronise(read: Read, offset: int, head: bytes) -> tuple[int, bytes]:
+    """Returns the offset of the frame after a corrupt header, and its header (none at the end)."""
+    start = offset
+    while True:
+        block = read(start, SEARCH_BYTES + HEADER)
+        found = header_positions(block)
+        if len(block) < SEARCH_BYTES + HEADER:
+            found.append(len(block))
+        if found:
+            # A payload may itself hold frames, so what is left of the header has the first say.
+            best = next((at for at in found if half_matches(head, start + at - offset)), found[0])
+            return start + best, block[best : best + HEADER]
+        start += SEARCH_BYTES
+
+
+def _equal_frames(read: Read, offset: int, head: bytes, most: int) -> np.ndarray:
+    """Returns the whole frames from `offset` on that have the header `head`, a row each."""
+    frame = claimed_length(head) + OVERHEAD
+    block = np.frombuffer(read(offset, min(most, _RUN_BYTES // frame) * frame), np.uint8)
+    rows = block[: len(block) // frame * frame].reshape(-1, frame)
+    same = (rows[:, :HEADER] == np.frombuffer(head, np.uint8)).all(axis=1)
+    return rows if same.all() else rows[: same.argmin()]
+
+
+def scan(read: Read, size: Callable[[], int], path: str) -> Frames:
+    """Finds the frames of a file, checking their headers. Payloads are checked when read.
+
+    `size` is called only once `read` has met the end.
+    """
+    ends, faults, digest = array.array("q"), {}, hashlib.blake2b(digest_size=7)
+    offset, streak, previous = 0, 0, b""
+    head = read(0, HEADER)
+    while head:
+        length = claimed_length(head)
+        if head != header(length):
+            fault = Fault.HEADER if len(head) == HEADER else Fault.CUT
+            end, following = _resynchronise(read, offset, head)
+            # Between frames of one size, a gap that is a multiple of it hides that many.
+            frame = claimed_length(previous or following) + OVERHEAD
+            alike = bool(previous or following) and following in (previous or following, b"")
+            if not alike or (end - offset) % frame or half_matches(head, end - offset):
+                frame = end - offset
+            for stop in range(offset + frame, end + 1, frame):
+                faults[len(ends)] = fault
+                ends.append(stop)
+            offset, head, streak = end, following, 0
+            continue
+        check_length(length, path, len(ends), offset)
+        streak = streak + 1 if head == previous else 0
+        previous, frame = head, length + OVERHEAD
+        if streak >= _STREAK and frame <= _SMALL_FRAME:
+            run = _equal_frames(read, offset, head, 4 * streak)
+            if len(run):
+                ends.frombytes((offset + frame * np.arange(1, len(run) + 1)).tobytes())
+                digest.update(run[:, -FOOTER:].tobytes())
+                offset, streak = ends[-1], streak + len(run)
+                head = read(offset, HEADER)
+                continue
+        tail = read(offset + HEADER + length, OVERHEAD)
+        if len(tail) < FOOTER:
+            faults[len(ends)] = Fault.CUT
+            ends.append(size())
+            break
+        digest.update(tail[:FOOTER])
+        offset, head = offset + frame, tail[FOOTER:]
+        ends.append(offset)
+    return Frames(np.array(ends, np.int64), faults, int.from_bytes(digest.digest(), "little"))

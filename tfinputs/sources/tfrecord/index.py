@@ -1,0 +1,133 @@
+"""Where every record lies: found once, and kept in the cache folder."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tfinputs._process import parallel_map, progress
+from tfinputs.errors import DamageError, DataError
+from tfinputs.resources import Resources, thread_count
+from tfinputs.sources.tfrecord.framing import Fault, Frames
+from tfinputs.sources.tfrecord.shards import Shard
+from tfinputs.spec import Arrays
+from tfinputs.storage import cache
+
+_KIND = "record-index-v1"
+# A file this large also has an entry of its own, so that a new neighbour does not cost its scan.
+_OWN_ENTRY_BYTES = 2**26
+
+_CAUSES = {
+    Fault.HEADER: "its header is corrupt",
+    Fault.CUT: "the file is truncated there",
+    Fault.STREAM: "the compressed stream is truncated or corrupt from there on",
+    Fault.MISSING: "the file is truncated, and has fewer records than its metadata says",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Index:
+    """The frames of several files, as if the files were unpacked and joined: 8 bytes a record."""
+
+    bounds: np.ndarray  # Row i is the bytes from bounds[i] to bounds[i + 1].
+    firsts: np.ndarray  # File i is the rows from firsts[i] to firsts[i + 1].
+    digests: np.ndarray  # One for each file.
+    damaged: np.ndarray  # Rows, ascending.
+    faults: np.ndarray  # One for each of those.
+
+    @property
+    def counts(self) -> np.ndarray:
+        return np.diff(self.firsts)
+
+    @property
+    def bases(self) -> np.ndarray:
+        """Where each file starts, and where the last one ends."""
+        return self.bounds[self.firsts]
+
+    def files_of(self, rows: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.firsts, rows, side="right") - 1
+
+    def error(self, shards: Sequence[Shard], row: int, cause: str | None = None) -> DamageError:
+        """Returns the error for a row: one with a fault in the index, unless `cause` is given."""
+        file = int(self.files_of(np.array(row)))
+        cause = cause or _CAUSES[Fault(self.faults[np.searchsorted(self.damaged, row)])]
+        offset = self.bounds[row] - self.bounds[self.firsts[file]]
+        unpacked = ", unpacked" if shards[file].compression else ""
+        return DamageError(
+            f"{shards[file].path}, record {row - self.firsts[file]} (offset {offset}{unpacked}) is "
+            f"damaged: {cause}. Copy or write the file again, or pass on_error='skip' to InputFn."
+        )
+
+
+def _with_count(shard: Shard, frames: Frames, count: int | None) -> Frames:
+    """Returns `frames` with damaged ones added, where they were lost, to make up `count`."""
+    found = len(frames.ends)
+    if count is None or count == found:
+        return frames
+    if count < found:
+        raise DataError(
+            f"{shard.path} holds {found:,} records, but its metadata says {count:,}. They do not "
+            "belong together; copy or write both again."
+        )
+    at = max(frames.faults, default=found - 1) + 1
+    ends = np.insert(frames.ends, at, np.full(count - found, frames.ends[at - 1] if at else 0))
+    fault = Fault.HEADER if at < found else Fault.MISSING
+    faults = {**frames.faults, **dict.fromkeys(range(at, at + count - found), fault)}
+    return Frames(ends, faults, frames.digest)
+
+
+def _of_one(shard: Shard, count: int | None) -> Arrays:
+    frames = _with_count(shard, shard.frames(), count)
+    return vars(
+        Index(
+            bounds=np.concatenate([[0], frames.ends]),
+            firsts=np.array([0, len(frames.ends)]),
+            digests=np.array([frames.digest]),
+            damaged=np.array(list(frames.faults), np.int64),
+            faults=np.array(list(frames.faults.values()), np.uint8),
+        )
+    )
+
+
+def _joined(parts: Sequence[Index]) -> Arrays:
+    firsts = np.cumsum([0, *(part.firsts[-1] for part in parts)])
+    bounds = np.zeros(firsts[-1] + 1, np.int64)
+    for first, part in zip(firsts, parts, strict=False):
+        bounds[first : first + len(part.bounds)] = bounds[first] + part.bounds
+    damaged = [first + part.damaged for first, part in zip(firsts, parts, strict=False)]
+    return vars(
+        Index(
+            bounds=bounds,
+            firsts=firsts,
+            digests=np.concatenate([part.digests for part in parts]),
+            damaged=np.concatenate(damaged),
+            faults=np.concatenate([part.faults for part in parts]),
+        )
+    )
+
+
+def index_of(shards: Sequence[Shard], counts: Sequence[int] | None, resources: Resources) -> Index:
+    """Returns the index of `shards`, which hold `counts` records if those are given."""
+    declared = [None] * len(shards) if counts is None else list(counts)
+
+    def cached(files: Sequence[int], build: Callable[[], Arrays]) -> Index:
+        if not all(any(shards[file].stamps) for file in files):  # A change would not show.
+            return Index(**build())
+        key = [[*shards[file].identity, declared[file]] for file in files]
+        return Index(**cache.cached_arrays(resources, _KIND, key, build))
+
+    def build() -> Arrays:
+        def one(file: int) -> Index:
+            if shards[file].size >= _OWN_ENTRY_BYTES and len(shards) > 1:
+                index = cached([file], lambda: _of_one(shards[file], declared[file]))
+            else:
+                index = Index(**_of_one(shards[file], declared[file]))
+            bar.update(shards[file].size)
+            return index
+
+        with progress("Indexing records", sum(shard.size for shard in shards), "B") as bar:
+            return _joined(parallel_map(one, range(len(shards)), thread_count(resources)))
+
+    return cached(range(len(shards)), build)

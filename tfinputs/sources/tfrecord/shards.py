@@ -1,0 +1,288 @@
+"""Record files, local or remote, plain or compressed: which they are, and their bytes."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import os
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+import numpy as np
+
+from tfinputs._process import log, parallel_map
+from tfinputs._tf import tf
+from tfinputs.errors import DataError
+from tfinputs.sources.tfrecord import framing
+from tfinputs.storage.files import Files
+from tfinputs.storage.paths import Paths, expand, is_remote
+
+_WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
+_PACKED_BYTES = 2**14  # Inflated at a time. Deflate expands by at most 1,032 times.
+_PLAIN_BYTES = 2**20
+_REMOTE_THREADS = 16  # They mostly wait.
+
+_UNFINISHED = re.compile(r"^[._]|[.-](incomplete|partial|tmp|crdownload)\w*$|~$", re.IGNORECASE)
+_SIDECAR = re.compile(
+    r"(\.(crc\w*|md5\w*|sha\d+\w*|\w*index|idx|json|txt|md|csv|ya?ml|pbtxt|lock|done)|\$folder\$)$",
+    re.IGNORECASE,
+)
+_SHARD_NAME = re.compile(r"tfrec|record|\d-of-\d|^part-", re.IGNORECASE)
+
+
+class BrokenStream(Exception):
+    """A gzip or zlib stream is corrupt, or ends too soon."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """One file, as it was when first seen."""
+
+    path: str
+    size: int
+    stamps: tuple[int, ...]  # Times that move when it is written; zeros if it has none.
+    compression: str = ""  # As TFRecordDataset names it.
+    empty: bool = False
+
+    @property
+    def seekable(self) -> bool:
+        """Whether records can be read in place, by offset."""
+        return not self.compression and not is_remote(self.path)
+
+    @property
+    def identity(self) -> list[str | int]:
+        return [self.path, self.size, *self.stamps]
+
+    def check_unchanged(self) -> None:
+        now = _pinned(self.path)
+        if (now.size, now.stamps[0]) != (self.size, self.stamps[0]):
+            raise DataError(
+                f"{self.path} changed while it was being read ({self.size:,} bytes then, "
+                f"{now.size:,} now). Finish writing it, then start the job again."
+            )
+
+    def pieces(self) -> Iterator[bytes]:
+        """Yields the unpacked bytes in order, and then raises BrokenStream if that is so."""
+        with _opened(self.path) as file:
+            if self.compression:
+                yield from _inflated(file, self.compression)
+            else:
+                yield from iter(lambda: file.read(_PLAIN_BYTES), b"")
+
+    def start(self, size: int) -> bytes:
+        """Returns the first `size` unpacked bytes, or as many as there are."""
+        return _Forward(self.pieces()).read(0, size)
+
+    def frames(self) -> framing.Frames:
+        if self.seekable:
+            with _opened(self.path) as file:
+
+                def read(offset: int, size: int) -> bytes:
+                    file.seek(offset)
+                    return file.read(size)
+
+                frames = framing.scan(read, lambda: self.size, self.path)
+        else:
+            stream = _Forward(self.pieces())
+            frames = framing.scan(stream.read, lambda: stream.end, self.path)
+            if stream.broken:
+                frames = _ending_broken(frames)
+        self.check_unchanged()
+        return frames
+
+
+def _ending_broken(frames: framing.Frames) -> framing.Frames:
+    """Returns `frames` with a last, damaged one that stands for all that cannot be unpacked."""
+    ends = frames.ends.tolist()
+    if len(ends) - 1 not in frames.faults:
+        ends.append(ends[-1] if ends else 0)
+    faults = {**frames.faults, len(ends) - 1: framing.Fault.STREAM}
+    return dataclasses.replace(frames, ends=np.array(ends), faults=faults)
+
+
+class _Forward:
+    """Reads at offsets that never fall, from bytes that come in order."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces = pieces
+        self._held = b""
+        self.end = 0  # Of what has come so far.
+        self.broken = False
+
+    def read(self, offset: int, size: int) -> bytes:
+        if self.end < offset + size:
+            kept = [self._held[offset - (self.end - len(self._held)) :]]
+            try:
+                for piece in self._pieces:
+                    kept.append(piece[max(offset - self.end, 0) :])
+                    self.end += len(piece)
+                    if self.end >= offset + size:
+                        break
+            except BrokenStream:
+                self.broken = True
+            self._held = b"".join(kept)
+        start = offset - (self.end - len(self._held))
+        return self._held[start : start + size]
+
+
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[IO[bytes]]:
+    failure = tf.errors.OpError if is_remote(path) else OSError
+    try:
+        with tf.io.gfile.GFile(path, "rb") if is_remote(path) else open(path, "rb") as file:
+            yield file
+    except failure as error:
+        cause = getattr(error, "strerror", None) or getattr(error, "message", error)
+        raise DataError(
+            f"Cannot read {path}: {cause}. Check the path and its permissions."
+        ) from None
+
+
+def _inflated(file: IO[bytes], compression: str) -> Iterator[bytes]:
+    inflater = zlib.decompressobj(_WINDOW_BITS[compression])
+    while packed := file.read(_PACKED_BYTES):
+        while packed:
+            if inflater.eof:  # Padding may follow, and in gzip another member.
+                if not (packed := packed.lstrip(b"\0")):
+                    break
+                if compression != "GZIP":
+                    raise BrokenStream
+                inflater = zlib.decompressobj(_WINDOW_BITS[compression])
+            before = inflater.copy()
+            try:
+                yield inflater.decompress(packed)
+            except zlib.error:
+                # A failed call returns nothing, so go again slowly for what precedes the fault.
+                with contextlib.suppress(zlib.error):
+                    for i in range(len(packed)):
+                        yield before.decompress(packed[i : i + 1])
+                raise BrokenStream from None
+            packed = inflater.unused_data
+    if not inflater.eof:
+        raise BrokenStream
+
+
+def _pinned(path: str) -> Shard:
+    if not is_remote(path):
+        _, size, *stamps = Files([path]).identities[0]
+        return Shard(path, size, tuple(stamps))
+    try:
+        status = tf.io.gfile.stat(path)
+    except tf.errors.OpError as error:
+        raise DataError(f"Cannot read {path}: {error.message}. Check the path.") from None
+    return Shard(path, status.length, (status.mtime_nsec,))
+
+
+def _starts_with_frames(shard: Shard) -> bool:
+    """Returns whether a file whose first header is corrupt is still one of records."""
+    block = shard.start(framing.SEARCH_BYTES)
+    if not shard.compression and framing.half_matches(block, shard.size):
+        return True
+    found = [*framing.header_positions(block), len(block)]
+    # Frames further in prove little by themselves: a tar archive of shards has them too.
+    return any(framing.half_matches(block, position) for position in found) or (
+        len(found) > 1 and not any(block[: framing.HEADER])
+    )
+
+
+def _identified(shard: Shard) -> Shard | None:
+    """Returns `shard` with what its first bytes say, or None if it does not hold records."""
+    if not shard.size:
+        return dataclasses.replace(shard, empty=True)
+    with _opened(shard.path) as file:
+        head = file.read(framing.HEADER)
+    if not framing.is_header(head):  # Asked first, since a length can look like either magic.
+        is_zlib = head[:1] and head[0] & 0x8F == 8 and int.from_bytes(head[:2], "big") % 31 == 0
+        if compression := "GZIP" if head[:2] == b"\x1f\x8b" else "ZLIB" if is_zlib else "":
+            packed = dataclasses.replace(shard, compression=compression)
+            stream = _Forward(packed.pieces())
+            inner = stream.read(0, framing.HEADER)
+            if not inner and not stream.broken:
+                return dataclasses.replace(packed, empty=True)
+            if framing.is_header(inner):
+                framing.check_length(framing.claimed_length(inner), shard.path, 0, 0)
+                return packed
+            cut_early = stream.broken and len(inner) < framing.HEADER and compression == "GZIP"
+            if cut_early or _starts_with_frames(packed):
+                return packed
+        return shard if _starts_with_frames(shard) else None
+    framing.check_length(framing.claimed_length(head), shard.path, 0, 0)
+    return shard
+
+
+def _family(path: str) -> str:
+    """Returns what the names of shards that were written together have in common."""
+    return re.sub(r"\d+", "#", path)
+
+
+def _identified_remotely(shards: Sequence[Shard]) -> list[Shard | None]:
+    """Like `_identified` of each, but looks into only three of a family if those agree.
+
+    The least read from a bucket fetches megabytes. A wrong guess is an error when it is read.
+    """
+    families = collections.defaultdict(list)
+    for shard in shards:
+        if shard.size > _PLAIN_BYTES:
+            families[_family(shard.path)].append(shard)
+    known: dict[Shard, Shard | None] = {}
+    for members in families.values():
+        probes = list({members[0], members[len(members) // 2], members[-1]})
+        found = parallel_map(_identified, probes, _REMOTE_THREADS)
+        kinds = {probe and probe.compression for probe in found}
+        if len(kinds) == 1 and (kind := kinds.pop()) is not None:
+            known.update({m: dataclasses.replace(m, compression=kind) for m in members})
+    return parallel_map(lambda s: known.get(s) or _identified(s), shards, _REMOTE_THREADS)
+
+
+def holds_records(path: str) -> bool:
+    """Returns whether a file starts like a TFRecord file with at least one record."""
+    shard = _identified(_pinned(path))
+    return shard is not None and not shard.empty
+
+
+def may_be_shard(path: str) -> bool:
+    """Returns False for hidden and unfinished files, markers, checksums and notes, by name."""
+    name = os.path.basename(path)
+    return not (_UNFINISHED.search(name) or _SIDECAR.search(name))
+
+
+def find(paths: Paths) -> list[Shard]:
+    """Returns the record files that `paths` names, passing over others in a folder or glob."""
+    optional: set[str] = set()
+
+    def wanted(path: str) -> bool:
+        optional.add(path if is_remote(path) else os.path.abspath(path))
+        return may_be_shard(path)
+
+    names = expand(paths, wanted)
+    if any(map(is_remote, names)):
+        found = _identified_remotely(parallel_map(_pinned, names, _REMOTE_THREADS))
+    else:
+        found = [_identified(_pinned(name)) for name in names]
+    families = {_family(shard.path) for shard in found if shard and not shard.empty}
+    shards = []
+    for name, shard in zip(names, found, strict=True):
+        # A ruined shard must not pass for a stray file: its rows would be lost in silence.
+        expected = (
+            name not in optional
+            or _family(name) in families
+            or _SHARD_NAME.search(os.path.basename(name))
+        )
+        if shard is None and (expected or not families):
+            raise DataError(
+                f"{name} is not a TFRecord file, plain, gzip or zlib, or is damaged at record 0 "
+                "(offset 0). Copy or write it again, or leave it out."
+            )
+        if shard is None:
+            log.warning("Passing over %s, which is not a TFRecord file.", name)
+        elif expected or not shard.empty or not families:
+            shards.append(shard)
+    return shards
+
+
+def describe(paths: Sequence[str]) -> str:
+    """Returns a short name for a list of files."""
+    return paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1:,} more"

@@ -1,0 +1,130 @@
+"""Record files read from start to end by TensorFlow's own ops, with errors that name the place."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfinputs._tf import check, tf
+from tfinputs.sources.base import Parts
+from tfinputs.sources.tfrecord import framing
+from tfinputs.spec import Batch
+
+if TYPE_CHECKING:
+    from tfinputs.sources.tfrecord.records import Records
+
+RECORD = "record"
+PLACE = "_place"  # One int64 for each row; see `place`.
+
+_RECORDS_PER_FILE = 2**40
+_CHUNK = 64
+_BUFFER_BYTES = 2**20
+
+
+def place(file: Any, number: Any) -> Any:
+    """Returns a file's position and a record's number as one int64: cheaper to shuffle than two."""
+    return file * _RECORDS_PER_FILE + number
+
+
+def where(files: Sequence[str], places: tf.Tensor) -> tf.Tensor:
+    """Returns "PATH, record N" for each place."""
+    path = tf.gather(tf.constant(files), places // _RECORDS_PER_FILE)
+    return tf.strings.join([path, ", record ", tf.strings.as_string(places % _RECORDS_PER_FILE)])
+
+
+def _sound_records(path: tf.Tensor, compression: tf.Tensor) -> tf.data.Dataset:
+    """Returns a file's records up to the first that cannot be read."""
+    # This yields nothing, but raises if the file cannot be opened: the one error after which
+    # the reader below does not move on, so that ignoring it would loop for ever.
+    opened = tf.raw_ops.FixedLengthRecordDataset(
+        filenames=path, header_bytes=0, record_bytes=1, footer_bytes=2**62, buffer_size=1
+    )
+    records = tf.raw_ops.TFRecordDataset(
+        filenames=path, compression_type=compression, buffer_size=_BUFFER_BYTES
+    )
+    opened, records = (
+        tf.data.experimental.from_variant(variant, tf.TensorSpec((), tf.string))
+        for variant in (opened, records)
+    )
+    return opened.concatenate(records.ignore_errors(log_warning=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class RecordParts(Parts):
+    """The files of `records`. A chunk is a dict of RECORD and PLACE.
+
+    TensorFlow's errors name no file, and it takes some cuts for the end of one. So its errors
+    are dropped, and each file must instead yield the records or bytes that it is known to hold.
+    """
+
+    records: Records
+    parser: Callable[[Batch], Batch]
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        return [0 if shard.empty else shard.size for shard in self.records.shards]
+
+    @property
+    def declared(self) -> bool:
+        return self.records.counts is not None
+
+    def counts(self, parts: Sequence[int]) -> list[int]:
+        counts = self.records.counts
+        if counts is None:
+            self.records._check_whole()
+            counts = self.records.index.counts.tolist()
+        return [counts[part] for part in parts]
+
+    def _known_counts(self) -> list[int]:
+        """Returns the records in each file, or -1 where its size says when it is complete."""
+        shards = self.records.shards
+        if self.declared or any(shard.compression for shard in shards):
+            return self.counts(range(len(shards)))
+        return [-1] * len(shards)
+
+    def rows(self, part: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> tf.data.Dataset:
+        shards = self.records.shards
+        part, skip, take = (tf.cast(number, tf.int64) for number in (part, skip, take))
+        path = tf.gather([shard.path for shard in shards], part)
+        compression = tf.gather([shard.compression for shard in shards], part)
+        size = tf.gather(np.array(self.sizes, np.int64), part)
+        count = tf.gather(np.array(self._known_counts(), np.int64), part)
+        stop = tf.where(take < 0, count, skip + take)  # -1: wherever the bytes end.
+
+        def step(state: Any, chunk: tf.Tensor) -> Any:
+            first, offset = state
+            length = tf.size(chunk, tf.int64)
+            complete = tf.where(stop < 0, offset == size, first == stop)
+            sound = check(
+                (length > 0) | complete,
+                *(path, ", record ", first, " (offset ", offset, ") is damaged: the file is "),
+                "truncated, corrupt or unreadable there. Copy or write it again, or pass "
+                "on_error='skip' to InputFn.",
+            )
+            expected = check(
+                (count < 0) | (first + length <= count),
+                *(path, " holds more than the ", count, " records that were declared or counted. "),
+                "It has changed; copy or write it again.",
+            )
+            with tf.control_dependencies([sound, expected]):
+                unwanted = tf.clip_by_value(skip - first, 0, length)
+                places = place(part, tf.range(first + unwanted, first + length))
+                stored = tf.reduce_sum(tf.cast(tf.strings.length(chunk), tf.int64))
+                state = first + length, offset + stored + framing.OVERHEAD * length
+                return state, {RECORD: chunk[unwanted:], PLACE: places}
+
+        # One more than a whole file is asked for, to learn whether it has more.
+        records = _sound_records(path, compression).take(
+            tf.where((stop == count) & (count >= 0), stop + 1, stop)
+        )
+        end = tf.data.Dataset.from_tensors(tf.constant([], tf.string))
+        chunks = records.batch(_CHUNK).concatenate(end)
+        start = tf.constant(0, tf.int64), tf.constant(0, tf.int64)
+        plain = tf.autograph.experimental.do_not_convert
+        return chunks.scan(start, plain(step)).filter(plain(lambda rows: tf.size(rows[PLACE]) > 0))
+
+    def parse(self, rows: Any) -> Batch:
+        return self.parser(rows)
