@@ -103,7 +103,7 @@ class Bucketed:
 
 
 class BucketPlan(plan.Plan):
-    """Each step takes one bucket's next batch: by a schedule, or in evaluation bucket by bucket."""
+    """Each step takes one bucket's next batch: by a schedule, or in evaluation each once."""
 
     def __init__(
         self, share: Share, bucketed: Bucketed, seed: int, training: bool, shuffle: bool
@@ -120,11 +120,12 @@ class BucketPlan(plan.Plan):
             self._draws.append(order.Draws(groups, weights, key, shuffle) if groups else None)
             rates.append(sum(weights) / size)  # So that all buckets end their epochs together.
         self._schedule = order.Schedule(rates, hashing.fold(seed, plan.ORDER))
-        counts = [
-            -(-len(members) // size) for members, size in zip(self._members, sizes, strict=True)
-        ]
-        self._first_steps = np.cumsum([0, *counts])
-        self.epoch_steps = sum(counts)
+        # Evaluation takes the batches in the order of their first examples, not bucket by bucket,
+        # so that its first steps are a fair sample too.
+        firsts = [members[::size] for members, size in zip(self._members, sizes, strict=True)]
+        self._first_batches = np.cumsum([0, *map(len, firsts)])
+        self._batch_of_step = np.argsort(np.concatenate(firsts))
+        self.epoch_steps = len(self._batch_of_step)
         self.steps = None if training else self.epoch_steps
 
     def _bucket_at(self, batch: int) -> tuple[int, int]:
@@ -133,8 +134,9 @@ class BucketPlan(plan.Plan):
         if self._training:
             bucket, before = self._schedule.at(np.array([step]))
             return int(bucket[0]), int(before[0])
-        found = int(np.searchsorted(self._first_steps, step, side="right")) - 1
-        return found, step - int(self._first_steps[found])
+        number = int(self._batch_of_step[step])
+        found = int(np.searchsorted(self._first_batches, number, side="right")) - 1
+        return found, number - int(self._first_batches[found])
 
     def rows(self, first: int, count: int) -> plan.Rows:
         assert count == 1, "Batches of different shapes cannot be read together."

@@ -17,7 +17,15 @@ from tfinputs.ops.run import push_down
 from tfinputs.order import Blocks
 from tfinputs.reading import indexed, streamed
 from tfinputs.resources import thread_count
-from tfinputs.share import Share, checkpoint_step, is_input_context, share_for, tpu_context
+from tfinputs.share import (
+    Share,
+    checkpoint_step,
+    is_input_context,
+    run_config,
+    runs_remotely,
+    share_for,
+    tpu_context,
+)
 from tfinputs.sources import remembered
 from tfinputs.sources.base import Source
 from tfinputs.spec import Batch
@@ -110,8 +118,14 @@ class InputFn:
             raise ConfigError(f"shuffle is {self.shuffle!r}; give True, False or tfinputs.Blocks.")
         if not isinstance(self.buckets, (Buckets, type(None))):
             raise ConfigError(f"buckets is {self.buckets!r}; give tfinputs.Buckets or None.")
-        if self.buckets is not None and isinstance(self.shuffle, Blocks):
-            raise ConfigError("Buckets cannot be read in blocks. Use shuffle=True.")
+        if self.buckets and self.buckets.batch_sizes and self.batch_size:
+            raise ConfigError("Buckets.batch_sizes takes the place of batch_size. Leave one out.")
+        if isinstance(self.shuffle, Blocks):
+            if self.buckets is not None or self.source._groups() is not None:
+                raise ConfigError(
+                    "Buckets and mixtures cannot be read in blocks. Use shuffle=True."
+                )
+            plan.check_lanes(self.shuffle, self.batch_size or self.shuffle.lanes, 1)
         if not isinstance(self.ops, Sequence) or not all(map(callable, self.ops)):
             raise ConfigError(f"ops is {self.ops!r}; give a list of ops, from tfinputs.ops.")
         object.__setattr__(self, "ops", tuple(self.ops))
@@ -126,13 +140,23 @@ class InputFn:
             params, input_context = None, params
         if params is not None and not isinstance(params, Mapping):
             raise ConfigError(f"params is {params!r}; give a dict such as {{'batch_size': 256}}.")
-        share = share_for(self._batch_size(params), params, config, input_context)
+        mode, config = self._mode(mode), run_config(params, config)
+        share = share_for(
+            self._batch_size(params), params, config, input_context, training=mode == TRAIN
+        )
         on_tpu = tpu_context(params) is not None
         if on_tpu and self.buckets is not None:
             raise ConfigError("TPUEstimator takes one shape. Use source.pack or ops.PadOrTrim.")
         tpu = on_tpu if self.tpu is None else self.tpu
-        divided = on_tpu or input_context is not None
-        return self._build(share, self._mode(mode), tpu, config, divided=divided)[0]
+        if runs_remotely(params):
+            from tfinputs.reading import service
+
+            reason = service.obstacle(self._finish(mode == TRAIN, tpu))
+            if reason or not self._streams:
+                remedy = reason or "Give read='streamed'."
+                raise ConfigError(f"TPUEstimator runs this pipeline on the TPU's hosts. {remedy}")
+        divided = on_tpu or input_context is not None or share.count > 1
+        return self._build(share, mode, tpu, config, divided=divided)[0]
 
     def keras(
         self,

@@ -48,6 +48,14 @@ def slots(share: Share, first: int, count: int) -> tuple[np.ndarray, np.ndarray]
     return step, own + (share.index - step) * share.rows_per_step
 
 
+def check_lanes(blocks: order.Blocks, global_batch: int, hosts: int) -> None:
+    if global_batch % blocks.lanes or blocks.lanes % hosts:
+        raise ConfigError(
+            f"{blocks!r}: lanes must divide the batch size ({global_batch}) and be a multiple of "
+            f"the number of hosts ({hosts}). Choose such a number."
+        )
+
+
 class Training(Plan):
     """The endless stream, cut into global batches."""
 
@@ -59,15 +67,8 @@ class Training(Plan):
         self._blocks = shuffle if isinstance(shuffle, order.Blocks) else None
         members, weights = groups or ([range(size)], [1.0])
         self._draws = order.Draws(members, weights, self._key, bool(shuffle))
-        if (blocks := self._blocks) is None:
-            return
-        if groups is not None:
-            raise ConfigError("A mixture cannot be read in blocks. Use shuffle=True.")
-        if share.global_batch % blocks.lanes or blocks.lanes % share.count:
-            raise ConfigError(
-                f"{blocks!r}: lanes must divide the batch size ({share.global_batch}) and be a "
-                f"multiple of the number of hosts ({share.count}). Choose such a number."
-            )
+        if self._blocks is not None:
+            check_lanes(self._blocks, share.global_batch, share.count)
 
     def rows(self, first: int, count: int) -> Rows:
         step, slot = slots(self.share, first, count)
