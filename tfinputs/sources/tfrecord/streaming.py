@@ -35,12 +35,12 @@ def where(files: Sequence[str], places: tf.Tensor) -> tf.Tensor:
     return tf.strings.join([path, ", record ", tf.strings.as_string(places % _RECORDS_PER_FILE)])
 
 
-def _sound_records(path: tf.Tensor, compression: tf.Tensor) -> tf.data.Dataset:
+def _sound_records(path: tf.Tensor, compression: tf.Tensor, size: tf.Tensor) -> tf.data.Dataset:
     """Returns a file's records up to the first that cannot be read."""
-    # This yields nothing, but raises if the file cannot be opened: the one error after which
-    # the reader below does not move on, so that ignoring it would loop for ever.
+    # This reads and yields nothing, but raises if the file has another size or cannot be opened.
+    # After that one error the reader below does not move on, so ignoring it would never end.
     opened = tf.raw_ops.FixedLengthRecordDataset(
-        filenames=path, header_bytes=0, record_bytes=1, footer_bytes=2**62, buffer_size=1
+        filenames=path, header_bytes=0, record_bytes=2**62, footer_bytes=size, buffer_size=1
     )
     records = tf.raw_ops.TFRecordDataset(
         filenames=path, compression_type=compression, buffer_size=_BUFFER_BYTES
@@ -90,7 +90,7 @@ class RecordParts(Parts):
         part, skip, take = (tf.cast(number, tf.int64) for number in (part, skip, take))
         path = tf.gather([shard.path for shard in shards], part)
         compression = tf.gather([shard.compression for shard in shards], part)
-        size = tf.gather(np.array(self.sizes, np.int64), part)
+        size = tf.gather(np.array([shard.size for shard in shards], np.int64), part)
         count = tf.gather(np.array(self._known_counts(), np.int64), part)
         stop = tf.where(take < 0, count, skip + take)  # -1: wherever the bytes end.
 
@@ -117,7 +117,7 @@ class RecordParts(Parts):
                 return state, {RECORD: chunk[unwanted:], PLACE: places}
 
         # One more than a whole file is asked for, to learn whether it has more.
-        records = _sound_records(path, compression).take(
+        records = _sound_records(path, compression, size).take(
             tf.where((stop == count) & (count >= 0), stop + 1, stop)
         )
         end = tf.data.Dataset.from_tensors(tf.constant([], tf.string))
