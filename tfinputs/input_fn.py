@@ -122,9 +122,7 @@ class InputFn:
             raise ConfigError("Buckets.batch_sizes takes the place of batch_size. Leave one out.")
         if isinstance(self.shuffle, Blocks):
             if self.buckets is not None or self.source._groups() is not None:
-                raise ConfigError(
-                    "Buckets and mixtures cannot be read in blocks. Use shuffle=True."
-                )
+                raise ConfigError("Buckets and mixtures have no block order. Use shuffle=True.")
             plan.check_lanes(self.shuffle, self.batch_size or self.shuffle.lanes, 1)
         if not isinstance(self.ops, Sequence) or not all(map(callable, self.ops)):
             raise ConfigError(f"ops is {self.ops!r}; give a list of ops, from tfinputs.ops.")

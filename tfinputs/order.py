@@ -19,7 +19,8 @@ from tfinputs.errors import check_int
 
 VERSION = 1
 
-_ROUNDS = 8  # Four mix a large range; a range of ten needs more to be even.
+_ROUNDS = 8
+_SMALL = 64  # On a grid this small, a Feistel network is measurably uneven.
 _U = np.uint64
 _HALF = _U(32)
 
@@ -27,10 +28,26 @@ _HALF = _U(32)
 def permute(positions: np.ndarray, size: Any, key: Any) -> np.ndarray:
     """Returns where `key`'s permutation of range(size) sends each position.
 
-    `size` and `key` are single numbers, or arrays like `positions`. This is a Feistel network
-    on a near-square grid just larger than `size`, so few results need a second try.
+    `size` and `key` are single numbers, or arrays like `positions`.
     """
     size, key = np.asarray(size, np.int64), np.asarray(key, np.int64)
+    if (size > _SMALL).all():
+        return _feistel(positions, size, key)
+    positions, size, key = np.broadcast_arrays(positions, size, key)
+    result, small = np.empty_like(positions), size <= _SMALL
+    result[small] = _rank_by_hash(positions[small], size[small], key[small])
+    result[~small] = _feistel(positions[~small], size[~small], key[~small])
+    return result
+
+
+def _rank_by_hash(positions: np.ndarray, size: np.ndarray, key: np.ndarray) -> np.ndarray:
+    everyone = np.arange(size.max(initial=0))
+    before = hashing.fold(key[:, None], everyone) < hashing.fold(key, positions)[:, None]
+    return (before & (everyone < size[:, None])).sum(axis=1)
+
+
+def _feistel(positions: np.ndarray, size: np.ndarray, key: np.ndarray) -> np.ndarray:
+    """A Feistel network on a near-square grid just larger than `size`: few need a second try."""
     width = np.ceil(np.sqrt(size)).astype(np.int64)
     radix, other = (-(-size // width)).astype(_U), width.astype(_U)
     row = positions // width
@@ -51,7 +68,7 @@ def permute(positions: np.ndarray, size: Any, key: Any) -> np.ndarray:
     outside = np.flatnonzero(result >= size)
     if len(outside):
         size, key = (np.broadcast_to(values, result.shape)[outside] for values in (size, key))
-        result[outside] = permute(result[outside], size, key)
+        result[outside] = _feistel(result[outside], size, key)
     return result
 
 
