@@ -32,7 +32,7 @@ def verdict(target: Ratio | Limit, results: Mapping[str, Measures]) -> tuple[boo
     ours, word = _value(results[target.of], target.measure), _WORDS.get(target.measure)
     if isinstance(target, Limit):
         met = target.least <= ours <= target.most
-        bound = f"at least {target.least:g}" if target.least else f"at most {target.most:g}"
+        bound = f"at least {target.least:g}" if target.least > 0 else f"at most {target.most:g}"
         line = f"{target.of}: {word or target.measure} {_number(ours)}"
     else:
         ratios = {}
