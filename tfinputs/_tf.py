@@ -56,8 +56,10 @@ def as_error(error: Exception) -> DataError:
     found = re.findall(f"{re.escape(_OPEN)}(.*?){re.escape(_CLOSE)}", text, re.DOTALL)
     if found:
         message = found[-1]
-        if message.startswith("] ["):  # Assert prints each of its parts in brackets.
+        if message.startswith("] ["):  # Assert prints each part in brackets, C-escaped.
             message = message[3:].removesuffix("] [").replace("] [", "")
+            unescaped = message.encode().decode("unicode_escape", "replace")
+            message = unescaped.encode("latin-1", "replace").decode(errors="replace")
         return DataError(message)
     text = re.sub(r"\{\{.*?\}\}|\[\[.*?\]\]|\[Op:.*", "", text)
     return DataError(" ".join(text.split()))

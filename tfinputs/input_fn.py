@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from tfinputs import consumers, plan
 from tfinputs._process import log
 from tfinputs._tf import tf
 from tfinputs.buckets import Bucketed, BucketPlan, Buckets, padded_keys
-from tfinputs.errors import ConfigError, DataError, check_choice, check_int
+from tfinputs.errors import ConfigError, DamageError, DataError, check_choice, check_int
 from tfinputs.finish import Finish
 from tfinputs.ops.run import push_down
 from tfinputs.order import Blocks
@@ -87,7 +88,7 @@ class InputFn:
     def __post_init__(self) -> None:
         self._check_arguments()
         if not self._streams:
-            if self.on_error == "raise":
+            with contextlib.suppress(*[DamageError] if self.on_error == "skip" else []):
                 self.source._check_whole()
             if len(self.source) == 0:
                 raise DataError(f"{self.source._describe()} has no examples. Check the data.")
