@@ -1,0 +1,138 @@
+"""Runs all checks on one pipeline, reading its data once."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from tfinputs.checks import machines, overlap, shuffle, values
+from tfinputs.checks.report import CHECKS, Job, Report
+from tfinputs.checks.scan import Scan
+from tfinputs.errors import DamageError, Error
+from tfinputs.input_fn import InputFn
+from tfinputs.sources.base import Source, require_feature
+
+_TRIAL_STEPS = 2
+_OF_THE_INPUT_FN = ("pipeline", "shuffle", "hosts", "tpu", "remote")
+
+
+def examine(
+    get_source: Callable[[], Source],
+    get_input_fn: Callable[[], InputFn],
+    job: Job,
+    get_evaluation: Callable[[], Source] | None = None,
+) -> Report:
+    """Returns all that is wrong. The parts come as functions, since making one can fail too."""
+    report = Report()
+    for check, asked, flag in (
+        ("hosts", job.hosts > 1, "--hosts"),
+        ("overlap", get_evaluation is not None, "--eval"),
+    ):
+        if not asked:
+            report.skip(f"give {flag}", check)
+    source = _opened(get_source, report)
+    if source is None:
+        report.skip("the data cannot be opened", *CHECKS)
+        return report
+    evaluation = None if get_evaluation is None else _opened(get_evaluation, report)
+    input_fn, refusal = None, None
+    try:
+        input_fn = get_input_fn()
+    except Error as error:
+        refusal = error
+        report.skip("the input function cannot be made", *_OF_THE_INPUT_FN)
+    columns = _scan(source, input_fn, evaluation, job, report)
+    if input_fn is not None:
+        _try_out(input_fn, columns, job, report)
+    elif refusal is not None and not (isinstance(refusal, DamageError) and report.has("damage")):
+        report.add_error("pipeline", refusal)
+    return report
+
+
+def _opened(get: Callable[[], Source], report: Report) -> Source | None:
+    """Returns a source that has been counted, or reports the damage that prevents it."""
+    try:
+        source = get()
+        len(source), source.spec
+    except DamageError as error:
+        report.add_error("damage", error)
+        return None
+    return source
+
+
+def _scan(
+    source: Source, input_fn: InputFn | None, evaluation: Source | None, job: Job, report: Report
+) -> shuffle.Columns:
+    ops = () if input_fn is None else input_fn.ops
+    if job.label is not None and not ops:
+        require_feature(source, job.label, "--label")
+    labels = values.label_names(source, job.label or getattr(input_fn, "label", None))
+    judges: list[Any] = [values.NotFinite(), values.LabelRange(source, labels, job)]
+    columns = shuffle.Columns(source, labels)
+    watchers = [*judges]
+    if input_fn is not None and shuffle.needs_measuring(input_fn):
+        watchers.append(columns)
+    content = overlap.content_names(source.spec, evaluation.spec, labels) if evaluation else []
+    trained = overlap.Digests(source.spec, content)
+    scan = Scan(source, ops, report, source._describe())
+    for rows in scan:
+        for watcher in [*watchers, trained] if content else watchers:
+            watcher.see(rows)
+    for judge in judges:
+        judge.conclude(report)
+    _check_whole(source, report)
+    if not scan.whole:
+        report.skip("the scan gave up early", "damage", "schema", "nan", "labels", "overlap")
+    if evaluation is not None:
+        overlap.compare_specs(source.spec, evaluation.spec, report)
+        evaluated = overlap.Digests(evaluation.spec, content)
+        for rows in Scan(evaluation, (), report, f"the evaluation data, {evaluation._describe()},"):
+            if content:
+                evaluated.see(rows)
+        _check_whole(evaluation, report)
+        overlap.compare(trained, evaluated, report)
+    if not content:
+        report.skip("there is nothing in common to compare", "overlap")
+    return columns
+
+
+def _check_whole(source: Source, report: Report) -> None:
+    """Reports damage that belongs to no row, such as the lost end of a file."""
+    try:
+        source._check_whole()
+    except DamageError as error:
+        if not any(str(error) in finding.problem for finding in report.findings):
+            report.add_error("damage", error)
+
+
+def _try_out(input_fn: InputFn, columns: shuffle.Columns, job: Job, report: Report) -> None:
+    """Makes the checks that need the input function, and takes its first steps."""
+    training = input_fn.training is not False
+    if job.tpu or input_fn.tpu:
+        machines.tpu(input_fn, report)
+    else:
+        report.skip("give --tpu", "tpu")
+    if job.remote or input_fn.service:
+        machines.remote(input_fn, report)
+    else:
+        report.skip("give --remote", "remote")
+    if input_fn.service:
+        report.skip("it would send work to the tf.data service", "pipeline", "shuffle", "hosts")
+        return
+    if job.hosts > 1:
+        machines.hosts(input_fn, job, report)
+    if report.has("damage", "schema", "pipeline"):
+        report.skip("some examples cannot be read", "pipeline", "shuffle")
+        return
+    try:
+        batches = input_fn.numpy(shard=(0, 1), mode="train" if training else "eval")
+        list(itertools.islice(batches, _TRIAL_STEPS))
+    except Error as error:
+        report.add_error("pipeline", error)
+        report.skip("the input function fails", "shuffle")
+        return
+    if not training:
+        report.skip("evaluation is not shuffled", "shuffle")
+    elif shuffle.needs_measuring(input_fn):
+        shuffle.measure(input_fn, columns, report)

@@ -1,0 +1,100 @@
+"""Compares training and evaluation data: their features, and examples that are in both."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfinputs.checks.report import Report, counted
+from tfinputs.checks.scan import Rows
+from tfinputs.spec import STRING, Feature, Spec, unstack
+
+_CONTENT_VALUES = 16  # An array of at least so many numbers is content, not an id or a label.
+
+
+def _agree(one: Feature, other: Feature) -> bool:
+    """An axis that is inferred from samples may be fixed in one sample and vary in another."""
+    if one.dtype != other.dtype or len(one.shape) != len(other.shape):
+        return False
+    return all(a == b or None in (a, b) for a, b in zip(one.shape, other.shape, strict=True))
+
+
+def compare_specs(training: Spec, evaluation: Spec, report: Report) -> None:
+    for name in {**training, **evaluation}:
+        one, other = training.get(name), evaluation.get(name)
+        if one is None or other is None or not _agree(one, other):
+            report.add(
+                "schema",
+                f"{name!r} is {one or 'missing'} in the training data and {other or 'missing'} in "
+                "the evaluation data.",
+                "Write both in one way, or pick the features they share with `features`.",
+            )
+
+
+def content_names(training: Spec, evaluation: Spec, labels: Sequence[str]) -> list[str]:
+    """Returns the features that make two examples the same: a copy may get a new id or label."""
+    shared = [
+        name
+        for name, feature in training.items()
+        if name in evaluation and _agree(feature, evaluation[name])
+    ]
+    inputs = [name for name in shared if name not in labels] or shared
+    arrays = [
+        name
+        for name in inputs
+        if training[name].dtype != STRING
+        and len(training[name].shape) > (1 if None in training[name].shape else 0)
+        and math.prod(size or _CONTENT_VALUES for size in training[name].shape) >= _CONTENT_VALUES
+    ]
+    return arrays or [name for name in inputs if not _is_id(name)] or inputs
+
+
+def _is_id(name: str) -> bool:
+    word = name.lower().replace("_", "/").rsplit("/", 1)[-1]
+    return word in ("id", "index", "idx", "key", "name", "filename", "path")
+
+
+class Digests:
+    """64 bits of a hash of each example's content."""
+
+    def __init__(self, spec: Spec, names: Sequence[str]) -> None:
+        self.names = names
+        self._spec = spec
+        self._indices = [np.empty(0, np.int64)]
+        self._digests = bytearray()
+
+    def see(self, rows: Rows) -> None:
+        columns = [unstack(name, self._spec[name], rows.decoded) for name in self.names]
+        for values in zip(*columns, strict=True):
+            digest = hashlib.sha256()
+            for value in values:
+                array = np.asarray(value, STRING if isinstance(value, bytes) else None)
+                digest.update(repr(array.shape).encode())
+                for part in array.flat if array.dtype == STRING else [array.tobytes()]:
+                    digest.update(len(part).to_bytes(8, "little"))
+                    digest.update(part)
+            self._digests += digest.digest()[:8]
+        self._indices.append(rows.indices)
+
+    def table(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the examples' indices and their digests."""
+        return np.concatenate(self._indices), np.frombuffer(self._digests, np.uint64)
+
+
+def compare(training: Digests, evaluation: Digests, report: Report) -> None:
+    (train_indices, trained), (eval_indices, evaluated) = training.table(), evaluation.table()
+    shared = np.flatnonzero(np.isin(evaluated, trained))
+    if len(shared):
+        twin = train_indices[np.argmax(trained == evaluated[shared[0]])]
+        report.add(
+            "overlap",
+            f"{len(shared):,} of {counted(len(evaluated))} for evaluation "
+            f"({len(shared) / len(evaluated):.2%}) also occur in training, with the same "
+            f"{', '.join(map(repr, training.names))}; the first is example "
+            f"{eval_indices[shared[0]]}, equal to training example {twin}.",
+            "Scores will look better than they are. Remove the copies from one side, or split with "
+            "source.partition(group=...), which keeps related examples together.",
+        )

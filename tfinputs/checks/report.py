@@ -1,0 +1,72 @@
+"""What the checks are told, and what they answer."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from tfinputs.errors import DamageError, Error
+
+CHECKS = (
+    "damage",
+    "schema",
+    "nan",
+    "labels",
+    "pipeline",
+    "shuffle",
+    "hosts",
+    "tpu",
+    "remote",
+    "overlap",
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    """What is known of the job beyond its input function."""
+
+    hosts: int = 1
+    tpu: bool = False
+    remote: bool = False
+    label: str | None = None
+    num_classes: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    check: str
+    problem: str
+    remedy: str
+
+
+@dataclasses.dataclass
+class Report:
+    """The findings, and the reason for each check that was not made."""
+
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+    unchecked: dict[str, str] = dataclasses.field(default_factory=dict)
+    examples: int = 0
+
+    def add(self, check: str, problem: str, remedy: str) -> None:
+        self.findings.append(Finding(check, problem, remedy))
+
+    def add_error(self, check: str, error: Error | str) -> None:
+        """Adds one of our own errors, whose last sentence is its remedy."""
+        problem, _, remedy = str(error).rpartition(". ")
+        check = "damage" if isinstance(error, DamageError) else check
+        self.add(check, f"{problem}." if problem else remedy, remedy if problem else "Correct it.")
+
+    def skip(self, reason: str, *checks: str) -> None:
+        for check in checks:
+            self.unchecked.setdefault(check, reason)
+
+    def has(self, *checks: str) -> bool:
+        return any(finding.check in checks for finding in self.findings)
+
+    def status(self, check: str) -> str:
+        if self.has(check):
+            return "failed"
+        return "not checked" if check in self.unchecked else "ok"
+
+
+def counted(count: int, noun: str = "example") -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

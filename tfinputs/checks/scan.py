@@ -1,0 +1,146 @@
+"""One pass over every example, which goes past those that cannot be read and reports them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs import hashing
+from tfinputs._process import progress
+from tfinputs._tf import as_error, tf
+from tfinputs.checks.report import Report, counted
+from tfinputs.errors import DamageError, DataError
+from tfinputs.ops.run import run_ops
+from tfinputs.sources import base
+from tfinputs.sources.damage import damaged_rows
+from tfinputs.spec import STRING, Arrays
+
+MOST_BAD_ROWS = 1000  # Each takes a read of its own to find, so the scan gives up after these.
+_BATCH_BYTES = 16 * 2**20
+_UNKNOWN_ROW_BYTES = 2**16
+
+
+class _Refused(DamageError):
+    """A row that is intact but unusable. It passes for damage so that `damaged_rows` finds it."""
+
+    def __init__(self, check: str, error: DataError) -> None:
+        super().__init__(str(error))
+        self.check = check
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Sound examples, as the source gives them and as the ops leave them."""
+
+    indices: np.ndarray
+    decoded: Arrays
+    finished: Arrays
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Through(base.Derived):
+    """A source whose `read` does all that a job would do to a row."""
+
+    ops: Sequence[Any]
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        return self.rows(indices, seeds).finished
+
+    def rows(self, indices: np.ndarray, seeds: np.ndarray) -> Rows:
+        try:
+            decoded = base.load(self.source, indices, seeds)
+        except DamageError:
+            raise
+        except DataError as error:
+            raise _Refused("schema", error) from None
+        if not self.ops:
+            return Rows(indices, decoded, decoded)
+        batch = {name: tf.convert_to_tensor(a, tf.as_dtype(a.dtype)) for name, a in decoded.items()}
+        try:
+            batch = run_ops(self.ops, batch, tf.constant(seeds), training=False)
+        except tf.errors.OpError as error:
+            raise _Refused("pipeline", as_error(error)) from None
+        return Rows(indices, decoded, {name: value.numpy() for name, value in batch.items()})
+
+
+def _rows_at_a_time(source: base.Source) -> int:
+    row_bytes = sum(
+        _UNKNOWN_ROW_BYTES
+        if None in feature.shape or feature.dtype == STRING
+        else math.prod(feature.shape) * feature.dtype.itemsize  # type: ignore[arg-type]
+        for feature in source.spec.values()
+    )
+    return min(max(_BATCH_BYTES // max(row_bytes, 1), 64 if row_bytes < 2**22 else 1), 4096)
+
+
+class Scan:
+    """Iterates over a source's sound rows. `whole` then says whether it came to the end."""
+
+    def __init__(self, source: base.Source, ops: Sequence[Any], report: Report, what: str) -> None:
+        self._source = _Through(source.for_evaluation(), ops)
+        self._report, self._what = report, what
+        self._bad: dict[str, list[tuple[int, str]]] = {}
+        self.whole = False
+
+    def __iter__(self) -> Iterator[Rows]:
+        source, reached = self._source, 0
+        with progress(f"Scanning {self._what}", len(source)) as bar:
+            for indices in base.index_batches(len(source), _rows_at_a_time(source)):
+                if sum(map(len, self._bad.values())) >= MOST_BAD_ROWS:
+                    break
+                yield from self._sound(indices)
+                reached += len(indices)
+                bar.update(len(indices))
+        self.whole = reached == len(source)
+        self._report.examples += reached
+        for check, bad in self._bad.items():
+            self._add(check, bad, reached)
+
+    def _sound(self, indices: np.ndarray) -> Iterator[Rows]:
+        seeds = hashing.fold(0, indices)
+        try:
+            rows = self._source.rows(indices, seeds)
+        except DamageError as together:
+            errors = damaged_rows(self._source, indices, seeds)
+            if not errors:  # Each half is sound alone, so the rows disagree with one another.
+                errors = {0: together}
+            for position, error in sorted(errors.items()):
+                bad = self._bad.setdefault(getattr(error, "check", "damage"), [])
+                bad.append((int(indices[position]), str(error)))
+            rest = np.delete(indices, list(errors))
+            if len(rest):
+                yield from self._sound(rest)
+        else:
+            yield rows
+
+    def _add(self, check: str, bad: list[tuple[int, str]], reached: int) -> None:
+        fault, remedy = {
+            "damage": (
+                "cannot be read",
+                'Copy or write the data again. To go on without them, set on_error = "skip".',
+            ),
+            "schema": (
+                "cannot be decoded as the others are",
+                "Write those examples again, or give `features` a schema that all of them fit.",
+            ),
+            "pipeline": ("cannot pass the ops", "Correct those examples, or the op."),
+        }[check]
+        among = f"{'' if self.whole else 'the first '}{counted(reached)}"
+        self._report.add(
+            check,
+            f"{len(bad):,} of {among} in {self._what} {fault}: {listed([i for i, _ in bad])}. "
+            f"The first: {bad[0][1]}",
+            remedy,
+        )
+
+
+def listed(indices: Sequence[int], most: int = 5) -> str:
+    """Returns ascending indices as a few runs, such as "examples 3, 8 to 11"."""
+    runs = np.split(np.asarray(indices), np.flatnonzero(np.diff(indices) != 1) + 1)
+    words = [f"{run[0]}" if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs[:most]]
+    noun = "example" if len(indices) == 1 else "examples"
+    return f"{noun} {', '.join(words)}{' and more' if len(runs) > most else ''}"

@@ -1,0 +1,1 @@
+"""The `tfinputs` command: one module for each of its commands."""

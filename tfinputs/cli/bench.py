@@ -1,0 +1,210 @@
+"""Usage: tfinputs bench TARGET [--step_time=SECONDS] [--json]
+
+Runs the input function with no model behind it, and reports examples a second, the time to the
+first batch, peak memory and what each stage costs. With --step_time, it says whether an accelerator
+that takes so long for a step would wait for its input.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from absl import flags as absl_flags
+
+from tfinputs._process import progress
+from tfinputs._tf import tf
+from tfinputs.cli import output, target
+from tfinputs.errors import ConfigError
+
+if TYPE_CHECKING:
+    from tfinputs.input_fn import InputFn
+    from tfinputs.share import Share
+
+_STAGE_SHARE = 0.1  # Of --seconds, for timing each stage.
+_BUFFERED_BATCHES = 4  # Reading runs ahead while the first batch is awaited.
+
+
+def define_flags(flag_values: absl_flags.FlagValues) -> None:
+    target.define_flags(flag_values)
+    target.define_batch_size(flag_values)
+    absl_flags.DEFINE_float("seconds", 5.0, "How long to measure.", flag_values=flag_values)
+    absl_flags.DEFINE_float(
+        "step_time", None, "Seconds that the accelerator takes for a step.", flag_values=flag_values
+    )
+    absl_flags.DEFINE_integer(
+        "hosts", 1, "Measure the share of one of so many.", lower_bound=1, flag_values=flag_values
+    )
+    absl_flags.DEFINE_bool("json", False, "Print JSON.", flag_values=flag_values)
+
+
+def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
+    for name in ("seconds", "step_time"):
+        if (value := flags[name].value) is not None and not 0 < value < math.inf:
+            raise ConfigError(f"--{name} is {value}; give a number of seconds above 0.")
+    pipeline = target.from_flags(flags, arguments)
+    target.hide_gpus()
+    tf.constant(0)  # TensorFlow's own start is not the pipeline's time or memory.
+    bare = _peak_memory()
+    start = time.perf_counter()
+    input_fn = target.with_batch_size(pipeline.input_fn, flags.batch_size, flags.hosts)
+    report = _measure(input_fn, flags.hosts, flags.seconds, start)
+    report["peak_memory_above_tensorflow_bytes"] = report["peak_memory_bytes"] - bare
+    if flags.step_time:
+        wait = max(1 / report["steps_per_second"] - flags.step_time, 0.0)
+        report["step_time_seconds"] = flags.step_time
+        report["accelerator_waits"] = wait > 0
+        report["idle_fraction"] = wait / (wait + flags.step_time)
+    if flags.json:
+        output.show_json({"version": 1, **report})
+    else:
+        output.show(_as_text(report))
+    return 0
+
+
+def _measure(input_fn: InputFn, hosts: int, seconds: float, start: float) -> dict[str, Any]:
+    from tfinputs.share import share_for
+
+    mode = target.mode_of(input_fn)
+    share = share_for(input_fn._batch_size(None), shard=(0, hosts))
+    dataset = input_fn(mode=mode, input_context=tf.distribute.InputContext(hosts, 0, hosts))
+    batches = iter(dataset.repeat())
+    next(batches)
+    first_batch = time.perf_counter() - start
+    sizes: list[int] = []
+    with progress("Measuring", None, "batches") as bar:
+
+        def counted() -> Iterator[None]:
+            for batch in batches:
+                sizes.append(_rows(batch) if input_fn.buckets else share.rows_per_batch)
+                bar.update()
+                yield
+
+        steps = batches_a_second(counted(), seconds)
+    peak = _peak_memory()
+    batches = None  # Stops its threads, which would slow the stages.
+    stages = _stages(input_fn, share, mode, seconds * _STAGE_SHARE)
+    return {
+        "source": input_fn.source._describe(),
+        "mode": mode,
+        "reading": input_fn._way,
+        "batch_size": share.global_batch,
+        "hosts": hosts,
+        "examples_measured": sum(sizes),
+        "examples_per_second": steps * sum(sizes) / len(sizes),
+        "steps_per_second": steps,
+        "first_batch_seconds": first_batch,
+        "peak_memory_bytes": peak,
+        "stage_seconds_per_batch": stages,
+        "slowest_stage": max(stages, key=stages.__getitem__),
+    }
+
+
+def _rows(batch: Any) -> int:
+    return tf.nest.flatten(batch)[0].shape[0]
+
+
+def batches_a_second(batches: Iterator[Any], seconds: float) -> float:
+    """Returns the pace of an endless iterator, once what it had buffered is gone."""
+    for _ in range(_BUFFERED_BATCHES):
+        next(batches)
+    count, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds or not count:
+        next(batches)
+        count += 1
+    return count / elapsed
+
+
+def _peak_memory() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _stages(input_fn: InputFn, share: Share, mode: str, seconds: float) -> dict[str, float]:
+    """Returns the seconds that each stage takes for a batch when it runs alone, on real input."""
+    from tfinputs.ops.run import run_ops
+    from tfinputs.reading import SEEDS
+    from tfinputs.reading.streamed import plain
+
+    finish = input_fn._finish(mode == "train", tpu=False)
+    costs = {}
+
+    def timed(name: str, stage: Callable[[Any], Any], given: Any) -> Any:
+        # Inside a dataset, as in the pipeline: a call from Python would cost more than most ops.
+        results = tf.data.Dataset.from_tensors(given).repeat().map(plain(stage))
+        costs[name] = _seconds_each(results, seconds)
+        return next(iter(results))
+
+    if input_fn._streams:
+        stream = input_fn._stream(finish.source, share, mode, 0)
+        costs["read"] = _seconds_each(stream.batches.repeat(), seconds)
+        stored = timed("parse", stream.stored, next(iter(stream.batches)))
+    else:
+        reading = input_fn._reader(finish.source, share, mode, 0).dataset()
+        costs["read"] = _seconds_each(reading.repeat(), seconds)
+        stored = next(iter(reading))
+    decode = dataclasses.replace(finish, ops=(), label=None)
+    batch = timed("decode", decode, stored) if finish.source._decodes() else decode(stored)
+    batch.pop("_mask", None)
+    for place, (op, given) in enumerate(zip(finish.ops, input_fn.ops, strict=True)):
+
+        def apply(batch: Any, op: Any = op) -> Any:
+            return run_ops([op], batch, stored[SEEDS], training=finish.training)
+
+        name = getattr(given, "__name__", type(given).__name__)
+        batch = timed(f"op {place}: {name}", apply, batch)
+    return costs
+
+
+def _seconds_each(dataset: tf.data.Dataset, seconds: float) -> float:
+    """Returns the time for one element of an endless dataset, taken in ever longer runs."""
+    count, options = tf.Variable(1, dtype=tf.int64), tf.data.Options()
+    options.threading.max_intra_op_parallelism = 1
+    elements = iter(dataset.with_options(options))
+
+    @tf.function(autograph=False)
+    def take() -> Any:
+        def step(done: tf.Tensor) -> list[tf.Tensor]:
+            with tf.control_dependencies(tf.nest.flatten(elements.get_next())):
+                return [done + 1]
+
+        return tf.while_loop(lambda done: done < count, step, [tf.constant(0, tf.int64)])
+
+    take()
+    total, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds or not total:
+        total += int(take()[0])
+        count.assign(total)
+    return elapsed / total
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    share = f" for one of {report['hosts']} hosts" if report["hosts"] > 1 else ""
+    above = output.size(report["peak_memory_above_tensorflow_bytes"])
+    steps = f"{report['steps_per_second']:,.1f} steps a second"
+    rows = [
+        ("Examples a second", f"{report['examples_per_second']:,.0f}{share} ({steps})"),
+        ("First batch", f"{report['first_batch_seconds']:.2f} s, opening the data included"),
+        ("Peak memory", f"{output.size(report['peak_memory_bytes'])} ({above} above TensorFlow)"),
+        ("Slowest stage", report["slowest_stage"]),
+    ]
+    if "step_time_seconds" in report:
+        margin = report["steps_per_second"] * report["step_time_seconds"]
+        verdict = f"would not wait: the input is {margin:,.1f} times as fast as needed"
+        if report["accelerator_waits"]:
+            verdict = f"would wait {report['idle_fraction']:.0%} of the time"
+        rows.append(("Accelerator", verdict))
+    costs = report["stage_seconds_per_batch"]
+    stages = [
+        (name, f"{cost * 1000:9.3f} ms", f"{cost / sum(costs.values()):4.0%}")
+        for name, cost in costs.items()
+    ]
+    return (
+        f"{report['source']}: {report['mode']}, {report['reading']}, batch {report['batch_size']}\n"
+        f"{output.table(rows)}\n\nEach stage alone, for one batch\n{output.table(stages)}"
+    )

@@ -1,0 +1,121 @@
+"""Usage: tfinputs check TARGET [--eval=TARGET] [--tpu] [--hosts=N] [--remote] [--num_classes=N]
+
+Reads every example, tries the input function, and says whether a job would work and be right. Each
+finding comes with a remedy. The exit status is 1 if there is any.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import textwrap
+from collections.abc import Sequence
+
+from absl import flags as absl_flags
+
+from tfinputs.checks.report import CHECKS, Job, Report, counted
+from tfinputs.cli import output, target
+from tfinputs.config.pipeline import Pipeline
+
+
+def define_flags(flag_values: absl_flags.FlagValues) -> None:
+    target.define_flags(flag_values)
+    target.define_batch_size(flag_values)
+    for name, text in (
+        ("eval", "The evaluation data, as a TARGET: is any of it in the training data?"),
+        ("eval_split", "The evaluation data's split. Without --eval, a split of TARGET."),
+        ("label", "The feature that holds the class. Default: the config's or the data's."),
+    ):
+        absl_flags.DEFINE_string(name, None, text, flag_values=flag_values)
+    absl_flags.DEFINE_multi_string(
+        "eval_set",
+        [],
+        "Like --set, for the evaluation data. Without --eval, changes a copy of TARGET.",
+        flag_values=flag_values,
+    )
+    for name, text in (
+        ("num_classes", "Labels must be below this. Default: the number of class names."),
+        ("hosts", "How many hosts will read."),
+    ):
+        absl_flags.DEFINE_integer(name, None, text, lower_bound=1, flag_values=flag_values)
+    for name, text in (
+        ("tpu", "The batches must suit a TPU."),
+        ("remote", "The pipeline must run on remote workers, such as those of tf.data service."),
+        ("json", "Print JSON."),
+    ):
+        absl_flags.DEFINE_bool(name, False, text, flag_values=flag_values)
+
+
+def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
+    pipeline = target.from_flags(flags, arguments)
+    evaluation = _evaluation(flags, arguments)
+    from tfinputs.checks.examine import examine
+
+    target.hide_gpus()
+    job = Job(
+        hosts=flags.hosts or 1,
+        tpu=flags.tpu,
+        remote=flags.remote,
+        label=flags.label,
+        num_classes=flags.num_classes,
+    )
+    report = examine(
+        lambda: pipeline.source,
+        lambda: target.with_batch_size(pipeline.input_fn, flags.batch_size, job.hosts),
+        job,
+        None if evaluation is None else lambda: evaluation.source,
+    )
+    if flags.json:
+        output.show_json(
+            {
+                "version": 1,
+                "passed": not report.findings,
+                "examples_scanned": report.examples,
+                "checks": {check: report.status(check) for check in CHECKS},
+                "findings": [dataclasses.asdict(finding) for finding in report.findings],
+            }
+        )
+    else:
+        output.show(_as_text(report))
+    return 1 if report.findings else 0
+
+
+def _evaluation(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> Pipeline | None:
+    if flags.eval is None and flags.eval_split is None and not flags.eval_set:
+        return None
+    given = target.source_flags(flags)
+    if flags.eval is None:
+        words, settings = arguments, [*flags.set, *flags.eval_set]
+    else:
+        words, settings = [flags.eval], flags.eval_set
+        given = {} if target.is_config(words) else given
+        given.pop("split", None)
+    if flags.eval_split is not None:
+        given["split"] = flags.eval_split
+    return target.resolve(words, given, settings)
+
+
+def _as_text(report: Report) -> str:
+    rows = []
+    for check in CHECKS:
+        status = report.status(check)
+        reason = f" ({report.unchecked[check]})" if status == "not checked" else ""
+        rows.append((check, "FAILED" if status == "failed" else status + reason))
+    paragraphs = [output.table(rows)]
+    for finding in report.findings:
+        paragraphs.append(
+            f"{_folded(f'{finding.check}: {finding.problem}', '')}\n"
+            f"{_folded(f'Remedy: {finding.remedy}', '  ')}"
+        )
+    verdict = f"FAIL: {counted(len(report.findings), 'finding')}" if report.findings else "PASS"
+    return "\n\n".join([*paragraphs, f"{verdict} ({counted(report.examples)} scanned)"])
+
+
+def _folded(text: str, indent: str) -> str:
+    return textwrap.fill(
+        output.printable(text),
+        100,
+        initial_indent=indent,
+        subsequent_indent="  ",
+        break_long_words=False,  # Paths stay whole, to be copied.
+        break_on_hyphens=False,
+    )

@@ -1,0 +1,159 @@
+"""Lays views out on one sheet: a card for each example if there are pictures, else a table."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from PIL import Image, ImageDraw, ImageFont
+
+from tfinputs.cli.output import printable
+from tfinputs.cli.views import View
+
+_WIDTH = 1280
+_PICTURE = 144  # The longer side of a frame, roughly.
+_GAP = 10
+_FONT_SIZE, _LINE = 13, 17
+_MOST_LINES = 6  # In one cell.
+_MOST_CAPTIONS = 8
+_MOST_PICTURES = 8
+_MOST_COLUMNS = 64
+_INK, _FAINT, _STRIPE = "#111111", "#666666", "#eef1f5"
+_FONTS = ("DejaVuSans.ttf", "Arial Unicode.ttf", "NotoSans-Regular.ttf", "Arial.ttf")
+
+
+@functools.cache
+def _font() -> Any:
+    for name in _FONTS:
+        try:
+            return ImageFont.truetype(name, _FONT_SIZE)
+        except OSError:
+            continue
+    return ImageFont.load_default(_FONT_SIZE)
+
+
+@functools.cache
+def _glyph(character: str) -> str:
+    """Returns a character, or its escape if the font would draw an empty box for it."""
+    if character.isascii() or bytes(_font().getmask(character)) != bytes(_font().getmask("\uffff")):
+        return character
+    return ascii(character)[1:-1]
+
+
+def _drawable(text: str) -> str:
+    return "".join(map(_glyph, printable(text)))
+
+
+def _lines(text: str, width: int, most: int = _MOST_LINES) -> list[str]:
+    """Returns `text` folded to `width` pixels, at spaces where it can be."""
+    lines, rest = [], _drawable(text)
+    while rest and len(lines) < most:
+        end = min(len(rest), width // 3)
+        while end > 1 and (length := _font().getlength(rest[:end])) > width:
+            end = max(min(end - 1, int(end * width / length) + 1), 1)
+        if end < len(rest) and " " in rest[1 : end + 1] and len(lines) < most - 1:
+            end = rest.rindex(" ", 1, end + 1)
+        lines.append(rest[:end])
+        rest = rest[end:].lstrip(" ")
+    if rest:
+        lines[-1] = lines[-1][:-2] + "..."
+    return lines or [""]
+
+
+def _block(lines: Sequence[str], width: int, ink: str = _INK, paper: str = "white") -> Image.Image:
+    image = Image.new("RGB", (width, max(len(lines), 1) * _LINE), paper)
+    for number, line in enumerate(lines):
+        ImageDraw.Draw(image).text((0, number * _LINE), line, ink, _font())
+    return image
+
+
+def _joined(
+    images: Sequence[Image.Image], *, across: bool, gap: int, paper: str = "white"
+) -> Image.Image:
+    along, other = (0, 1) if across else (1, 0)
+    size, corner = [0, 0], [0, 0]
+    size[along] = sum(image.size[along] + gap for image in images) - gap
+    size[other] = max(image.size[other] for image in images)
+    joined = Image.new("RGB", (size[0], size[1]), paper)
+    for image in images:
+        joined.paste(image, (corner[0], corner[1]))
+        corner[along] += image.size[along] + gap
+    return joined
+
+
+def _scaled(frame: Image.Image) -> Image.Image:
+    """Enlarges by a whole factor, so that pixels stay sharp, or shrinks smoothly."""
+    longer = max(frame.size)
+    factor = _PICTURE // longer or _PICTURE / longer
+    size = (max(round(frame.width * factor), 1), max(round(frame.height * factor), 1))
+    return frame.resize(size, Image.Resampling.NEAREST if factor >= 1 else Image.Resampling.LANCZOS)
+
+
+def _card(views: Sequence[View], row: int) -> Image.Image:
+    pictured = [view for view in views if view.frames][:_MOST_PICTURES]
+    strips = []
+    for view in pictured:
+        frames = [_scaled(frame) for frame in view.frames[row]]
+        strip = _joined(frames or [_block(["no picture"], _PICTURE)], across=True, gap=2)
+        if len(pictured) > 1:
+            title = _block(_lines(view.name, strip.width, 1), strip.width, _FAINT)
+            strip = _joined([title, strip], across=False, gap=0)
+        strips.append(strip)
+    fit = sum(strip.width + _GAP for strip in strips) <= _WIDTH
+    pictures = _joined(strips, across=fit, gap=4)
+    width = max(pictures.width, _PICTURE)
+    captions = [f"{view.name}: {view.texts[row]}" for view in views if view.texts]
+    lines = [line for text in captions[:_MOST_CAPTIONS] for line in _lines(text, width, 3)]
+    if len(captions) > _MOST_CAPTIONS:
+        lines.append(f"and {len(captions) - _MOST_CAPTIONS} more")
+    return _joined([pictures, _block(lines, width)], across=False, gap=3) if lines else pictures
+
+
+def _grid(views: Sequence[View], count: int) -> Image.Image:
+    cards = [_card(views, row) for row in range(count)]
+    width = max(card.width for card in cards)
+    cards = [_framed(card, width, card.height) for card in cards]
+    columns = max(_WIDTH // (width + _GAP), 1)
+    rows = [cards[start : start + columns] for start in range(0, count, columns)]
+    return _joined([_joined(row, across=True, gap=_GAP) for row in rows], across=False, gap=_GAP)
+
+
+def _framed(image: Image.Image, width: int, height: int, at: int = 0) -> Image.Image:
+    frame = Image.new("RGB", (width, height), "white")
+    frame.paste(image, (at, at))
+    return frame
+
+
+def _table(views: Sequence[View]) -> Image.Image:
+    """Returns a column for each view. Those that do not fit go on in another table below."""
+    widest = max(_WIDTH // len(views), _WIDTH // 4) - 2 * _GAP
+    pages: list[list[tuple[list[str], int]]] = [[]]
+    for view in views[:_MOST_COLUMNS]:
+        cells = [view.name, *view.texts]
+        width = min(int(max(_font().getlength(_drawable(cell)) for cell in cells)) + 2, widest)
+        if sum(used + 2 * _GAP for _, used in pages[-1]) + width > _WIDTH:
+            pages.append([])
+        pages[-1].append((cells, max(width, _FONT_SIZE)))
+    tables = []
+    for page in pages:
+        rows = []
+        for row in range(len(views[0].texts) + 1):
+            ink, paper = (_FAINT if row == 0 else _INK), (_STRIPE if row % 2 else "white")
+            blocks = [_block(_lines(cells[row], w), w, ink, paper) for cells, w in page]
+            rows.append(_joined(blocks, across=True, gap=2 * _GAP, paper=paper))
+        tables.append(_joined(rows, across=False, gap=3))
+    return _joined(tables, across=False, gap=2 * _GAP)
+
+
+def sheet(views: Sequence[View], title: str) -> Image.Image:
+    """Returns the picture of all examples, under a heading that says what is drawn."""
+    pictured = [view for view in views if view.frames]
+    body = _grid(views, len(pictured[0].frames)) if pictured else _table(views)
+    width = max(body.width, _WIDTH // 2)
+    notes = [title, *(f"{view.name}: {view.note}" for view in pictured[:_MOST_PICTURES])]
+    if not pictured and len(views) > _MOST_COLUMNS:
+        notes.append(f"The first {_MOST_COLUMNS} of {len(views)} features")
+    heading = _block([line for note in notes for line in _lines(note, width, 2)], width, _FAINT)
+    page = _joined([heading, body], across=False, gap=_GAP)
+    return _framed(page, page.width + 2 * _GAP, page.height + 2 * _GAP, _GAP)

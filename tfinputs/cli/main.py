@@ -1,0 +1,174 @@
+"""Finds the command, parses its flags, and turns every way of ending into an exit status."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+import logging
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any, NoReturn
+
+from absl import flags as absl_flags
+
+import tfinputs
+from tfinputs._process import log
+from tfinputs.cli import output, process
+from tfinputs.errors import ConfigError, Error, choices
+
+COMMANDS = {
+    "demo": "Make a dataset, train on it, evaluate, stop and resume. Downloads nothing.",
+    "inspect": "Show features, counts, attributes, layout and read plan.",
+    "preview": "Draw a batch, after the ops, as a PNG.",
+    "check": "Say whether a job would work and be right.",
+    "bench": "Measure speed and memory, and find the slowest stage.",
+    "prepare": "Download and prepare a TFDS dataset or a Tensor2Tensor problem.",
+    "convert": "Write any source as shuffled TFRecord shards.",
+}
+_HELP = ("--help", "-help", "-h", "--helpfull")
+FAILED, MISUSED = 1, 2
+
+
+def main() -> NoReturn:
+    """Runs the command line as a program: quiet, and quick to stop."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
+    process.stop_soon_after_interrupt()
+    try:
+        with contextlib.nullcontext() if "--debug" in sys.argv else process.quiet_tensorflow():
+            status = run(sys.argv[1:])
+            if sys.stdout:
+                sys.stdout.flush()
+    except KeyboardInterrupt:
+        process.end_now(process.INTERRUPTED)
+    except BrokenPipeError:  # The reader has seen enough, as `head` does.
+        process.end_now(process.PIPE_CLOSED)
+    except OSError as error:
+        output.complain(f"Cannot write the output: {error.strerror}.")
+        process.end_now(FAILED)
+    sys.exit(status)
+
+
+def run(argv: Sequence[str]) -> int:
+    """Runs one command in this process and returns its exit status."""
+    name, *rest = argv or ["--help"]
+    if name == "help":
+        name, rest = (rest[0], ["--help"]) if rest else ("--help", [])
+    if name in (*_HELP, "--version"):
+        output.show(f"tfinputs {tfinputs.__version__}" if name == "--version" else _overview())
+        return 0 if argv else MISUSED
+    if name not in COMMANDS:
+        output.complain(f"{name!r} is not a command. {choices(name, COMMANDS)}")
+        return MISUSED
+    command = importlib.import_module(f"tfinputs.cli.{name}")
+    flags = absl_flags.FlagValues()
+    command.define_flags(flags)
+    absl_flags.DEFINE_bool("debug", False, "Show tracebacks and all logs.", flag_values=flags)
+    if any(word in _HELP for word in rest):
+        output.show(_help(command, flags))
+        return 0
+    try:
+        arguments = _parse(flags, rest)
+    except ConfigError as error:
+        output.complain(f"{error} See `tfinputs {name} --help`.")
+        return MISUSED
+    try:
+        with _plain_warnings(flags.debug):
+            return command.run(flags, arguments)
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        if flags.debug:
+            output.show(traceback.format_exc(), file=sys.stderr)
+        output.complain(_explain(error))
+        return FAILED
+
+
+def _parse(flags: absl_flags.FlagValues, words: Sequence[str]) -> list[str]:
+    """Sets `flags` and returns the other words."""
+    try:
+        words = flags.read_flags_from_files(list(words), force_gnu=True)
+        # absl keeps the byte order mark that Windows editors put before a flag file's first line.
+        words = [w.removeprefix("\ufeff") for w in words if w != "\ufeff" and w[:2] != "\ufeff#"]
+        return flags(["tfinputs", *words])[1:]
+    except absl_flags.UnrecognizedFlagError as error:
+        known = [f"--{name}" for name in [*flags, "flagfile"]]
+        flag = f"--{error.flagname}"
+        raise ConfigError(f"{flag} is not a flag. {choices(flag, known)}") from None
+    except UnicodeDecodeError:
+        raise ConfigError("The flag file is not UTF-8. Save it as UTF-8.") from None
+    except (absl_flags.Error, ValueError) as error:
+        raise ConfigError(f"{str(error).removeprefix('ERROR:: ').rstrip('.')}.") from None
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, Error):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "Out of memory. Use a smaller batch, or lower source.resources.memory with --set."
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    if "tensorflow" in sys.modules:
+        from tfinputs._tf import as_error, tf
+
+        if isinstance(error, tf.errors.OpError):
+            return str(as_error(error))
+    return f"Unexpected {type(error).__name__}: {error!s:.300}. Add --debug for the traceback."
+
+
+class _OneLine(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        output.complain(record.getMessage(), kind=record.levelname.lower())
+
+
+@contextlib.contextmanager
+def _plain_warnings(debug: bool) -> Iterator[None]:
+    """Shows our log and Python's warnings as single printable lines."""
+
+    def show(message: Any, *_: Any, **__: Any) -> None:
+        output.complain(str(message), kind="warning")
+
+    handler, level, propagate = _OneLine(), log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(logging.INFO if debug else logging.WARNING)
+    log.propagate = False
+    try:
+        with warnings.catch_warnings():
+            if not debug:
+                warnings.showwarning = show
+                warnings.simplefilter("ignore", FutureWarning)  # For a library's developers.
+            yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
+
+
+def _overview() -> str:
+    return "\n".join(
+        [
+            "Usage: tfinputs COMMAND [TARGET] [--flag=value ...]\n",
+            output.table(COMMANDS.items()),
+            "\nTARGET is a data file, a folder, a quoted glob, a TFDS name, t2t_PROBLEM or a .toml",
+            "config. `tfinputs COMMAND --help` lists a command's flags.",
+        ]
+    )
+
+
+def _help(command: ModuleType, flags: absl_flags.FlagValues) -> str:
+    rows = []
+    for name in flags:
+        flag = flags[name]
+        text = flag.help.split(";\n")[0]  # absl adds a sentence to flags that repeat.
+        if flag.default not in (None, False, "", []):
+            text += f" Default: {flag.default}."
+        rows.append((f"--{name}" if flag.boolean else f"--{name}=", text))
+    rows.append(("--flagfile=", "Read flags from a file, one on each line."))
+    width = min(os.get_terminal_size().columns, 100) if sys.stdout.isatty() else 100
+    return f"{inspect.getdoc(command)}\n\nFlags:\n{output.table(rows, wrap=width)}"

@@ -1,0 +1,78 @@
+"""What commands print. Names and attributes come from files, so all of it is made printable."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+import textwrap
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TextIO
+
+import numpy as np
+
+_WIDEST_COLUMN = 40
+
+
+def printable(text: str) -> str:
+    """Returns `text` with control characters, line breaks among them, as visible escapes."""
+    if text.isprintable():
+        return text
+    return "".join(
+        c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in text
+    )
+
+
+def show(text: str = "", *, file: TextIO | None = None) -> None:
+    """Prints lines of text."""
+    print("\n".join(map(printable, text.split("\n"))), file=file, flush=True)
+
+
+def complain(message: str, *, kind: str = "error") -> None:
+    """Prints one line to stderr."""
+    line = " ".join(part.strip() for part in message.strip().split("\n"))
+    print(f"tfinputs: {kind}: {printable(line)}", file=sys.stderr, flush=True)
+
+
+def table(rows: Iterable[Sequence[Any]], *, indent: int = 2, wrap: int | None = None) -> str:
+    """Returns rows as aligned columns. With `wrap`, the last column folds at that width."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [
+        max((len(cell) for cell in column if len(cell) <= _WIDEST_COLUMN), default=0)
+        for column in zip(*cells, strict=True)
+    ]
+    lines = []
+    for *first, last in cells:
+        start = " " * indent + "".join(f"{c:{w}}  " for c, w in zip(first, widths, strict=False))
+        parts = textwrap.wrap(last, max(wrap - len(start), 30)) if wrap else [last]
+        lines.append((start + f"\n{' ' * len(start)}".join(parts)).rstrip())
+    return "\n".join(lines)
+
+
+def jsonable(value: Any) -> Any:
+    """Returns `value` in the types of strict JSON, where NaN and infinities are strings."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(jsonable(key)): jsonable(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [jsonable(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value if value is None or isinstance(value, (str, int, float)) else str(value)
+
+
+def show_json(value: Any) -> None:
+    print(json.dumps(jsonable(value), indent=2), flush=True)  # ASCII, so controls are escaped.
+
+
+def size(count: float) -> str:
+    """Returns a number of bytes in the unit that suits it."""
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if count < 1024 or unit == "TiB":
+            break
+        count /= 1024
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"

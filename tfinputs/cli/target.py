@@ -1,0 +1,116 @@
+"""TARGET and its flags, as a pipeline. Data that is named outright becomes a config in memory."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from absl import flags as absl_flags
+
+import tfinputs
+from tfinputs._tf import tf
+from tfinputs.config import catalog, document
+from tfinputs.config.document import Table, as_toml
+from tfinputs.config.pipeline import Pipeline
+from tfinputs.errors import ConfigError
+from tfinputs.sources import detect
+
+if TYPE_CHECKING:
+    from tfinputs.input_fn import InputFn
+
+BATCH_SIZE = 256
+
+
+def define_flags(flag_values: absl_flags.FlagValues) -> None:
+    """Defines the flags of every command that takes a TARGET."""
+    absl_flags.DEFINE_multi_string(
+        "set",
+        [],
+        "Change a config key, as in --set input.batch_size=64. Can be repeated, and works on a "
+        "data path too.",
+        flag_values=flag_values,
+    )
+    for name, text in (
+        ("split", "The split of a TFDS dataset or Tensor2Tensor problem."),
+        ("data_dir", "The folder that holds a named dataset."),
+    ):
+        absl_flags.DEFINE_string(name, None, text, flag_values=flag_values)
+    absl_flags.DEFINE_list(
+        "features",
+        None,
+        "Read only these, as in imgs,latents/classes; or renamed, as in image=imgs.",
+        flag_values=flag_values,
+    )
+
+
+def from_flags(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> Pipeline:
+    """Returns the pipeline, with `.source` and `.input_fn`, that a command line names."""
+    return resolve(arguments, source_flags(flags), flags.set)
+
+
+def source_flags(flags: absl_flags.FlagValues) -> Table:
+    """Returns the source's arguments that were given as flags."""
+    given = {name: flags[name].value for name in ("split", "data_dir", "features")}
+    if flags.features and any("=" in entry for entry in flags.features):
+        pairs = (entry.partition("=") for entry in flags.features)
+        given["features"] = {name: stored or name for name, _, stored in pairs}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def is_config(words: Sequence[str]) -> bool:
+    return len(words) == 1 and words[0].lower().endswith(".toml")
+
+
+def resolve(words: Sequence[str], given: Table, settings: Sequence[str] = ()) -> Pipeline:
+    """Returns the pipeline for a config or for data: several words are files of one source."""
+    if not words or not all(words):
+        raise ConfigError(
+            "Give a TARGET: a data file, a folder, a quoted glob, a TFDS name, t2t_PROBLEM or a "
+            ".toml config."
+        )
+    if is_config(words):
+        table = "recipe" if "recipe" in document.read(os.path.expanduser(words[0])) else "source"
+        flagged = [f"{table}.{name}={as_toml(value)}" for name, value in given.items()]
+        return Pipeline.from_file(words[0], [*flagged, *settings])
+    target = words[0] if len(words) == 1 else list(words)
+    kind, first, implied = detect.identify(target, named="data_dir" in given)
+    known = list(catalog.parameters(getattr(tfinputs, kind)))
+    for name in given:
+        if name not in known:
+            raise ConfigError(f"{words[0]} is read as {kind}, which has no --{name}. Leave it out.")
+    source = document.as_typed({"type": kind, known[0]: first, **implied, **given})
+    tables = {"version": document.VERSION, "source": source}
+    document.override(tables, settings)
+    return Pipeline(tables, folder=os.getcwd(), variables={})
+
+
+def mode_of(input_fn: InputFn) -> str:
+    """Returns the mode in which a command runs an input function: training, unless it says not."""
+    return "eval" if input_fn.training is False else "train"
+
+
+def define_batch_size(flag_values: absl_flags.FlagValues) -> None:
+    absl_flags.DEFINE_integer(
+        "batch_size",
+        None,
+        f"The global batch size. Default: the config's, or else {BATCH_SIZE}.",
+        lower_bound=1,
+        flag_values=flag_values,
+    )
+
+
+def with_batch_size(input_fn: InputFn, batch_size: int | None, hosts: int = 1) -> InputFn:
+    """Returns `input_fn` with `batch_size`, or else its own, or else a usual one."""
+    sized = copy.copy(input_fn)  # Not `dataclasses.replace`: a recipe has arguments of its own.
+    usual = -(-BATCH_SIZE // hosts) * hosts
+    object.__setattr__(sized, "batch_size", batch_size or input_fn.batch_size or usual)
+    return sized
+
+
+def hide_gpus() -> None:
+    """Keeps a command that only reads from taking the memory of a GPU that a job may be using."""
+    with contextlib.suppress(RuntimeError):  # TensorFlow has started already.
+        tf.config.set_visible_devices([], "GPU")

@@ -1,0 +1,124 @@
+"""Everything that a config's `type` can name, and the arguments that each takes.
+
+Only public sources, ops and input functions are here, so a config cannot import a module, reach an
+attribute or call anything that writes or downloads.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import inspect
+import sys
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import tfinputs
+from tfinputs.sources.base import Source
+
+Factory = Callable[..., Any]
+Catalog = dict[str, Factory]
+
+SOURCES = ("Arrays", "HDF5", "Mixture", "T2T", "TFDS", "TFRecords")
+RECIPES = ("factors", "gan", "grounding", "streams", "video")
+
+
+def select(
+    source: Source,
+    *,
+    indices: list[int] | None = None,
+    start: int | None = None,
+    stop: int | None = None,
+    step: int | None = None,
+) -> Source:
+    """`Source.select`, with a slice spelt out, as TOML has none."""
+    if (indices is None) == ((start, stop, step) == (None, None, None)) or step == 0:
+        raise tfinputs.ConfigError("Give either indices, or start, stop and a step other than 0.")
+    return source.select(slice(start, stop, step) if indices is None else indices)
+
+
+STEPS: Catalog = {
+    "balance": Source.balance,
+    "pack": Source.pack,
+    "partition": Source.partition,
+    "select": select,
+}
+
+
+def find(kind: str, name: str) -> Factory | None:
+    """Returns the "source", "op", "recipe" or "step" called `name`, importing only its module."""
+    family, dot, _ = name.partition(".")
+    if dot:
+        return _of_recipe(kind, family).get(name) if family in RECIPES else None
+    if kind == "source":
+        return getattr(tfinputs, name) if name in SOURCES else None
+    return _built_in(kind).get(name)
+
+
+def names(kind: str) -> list[str]:
+    """Returns all that `find` knows of one kind."""
+    own = SOURCES if kind == "source" else _built_in(kind)
+    return [*own, *(name for family in RECIPES for name in _of_recipe(kind, family))]
+
+
+def _built_in(kind: str) -> Catalog:
+    if kind == "op":
+        public = {name: getattr(tfinputs.ops, name) for name in tfinputs.ops.__all__}
+        return {name: op for name, op in public.items() if _kind_of(op) == "op"}
+    return STEPS if kind == "step" else {}
+
+
+def _of_recipe(kind: str, family: str) -> Catalog:
+    module = importlib.import_module(f"tfinputs.recipes.{family}")
+    public = {f"{family}.{name}": getattr(module, name) for name in module.__all__}
+    return {name: value for name, value in public.items() if _kind_of(value) == kind}
+
+
+def _kind_of(value: Any) -> str | None:
+    made = value
+    if inspect.isfunction(value):
+        made = resolve(value.__annotations__.get("return", Any), value)
+    if not is_class(made):
+        return None
+    if issubclass(made, Source):
+        return "source"
+    if issubclass(made, tfinputs.InputFn):
+        return "recipe"
+    is_op = dataclasses.is_dataclass(value) and "__call__" in dir(value)
+    return "op" if is_op else None
+
+
+def is_class(value: Any) -> bool:
+    """Returns whether `value` is a class. In Python 3.10, `list[int]` passes for one too."""
+    return isinstance(value, type) and typing.get_origin(value) is None and value is not Any
+
+
+def parameters(factory: Factory) -> dict[str, tuple[inspect.Parameter, Factory]]:
+    """Returns each argument and whose it is. A recipe's `**options` are those of InputFn."""
+    found: dict[str, tuple[inspect.Parameter, Factory]] = {}
+    for name, parameter in inspect.signature(factory).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD and _kind_of(factory) == "recipe":
+            inherited = parameters(tfinputs.InputFn)
+            del inherited["source"]
+            found = {**inherited, **found}
+        elif parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+            found[name] = parameter, factory
+    return found
+
+
+def resolve(annotation: Any, owner: Factory) -> Any:
+    """Returns the type that one of `owner`'s annotations names."""
+    if annotation is inspect.Parameter.empty:
+        return Any
+    namespace: dict[str, Any] = {}
+    for definer in reversed(getattr(owner, "__mro__", [owner])):  # Fields can be inherited.
+        namespace.update(vars(sys.modules[definer.__module__]))
+
+    def holder() -> None: ...
+
+    holder.__annotations__ = {"value": annotation}
+    try:
+        return typing.get_type_hints(holder, namespace)["value"]
+    except NameError:  # Imported for type checkers alone; the constructor checks the value.
+        return Any

@@ -1,0 +1,103 @@
+"""A whole config: checked at once, and built only as far as it is used."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+import tfinputs
+from tfinputs.config import catalog, document
+from tfinputs.config.document import VERSION, Table, as_toml
+from tfinputs.config.values import Call, Reader
+from tfinputs.errors import ConfigError, choices
+from tfinputs.sources.base import Source
+
+if TYPE_CHECKING:
+    from tfinputs.input_fn import InputFn
+
+_KEYS = ("version", "source", "input", "ops", "recipe")
+
+
+class Pipeline:
+    """The source and the input function of a config. Making one checks keys and opens no data."""
+
+    def __init__(self, tables: Table, *, folder: str, variables: Mapping[str, str]) -> None:
+        _check_outline(tables)
+        self.tables = tables
+        reader = Reader(folder, variables)
+        self._source: Call | None = None
+        if "recipe" in tables:
+            call = reader.recipe(tables["recipe"], "recipe")
+            factory, arguments = call.factory, call.arguments
+            if "ops" in tables and "ops" not in catalog.parameters(factory):
+                raise ConfigError(f"The recipe {factory.__name__} takes no ops. Remove [[ops]].")
+        else:
+            self._source = reader.source(tables["source"], "source")
+            factory = tfinputs.InputFn
+            table = tables.get("input", {})
+            arguments = reader.arguments(factory, table, "input", given=("source", "ops"))
+            arguments["source"] = self._source
+        if "ops" in tables:
+            arguments["ops"] = reader.ops(tables["ops"], "ops")
+        self.call = Call(factory, arguments)
+
+    @classmethod
+    def from_file(
+        cls,
+        path: str | os.PathLike[str],
+        overrides: Iterable[str] = (),
+        *,
+        variables: Mapping[str, str] = os.environ,
+    ) -> Pipeline:
+        if not isinstance(path, (str, os.PathLike)):
+            raise ConfigError(f"{path!r} is not a path. Give the path of a .toml file.")
+        path = os.path.expanduser(path)
+        tables = document.read(path)
+        try:
+            document.override(tables, overrides)
+            return cls(tables, folder=os.path.dirname(os.path.abspath(path)), variables=variables)
+        except ConfigError as error:
+            raise ConfigError(f"{path}: {error}") from None
+
+    @property
+    def source_call(self) -> Call | None:
+        """The source, not yet built; None for a recipe, which builds its own."""
+        return self._source
+
+    @functools.cached_property
+    def source(self) -> Source:
+        return self.input_fn.source if self._source is None else self._source.built
+
+    @property
+    def input_fn(self) -> InputFn:
+        return self.call.built
+
+
+def _check_outline(tables: Table) -> None:
+    version = tables.get("version")
+    # First, as a later version may well have keys that this one lacks.
+    if version is not None and (type(version) is not int or version != VERSION):
+        raise ConfigError(
+            f"version is {as_toml(version):.40}, but this tfinputs reads version {VERSION}. "
+            "Correct it, or upgrade tfinputs."
+        )
+    for key in tables:
+        if key not in _KEYS:
+            raise ConfigError(f"{key} is not a key of a config. {_where_it_goes(key)}")
+    if version is None:
+        raise ConfigError(f"version is missing. Make `version = {VERSION}` the first line.")
+    if "recipe" in tables and (extra := [key for key in ("source", "input") if key in tables]):
+        raise ConfigError(
+            f"A recipe is a whole input function, so [{extra[0]}] cannot stand beside [recipe]. "
+            "Give its arguments under [recipe]."
+        )
+    if "recipe" not in tables and "source" not in tables:
+        raise ConfigError("There is no data. Add a [source] or a [recipe] table.")
+
+
+def _where_it_goes(key: str) -> str:
+    if key in catalog.parameters(tfinputs.InputFn):
+        return f"Did you mean 'input.{key}', or 'recipe.{key}' for a recipe?"
+    return choices(key, _KEYS)

@@ -1,0 +1,290 @@
+"""Turns a config's tables into arguments, by the annotations of whatever takes them."""
+
+from __future__ import annotations
+
+import collections.abc
+import dataclasses
+import functools
+import glob
+import os
+import re
+import string
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+from tfinputs.config import catalog
+from tfinputs.config.document import Table, Typed, as_toml
+from tfinputs.errors import ConfigError, Error, choices
+from tfinputs.sources.base import Source
+from tfinputs.storage.paths import is_remote
+
+_LISTS = (list, tuple, collections.abc.Sequence, collections.abc.Iterable)
+_TABLES = (dict, collections.abc.Mapping)
+_SCALARS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
+_SIDES = ("first", "rest")
+_NONE = "none"  # TOML has no null.
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """Something to build later, because building it opens data."""
+
+    factory: catalog.Factory
+    arguments: dict[str, Any]
+
+    @functools.cached_property
+    def built(self) -> Any:
+        return self.factory(**{name: _built(value) for name, value in self.arguments.items()})
+
+
+def _built(value: Any) -> Any:
+    if isinstance(value, Call):
+        return value.built
+    if isinstance(value, (list, tuple)):
+        return type(value)(map(_built, value))
+    if isinstance(value, dict):
+        return {key: _built(item) for key, item in value.items()}
+    return value
+
+
+def _derive(source: Source, step: catalog.Factory, side: int | None, **arguments: Any) -> Source:
+    made = step(source, **arguments)
+    return made if side is None else made[side]
+
+
+def _shown(value: Any) -> str:
+    text = as_toml(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _members(annotation: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    return typing.get_args(annotation) if is_union else (annotation,)
+
+
+def _origin(annotation: Any) -> Any:
+    return typing.get_origin(annotation) or annotation
+
+
+def _form(member: Any) -> tuple[tuple[type, ...], str] | None:
+    """Returns the TOML values that can stand for a type, and words for them."""
+    origin = _origin(member)
+    if origin in _SCALARS:
+        return ((int, float) if origin is float else (origin,)), _SCALARS[origin]
+    if origin is os.PathLike:
+        return (str,), "a path"
+    if origin is typing.Literal:
+        words = typing.get_args(member)
+        return tuple(map(type, words)), " or ".join(map(as_toml, words))
+    if origin in _LISTS:
+        return (list,), "a list"
+    if origin in _TABLES:
+        return (dict,), "a table"
+    if catalog.is_class(origin) and issubclass(origin, Source):
+        return (dict,), "a table with a source's type"
+    if dataclasses.is_dataclass(origin):
+        return (dict,), f"a table of {', '.join(catalog.parameters(origin))}"  # type: ignore[arg-type]
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """Checks tables and converts them, without touching any data.
+
+    Attributes:
+        folder: Where relative paths start.
+        variables: What `$NAME` in a path stands for.
+    """
+
+    folder: str
+    variables: Mapping[str, str]
+
+    def source(self, table: Any, key: str) -> Call:
+        """Returns a source, with the steps of its `then` applied."""
+        factory, rest = self._typed("source", table, key)
+        steps = self._list(rest.pop("then", []), f"{key}.then")
+        call = Call(factory, self.arguments(factory, rest, key, also=("type", "then")))
+        for place, step in enumerate(steps):
+            call = self._step(call, step, f"{key}.then.{place}")
+        return call
+
+    def _step(self, source: Call, table: Any, key: str) -> Call:
+        step, rest = self._typed("step", table, key)
+        side, also = None, ["type"]
+        if step is Source.partition:
+            word = rest.pop("side", None)
+            if word not in _SIDES:
+                found = "missing" if word is None else _shown(word)
+                raise ConfigError(f'{key}.side is {found}; give "first" (the fraction) or "rest".')
+            side, also = _SIDES.index(word), ["type", "side"]
+        arguments = self.arguments(step, rest, key, also=also, given=("self", "source"))
+        return Call(_derive, {"source": source, "step": step, "side": side, **arguments})
+
+    def recipe(self, table: Any, key: str) -> Call:
+        factory, rest = self._typed("recipe", table, key)
+        return Call(factory, self.arguments(factory, rest, key, also=("type",), given=("ops",)))
+
+    def ops(self, tables: Any, key: str) -> list[Any]:
+        ops = []
+        for place, table in enumerate(self._list(tables, key)):
+            factory, rest = self._typed("op", table, f"{key}.{place}")
+            ops.append(self._construct(factory, rest, f"{key}.{place}", also=("type",)))
+        return ops
+
+    def arguments(
+        self,
+        factory: catalog.Factory,
+        table: Any,
+        key: str,
+        *,
+        also: collections.abc.Sequence[str] = (),
+        given: collections.abc.Sequence[str] = (),
+    ) -> dict[str, Any]:
+        """Returns `factory`'s arguments. `also` are keys read elsewhere, and `given` not keys."""
+        table = self._table(table, key)
+        known = {name: p for name, p in catalog.parameters(factory).items() if name not in given}
+        for name in table:
+            if name not in known:
+                raise ConfigError(
+                    f"{key}.{name} is not an argument of {factory.__name__}. "
+                    f"{choices(name, [*known, *also], most=40)}"
+                )
+        arguments = {}
+        for name, (parameter, owner) in known.items():
+            if name in table:
+                annotation = catalog.resolve(parameter.annotation, owner)
+                text_is_name = _is_dataset_name(factory, name, table[name], self.folder)
+                annotation = str if text_is_name else annotation
+                arguments[name] = self._value(table[name], annotation, f"{key}.{name}")
+            elif parameter.default is parameter.empty:
+                raise ConfigError(f"{key}.{name} is missing; {factory.__name__} needs it.")
+        return arguments
+
+    def _construct(self, factory: catalog.Factory, table: Table, key: str, **options: Any) -> Any:
+        arguments = self.arguments(factory, table, key, **options)
+        try:
+            return factory(**arguments)
+        except (Error, ValueError, TypeError, OverflowError, SyntaxError) as error:
+            raise ConfigError(f"{key}: {error}") from None  # NumPy's dtype parser raises the last.
+
+    def _typed(self, kind: str, table: Any, key: str) -> tuple[catalog.Factory, Table]:
+        rest = dict(self._table(table, key))
+        name = rest.pop("type", None)
+        factory = catalog.find(kind, name) if isinstance(name, str) else None
+        if factory is None:
+            found = "is missing" if name is None else f"is {_shown(name)}, which is no {kind}"
+            raise ConfigError(
+                f"{key}.type {found}. {choices(str(name or ''), catalog.names(kind), most=40)}"
+            )
+        return factory, rest
+
+    def _table(self, value: Any, key: str) -> Table:
+        if not isinstance(value, dict):
+            raise ConfigError(f"{key} is {_shown(value)}; give a table, as [{key}].")
+        return value
+
+    def _list(self, value: Any, key: str) -> list[Any]:
+        if not isinstance(value, list):
+            raise ConfigError(f"{key} is {_shown(value)}; give a list of tables, each [[{key}]].")
+        return value
+
+    def _value(self, value: Any, annotation: Any, key: str) -> Any:
+        members = _members(annotation)
+        origins = list(map(_origin, members))
+        if value == _NONE and type(None) in members and str not in members:
+            return None
+        if isinstance(value, str) and os.PathLike in origins:
+            return self._path(value, key)
+        forms = [(member, form) for member in members if (form := _form(member))]
+        kind = str if isinstance(value, str) else type(value)
+        failures = []
+        for member, (accepted, _) in forms:
+            if kind in accepted:
+                try:
+                    return self._convert(value, member, key)
+                except ConfigError as error:
+                    failures.append(error)
+        if failures:
+            raise failures[0]
+        if Any in members or object in members:
+            return _plain(value, key)
+        if not forms:
+            raise ConfigError(
+                f"{key} takes a Python object, and a config runs no code. Use Python."
+            )
+        wanted = dict.fromkeys(
+            w for m, (_, w) in forms if m is not str or os.PathLike not in origins
+        )
+        raise ConfigError(f"{key} is {_shown(value)}; give {' or '.join(wanted)}.")
+
+    def _convert(self, value: Any, member: Any, key: str) -> Any:
+        origin, inner = _origin(member), typing.get_args(member)
+        if origin is typing.Literal and value not in inner:
+            raise ConfigError(f"{key} is {_shown(value)}. {choices(value, map(str, inner))}")
+        if origin in _LISTS:
+            if origin is not tuple or not inner or inner[-1] is ...:
+                inner = (inner[0] if inner else Any,) * len(value)
+            if len(inner) != len(value):
+                raise ConfigError(f"{key} is {_shown(value)}; give a list of {len(inner)}.")
+            items = [self._value(item, inner[i], f"{key}.{i}") for i, item in enumerate(value)]
+            return tuple(items) if origin is tuple else items
+        if origin in _TABLES:
+            wanted = inner[1] if inner else Any
+            return {k: self._value(item, wanted, f"{key}.{k}") for k, item in value.items()}
+        if isinstance(value, dict):
+            if issubclass(origin, Source):
+                return self.source(value, key)
+            return self._construct(origin, value, key)
+        return _plain(value, key)
+
+    def _path(self, text: str, key: str) -> str:
+        if not text or "\0" in text:
+            raise ConfigError(f"{key} is {_shown(text)}; give a path.")
+        if isinstance(text, Typed):
+            return os.path.expanduser(str(text))
+        path = os.path.expanduser(self._expanded(text, key))
+        if is_remote(path) or os.path.isabs(path):
+            return path
+        path = re.sub(r"\A(\./+)+", "", path)
+        literal = os.path.join(self.folder, path)
+        if glob.has_magic(path) and not os.path.exists(literal):
+            return os.path.join(glob.escape(self.folder), path)
+        return literal
+
+    def _expanded(self, text: str, key: str) -> str:
+        def look_up(match: re.Match[str]) -> str:
+            name = match["named"] or match["braced"]
+            if name is None:
+                return "$"
+            # An empty one counts as unset, or "$DATA/train" would quietly be "/train".
+            if not (value := self.variables.get(name)):
+                raise ConfigError(
+                    f"{key} uses the variable {name}, which is not set. Export it, give the path "
+                    f"with --set {key}=PATH, or write $$ for a dollar sign."
+                )
+            return value
+
+        return string.Template.pattern.sub(look_up, text)
+
+
+def _is_dataset_name(factory: catalog.Factory, name: str, value: Any, folder: str) -> bool:
+    """Returns whether `value` is a TFDS name in the one argument that takes a name or a folder."""
+    from tfinputs.sources import detect
+
+    if factory.__name__ != "TFDS" or name != next(iter(catalog.parameters(factory))):
+        return False
+    start = "" if isinstance(value, Typed) else folder
+    is_name = isinstance(value, str) and detect.looks_like_tfds_name(value)
+    return is_name and not os.path.exists(os.path.join(start, value, "dataset_info.json"))
+
+
+def _plain(value: Any, key: str) -> Any:
+    if isinstance(value, list):
+        return [_plain(item, key) for item in value]
+    if isinstance(value, dict):
+        return {name: _plain(item, key) for name, item in value.items()}
+    if not isinstance(value, (str, int, float)):
+        raise ConfigError(f"{key} is the date or time {value}. Put it in quotes.")
+    return str(value) if isinstance(value, str) else value
