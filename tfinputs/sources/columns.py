@@ -1,0 +1,318 @@
+"""What HDF5 and NumPy sources share: named arrays with a common first axis, as features."""
+
+from __future__ import annotations
+
+import abc
+import collections
+import copy
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from tfinputs._process import log
+from tfinputs.errors import ConfigError, DataError, choices
+from tfinputs.sources.base import Source, check_indices
+from tfinputs.spec import STRING, Arrays, Feature, Spec, check_name, stack
+
+Features = Sequence[str] | Mapping[str, str] | None
+
+MAX_ROW_BYTES = 2**31
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A stored array: its whole shape and dtype, or the `problem` that keeps it from being read.
+
+    Objects are strings, unless the dtype's metadata has "vlen", as h5py's does, or `ragged`
+    describes them.
+    """
+
+    shape: tuple[int, ...] = ()
+    dtype: np.dtype = STRING
+    problem: str | None = None
+    ragged: Feature | None = None
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+
+class Catalog(Protocol):
+    """The arrays of one file or dict."""
+
+    name: str
+
+    def find(self, path: str) -> Entry | None: ...
+
+    def paths(self) -> list[str]:
+        """Returns the arrays that might be features. May be slow."""
+
+
+class Reader(Protocol):
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        """Returns rows in the stored dtype."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """Where a feature comes from: an array, and the fields to take if it is compound."""
+
+    array: str
+    fields: tuple[str, ...]
+    feature: Feature
+
+
+def as_rows(raw: np.ndarray, count: int, entry: Entry) -> np.ndarray:
+    """Returns contiguous bytes as `count` rows of `entry`."""
+    return np.ndarray((count, *entry.shape[1:]), entry.dtype, raw.reshape(-1).data)
+
+
+def _feature(shape: tuple[int, ...], dtype: np.dtype) -> Feature | str:
+    """Returns the feature for rows of a dtype without fields, or why there is none."""
+    marks = dtype.metadata or {}
+    if "ref" in marks:
+        return "holds references to other objects (a MATLAB cell, say), not values"
+    if marks.get("vlen", str) not in (str, bytes):
+        inner = np.dtype(marks["vlen"])
+        if shape or inner.kind not in "biufc":
+            return "holds several variable-length lists in a row, or lists that are not of numbers"
+        return Feature((None,), _delivered(inner))
+    if dtype.kind == "V":
+        return Feature((*shape, dtype.itemsize), np.uint8)
+    if dtype.kind not in "biufcSUO":
+        return f"has the dtype {dtype}, which TensorFlow lacks; store it as int64"
+    return Feature(shape, _delivered(dtype))
+
+
+def _delivered(dtype: np.dtype) -> np.dtype:
+    """TensorFlow has no long double."""
+    return np.dtype({"g": np.float64, "G": np.complex128}.get(dtype.char, dtype))
+
+
+def leaves(entry: Entry) -> dict[tuple[str, ...], Feature | str]:
+    """Returns, by its fields, each feature that an array holds, or why it cannot be one."""
+
+    def walk(shape: tuple[int, ...], dtype: np.dtype, fields: tuple[str, ...]) -> Iterator[Any]:
+        while dtype.subdtype:
+            shape, dtype = shape + dtype.shape, dtype.subdtype[0]
+        if dtype.names is None:
+            yield fields, _feature(shape, dtype)
+        for name in dtype.names or ():
+            yield from walk(shape, dtype[name], (*fields, name))
+
+    if entry.problem:
+        return {(): entry.problem}
+    if not entry.shape:
+        return {(): "is a single value, with no axis of examples; it is in `metadata`"}
+    if entry.row_bytes > MAX_ROW_BYTES:
+        return {(): f"has rows of {entry.row_bytes:,} bytes, above the limit of {MAX_ROW_BYTES:,}"}
+    return {(): entry.ragged} if entry.ragged else dict(walk(entry.shape[1:], entry.dtype, ()))
+
+
+def _requested(features: Features, owner: str) -> list[tuple[str, str]]:
+    """Returns (name, path) pairs."""
+    pairs: list[tuple[Any, Any]] = []
+    if isinstance(features, Mapping):
+        pairs = list(features.items())
+    elif isinstance(features, Sequence) and not isinstance(features, str):
+        pairs = [(str(path).strip("/"), path) for path in features]
+    if not pairs or not all(isinstance(path, str) for _, path in pairs):
+        raise ConfigError(
+            f"The features of {owner} are {features!r}; give a list of names, a dict from new "
+            "names to stored ones, or None for all."
+        )
+    for name, _ in pairs:
+        check_name(name, owner)
+    return pairs
+
+
+def _named(catalog: Catalog, name: str, path: str) -> Iterator[tuple[str, Column]]:
+    """Yields the features at `path`: an array, or a field of one as in "table/age"."""
+    parts = path.split("/")
+    known = None
+    for cut in range(len(parts), 0, -1):
+        array, wanted = "/".join(parts[:cut]), tuple(parts[cut:])
+        if (entry := catalog.find(array)) is None:
+            continue
+        found = leaves(entry)
+        known = ["/".join((array, *fields)) for fields in found]
+        below = {
+            f: leaf for f, leaf in found.items() if entry.problem or f[: len(wanted)] == wanted
+        }
+        for fields, leaf in below.items():
+            if isinstance(leaf, str):
+                raise DataError(f"{'/'.join((array, *fields))!r} in {catalog.name} {leaf}.")
+            yield "/".join((name, *fields[len(wanted) :])), Column(array, fields, leaf)
+        if below:
+            return
+        break
+    raise ConfigError(
+        f"{catalog.name} has no array {path!r}. {choices(path, known or catalog.paths())}"
+    )
+
+
+def _found(catalog: Catalog, notes: list[str]) -> Iterator[tuple[str, Column]]:
+    for path in catalog.paths():
+        for fields, leaf in leaves(catalog.find(path) or Entry()).items():
+            name = "/".join((path, *fields))
+            if name.startswith("_"):
+                leaf = "starts with '_', which is reserved; rename it with `features`"
+            if isinstance(leaf, str):
+                notes.append(f"{name!r} is left out: it {leaf}.")
+            else:
+                yield name, Column(path, fields, leaf)
+
+
+def _by_length(catalog: Catalog, columns: Mapping[str, Column]) -> dict[int, list[str]]:
+    """Returns the arrays behind `columns` by their number of rows, longest first."""
+    arrays = collections.defaultdict(list)
+    for path in dict.fromkeys(column.array for column in columns.values()):
+        arrays[(catalog.find(path) or Entry((0,))).shape[0]].append(path)
+    return dict(sorted(arrays.items(), reverse=True))
+
+
+def common_length(catalog: Catalog, columns: Mapping[str, Column]) -> int:
+    """Returns the number of rows of `columns`, or raises if they disagree."""
+    arrays = _by_length(catalog, columns)
+    if len(arrays) > 1:
+        listed = "; ".join(
+            f"{rows:,} in {', '.join(map(repr, paths[:6]))}{' and more' * (len(paths) > 6)}"
+            for rows, paths in list(arrays.items())[:6]
+        )
+        raise DataError(
+            f"The arrays of {catalog.name} have unequal lengths: {listed}. Name those that belong "
+            f"together, as in features={next(iter(arrays.values()))[:6]}."
+        )
+    return next(iter(arrays))
+
+
+def choose(catalog: Catalog, features: Features, notes: list[str]) -> dict[str, Column]:
+    """Returns the columns that `features` names, or else all, with a note of what is left out."""
+    if features is not None:
+        named = _requested(features, catalog.name)
+        pairs = [pair for name, path in named for pair in _named(catalog, name, path)]
+    else:
+        pairs = list(_found(catalog, notes))
+    columns = dict(pairs)
+    for name, column in pairs:
+        if columns[name] != column:
+            raise ConfigError(f"Two features of {catalog.name} are named {name!r}. Rename one.")
+    if not columns:
+        raise DataError(
+            f"{catalog.name} holds no array of examples. "
+            + (" ".join(notes[:3]) or "Store arrays whose first axis is the examples.")
+        )
+    return columns
+
+
+def without_side_tables(
+    catalog: Catalog, columns: dict[str, Column], notes: list[str]
+) -> dict[str, Column]:
+    """Returns `columns` less short arrays that stand alone, such as a list of class names.
+
+    Anything less clear (a second split, labels that are a few short) is left to be an error.
+    """
+    (size, main), *others = _by_length(catalog, columns).items()
+    if len(main) < 2 or any(len(paths) > 1 or rows > size // 2 for rows, paths in others):
+        return columns
+    notes.extend(f"{p!r} is left out: it has {n:,} rows, not {size:,}." for n, (p,) in others)
+    return {name: column for name, column in columns.items() if column.array in main}
+
+
+def features_of(rows: np.ndarray, columns: Mapping[str, Column]) -> Arrays:
+    """Returns stored rows as a dense batch of the features that they hold."""
+    batch = {}
+    for name, column in columns.items():
+        values, feature = rows, column.feature
+        for field in column.fields:
+            values = values[field]
+        if None in feature.shape:
+            batch.update(stack(name, feature, list(values)))
+        elif values.dtype.kind == "U":
+            batch[name] = np.char.encode(values, "utf-8").astype(STRING).reshape(values.shape)
+        elif values.dtype.kind == "V":
+            raw = np.ascontiguousarray(values).view(np.uint8)
+            batch[name] = raw.reshape(len(values), *feature.shape)  # type: ignore[arg-type]
+        else:
+            # `view` drops what h5py hangs on the dtypes of enums and strings.
+            values = np.ascontiguousarray(values, feature.dtype)
+            batch[name] = values.view(feature.dtype) if values.dtype.metadata else values
+    return batch
+
+
+def plain(value: Any) -> Any:
+    """Returns a metadata value with text as `str`, scalars as Python's, and numbers as arrays."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        if value.ndim and value.dtype.kind in "biufc":
+            return value
+        if value.dtype.char in "gG":
+            value = value.astype(_delivered(value.dtype))
+        value = value.tolist()
+    if isinstance(value, (list, tuple)):
+        return list(map(plain, value))
+    if isinstance(value, str):  # h5py escapes bytes that are not UTF-8, and those do not print.
+        value = value.encode("utf-8", "surrogateescape")
+    return value.decode("utf-8", "backslashreplace") if isinstance(value, bytes) else value
+
+
+class Table(Source):
+    """A source whose features are the columns of stored arrays."""
+
+    _columns: dict[str, Column]
+    _size: int
+    _notes: list[str]
+
+    def _set(self, **attributes: Any) -> None:
+        """Sets what a frozen subclass works out from its arguments."""
+        self.__dict__.update(attributes)
+
+    def _start(self, columns: dict[str, Column], size: int, notes: list[str]) -> None:
+        self._set(_columns=columns, _size=size, _notes=notes)
+        if not size:
+            raise DataError(f"{self._describe()} is empty: it has 0 rows. Give it some examples.")
+        if notes:
+            more = f" And {len(notes) - 3} more." if len(notes) > 3 else ""
+            log.warning("%s: %s%s", self._describe(), " ".join(notes[:3]), more)
+
+    @abc.abstractmethod
+    def _read_array(self, array: str, indices: np.ndarray, columns: dict[str, Column]) -> Arrays:
+        """Returns `columns`, which all come from `array`."""
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def spec(self) -> Spec:
+        return {name: column.feature for name, column in self._columns.items()}
+
+    def _by_array(self) -> dict[str, dict[str, Column]]:
+        arrays: dict[str, dict[str, Column]] = {}
+        for name, column in self._columns.items():
+            arrays.setdefault(column.array, {})[name] = column
+        return arrays
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        indices = check_indices(self, indices)
+        batch = {}
+        if not len(indices):
+            for name, feature in self.spec.items():
+                batch.update(stack(name, feature, []))
+            return batch
+        for array, columns in self._by_array().items():
+            batch.update(self._read_array(array, indices, columns))
+        return batch
+
+    def _is_stored(self) -> bool:
+        return True
+
+    def _only(self, names: Sequence[str]) -> Source:
+        columns = {name: column for name, column in self._columns.items() if name in names}
+        twin = copy.copy(self)  # Shares the readers, and so all that they have decoded.
+        twin._set(_columns=columns or self._columns)
+        return twin
+
+    def _column_identity(self) -> list[Any]:
+        return [[name, column.array, *column.fields] for name, column in self._columns.items()]

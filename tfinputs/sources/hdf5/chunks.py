@@ -1,0 +1,287 @@
+"""Reads raw chunks by a table of their offsets, and decodes them off h5py's lock.
+
+A slab is the chunks that hold the same rows. A piece is what one chunk holds of one row.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import h5py
+import numpy as np
+
+from tfinputs._process import PerProcess, parallel_map, progress
+from tfinputs.errors import DamageError, DataError
+from tfinputs.resources import Resources, thread_count
+from tfinputs.sources.columns import as_rows
+from tfinputs.sources.hdf5 import filters
+from tfinputs.sources.hdf5.datasets import Dataset
+from tfinputs.sources.hdf5.opening import FAILURES, cause
+from tfinputs.sources.hdf5.readers import Reader, chunk_damage, read_box, runs, starts_of
+from tfinputs.spec import Arrays
+from tfinputs.storage import cache
+from tfinputs.storage.files import Files, aligned_empty
+
+MAX_CHUNKS = 2**26  # In a table, at 16 bytes each.
+
+_CHUNK = np.dtype([("offset", "<i8"), ("size", "<u4"), ("skipped", "<u4")])
+_UNWRITTEN, _UNFILTERED = -1, 2**32 - 1
+_CACHED_FROM = 2048  # Chunks. Fewer are listed faster than a cache is opened.
+_TASK_BYTES = 2**21  # Decoded at a time by one thread: about what its core's cache holds.
+_SHORT_RUN, _LONGEST_PERMUTATION = 64, 2**20
+
+
+def _list_chunks(dataset: Dataset, stored: h5py.Dataset, table: np.ndarray) -> None:
+    """Fills `table`, which has the shape of the dataset's grid."""
+    found: list[Any] = []
+
+    def enter() -> None:
+        corners, skipped, offsets, sizes = zip(*found, strict=True)
+        places = np.array(corners, np.uint64) // np.array(dataset.chunks, np.uint64)
+        entries = np.empty(len(found), _CHUNK)
+        entries["offset"] = np.minimum(np.array(offsets, np.uint64), 2**62)
+        entries["size"], entries["skipped"] = np.minimum(sizes, 2**32 - 1), skipped
+        inside = (places < np.array(table.shape, np.uint64)).all(axis=1)
+        table[tuple(places[inside].astype(np.int64).T)] = entries[inside]
+        found.clear()
+
+    def visit(chunk: Any) -> None:
+        found.append(chunk)
+        if len(found) == 2**16:
+            enter()
+
+    try:
+        stored.id.chunk_iter(visit)
+    except FAILURES as error:  # Not a DamageError: no row of it could stand in for another.
+        raise DataError(
+            f"The chunk index of {dataset} is damaged ({cause(error)}). Copy or write it again."
+        ) from None
+    if found:
+        enter()
+
+
+def _mark_unfiltered_edges(dataset: Dataset, stored: h5py.Dataset, table: np.ndarray) -> None:
+    """Marks partial chunks if the writer chose not to filter them, which h5py does not tell."""
+    assert dataset.chunks
+    chunks, dtype = dataset.chunks, dataset.entry.dtype
+    partial = np.zeros(table.shape, bool)
+    for axis, (size, step) in enumerate(zip(dataset.entry.shape, chunks, strict=True)):
+        np.moveaxis(partial, axis, 0)[-1] |= size % step != 0
+    partial &= table["offset"] != _UNWRITTEN
+    if not partial.any() or (table["size"][partial] != math.prod(chunks) * dtype.itemsize).any():
+        return
+    for place in np.argwhere(partial):
+        corner = tuple((place * chunks).tolist())
+        try:
+            values = read_box(stored, corner, chunks)
+        except FAILURES:
+            return
+        raw = np.ndarray(chunks, dtype, stored.id.read_direct_chunk(corner)[1])
+        if raw[tuple(map(slice, values.shape))].tobytes() != values.tobytes():
+            return
+    table["skipped"][partial] = _UNFILTERED
+
+
+class _Arranger:
+    """Turns rows of pieces, chunk after chunk, into rows in their own order."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        assert dataset.chunks
+        self._grid, self._piece = dataset.grid[1:], dataset.chunks[1:]
+        self._shape, self._item = dataset.entry.shape[1:], dataset.entry.dtype.itemsize
+        self._row_bytes = dataset.entry.row_bytes
+        # Trailing axes that lie whole in a chunk move together, as one longer item.
+        while self._shape and self._piece[-1] == self._shape[-1]:
+            self._item *= self._shape[-1]
+            self._grid, self._piece, self._shape = (
+                sizes[:-1] for sizes in (self._grid, self._piece, self._shape)
+            )
+        self._order = None
+        if self._shape:
+            run = math.gcd(self._piece[-1], self._shape[-1])
+            self._item *= run
+            self._piece = (*self._piece[:-1], self._piece[-1] // run)
+            self._shape = (*self._shape[:-1], self._shape[-1] // run)
+            items = math.prod(self._grid) * math.prod(self._piece)
+            # NumPy transposes slowly when the last axis is short; a permutation does not care.
+            if self._item * self._piece[-1] < _SHORT_RUN and items <= _LONGEST_PERMUTATION:
+                self._order = self._transposed(np.arange(items)).ravel()
+
+    def _transposed(self, items: np.ndarray) -> np.ndarray:
+        rank = len(self._grid)
+        axes = [axis for i in range(1, rank + 1) for axis in (i, rank + i)]
+        tiles = items.reshape(-1, *self._grid, *self._piece).transpose(0, *axes)
+        padded = tiles.reshape(-1, *np.multiply(self._grid, self._piece))
+        return padded[(slice(None), *map(slice, self._shape))]
+
+    def __call__(self, pieces: np.ndarray, threads: int) -> np.ndarray:
+        """Takes and returns uint8 [rows, bytes]."""
+        if not self._shape:
+            return pieces
+        in_place = pieces.shape[1] == self._row_bytes
+        out = pieces if in_place else aligned_empty(len(pieces) * self._row_bytes)
+        out = out.reshape(len(pieces), self._row_bytes)
+        source, target = pieces.view(f"V{self._item}"), out.view(f"V{self._item}")
+        step = max(1, _TASK_BYTES // 2 // pieces.shape[1])
+
+        def arrange(start: int) -> None:
+            rows = source[start : start + step]
+            if self._order is None:
+                target[start : start + step] = self._transposed(rows).reshape(len(rows), -1)
+            else:
+                target[start : start + step] = rows.take(self._order, axis=1, mode="wrap")
+
+        parallel_map(arrange, range(0, len(pieces), step), threads if len(pieces) > 8 * step else 1)
+        return out
+
+
+class RawChunks(Reader):
+    """Reads chunked datasets of one chunk shape and one list of filters."""
+
+    def __init__(
+        self,
+        datasets: Sequence[Dataset],
+        files: Files,
+        numbers: Mapping[str, int],
+        resources: Resources,
+    ) -> None:
+        super().__init__(datasets, files, numbers)
+        first = datasets[0]
+        assert first.chunks
+        self._resources, self._chunks, self._filters = resources, first.chunks, first.filters
+        self._height, self._across = first.chunks[0], math.prod(first.grid[1:])
+        self._piece_bytes = math.prod(first.chunks[1:]) * self.entry.dtype.itemsize
+        self._chunk_bytes = self._height * self._piece_bytes
+        self._first_slabs = starts_of([dataset.grid[0] for dataset in datasets])
+        self._file_sizes = np.array(files.sizes)[self._holders]
+        self._state: PerProcess[tuple[np.ndarray, np.ndarray, _Arranger]] = PerProcess()
+
+    def _build_table(self) -> Arrays:
+        table = np.zeros((self._first_slabs[-1], self._across), _CHUNK)
+        table["offset"] = _UNWRITTEN
+        fills = np.zeros((len(self.datasets), self.entry.dtype.itemsize), np.uint8)
+        with progress("Listing chunks", table.size, "chunks") as bar:
+            for i, dataset in enumerate(self.datasets):
+                own = table[self._first_slabs[i] : self._first_slabs[i + 1]].reshape(dataset.grid)
+                with self._opened(dataset) as stored:
+                    _list_chunks(dataset, stored, own)
+                    if self._filters:
+                        _mark_unfiltered_edges(dataset, stored, own)
+                    place = np.unravel_index(own["offset"].argmin(), own.shape)
+                    if own["offset"][place] == _UNWRITTEN:  # Whatever h5py reads there is the fill.
+                        corner = np.multiply(place, self._chunks).tolist()
+                        fill = read_box(stored, corner, [1] * own.ndim)
+                        fills[i] = np.frombuffer(fill.tobytes(), np.uint8)
+                bar.update(own.size)
+        return {"table": table.view(np.uint8), "fills": fills}
+
+    def _prepare(self) -> tuple[np.ndarray, np.ndarray, _Arranger]:
+        if self._first_slabs[-1] * self._across < _CACHED_FROM:
+            arrays = self._build_table()
+        else:
+            key = self.identity()
+            arrays = cache.cached_arrays(self._resources, "hdf5-chunks-v1", key, self._build_table)
+        return arrays["table"].view(_CHUNK).ravel(), arrays["fills"], _Arranger(self.datasets[0])
+
+    def _damage(self, number: int, why: str) -> DamageError:
+        which = int(np.searchsorted(self._first_slabs, number // self._across, side="right")) - 1
+        dataset = self.datasets[which]
+        place = np.unravel_index(number - self._first_slabs[which] * self._across, dataset.grid)
+        offset = int(self._state.get(self._prepare)[0]["offset"][number])
+        return chunk_damage(dataset, np.multiply(place, self._chunks).tolist(), offset, why)
+
+    def _fetch(self, numbers: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
+        """Returns chunks as uint8 [chunks, bytes]; of unfiltered ones, if asked, one row each."""
+        table, fills, _ = self._state.get(self._prepare)
+        entries = table[numbers]
+        offsets, sizes = entries["offset"], entries["size"].astype(np.int64)
+        which = np.searchsorted(self._first_slabs, numbers // self._across, side="right") - 1
+        size = self._chunk_bytes if rows is None else self._piece_bytes
+        # Before reading, or a damaged index could ask for gigabytes.
+        wrong = (offsets + sizes > self._file_sizes[which]) | (sizes > 2 * self._chunk_bytes + 1024)
+        if rows is not None:
+            wrong = (offsets != _UNWRITTEN) & (
+                offsets + (rows + 1) * size > self._file_sizes[which]
+            )
+        for i in np.flatnonzero(wrong)[:1]:
+            raise self._damage(numbers[i], f"its {sizes[i]:,} bytes do not fit the file or chunk")
+
+        def fetch(kind: int, these: Any) -> np.ndarray:
+            holders = self._holders[which[these]]
+            if kind == _UNWRITTEN:
+                return np.tile(fills[which[these]], size // fills.shape[1])
+            if rows is not None:
+                raw = self.files.gather(holders, offsets[these] + rows[these] * size, size)
+                return raw.reshape(-1, size)
+            steps = [step for i, step in enumerate(self._filters) if not kind >> i & 1]
+            raw = self.files.gather(holders, offsets[these], sizes[these])
+            return self._decode(numbers[these], raw, sizes[these], steps)
+
+        kinds = np.where(offsets == _UNWRITTEN, _UNWRITTEN, entries["skipped"].astype(np.int64))
+        if (kinds == kinds[0]).all():
+            return fetch(int(kinds[0]), slice(None))
+        out = np.empty((len(numbers), size), np.uint8)
+        for kind in np.unique(kinds).tolist():
+            out[kinds == kind] = fetch(kind, kinds == kind)
+        return out
+
+    def _decode(
+        self, numbers: np.ndarray, raw: np.ndarray, sizes: np.ndarray, steps: list[filters.Filter]
+    ) -> np.ndarray:
+        try:
+            return filters.decode(raw, sizes, steps, self._chunk_bytes)
+        except filters.BadChunkError as error:
+            if len(numbers) == 1:
+                raise self._damage(numbers[0], str(error)) from None
+        half = len(numbers) // 2  # One of the halves raises, and names the chunk.
+        cut = sizes[:half].sum()
+        self._decode(numbers[:half], raw[:cut], sizes[:half], steps)
+        self._decode(numbers[half:], raw[cut:], sizes[half:], steps)
+        raise AssertionError("Chunks that fail together decode apart.")
+
+    def _pieces(self, slabs: np.ndarray, rows: np.ndarray, threads: int) -> np.ndarray:
+        """Returns the pieces of rows, given by slab and row in it, decoding each chunk once."""
+        piece = np.dtype(f"V{self._piece_bytes}")
+        out = aligned_empty(len(rows) * self._across * piece.itemsize)
+        pieces = out.view(piece).reshape(len(rows), self._across)
+        order = np.argsort(slabs, kind="stable")
+        distinct, ranks = np.unique(slabs[order], return_inverse=True)
+        at_once = max(1, _TASK_BYTES // self._chunk_bytes)
+        width = min(at_once, self._across)
+
+        def decode(task: tuple[slice, int]) -> None:
+            run, left = task
+            targets, low = order[run], ranks[run.start]
+            columns = np.arange(left, min(left + width, self._across))
+            numbers = distinct[low : ranks[run.stop - 1] + 1, None] * self._across + columns
+            chunks = self._fetch(numbers.ravel()).view(piece).reshape(*numbers.shape, self._height)
+            if whole_slab:  # Slices transpose several times as fast as index arrays.
+                pieces[:, left : left + width] = chunks[0, :, rows[0] : rows[-1] + 1].T
+            else:
+                pieces[targets, left : left + width] = chunks[ranks[run] - low, :, rows[targets]]
+
+        whole_slab = len(distinct) == 1 and (np.diff(rows) == 1).all()
+        tasks = itertools.product(runs(ranks // (at_once // width)), range(0, self._across, width))
+        parallel_map(decode, tasks, threads)
+        return out
+
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        arrange, threads = self._state.get(self._prepare)[2], thread_count(self._resources)
+        which, rows = self._place(indices)
+        slabs, rows = np.divmod(rows, self._height)
+        slabs += self._first_slabs[which]
+        if gathers_pieces(self.datasets[0]):
+            numbers = slabs[:, None] * self._across + np.arange(self._across)
+            pieces = self._fetch(numbers.ravel(), np.repeat(rows, self._across))
+        else:
+            pieces = self._pieces(slabs, rows, threads)
+        return as_rows(arrange(pieces.reshape(len(rows), -1), threads), len(rows), self.entry)
+
+
+def gathers_pieces(dataset: Dataset) -> bool:
+    """Returns whether rows are best read out of their chunks in place, however tall those are."""
+    across = math.prod(dataset.grid[1:])
+    return not dataset.filters and (across <= 4 or dataset.entry.row_bytes >= 1024 * across)

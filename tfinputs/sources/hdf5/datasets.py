@@ -1,0 +1,259 @@
+"""Finds datasets in an open file, and records how and where each is stored."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from typing import Any
+
+import h5py
+import numpy as np
+
+from tfinputs.errors import ConfigError, DataError
+from tfinputs.sources.columns import Entry
+from tfinputs.sources.hdf5 import filters, tree
+from tfinputs.sources.hdf5.opening import FAILURES, cause, opened
+
+MAX_CHUNK_BYTES = 2**30
+MAX_FOUND = 1000  # Names that are looked at when no features are given.
+MAX_VIRTUAL_DEPTH = 16
+
+# Earlier libraries can misreport where chunks lie, after a user block for one.
+_HAS_CHUNK_TABLES = h5py.version.hdf5_version_tuple >= (1, 14, 3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """One dataset of one file."""
+
+    file: str
+    path: str
+    entry: Entry
+    holder: str  # The file with its bytes: another, behind an external link.
+    offset: int | None = None  # Of contiguous rows that are stored as NumPy holds them.
+    chunks: tuple[int, ...] | None = None
+    filters: tuple[filters.Filter, ...] = ()
+    raw_chunks: bool = False  # Whether chunks can be found and decoded without h5py.
+    others: tuple[str, ...] = ()  # Further files that h5py reads for it.
+
+    def __str__(self) -> str:
+        return f"{self.path!r} in {self.file}"
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return (self.file, self.holder, *self.others)
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """The number of chunks along each axis."""
+        return tuple(-(-n // c) for n, c in zip(self.entry.shape, self.chunks or (), strict=True))
+
+
+def _entry(node: tree.Node | None) -> Entry | None:
+    if node and node.problem:
+        return Entry(problem=node.problem)
+    if not node or not isinstance(node.target, h5py.Dataset):
+        return None
+    try:
+        return Entry(node.target.shape or (), node.target.dtype)
+    except FAILURES as error:
+        return Entry(problem=f"has a type that NumPy lacks ({cause(error)})")
+
+
+def _is_bookkeeping(node: tree.Node) -> bool:
+    """Returns whether a dataset is MATLAB's, PyTables' or netCDF's own, and not the user's."""
+    if node.path.startswith(("#refs#/", "#subsystem#/")) or "/_i_" in f"/{node.path}":
+        return True
+    name = node.target.attrs.get("NAME")
+    return isinstance(name, bytes) and name.startswith(b"This is a netCDF dimension but not")
+
+
+class Catalog:
+    """The datasets of an open file."""
+
+    def __init__(self, file: h5py.File, name: str) -> None:
+        self.name, self._file = name, file
+        self._entries: dict[str, Entry | None] = {}
+        self._paths: list[str] | None = None
+        self._complete = True
+
+    def find(self, path: str) -> Entry | None:
+        if path not in self._entries:
+            self._entries[path] = _entry(tree.find(self._file, path))
+        return self._entries[path]
+
+    def paths(self) -> list[str]:
+        if self._paths is not None:
+            return self._paths
+        paths = self._paths = []
+        for count, node in enumerate(tree.walk(self._file)):
+            if count > MAX_FOUND:
+                self._complete = False
+                break
+            entry = self._entries[node.path] = _entry(node)
+            if entry and (entry.problem or (entry.shape and not _is_bookkeeping(node))):
+                paths.append(node.path)
+        return paths
+
+    def check_found(self) -> None:
+        """Raises if the datasets of `paths` are unlikely to be features."""
+        paths = self.paths()
+        numbered = len(paths) > 2 and all(path.rpartition("/")[2].isdigit() for path in paths)
+        if numbered or not self._complete:
+            what = "numbered datasets" if self._complete else f"over {MAX_FOUND:,} nodes"
+            raise ConfigError(
+                f"{self.name} holds {what}, so perhaps one dataset for each example. Read such a "
+                "file through tfinputs.Indexable; or, if the first axis is the examples, name the "
+                f"datasets, as in features={paths[:2]}."
+            )
+
+
+def _is_as_numpy_holds_it(dataset: h5py.Dataset) -> bool:
+    """Returns whether h5py would convert nothing: no padding of strings, no odd precision."""
+    return not dataset.dtype.hasobject and dataset.id.get_type().equal(
+        h5py.h5t.py_create(dataset.dtype, logical=True)
+    )
+
+
+def _has_raw_chunks(dataset: h5py.Dataset) -> bool:
+    unlimited = [axis for axis, size in enumerate(dataset.maxshape) if size is None]
+    # HDF5 lists chunks at the wrong coordinates if a later axis alone can grow.
+    return _HAS_CHUNK_TABLES and (len(unlimited) != 1 or unlimited == [0])
+
+
+def _source_file(name: str, holder: str, where: str) -> str:
+    """Returns the file that a virtual dataset means by `name`, looking where HDF5 looks."""
+    if name == ".":
+        return holder
+    if "%b" in name.replace("%%", ""):
+        raise DataError(
+            f"{where} names its files by the pattern {name}, so a missing one would go unnoticed. "
+            "Give those files to HDF5 as a glob instead."
+        )
+    name, folder = name.replace("%%", "%"), os.path.dirname(holder)
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder).split(os.pathsep)
+    folders = [*filter(None, prefixes), folder, "", os.path.dirname(os.path.realpath(holder))]
+    short = os.path.basename(name) if os.path.isabs(name) else name
+    for place in [name] * os.path.isabs(name) + [os.path.join(f, short) for f in folders]:
+        if os.path.isfile(place):
+            return os.path.abspath(place)
+    raise DataError(
+        f"{where} is virtual, and its file {os.path.join(folder, name)} is missing. Put it back."
+    )
+
+
+def _whole_rows(space: Any, shape: tuple[int, ...]) -> range | None:
+    """Returns the rows that a selection covers, if it is just some consecutive, whole rows."""
+    if space.get_select_type() == h5py.h5s.SEL_ALL:
+        return range(shape[0])
+    if (bounds := space.get_select_bounds()) is None:
+        return None
+    rows = range(bounds[0][0], bounds[1][0] + 1)
+    return rows if space.get_select_npoints() == len(rows) * math.prod(shape[1:]) else None
+
+
+def _is_endless(space: Any) -> bool:
+    if space.get_select_type() != h5py.h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
+        return False
+    return any(h5py.h5s.UNLIMITED in part for part in space.get_regular_hyperslab())
+
+
+def _virtual(found: Dataset, creation: Any, depth: int) -> list[Dataset]:
+    """Checks a virtual dataset's sources, for which HDF5 would give fill values in silence.
+
+    Returns those sources if it only joins them end to end, since they read faster.
+    """
+    if depth >= MAX_VIRTUAL_DEPTH:
+        raise DataError(
+            f"{found} is virtual, and its sources form a cycle or nest more than "
+            f"{MAX_VIRTUAL_DEPTH} deep, which is the limit. Point it at stored datasets."
+        )
+    shape, others = found.entry.shape, list[str]()
+    placed: list[tuple[range | None, list[Dataset]]] = []
+    known: dict[tuple[str, str], tuple[Entry, list[Dataset]]] = {}
+    for i in range(creation.get_virtual_count()):
+        file = _source_file(creation.get_virtual_filename(i), found.holder, str(found))
+        path = creation.get_virtual_dsetname(i).replace("%%", "%")
+        if (file, path) not in known:
+            with opened(file) as source:
+                entry = _entry(tree.find(source, path))
+                if entry is None or entry.problem:
+                    raise DataError(
+                        f"{found} is virtual, and its source {path!r} in {file} "
+                        f"{entry.problem if entry else 'is missing'}. Put it back."
+                    )
+                known[file, path] = entry, locate(source, file, path, depth + 1)
+            others += [file, *(name for part in known[file, path][1] for name in part.files)]
+        entry, parts = known[file, path]
+        taken, filled = creation.get_virtual_srcspace(i), creation.get_virtual_vspace(i)
+        if _is_endless(taken) or _is_endless(filled):
+            placed.append((None, parts))
+            continue
+        fits = filled.get_select_npoints() <= math.prod(entry.shape)
+        if taken.get_select_type() == h5py.h5s.SEL_HYPERSLABS:
+            last = taken.get_select_bounds()[1]
+            fits = len(last) == len(entry.shape) and bool(np.less(last, entry.shape).all())
+        if not fits:
+            raise DataError(
+                f"{found} is virtual, and takes more from {path!r} in {file} than its shape "
+                f"{entry.shape} holds. Put the right file back."
+            )
+        alike = entry.shape and (entry.shape[1:], entry.dtype) == (shape[1:], found.entry.dtype)
+        whole = alike and filled.get_select_npoints() == math.prod(entry.shape)
+        placed.append((_whole_rows(filled, shape) if whole else None, parts))
+    tiles = sorted((rows.start, rows.stop, i) for i, (rows, _) in enumerate(placed) if rows)
+    starts, stops = [tile[0] for tile in tiles], [tile[1] for tile in tiles]
+    if len(tiles) == len(placed) and [0, *stops] == [*starts, shape[0]]:
+        return [part for *_, i in tiles for part in placed[i][1]] or [found]
+    return [dataclasses.replace(found, others=tuple(dict.fromkeys(others)))]
+
+
+def _external_files(found: Dataset, creation: Any) -> tuple[str, ...]:
+    """Returns the plain files that hold a dataset's bytes. HDF5 would pad a short one with zeros."""
+    prefix = os.environ.get("HDF5_EXTFILE_PREFIX", "")
+    prefix = prefix.replace("${ORIGIN}", os.path.dirname(found.holder))
+    left, paths = math.prod(found.entry.shape) * found.entry.dtype.itemsize, []
+    for i in range(creation.get_external_count()):
+        name, offset, size = creation.get_external(i)
+        if not (size := min(size, left)):
+            continue
+        path = os.path.abspath(os.path.join(prefix, os.fsdecode(name)))
+        if not os.path.isfile(path) or os.path.getsize(path) < offset + size:
+            raise DataError(
+                f"{found} keeps {size:,} bytes at offset {offset:,} of {path}, which is missing "
+                "or too short. Put it back, or set HDF5_EXTFILE_PREFIX to its folder."
+            )
+        left -= size
+        paths.append(path)
+    return tuple(paths)
+
+
+def locate(file: h5py.File, name: str, path: str, depth: int = 0) -> list[Dataset]:
+    """Returns the stored datasets that, end to end, are the dataset `path` of the file `name`."""
+    dataset = file[path.encode("utf-8", "surrogateescape")]
+    creation = dataset.id.get_create_plist()
+    holder = os.path.abspath(os.fsdecode(h5py.h5f.get_name(dataset.id)))
+    found = Dataset(name, path, Entry(dataset.shape or (), dataset.dtype), holder)
+    layout = creation.get_layout()
+    if layout == h5py.h5d.VIRTUAL:
+        return _virtual(found, creation, depth)
+    if layout == h5py.h5d.CHUNKED:
+        chunks, steps = creation.get_chunk(), filters.pipeline(creation)
+        size = math.prod(chunks) * dataset.id.get_type().get_size()
+        if steps and size > MAX_CHUNK_BYTES:
+            raise DataError(
+                f"{found} has chunks of {size:,} bytes, above the limit of {MAX_CHUNK_BYTES:,}. "
+                "Write it with smaller chunks, with h5repack for one."
+            )
+        filters.require(steps, str(found))
+        raw = filters.can_decode(steps) and _has_raw_chunks(dataset)
+        raw = raw and _is_as_numpy_holds_it(dataset)
+        return [dataclasses.replace(found, chunks=chunks, filters=steps, raw_chunks=raw)]
+    if creation.get_external_count():
+        return [dataclasses.replace(found, others=_external_files(found, creation))]
+    # The size first: after a user block, an unwritten dataset has a made-up offset.
+    written = dataset.id.get_storage_size() == dataset.nbytes > 0
+    if layout == h5py.h5d.CONTIGUOUS and written and _is_as_numpy_holds_it(dataset):
+        return [dataclasses.replace(found, offset=dataset.id.get_offset())]
+    return [found]

@@ -1,0 +1,147 @@
+"""HDF5's filters: which are available, and gzip, shuffle and Fletcher-32 undone without h5py."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import deflate
+import h5py
+import numpy as np
+
+from tfinputs.errors import DataError
+
+GZIP, SHUFFLE, FLETCHER32 = 1, 2, 3
+
+_NAMES = {1: "gzip", 2: "shuffle", 3: "fletcher32", 4: "szip", 305: "lzo", 32000: "lzf"}
+_PLUGINS = {
+    307: "bzip2",
+    32001: "blosc",
+    32004: "lz4",
+    32008: "bitshuffle",
+    32013: "zfp",
+    32015: "zstd",
+    32017: "sz",
+    32018: "fcidecomp",
+    32024: "sz3",
+    32026: "blosc2",
+    32028: "sperr",
+}
+_WORDS = 2**18  # Summed at a time.
+
+
+class Filter(NamedTuple):
+    number: int
+    name: str
+    width: int  # For shuffle: the bytes of an element.
+
+
+class BadChunkError(Exception):
+    """A chunk does not decode. The text says why."""
+
+
+def pipeline(creation: h5py.h5p.PropDCID) -> tuple[Filter, ...]:
+    """Returns a dataset's filters, in the order in which they were applied."""
+    steps = []
+    for position in range(creation.get_nfilters()):
+        number, _, values, label = creation.get_filter(position)
+        name = _NAMES.get(number) or _PLUGINS.get(number) or label.decode("ascii", "replace")
+        width = values[0] if number == SHUFFLE and values else 0
+        steps.append(Filter(number, name or f"filter {number}", width))
+    return tuple(steps)
+
+
+def require(steps: Sequence[Filter], where: str) -> None:
+    """Loads the plugins that `steps` need, or raises."""
+    for step in steps:
+        if h5py.h5z.filter_avail(step.number):
+            continue
+        with contextlib.suppress(ImportError):
+            import hdf5plugin  # noqa: F401  Importing it registers the filters.
+        if not h5py.h5z.filter_avail(step.number):
+            remedy = (
+                "Install it with: pip install 'tfinputs[hdf5plugin]'"
+                if step.number in _PLUGINS
+                else "The hdf5plugin extra lacks it too: put its plugin on HDF5_PLUGIN_PATH, or "
+                "write the file again with gzip."
+            )
+            raise DataError(
+                f"{where} needs the filter {step.name} ({step.number}), which is not installed. "
+                + remedy
+            )
+
+
+def _split(steps: Sequence[Filter]) -> tuple[Sequence[Filter], Sequence[Filter]]:
+    """Returns the steps before compression, where all chunks are of one size, and the rest."""
+    numbers = [step.number for step in steps]
+    cut = numbers.index(GZIP) if GZIP in numbers else len(steps)
+    return steps[:cut], steps[cut:]
+
+
+def can_decode(steps: Sequence[Filter]) -> bool:
+    before, after = _split(steps)
+    return all(step.number == FLETCHER32 or step.width for step in before) and all(
+        step.number == FLETCHER32 for step in after[1:]
+    )
+
+
+def _verified(chunk: Any) -> Any:
+    """Returns `chunk` less its Fletcher-32 checksum, which must be right."""
+    data = np.frombuffer(chunk, np.uint8)[:-4]
+    words = (np.append(data, np.uint8(0)) if len(data) % 2 else data).view(">u2")
+    low = high = 0
+    for start in range(0, len(words), _WORDS):
+        sums = words[start : start + _WORDS].cumsum(dtype=np.uint64)
+        high += low * len(sums) + int(sums.sum())
+        low += int(sums[-1])
+    stored = bytes(chunk[-4:])
+    for order in ("little", "big"):  # HDF5 before 1.6.3 swapped the bytes of each half.
+        halves = (int.from_bytes(stored[:2], order), int.from_bytes(stored[2:], order))  # type: ignore[arg-type]
+        if len(stored) == 4 and (halves[0] - low) % 65535 == (halves[1] - high) % 65535 == 0:
+            return chunk[:-4]
+    raise BadChunkError("its Fletcher-32 checksum is wrong")
+
+
+def _unshuffled(chunks: np.ndarray, width: int) -> np.ndarray:
+    count = chunks.shape[1] // width
+    if width == 1 or count <= 1:
+        return chunks
+    out = np.empty_like(chunks)
+    for byte in range(width):  # A transposing copy would have an inner loop of only `width`.
+        out[:, byte : count * width : width] = chunks[:, byte * count : (byte + 1) * count]
+    out[:, count * width :] = chunks[:, count * width :]
+    return out
+
+
+def _inflated(chunks: list[Any], size: int) -> list[Any]:
+    try:
+        return list(map(deflate.zlib_decompress, chunks, itertools.repeat(size)))
+    except deflate.DeflateError:
+        raise BadChunkError(f"it is not valid gzip data of {size:,} bytes") from None
+
+
+def decode(raw: np.ndarray, sizes: np.ndarray, steps: Sequence[Filter], size: int) -> np.ndarray:
+    """Returns uint8 [chunks, size] from chunks that lie end to end and went through `steps`."""
+    before, after = _split(steps)
+    size += 4 * sum(step.number == FLETCHER32 for step in before)
+    if after:
+        ends = np.cumsum(sizes).tolist()
+        chunks = list(map(raw.data.__getitem__, map(slice, [0, *ends], ends)))
+        for _ in after[1:]:
+            chunks = list(map(_verified, chunks))
+        chunks = _inflated(chunks, size)
+        lengths = set(map(len, chunks))
+        raw = np.frombuffer(chunks[0] if len(chunks) == 1 else bytearray().join(chunks), np.uint8)
+    else:
+        lengths = set(sizes.tolist())
+    if wrong := lengths - {size}:
+        raise BadChunkError(f"it holds {wrong.pop():,} bytes, not {size:,}")
+    decoded = raw.reshape(len(sizes), size)
+    for step in reversed(before):
+        if step.number == SHUFFLE:
+            decoded = _unshuffled(decoded, step.width)
+        else:
+            decoded = np.stack(list(map(_verified, decoded)))
+    return decoded

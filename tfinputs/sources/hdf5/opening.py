@@ -1,0 +1,101 @@
+"""Opens HDF5 files for a moment at a time, without locks, and names the cause when that fails."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+import h5py
+from h5py._objects import phil
+
+from tfinputs.errors import DamageError, DataError
+
+# What h5py turns the library's failures into.
+FAILURES = (OSError, RuntimeError, KeyError, ValueError, TypeError)
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+# A child must not inherit h5py's lock from a reading thread, which does not exist there.
+os.register_at_fork(before=phil.acquire, after_in_parent=phil.release, after_in_child=phil.release)
+
+
+def recognises(path: str | os.PathLike[str]) -> bool:
+    """Returns whether `path` is a local file with the HDF5 signature, after any user block."""
+    if not os.path.isfile(path):
+        return False
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        offset = 0
+        while head := os.pread(file.fileno(), len(_SIGNATURE), offset):
+            if head == _SIGNATURE:
+                return True
+            offset = max(512, 2 * offset)
+    return False
+
+
+def is_matlab(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(10) == b"MATLAB 7.3"
+
+
+def cause(error: BaseException) -> str:
+    """Returns the part of an h5py message that says what went wrong."""
+    text = " ".join(str(error.args[-1] if error.args else error).split())
+    inner = re.fullmatch(r"[^(]*\((.*)\)", text)
+    return inner[1] if inner and text.startswith(("Unable", "Can't")) else text
+
+
+def _refusal(path: str, error: Exception) -> DataError:
+    try:  # The stdio driver forgets the cause as it closes the file; the usual one keeps it.
+        h5py.File(path, "r", locking=False).close()
+    except FAILURES as fuller:
+        error = fuller
+    if "already open for write" in str(error):
+        return DataError(
+            f"{path} is marked as open for writing. Let its writer finish; if that was killed, "
+            "clear the mark with `h5clear -s`."
+        )
+    if sizes := re.search(r"truncated file: eof = (\d+).*stored_eof = (\d+)", str(error)):
+        return DamageError(
+            f"{path} is truncated: it ends at offset {os.path.getsize(path):,} and should have "
+            f"{int(sizes[2]):,} bytes. Copy or write it again."
+        )
+    try:
+        with open(path, "rb") as file:
+            head = file.read(40)
+    except OSError as failure:
+        return DataError(f"Cannot read {path}: {failure.strerror}. Check the path and permissions.")
+    if head.startswith(b"version https://git-lfs"):
+        return DataError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if head.startswith(b"MATLAB 5.0"):
+        return DataError(f"{path} is an older MATLAB file, not HDF5. Save it with -v7.3.")
+    if not recognises(path):
+        what = "it lacks the signature" if head else "it is empty"
+        return DataError(f"{path} is not an HDF5 file: {what}. Check the path.")
+    return DamageError(f"{path} is damaged ({cause(error)}). Copy or write it again.")
+
+
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[h5py.File]:
+    """Opens `path` read-only. A failure of h5py inside the block is reported as damage.
+
+    No handle outlives the block, so none meets a fork, a pickle or the limit on open files.
+    """
+    with phil:
+        try:
+            # HDF5 shares a file among all who open it by one driver, and refuses those whose
+            # locking differs. A driver that nobody uses keeps us apart from the user's handles.
+            file = h5py.File(path, "r", driver="stdio", locking=False)
+        except FAILURES as error:
+            raise _refusal(path, error) from None
+        try:
+            yield file
+        except FAILURES as error:
+            if type(error).__module__ != "builtins":  # Ours.
+                raise
+            raise DamageError(
+                f"{path} is damaged ({cause(error)}). Copy or write it again."
+            ) from error
+        finally:
+            file.close()

@@ -1,0 +1,169 @@
+"""The base of the readers, and the two simplest: contiguous rows, and h5py itself."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import h5py
+import numpy as np
+
+from tfinputs.errors import DamageError, DataError
+from tfinputs.sources.columns import as_rows
+from tfinputs.sources.hdf5 import filters
+from tfinputs.sources.hdf5.datasets import Dataset
+from tfinputs.sources.hdf5.opening import FAILURES, cause, opened
+from tfinputs.storage.files import Files, take_rows
+
+
+def starts_of(sizes: Sequence[int]) -> np.ndarray:
+    """Returns where each of `sizes` starts, and then their sum."""
+    return np.cumsum([0, *sizes], dtype=np.int64)
+
+
+def runs(values: np.ndarray, step: int = 0) -> list[slice]:
+    """Cuts `values` wherever they do not go on by `step`."""
+    cuts = (np.flatnonzero(np.diff(values) != step) + 1).tolist()
+    return list(map(slice, [0, *cuts], [*cuts, len(values)]))
+
+
+def chunk_damage(dataset: Dataset, corner: Sequence[int], offset: int, why: str) -> DamageError:
+    assert dataset.chunks
+    last = min(corner[0] + dataset.chunks[0], dataset.entry.shape[0]) - 1
+    return DamageError(
+        f"{dataset.holder} is damaged: in {dataset.path!r}, the chunk at {tuple(corner)} (rows "
+        f"{corner[0]} to {last}, offset {offset:,}) cannot be read, as {why}. Copy or write the "
+        'file again, or pass on_error="skip".'
+    )
+
+
+class Reader(abc.ABC):
+    """Reads datasets that are stored alike as one array, their rows end to end.
+
+    `numbers` gives the place in `files` of each path.
+    """
+
+    def __init__(
+        self, datasets: Sequence[Dataset], files: Files, numbers: Mapping[str, int]
+    ) -> None:
+        self.datasets, self.files, self._numbers = datasets, files, numbers
+        self.entry = datasets[0].entry
+        self.starts = starts_of([dataset.entry.shape[0] for dataset in datasets])
+        self.count = int(self.starts[-1])
+        self._holders = np.array([numbers[dataset.holder] for dataset in datasets])
+
+    @abc.abstractmethod
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        """Returns rows in the stored dtype. There is at least one index."""
+
+    def identity(self) -> Any:
+        """Returns JSON that changes with the datasets' contents."""
+        return [
+            [dataset.path, *(self.files.identities[self._numbers[f]] for f in dataset.files)]
+            for dataset in self.datasets
+        ]
+
+    def _place(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the dataset of each row, and its number there."""
+        which = np.searchsorted(self.starts, indices, side="right") - 1
+        return which, indices - self.starts[which]
+
+    def _check_unchanged(self, dataset: Dataset) -> None:
+        for path in dict.fromkeys(dataset.files):
+            self.files.check_unchanged(self._numbers[path])
+
+    @contextlib.contextmanager
+    def _opened(self, dataset: Dataset) -> Iterator[h5py.Dataset]:
+        """Opens a dataset in h5py. What was read in the block counts only if no file changed."""
+        filters.require(dataset.filters, str(dataset))  # This may be a new process.
+        self._check_unchanged(dataset)
+        try:
+            with opened(dataset.file) as file:
+                yield file[dataset.path.encode("utf-8", "surrogateescape")]
+        finally:  # Also after an error: a change is not damage, and must not be skipped.
+            self._check_unchanged(dataset)
+
+
+class Contiguous(Reader):
+    """Gathers rows straight from the files."""
+
+    def __init__(
+        self, datasets: Sequence[Dataset], files: Files, numbers: Mapping[str, int]
+    ) -> None:
+        super().__init__(datasets, files, numbers)
+        self._offsets = np.array([dataset.offset for dataset in datasets], np.int64)
+
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        which, rows = self._place(indices) if len(self.datasets) > 1 else (0, indices)
+        size = self.entry.row_bytes
+        raw = self.files.gather(self._holders[which], self._offsets[which] + rows * size, size)
+        return as_rows(raw, len(indices), self.entry)
+
+
+def read_box(dataset: h5py.Dataset, corner: Sequence[int], shape: Sequence[int]) -> np.ndarray:
+    """Returns a block of a dataset, cut at its edges."""
+    return dataset[tuple(slice(at, at + size) for at, size in zip(corner, shape, strict=True))]
+
+
+class ThroughH5py(Reader):
+    """Asks h5py for sorted rows: slower than the others, and right for every dataset."""
+
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        ascending, back = np.unique(indices, return_inverse=True)
+        # Zeros, as h5py has: HDF5 leaves unwritten rows alone if they have no fill value.
+        out = np.zeros((len(ascending), *self.entry.shape[1:]), self.entry.dtype)
+        which, rows = self._place(ascending)
+        for run in runs(which) if out.size else ():
+            dataset = self.datasets[which[run.start]]
+            with self._opened(dataset) as stored:
+                try:
+                    _read_sorted(stored, rows[run], out[run])
+                except FAILURES as error:
+                    raise _damage(dataset, stored, rows[run], error) from None
+        return out if np.array_equal(ascending, indices) else take_rows(out, back)
+
+
+def _read_sorted(dataset: h5py.Dataset, rows: np.ndarray, out: np.ndarray) -> None:
+    row_shape, memory_type = dataset.shape[1:], h5py.h5t.py_create(dataset.dtype)
+    space, spans = dataset.id.get_space(), runs(rows, 1)
+
+    def read(target: np.ndarray) -> None:
+        memory = h5py.h5s.create_simple((len(target), *row_shape))
+        dataset.id.read(memory, space, target, memory_type)
+
+    if not row_shape and len(spans) > 1 and not dataset.is_virtual:
+        space.select_elements(rows[:, None].astype(np.uint64))
+        read(out)
+        return
+    # For one selection, HDF5 visits every chunk between its ends. So only near runs share one.
+    reach = 256 * dataset.chunks[0] if dataset.chunks else len(dataset)
+    numbers, origin = rows.tolist(), (0,) * len(row_shape)
+    for _, group in itertools.groupby(spans, lambda span: numbers[span.start] // reach):
+        near = list(group)
+        space.select_none()
+        for span in near:
+            shape = (span.stop - span.start, *row_shape)
+            space.select_hyperslab((numbers[span.start], *origin), shape, op=h5py.h5s.SELECT_OR)
+        read(out[near[0].start : near[-1].stop])
+
+
+def _damage(
+    dataset: Dataset, stored: h5py.Dataset, rows: np.ndarray, error: Exception
+) -> DataError:
+    """Returns the error for a failed read, with the chunk at fault if one can be found."""
+    if chunks := dataset.chunks:
+        for slab in np.unique(rows // chunks[0]).tolist():
+            for place in np.ndindex(dataset.grid[1:]):
+                corner = tuple(i * size for i, size in zip((slab, *place), chunks, strict=True))
+                try:
+                    read_box(stored, corner, chunks)
+                except FAILURES:
+                    offset = stored.id.get_chunk_info_by_coord(corner).byte_offset
+                    return chunk_damage(dataset, corner, offset or 0, f'HDF5 says "{cause(error)}"')
+    return DamageError(
+        f"{dataset.holder} is damaged: in {dataset.path!r}, a row from {rows[0]} to {rows[-1]} "
+        f'cannot be read ({cause(error)}). Copy or write the file again, or pass on_error="skip".'
+    )

@@ -1,0 +1,284 @@
+"""The tree of an HDF5 file: its nodes, links and attributes. Reads no array."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+import math
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import h5py
+import numpy as np
+
+from tfinputs.errors import DataError
+from tfinputs.sources.columns import plain
+from tfinputs.sources.hdf5 import filters
+from tfinputs.sources.hdf5.opening import FAILURES, cause, is_matlab, opened
+from tfinputs.storage.files import Files
+
+MAX_DEPTH = 256
+
+MATLAB_NOTE = (
+    "MATLAB wrote this file, so the axes are reversed: its 4 x 3 x 10 array is 10 rows of (3, 4)."
+)
+
+_STORAGE = {0: "compact", 1: "contiguous", 2: "chunked", 3: "virtual"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    """One name in the tree. `target` is None if it leads nowhere, for the reason in `problem`."""
+
+    path: str
+    target: Any
+    link: str | None = None  # Where a soft or external link points.
+    problem: str | None = None
+    same_as: str | None = None  # For a group that was met before, and is not entered again.
+
+
+def node_at(group: h5py.Group, name: bytes, path: str) -> Node:
+    """Returns the child `name` of `group`, which must have such a link."""
+    kind = group.id.links.get_info(name).type
+    link = None
+    if kind == h5py.h5l.TYPE_SOFT:
+        link = plain(group.id.links.get_val(name))
+    elif kind == h5py.h5l.TYPE_EXTERNAL:
+        link = ":".join(plain(group.id.links.get_val(name)))
+    try:
+        return Node(path, group[name], link)
+    except FAILURES as error:
+        if link is None:
+            return Node(path, None, problem=f"is damaged ({cause(error)})")
+        what = "a cycle of links" if "too many links" in str(error) else "a dangling link"
+        return Node(path, None, link, f"is {what}: {link} cannot be opened")
+
+
+def find(file: h5py.File, path: str) -> Node | None:
+    """Returns the node at `path`, or the broken link on the way there, without a walk."""
+    node = Node("", file["/"])
+    for name in filter(None, path.split("/")):
+        if node.problem:
+            break
+        encoded = name.encode("utf-8", "surrogateescape")
+        if not isinstance(node.target, h5py.Group) or name == "." or "\0" in name:
+            return None
+        if not node.target.id.links.exists(encoded):
+            return None
+        node = node_at(node.target, encoded, f"{node.path}/{name}".lstrip("/"))
+    return node
+
+
+def _address(group: h5py.Group) -> tuple[str, Any]:
+    return os.path.realpath(h5py.h5f.get_name(group.id)), h5py.h5g.get_objinfo(group.id).objno
+
+
+def walk(file: h5py.File) -> Iterator[Node]:
+    """Yields the root, whose path is "", and every name below it. Enters each group once."""
+    yield Node("", file["/"])
+    seen = {_address(file["/"]): "/"}
+    # Paths, not groups: each open group of an external file would hold a descriptor.
+    waiting = collections.deque([("", b"/")])
+    linked: collections.deque[tuple[Node, bytes]] = collections.deque()
+
+    def entered(node: Node, place: bytes) -> Node:
+        first = seen.setdefault(_address(node.target), node.path)
+        if first != node.path:
+            return dataclasses.replace(node, same_as=first)
+        if node.path.count("/") >= MAX_DEPTH:
+            raise DataError(
+                f"{file.filename} nests groups more than {MAX_DEPTH} deep, which is the limit. "
+                "Name the datasets with `features`, or flatten the file."
+            )
+        waiting.append((node.path, place + b"/"))
+        return node
+
+    while waiting or linked:
+        if not waiting:  # Links come last, so that a group is listed under its own name.
+            node, place = linked.popleft()
+            yield entered(dataclasses.replace(node, target=file[place]), place)
+            continue
+        path, place = waiting.popleft()
+        group, names = file[place], list[bytes]()
+        group.id.links.iterate(names.append)  # One pass; iterating a Group starts anew each time.
+        for name in names:
+            text = name.decode("utf-8", "surrogateescape")
+            node = node_at(group, name, f"{path}/{text}".lstrip("/"))
+            if not isinstance(node.target, h5py.Group):
+                yield node
+            elif node.link is None:
+                yield entered(node, place + name)
+            else:
+                linked.append((dataclasses.replace(node, target=None), place + name))
+
+
+def _value(owner: Any, container: Any, key: Any) -> Any:
+    """Returns an attribute or scalar of `owner`, with references as the paths they lead to."""
+
+    def resolved(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(resolved, value))
+        if isinstance(value, h5py.Reference):
+            return plain(h5py.h5r.get_name(value, owner.id)) if value else None
+        return None if isinstance(value, h5py.Empty) else value
+
+    try:
+        return resolved(plain(container[key]))
+    except FAILURES as error:
+        return f"<unreadable: {cause(error)}>"
+
+
+def _attributes(target: Any) -> dict[str, Any]:
+    if not h5py.h5a.get_num_attrs(target.id):
+        return {}
+    return {plain(name): _value(target, target.attrs, name) for name in target.attrs}
+
+
+def is_scalar(target: Any) -> bool:
+    return isinstance(target, h5py.Dataset) and not target.shape
+
+
+class Metadata(Mapping[str, Any]):
+    """Every attribute as "path/of/node/name", and every scalar dataset by its path.
+
+    An attribute that shares its name with a scalar dataset beside it is "path/of/node/@name".
+    Looking up a key opens only that node; listing the keys walks the file, once.
+    """
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._all: dict[str, Any] | None = None
+
+    def _everything(self) -> dict[str, Any]:
+        if self._all is None:
+            self._files.check_unchanged(0)
+            attributes, scalars = [], {}
+            with opened(self._files.paths[0]) as file:
+                for node in walk(file):
+                    if node.target is not None:
+                        attributes += [(node.path, *x) for x in _attributes(node.target).items()]
+                    if is_scalar(node.target):
+                        scalars[node.path] = _value(node.target, node.target, ())
+            self._all = scalars | {
+                f"{path}/{'@' * (f'{path}/{name}'.lstrip('/') in scalars)}{name}".lstrip("/"): value
+                for path, name, value in attributes
+            }
+        return self._all
+
+    def _look_up(self, file: h5py.File, key: str) -> list[Any]:
+        node = find(file, key)
+        if node and is_scalar(node.target):
+            return [_value(node.target, node.target, ())]
+        parts = key.split("/")
+        for cut in reversed(range(len(parts))):  # An attribute's name may hold slashes.
+            node, name = find(file, "/".join(parts[:cut])), "/".join(parts[cut:])
+            if node and node.target is not None:
+                attributes = _attributes(node.target)
+                for candidate in (name, name.removeprefix("@")):
+                    if candidate in attributes:
+                        return [attributes[candidate]]
+        return []
+
+    def __getitem__(self, key: str) -> Any:
+        if self._all is not None and key in self._all:
+            return self._all[key]
+        if isinstance(key, str):
+            self._files.check_unchanged(0)
+            with opened(self._files.paths[0]) as file:
+                for value in self._look_up(file, key):
+                    return value
+        raise KeyError(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._everything())
+
+    def __len__(self) -> int:
+        return len(self._everything())
+
+    def __repr__(self) -> str:
+        return repr(self._everything())
+
+
+def _json(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        value = plain(value.tolist())
+    if isinstance(value, list):
+        return list(map(_json, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value if value is None or isinstance(value, (int, float, str)) else str(value)
+
+
+def dtype_text(dtype: np.dtype) -> str:
+    if h5py.check_string_dtype(dtype):
+        return "string" if dtype.hasobject else f"string[{dtype.itemsize}]"
+    if h5py.check_ref_dtype(dtype):
+        return "reference"
+    if (inner := h5py.check_vlen_dtype(dtype)) is not None:
+        return f"list of {dtype_text(np.dtype(inner))}"
+    if dtype.names:
+        return "{" + ", ".join(f"{name}: {dtype_text(dtype[name])}" for name in dtype.names) + "}"
+    if dtype.subdtype:
+        return f"{dtype_text(dtype.subdtype[0])}{list(dtype.shape)}"
+    return dtype.name + " big-endian" * (dtype.byteorder == ">")
+
+
+def _dataset(dataset: h5py.Dataset) -> dict[str, Any]:
+    creation = dataset.id.get_create_plist()
+    storage = _STORAGE.get(creation.get_layout())
+    found: dict[str, Any] = {
+        "shape": None if dataset.shape is None else list(dataset.shape),
+        "dtype": None,
+        "storage": storage,
+        "chunks": list(creation.get_chunk()) if storage == "chunked" else None,
+        "filters": [step.name for step in filters.pipeline(creation)],
+    }
+    try:
+        found["dtype"] = dtype_text(dataset.dtype)
+    except FAILURES as error:
+        found["problem"] = f"has a type that NumPy lacks ({cause(error)})"
+    if is_scalar(dataset):
+        found["value"] = _json(_value(dataset, dataset, ()))
+    return found
+
+
+def _described(node: Node) -> dict[str, Any]:
+    kinds = {h5py.Group: "group", h5py.Dataset: "dataset", h5py.Datatype: "datatype"}
+    found: dict[str, Any] = {
+        "path": plain(node.path) or "/",
+        "kind": kinds.get(type(node.target), "dangling" if node.link else "damaged"),
+        "attributes": {},
+    }
+    extras = {"link": node.link, "problem": node.problem, "same_as": plain(node.same_as)}
+    found.update({key: value for key, value in extras.items() if value is not None})
+    if isinstance(node.target, h5py.Dataset):
+        found.update(_dataset(node.target))
+    if node.target is not None:
+        found["attributes"] = {k: _json(v) for k, v in _attributes(node.target).items()}
+    return found
+
+
+def describe(path: str | os.PathLike[str], *, most: int | None = None) -> dict[str, Any]:
+    """Returns the file's tree as JSON, also for a file that makes no source.
+
+    The keys are "path", "bytes", "nodes", "complete" (False if `most` cut the nodes short) and
+    "notes". A node has "path", "kind" ("group", "dataset", "datatype", "dangling" or "damaged")
+    and "attributes", and may have "link", "same_as" and "problem". A dataset also has "shape",
+    "dtype", "storage", "chunks" and "filters", and a scalar its "value".
+    """
+    path = os.path.abspath(path)
+    with opened(path) as file:
+        walked = walk(file)
+        nodes = [_described(node) for node in itertools.islice(walked, most)]
+        complete = next(walked, None) is None
+    notes = [MATLAB_NOTE] if is_matlab(path) else []
+    notes += [f"{node['path']!r} {node['problem']}." for node in nodes if "problem" in node]
+    return {
+        "path": path,
+        "bytes": os.path.getsize(path),
+        "nodes": sorted(nodes, key=lambda node: (node["path"] != "/", node["path"].split("/"))),
+        "complete": complete,
+        "notes": notes,
+    }

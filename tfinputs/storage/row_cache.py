@@ -1,0 +1,115 @@
+"""A decoded copy of an array in the cache folder, row after row, with a checksum for each row.
+
+The file holds the rows and then one little-endian uint32 for each. Every read is verified, and
+a copy that fails is built again, so damage to the cache costs time and never changes a batch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pathlib
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from tfinputs import hashing
+from tfinputs._process import PerProcess, log, progress
+from tfinputs.errors import DataError
+from tfinputs.resources import Resources
+from tfinputs.storage import cache
+from tfinputs.storage.files import Files
+
+# Yields consecutive rows as uint8 [rows, bytes], or a number of rows that could not be decoded.
+Producer = Callable[[], Iterable[np.ndarray | int]]
+
+_KIND = "rows-v1"
+_ABSENT = 0xAB5E4701  # Odd, where checksums are even.
+
+
+def _checksums(rows: np.ndarray, numbers: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Returns a hash of each row and its number, as one product for all rows."""
+    whole = rows.shape[1] // 8
+    sums = rows[:, : 8 * whole].view("<u8") @ weights[:whole]
+    if rest := rows.shape[1] % 8:
+        sums += rows[:, 8 * whole :] @ weights[whole : whole + rest]
+    return hashing.fold(sums.view(np.int64), numbers).astype("<u4") & np.uint32(0xFFFFFFFE)
+
+
+class _State:
+    def __init__(self, row_bytes: int) -> None:
+        self.lock = threading.Lock()
+        self.copy: tuple[Files, np.ndarray] | None = None
+        # Odd, so that a change to any one word changes the sum.
+        self.weights = (hashing.fold(0, np.arange(row_bytes // 8 + 8)) | 1).view(np.uint64)
+
+
+class RowCache:
+    """`count` rows of `row_bytes`, built on the first read. `key` is as for `cache.entry_path`."""
+
+    def __init__(
+        self, resources: Resources, key: Any, count: int, row_bytes: int, *, name: str
+    ) -> None:
+        self._resources, self._name = resources, name
+        self._key, self._count, self._row_bytes = [key, count, row_bytes], count, row_bytes
+        self._state: PerProcess[_State] = PerProcess()
+
+    def _write(self, path: pathlib.Path, produce: Producer, state: _State) -> None:
+        sums, done = np.full(self._count, _ABSENT, "<u4"), 0
+        total = self._count * self._row_bytes
+        # By `write`: through a memory map, a full disk would be a bus error.
+        with path.open("wb") as file, progress(f"Decoding {self._name}", total, "B") as bar:
+            for rows in produce():
+                count = rows if isinstance(rows, int) else len(rows)
+                if not isinstance(rows, int):
+                    numbers = np.arange(done, done + count)
+                    sums[done : done + count] = _checksums(rows, numbers, state.weights)
+                    file.write(rows.data)
+                done += count
+                file.seek(done * self._row_bytes)
+                bar.update(count * self._row_bytes)
+                del rows  # Before the next are decoded.
+            assert done == self._count
+            file.write(sums.data)
+
+    def _open(self, produce: Producer, state: _State) -> tuple[Files, np.ndarray]:
+        with state.lock:
+            if state.copy is None:
+                path = cache.cached_file(
+                    self._resources,
+                    _KIND,
+                    self._key,
+                    lambda partial: self._write(partial, produce, state),
+                    size=self._count * (self._row_bytes + 4),
+                )
+                files = Files([path])
+                sums = files.read(0, self._count * self._row_bytes, 4 * self._count)
+                state.copy = files, sums.view("<u4")
+            return state.copy
+
+    def _discard(self, copy: tuple[Files, np.ndarray], state: _State) -> None:
+        with state.lock:
+            if state.copy is copy:  # Else another thread was first.
+                state.copy = None
+                path = pathlib.Path(copy[0].paths[0])
+                log.warning("The cache %s is damaged or gone; building it again.", path)
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+    def read(self, indices: np.ndarray, produce: Producer) -> tuple[np.ndarray, np.ndarray]:
+        """Returns uint8 rows, and a mask of those that `produce` could not give."""
+        state = self._state.get(lambda: _State(self._row_bytes))
+        for _ in range(2):
+            files, sums = copy = self._open(produce, state)
+            with contextlib.suppress(DataError):
+                rows = files.gather(0, indices * self._row_bytes, self._row_bytes)
+                rows, expected = rows.reshape(len(indices), self._row_bytes), sums[indices]
+                absent = expected == _ABSENT
+                if (absent | (_checksums(rows, indices, state.weights) == expected)).all():
+                    return rows, absent
+            self._discard(copy, state)
+        raise DataError(
+            f"The cache {files.paths[0]} does not read back as it was written. Check that disk, "
+            "or choose another folder with XDG_CACHE_HOME or Resources(cache_dir=...)."
+        )
