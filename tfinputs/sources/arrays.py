@@ -1,36 +1,208 @@
-"""NumPy arrays as a source."""
+"""NumPy arrays as a source: in memory, or in a .npy or .npz file."""
 
 from __future__ import annotations
 
 import dataclasses
+import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from tfinputs.sources.base import Source, check_indices
-from tfinputs.spec import Feature, Spec
+from tfinputs.errors import ConfigError, DataError
+from tfinputs.resources import Resources
+from tfinputs.sources import columns, npy
+from tfinputs.sources.columns import Column, Entry, Features, Table
+from tfinputs.sources.npy import recognises
+from tfinputs.spec import STRING, Feature
 from tfinputs.storage.files import take_rows
+from tfinputs.storage.paths import expand, is_remote
+
+__all__ = ["Arrays", "recognises"]
+
+_encoded = np.frompyfunc(lambda text: text.encode() if isinstance(text, str) else bytes(text), 1, 1)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Arrays(Source):
-    """Arrays in memory that share their first axis."""
+def _as_array(values: Any) -> np.ndarray:
+    """Like `np.asarray`, but keeps as objects what that would change or refuse."""
+    if not isinstance(values, (list, tuple)):
+        return np.asarray(values)
+    first = values
+    while isinstance(first, (list, tuple)) and first:
+        first = first[0]
+    try:
+        # NumPy would pad text to the longest, drop its trailing zeros, and turn numbers into it.
+        array = np.array(values, object if isinstance(first, (str, bytes)) else None)
+        return np.array(values, object) if array.dtype.kind in "SU" else array
+    except ValueError:  # Rows of several shapes.
+        return np.fromiter(values, object, len(values))
+
+
+def _text(array: np.ndarray) -> np.ndarray | None:
+    """Returns an array of strings with `bytes` in it, or None if it holds anything else."""
+    array = array.astype(object, copy=False)
+    kinds = set(map(type, array.flat))
+    if not all(issubclass(kind, (str, bytes)) for kind in kinds):
+        return None
+    return array if kinds <= {bytes} else np.asarray(_encoded(array), object)
+
+
+def _objects(name: str, array: np.ndarray) -> tuple[np.ndarray, Entry]:
+    """Makes sense of objects: they are strings, or rows whose shapes vary."""
+    if (text := _text(array)) is not None:
+        return text, Entry(text.shape, STRING)
+    rows = [_as_array(row) for row in (array if array.ndim == 1 else array.tolist())]
+    for i, row in enumerate(rows):
+        if row.dtype.kind not in "biufc":
+            rows[i] = row = _text(row)  # type: ignore[assignment]
+        if row is None or row.ndim != rows[0].ndim:
+            raise DataError(
+                f"Row {i} of {name!r} is {array[i]!r:.60}. Give numbers or text, with the same "
+                "number of axes in every row."
+            )
+    dtypes = {row.dtype for row in rows if row.size} or {rows[0].dtype}  # `[]` has no real dtype.
+    if len(dtypes) > 1 and STRING in dtypes:
+        raise DataError(f"{name!r} mixes text and numbers. Give one or the other.")
+    dtype = np.result_type(*dtypes)
+    sizes = map(set, zip(*(row.shape for row in rows), strict=True))
+    shape = [size.pop() if len(size) == 1 else None for size in sizes]
+    if None not in shape:
+        array = np.array(rows, dtype)
+        return array, Entry(array.shape, dtype)
+    ragged = Feature(shape, columns.delivered(dtype))
+    return np.fromiter(rows, object, len(rows)), Entry((len(rows),), ragged=ragged)
+
+
+class _Given:
+    """Arrays in memory, by name."""
+
+    name = "Arrays"
+
+    def __init__(self, data: Mapping[str, Any]) -> None:
+        for key in data:
+            if not isinstance(key, str):
+                raise ConfigError(f"Arrays has the key {key!r}; name each array with a string.")
+        self._data = {name: _as_array(values) for name, values in data.items()}
+        self._entries: dict[str, Entry] = {}
+
+    def find(self, path: str) -> Entry | None:
+        if path in self._data and path not in self._entries:
+            array = self._data[path]
+            entry = Entry(array.shape, array.dtype)
+            if array.dtype.kind in "OT" and array.ndim:
+                self._data[path], entry = _objects(path, array)
+            elif array.dtype.hasobject and array.ndim:
+                entry = Entry(problem="has fields of Python objects; give each as its own array")
+            self._entries[path] = entry
+        return self._entries.get(path)
+
+    def paths(self) -> list[str]:
+        return [name for name, array in self._data.items() if array.ndim]
+
+    def scalars(self) -> dict[str, Any]:
+        return {name: columns.plain(array) for name, array in self._data.items() if not array.ndim}
+
+    def rows(self, path: str, indices: np.ndarray) -> np.ndarray:
+        return take_rows(self._data[path], indices)
+
+
+def _open(path: str | os.PathLike[str]) -> npy.File:
+    if is_remote(os.fspath(path).removeprefix("file://")):
+        raise ConfigError(f"{path} is not a local file, as Arrays needs. Copy or mount it.")
+    first, *others = expand(path, recognises)
+    if others:
+        raise ConfigError(f"{path} names {len(others) + 1} files, and Arrays reads one. Name it.")
+    return npy.File(first)
+
+
+class _Opened(Table):
+    """What construction works out. Declared here, so that none of it is a dataclass field."""
+
+    _catalog: _Given | npy.File
+    _readers: dict[str, npy.Reader]
+    _metadata: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Arrays(_Opened):
+    """Arrays that share their first axis.
+
+    Attributes:
+        data: A dict of arrays or lists; one array, which becomes the feature "data"; or the path
+            of a .npy or .npz file. Arrays are not copied, so leave them unchanged.
+        features: Names of arrays, or a dict from feature names to those. A field of a structured
+            array is "table/field". None: all.
+        resources: The budgets for members of a file that must be unpacked.
+    """
 
     data: Any
+    _: dataclasses.KW_ONLY
+    features: Features = None
+    resources: Resources = dataclasses.field(default_factory=Resources)
 
-    def __len__(self) -> int:
-        return len(next(iter(self.data.values())))
+    def __post_init__(self) -> None:
+        catalog: _Given | npy.File
+        if isinstance(self.data, (str, os.PathLike)):
+            catalog = _open(self.data)
+        elif isinstance(self.data, Mapping):
+            catalog = _Given(self.data)
+        elif isinstance(self.data, (list, range)) or hasattr(self.data, "__array__"):
+            catalog = _Given({npy.LONE: self.data})
+        else:
+            raise ConfigError(
+                f"Arrays was given a {type(self.data).__name__}; give a dict such as "
+                '{"image": x, "label": y}, one array, or the path of a .npy or .npz file.'
+            )
+        notes: list[str] = []
+        features, readers = self.features, {}
+        if isinstance(catalog, _Given) and features is None:
+            features = catalog.paths() or None  # Named, so that none is left out with a warning.
+        chosen = columns.choose(catalog, features, notes)
+        if features is None:
+            chosen = columns.without_side_tables(catalog, chosen, notes)
+        size = columns.common_length(catalog, chosen)
+        if isinstance(catalog, npy.File):
+            names = list(dict.fromkeys(column.array for column in chosen.values()))
+            readers = npy.readers(catalog, names, self.resources)
+        self._set(_catalog=catalog, _readers=readers, _metadata=catalog.scalars())
+        self._start(chosen, size, notes)
+
+    def __repr__(self) -> str:
+        if isinstance(self._catalog, npy.File):
+            return f"Arrays({self._catalog.name!r}, features={self.features!r})"
+        return f"Arrays({len(self):,} rows of {self.spec})"
 
     @property
-    def spec(self) -> Spec:
-        return {name: Feature(array.shape[1:], array.dtype) for name, array in self.data.items()}
+    def metadata(self) -> Mapping[str, Any]:
+        """The values that have no axes."""
+        return self._metadata
 
-    def read(self, indices: np.ndarray, seeds: np.ndarray) -> dict[str, np.ndarray]:
-        indices = check_indices(self, indices)
-        return {name: take_rows(array, indices) for name, array in self.data.items()}
+    def _read_array(
+        self, array: str, indices: np.ndarray, wanted: dict[str, Column]
+    ) -> dict[str, np.ndarray]:
+        if isinstance(self._catalog, _Given):
+            return columns.features_of(self._catalog.rows(array, indices), wanted)
+        return columns.features_of(self._readers[array].read(indices), wanted)
 
-    def _is_stored(self) -> bool:
-        return True
+    def _describe(self) -> str:
+        if isinstance(self._catalog, _Given):
+            return "Arrays"
+        return f"Arrays({os.path.basename(self._catalog.name)})"
+
+    def _used(self) -> list[npy.Reader]:
+        return [self._readers[array] for array in self._by_array() if array in self._readers]
 
     def _is_in_memory(self) -> bool:
-        return True
+        return all(reader.plan == "memory" for reader in self._used())
+
+    def _identity(self) -> Any:
+        if isinstance(self._catalog, _Given):
+            return None
+        return ["Arrays", self._catalog.files.identities, self._column_identity()]
+
+    def _layout(self) -> dict[str, Any]:
+        if isinstance(self._catalog, _Given):
+            return columns.layout("arrays in memory", None, [], self._notes)
+        kind = "npz" if self._catalog.is_archive else "npy"
+        described = [reader.describe() for reader in self._used()]
+        return columns.layout(kind, self._catalog.files, described, self._notes)

@@ -16,10 +16,19 @@ from tfinputs._process import log
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.sources.base import Source, check_indices
 from tfinputs.spec import STRING, Arrays, Feature, Spec, check_name, stack
+from tfinputs.storage.files import Files
 
 Features = Sequence[str] | Mapping[str, str] | None
 
 MAX_ROW_BYTES = 2**31
+
+PLANS = {
+    "contiguous": "gather rows straight from the file",
+    "chunks": "read raw chunks and decode them on all cores",
+    "memory": "decode once into memory, then gather",
+    "disk": "decode once into a row-major cache on disk, then gather",
+    "h5py": "h5py itself, in sorted batches",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,16 +88,16 @@ def _feature(shape: tuple[int, ...], dtype: np.dtype) -> Feature | str:
         inner = np.dtype(marks["vlen"])
         if shape or inner.kind not in "biufc":
             return "holds several variable-length lists in a row, or lists that are not of numbers"
-        return Feature((None,), _delivered(inner))
-    if dtype.kind == "V":
+        return Feature((None,), delivered(inner))
+    if dtype.type is np.void:
         return Feature((*shape, dtype.itemsize), np.uint8)
-    if dtype.kind not in "biufcSUO":
+    if dtype.kind not in "biufcSUOV":  # "V" is now bfloat16 and its kin.
         return f"has the dtype {dtype}, which TensorFlow lacks; store it as int64"
-    return Feature(shape, _delivered(dtype))
+    return Feature(shape, delivered(dtype))
 
 
-def _delivered(dtype: np.dtype) -> np.dtype:
-    """TensorFlow has no long double."""
+def delivered(dtype: np.dtype) -> np.dtype:
+    """Returns the dtype in which numbers reach a batch: TensorFlow has no long double."""
     return np.dtype({"g": np.float64, "G": np.complex128}.get(dtype.char, dtype))
 
 
@@ -222,6 +231,10 @@ def without_side_tables(
     return {name: column for name, column in columns.items() if column.array in main}
 
 
+def _encoded(text: np.ndarray) -> np.ndarray:
+    return np.fromiter(map(str.encode, text.ravel().tolist()), object).reshape(text.shape)
+
+
 def features_of(rows: np.ndarray, columns: Mapping[str, Column]) -> Arrays:
     """Returns stored rows as a dense batch of the features that they hold."""
     batch = {}
@@ -232,8 +245,8 @@ def features_of(rows: np.ndarray, columns: Mapping[str, Column]) -> Arrays:
         if None in feature.shape:
             batch.update(stack(name, feature, list(values)))
         elif values.dtype.kind == "U":
-            batch[name] = np.char.encode(values, "utf-8").astype(STRING).reshape(values.shape)
-        elif values.dtype.kind == "V":
+            batch[name] = _encoded(values)
+        elif values.dtype.type is np.void:
             raw = np.ascontiguousarray(values).view(np.uint8)
             batch[name] = raw.reshape(len(values), *feature.shape)  # type: ignore[arg-type]
         else:
@@ -246,16 +259,30 @@ def features_of(rows: np.ndarray, columns: Mapping[str, Column]) -> Arrays:
 def plain(value: Any) -> Any:
     """Returns a metadata value with text as `str`, scalars as Python's, and numbers as arrays."""
     if isinstance(value, (np.ndarray, np.generic)):
-        if value.ndim and value.dtype.kind in "biufc":
-            return value
-        if value.dtype.char in "gG":
-            value = value.astype(_delivered(value.dtype))
+        if value.dtype.kind in "biufc":
+            value = value.astype(delivered(value.dtype).newbyteorder("="))
+            return value if value.ndim else value.item()
         value = value.tolist()
     if isinstance(value, (list, tuple)):
         return list(map(plain, value))
     if isinstance(value, str):  # h5py escapes bytes that are not UTF-8, and those do not print.
         value = value.encode("utf-8", "surrogateescape")
     return value.decode("utf-8", "backslashreplace") if isinstance(value, bytes) else value
+
+
+def layout(
+    kind: str, files: Files | None, arrays: list[dict[str, Any]], notes: list[str]
+) -> dict[str, Any]:
+    """Returns a source's `_layout`. Each of `arrays` has a "plan", its "memory" and its "disk"."""
+    return {
+        "format": kind,
+        "files": files.paths if files else [],
+        "bytes": sum(files.sizes) if files else 0,
+        "datasets": [{**array, "how": PLANS[array["plan"]]} for array in arrays],
+        "memory": sum(array["memory"] for array in arrays),
+        "disk": sum(array["disk"] for array in arrays),
+        "notes": notes,
+    }
 
 
 class Table(Source):
@@ -278,8 +305,8 @@ class Table(Source):
             log.warning("%s: %s%s", self._describe(), " ".join(notes[:3]), more)
 
     @abc.abstractmethod
-    def _read_array(self, array: str, indices: np.ndarray, columns: dict[str, Column]) -> Arrays:
-        """Returns `columns`, which all come from `array`."""
+    def _read_array(self, array: str, indices: np.ndarray, wanted: dict[str, Column]) -> Arrays:
+        """Returns the `wanted` columns, which all come from `array`."""
 
     def __len__(self) -> int:
         return self._size

@@ -210,7 +210,7 @@ def _virtual(found: Dataset, creation: Any, depth: int) -> list[Dataset]:
 
 
 def _external_files(found: Dataset, creation: Any) -> tuple[str, ...]:
-    """Returns the plain files that hold a dataset's bytes. HDF5 would pad a short one with zeros."""
+    """Returns the plain files that hold a dataset's bytes; HDF5 would pad a short one."""
     prefix = os.environ.get("HDF5_EXTFILE_PREFIX", "")
     prefix = prefix.replace("${ORIGIN}", os.path.dirname(found.holder))
     left, paths = math.prod(found.entry.shape) * found.entry.dtype.itemsize, []

@@ -1,4 +1,4 @@
-"""Chooses how each dataset is read, from its layout and the budgets. All ways give the same rows."""
+"""Chooses how each dataset is read, from its layout and the budgets. All give the same rows."""
 
 from __future__ import annotations
 
@@ -17,14 +17,6 @@ from tfinputs.spec import Arrays, join
 from tfinputs.storage.files import Files, take_rows
 
 FEW_ROWS = 8  # In a chunk that is decoded anew for each row.
-
-_MEANINGS = {
-    "contiguous": "gather rows straight from the file",
-    "chunks": "read raw chunks and decode them on all cores",
-    "memory": "decode once into memory, then gather",
-    "disk": "decode once into a row-major cache on disk, then gather",
-    "h5py": "h5py itself, in sorted batches",
-}
 
 
 @dataclasses.dataclass
@@ -51,7 +43,6 @@ class Plan:
             "chunks": first.chunks and list(first.chunks),
             "filters": [step.name for step in first.filters],
             "plan": self.name,
-            "how": _MEANINGS[self.name],
             "memory": self.memory,
             "disk": self.disk,
         }

@@ -115,8 +115,8 @@ class HDF5(_Opened):
         """The first file's attributes, as "path/of/node/name", and its scalar datasets."""
         return self._metadata
 
-    def _read_array(self, array: str, indices: np.ndarray, columns: dict[str, Column]) -> Arrays:
-        return self._arrays[array].read(indices, columns)
+    def _read_array(self, array: str, indices: np.ndarray, wanted: dict[str, Column]) -> Arrays:
+        return self._arrays[array].read(indices, wanted)
 
     def _plans(self) -> list[plans.Plan]:
         return [plan for array in self._by_array() for plan in self._arrays[array].plans]
@@ -144,12 +144,5 @@ class HDF5(_Opened):
 
     def _layout(self) -> dict[str, Any]:
         described = [plan.describe() for plan in self._plans()]
-        return {
-            "format": "HDF5",
-            "files": self._files.paths,
-            "bytes": sum(self._files.sizes),
-            "datasets": described,
-            "memory": sum(plan["memory"] for plan in described),
-            "disk": sum(plan["disk"] for plan in described),
-            "notes": [tree.MATLAB_NOTE] * is_matlab(self._given[0]) + self._notes,
-        }
+        notes = [tree.MATLAB_NOTE] * is_matlab(self._given[0]) + self._notes
+        return columns.layout("HDF5", self._files, described, notes)
