@@ -1,0 +1,172 @@
+"""Finds a schema in sample records, spread over the data. Needs no TensorFlow for local files."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tfinputs import hashing
+from tfinputs._process import parallel_map
+from tfinputs.errors import ConfigError, DamageError, DataError, choices
+from tfinputs.sources.damage import damaged_rows
+from tfinputs.sources.inference import sample_indices
+from tfinputs.sources.tfrecord import columns, framing, schema, wire
+from tfinputs.sources.tfrecord.records import Payloads, Records
+from tfinputs.sources.tfrecord.schema import Field
+from tfinputs.sources.tfrecord.shards import Shard
+from tfinputs.spec import Feature
+
+Wanted = Mapping[str, Feature | None]
+
+# Records and bytes to look at: first for the schema, then for a wanted name that those lack.
+_SAMPLE = 2048, 2**22
+_SEARCH = 100_000, 2**26
+_BAD_SAMPLES = 16
+_STREAMED_FILES = 8
+_STREAMED_FACTOR = 4  # More bytes are read from streams, since only their starts can be.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Samples:
+    payloads: Payloads
+    places: Sequence[str]
+
+    def __getitem__(self, rows: np.ndarray) -> _Samples:
+        data = self.payloads
+        places = [self.places[row] for row in rows.tolist()]
+        return _Samples(Payloads(data.data, data.starts[rows], data.ends[rows]), places)
+
+
+def _spread(size: int, count: int) -> np.ndarray:
+    """Returns about `count` indices, in short runs at uneven distances."""
+    if size <= count:
+        return np.arange(size)
+    starts = sample_indices(size)
+    return np.unique((starts[:, None] + np.arange(max(count // len(starts), 1))) % size)
+
+
+def _by_index(records: Records, count: int, size: int) -> _Samples:
+    index = records.index
+    indices = _spread(len(records), min(count, size * len(records) // int(index.bounds[-1])))
+    indices = np.setdiff1d(indices, index.damaged)
+    try:
+        payloads = records.payloads(indices)
+    except DamageError:  # For the job itself to raise or skip.
+        damaged = damaged_rows(records, indices, hashing.fold(0, indices))
+        indices = np.delete(indices, list(damaged))
+        payloads = records.payloads(indices)
+    files, numbers = (part.tolist() for part in records.locate(indices))
+    paths = records.files
+    return _Samples(
+        payloads, [f"{paths[f]}, record {n}" for f, n in zip(files, numbers, strict=True)]
+    )
+
+
+def _from_starts(records: Records, count: int, size: int) -> _Samples:
+    shards = [shard for shard in records.shards if not shard.empty]
+    chosen = np.unique(np.linspace(0, len(shards) - 1, _STREAMED_FILES).astype(int))
+
+    def of_one(shard: Shard) -> _Samples:
+        block = shard.start(_STREAMED_FACTOR * size // len(chosen))
+        first = framing.claimed_length(block) + framing.OVERHEAD
+        if framing.is_header(block) and len(block) < first <= framing.MAX_RECORD:
+            block = shard.start(first)
+        frames = framing.scan(lambda at, n: block[at : at + n], lambda: len(block), shard.path)
+        numbers = np.setdiff1d(_spread(len(frames.ends), count // len(chosen)), list(frames.faults))
+        bounds = np.concatenate([[0], frames.ends])
+        starts, ends = bounds[numbers] + framing.HEADER, bounds[numbers + 1] - framing.FOOTER
+        payloads = Payloads(np.frombuffer(block, np.uint8), starts, ends)
+        samples = _Samples(payloads, [f"{shard.path}, record {number}" for number in numbers])
+        rows = np.arange(len(numbers))
+        return samples[np.setdiff1d(rows, payloads.corrupt(rows))]
+
+    parts = parallel_map(of_one, [shards[i] for i in chosen], len(chosen))
+    payloads = Payloads.of([record for part in parts for record in part.payloads.as_bytes()])
+    return _Samples(payloads, [place for part in parts for place in part.places])
+
+
+def _samples(records: Records, count: int, size: int) -> _Samples:
+    samples = (_from_starts if records._prefers_streaming() else _by_index)(records, count, size)
+    if not samples.places:
+        records._check_whole()
+        records.payloads(np.arange(1))  # Raises, with the place and the cause.
+        raise DataError(f"No sound record was found in {records._describe()}. Check the files.")
+    return samples
+
+
+class _Missing(Exception):
+    """A wanted name is in none of the samples."""
+
+
+def _fields(
+    entries: wire.Entries, places: Sequence[str], wanted: Wanted | None, owner: str
+) -> list[Field]:
+    keys = entries.keys()
+    numbers = entries.numbered(keys)
+    names = {key.decode(errors="replace"): number for number, key in enumerate(keys)}
+    if not names:
+        raise DataError(f"The records of {owner} have no features. Check what wrote them.")
+    fields = []
+    for name, feature in (wanted or dict.fromkeys(names)).items():
+        if name not in names:
+            raise _Missing(f"{owner} has no feature {name!r}. {choices(name, names)}")
+        if name.startswith("_"):
+            raise DataError(
+                f"{owner} has the feature {name!r}, but names that start with '_' are reserved. "
+                "Name the others in `features`."
+            )
+        which = numbers == names[name]
+        in_list = bool(entries.in_list[which].any())
+        if in_list and not entries.in_list[which].all():
+            raise DataError(
+                f"In {owner}, {name!r} names both a context feature and a feature list. Name the "
+                "others in `features`, or write the two under different names."
+            )
+        if feature is None:
+            fields.append(schema.inferred(name, entries.column(which, in_list), in_list, places))
+        else:
+            fields.append(Field(name, feature, in_list, inferred=False))
+            schema.check_declaration(fields[-1])
+    for field in fields:
+        if field.step_lengths in {other.name for other in fields}:
+            raise DataError(
+                f"{owner} has the feature {field.step_lengths!r}, a name that the lengths of the "
+                f"steps of {field.name!r} need. Leave one of them out of `features`."
+            )
+    return fields
+
+
+def _fitting(samples: _Samples, wanted: Wanted | None, owner: str) -> list[Field]:
+    """Returns the fields, having tried them on the samples so that a wrong one fails now."""
+    payloads, places = samples.payloads, samples.places
+    fields = columns.with_entries(
+        payloads, places.__getitem__, lambda entries: _fields(entries, places, wanted, owner)
+    )
+    if declared := [field for field in fields if not field.inferred]:
+        columns.parse(payloads, declared, places.__getitem__, closed=False)
+    return fields
+
+
+def _fitting_most(samples: _Samples, wanted: Wanted | None, owner: str) -> list[Field]:
+    """Like `_fitting`, but leaves a few records that are no Examples to the job to report."""
+    errors: list[columns.NotAnExample] = []
+    while len(errors) <= _BAD_SAMPLES and samples.places:
+        try:
+            return _fitting(samples, wanted, owner)
+        except columns.NotAnExample as error:
+            errors.append(error)
+            samples = samples[np.delete(np.arange(len(samples.places)), error.row)]
+    raise DataError(str(errors[0]))
+
+
+def fields_of(records: Records, wanted: Wanted | None) -> list[Field]:
+    """Returns how each of the `wanted` features (None: all) is stored in `records`."""
+    with contextlib.suppress(_Missing):
+        return _fitting_most(_samples(records, *_SAMPLE), wanted, records._describe())
+    try:
+        return _fitting_most(_samples(records, *_SEARCH), wanted, records._describe())
+    except _Missing as missing:
+        raise ConfigError(str(missing)) from None

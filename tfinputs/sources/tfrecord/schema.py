@@ -1,0 +1,193 @@
+"""How each feature is stored: declared by the user, or worked out from sample records."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs.errors import ConfigError, DataError
+from tfinputs.sources.tfrecord import wire
+from tfinputs.spec import STRING, Feature, Spec, check_name, dtype_name
+
+_DTYPES = {wire.BYTES: STRING, wire.FLOAT: np.dtype(np.float32), wire.INT64: np.dtype(np.int64)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """One wanted feature of the records."""
+
+    name: str
+    feature: Feature
+    in_list: bool  # Among a SequenceExample's feature lists.
+    inferred: bool
+
+    @property
+    def kind(self) -> int:
+        if self.feature.encoding or self.feature.dtype == STRING:
+            return wire.BYTES
+        return wire.INT64 if self.feature.dtype.kind in "biu" else wire.FLOAT
+
+    @property
+    def is_raw(self) -> bool:
+        return self.feature.encoding == "raw"
+
+    @property
+    def stored(self) -> Feature:
+        """The feature after parsing, when images are still bytes."""
+        if self.feature.encoding == "image":
+            return Feature(self.feature.shape[:-3], STRING)
+        return Feature(self.feature.shape, self.feature.dtype)
+
+    @property
+    def varies(self) -> bool:
+        """Whether the first axis varies."""
+        return self.stored.shape[:1] == (None,)
+
+    @property
+    def unit(self) -> int:
+        """The values (if raw, the bytes) of an example, or of one index of a varying first axis."""
+        count = math.prod(size for size in self.stored.shape if size is not None)
+        return count * self.feature.dtype.itemsize if self.is_raw else count
+
+    @property
+    def width(self) -> int | None:
+        """The values in each step of a feature list, if that is fixed."""
+        if not self.in_list or self.is_raw or self.step_lengths:
+            return None
+        return math.prod(size or 0 for size in self.stored.shape[1:])
+
+    @property
+    def step_lengths(self) -> str | None:
+        """The name of the feature that counts each step's values, if they vary."""
+        return f"{self.name}_step_lengths" if None in self.stored.shape[1:] else None
+
+    def spec(self, *, stored: bool) -> Spec:
+        spec = {
+            self.name: self.stored if stored else Feature(self.feature.shape, self.feature.dtype)
+        }
+        if self.step_lengths:
+            spec[self.step_lengths] = Feature(self.feature.shape[:1], np.int32)
+        return spec
+
+    def misfit(self, where: Any, *found: Any) -> tuple[Any, ...]:
+        """Returns the parts of the message for a record whose feature has something else."""
+        origin = "inferred from other records" if self.inferred else "declared"
+        size = f", {self.unit} bytes" if self.is_raw and not self.varies else ""
+        expected = f"{dtype_name(self.feature.dtype)} of shape {self.feature.shape}{size}"
+        return (
+            *(where, f": the feature {self.name!r} has ", *found),
+            f", but {expected} was {origin}. Declare it in `features` as it is stored, with None "
+            "for an axis that varies.",
+        )
+
+    def count_misfit(self, where: Any, count: Any) -> tuple[Any, ...]:
+        if self.is_raw:
+            return self.misfit(where, count, " bytes")
+        return self.misfit(where, "the shape (", count, ",)")
+
+    def list_misfit(self, where: Any, steps: Any, width: Any) -> tuple[Any, ...]:
+        return self.misfit(where, "the shape (", steps, ", ", width, ")")
+
+
+def stranger(where: Any, name: Any) -> tuple[Any, ...]:
+    """Returns the parts of the message for a feature that none of the samples had."""
+    return (
+        *(where, " has the feature '", name, "', which the records that the schema was inferred "),
+        "from lack. Say which features to read with `features`.",
+    )
+
+
+def error(parts: Sequence[Any]) -> DataError:
+    return DataError("".join(map(str, parts)))
+
+
+def _fixed(sizes: np.ndarray) -> int | None:
+    """Returns the one size of all, unless that is 0: what is always empty may yet be filled."""
+    return int(sizes[0]) if len(sizes) and sizes[0] and (sizes == sizes[0]).all() else None
+
+
+def stored_kind(name: str, column: wire.Column, places: Sequence[str]) -> int:
+    """Returns the kind of a feature's values in the samples, or NO_KIND if it has none."""
+    steps = column.piece_steps
+    kinds = column.step_kinds[steps]
+    if not len(kinds):
+        return int(column.step_kinds.max(initial=wire.NO_KIND))
+    for other in steps[kinds != kinds[0]][:1]:
+        first, second = (
+            f"{wire.KIND_NAMES[column.step_kinds[step]]} in {places[column.step_rows[step]]}"
+            for step in (steps[0], other)
+        )
+        raise DataError(
+            f"The feature {name!r} is {first}, but {second}. Make them agree, or leave it out of "
+            "`features`."
+        )
+    return int(kinds[0])
+
+
+def inferred(name: str, column: wire.Column, in_list: bool, places: Sequence[str]) -> Field:
+    """Returns the narrowest field that the samples, which came from `places`, all fit."""
+    kind = stored_kind(name, column, places) or wire.BYTES
+    widths = column.widths(column.values(kind)[1])
+    if in_list:
+        steps = _fixed(np.bincount(column.step_rows, minlength=len(places)))
+        width = _fixed(widths) if len(widths) else 1
+        shape = (steps,) if width == 1 else (steps, width)
+    else:
+        count = _fixed(widths) if len(widths) == len(places) else None
+        shape = () if count == 1 else (count,)  # type: ignore[assignment]
+    return Field(name, Feature(shape, _DTYPES[kind]), in_list, inferred=True)
+
+
+def check_declaration(field: Field) -> None:
+    """Raises unless records can hold such a feature."""
+    shape, dtype = field.feature.shape, field.feature.dtype
+    stored = field.stored.shape
+    ragged_list = field.in_list and not field.feature.encoding and stored[1:] == (None,)
+    if field.feature.encoding == "image" and (
+        dtype not in (np.uint8, np.uint16)
+        or len(shape) not in (2, 3, 4)
+        or (len(shape) > 2 and shape[-1] not in (1, 3, 4))
+        or (len(shape) == 4 and None in shape[1:])
+    ):
+        fault = (
+            "an image is uint8 or uint16, of shape (height, width) or (height, width, 1, 3 or 4), "
+            "and frames are (frames, height, width, channels) with only the first None"
+        )
+    elif field.is_raw and dtype == STRING:
+        fault = "raw bytes hold numbers; for the bytes themselves, leave `encoding` out"
+    elif dtype.kind in "cmM" and not (field.is_raw and dtype.kind == "c"):
+        fault = "records hold only integers, floats and bytes"
+    elif None in stored[1:] and not ragged_list:
+        fault = "its values are stored flat, so only the first axis can be None"
+    elif 0 in shape:
+        fault = "no axis can be 0"
+    elif field.in_list and not shape:
+        fault = "it is a feature list, so its first axis counts the steps"
+    else:
+        return
+    raise ConfigError(f"The feature {field.name!r} is declared as {field.feature!r}, but {fault}.")
+
+
+def wanted(features: Any) -> dict[str, Feature | None] | None:
+    """Returns the `features` argument as names, each with its declaration if it has one."""
+    if features is None:
+        return None
+    if isinstance(features, str):
+        features = [features]
+    if not isinstance(features, (Mapping, Sequence)) or not features:
+        raise ConfigError(
+            f"features is {features!r}; give None, a list of names, or a dict of tfinputs.Feature."
+        )
+    for name in features:
+        check_name(name, "TFRecords")
+    named = dict(features) if isinstance(features, Mapping) else dict.fromkeys(features)
+    for name, feature in named.items():
+        if not isinstance(feature, (Feature, type(None))):
+            raise ConfigError(
+                f"The feature {name!r} is declared as {feature!r}. Give a tfinputs.Feature."
+            )
+    return named

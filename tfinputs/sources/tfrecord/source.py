@@ -1,0 +1,150 @@
+"""TFRecords: Examples and SequenceExamples in TFRecord files."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs.errors import DataError
+from tfinputs.resources import Resources
+from tfinputs.sources.base import Parts, Source, check_indices
+from tfinputs.sources.tfrecord import columns, images, parsing, sampling, schema, shards, streaming
+from tfinputs.sources.tfrecord.records import Records
+from tfinputs.sources.tfrecord.schema import Field
+from tfinputs.sources.tfrecord.streaming import PLACE, RECORD
+from tfinputs.spec import STRING, Arrays, Batch, Feature, Spec
+from tfinputs.storage.paths import Path, Paths
+
+
+def recognises(path: Path) -> bool:
+    """Returns whether `path` is a TFRecord file, plain, gzip or zlib, that is not empty."""
+    try:
+        return shards.holds_records(os.fspath(path))
+    except DataError:
+        return False
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TFRecords(Source):
+    """The Examples or SequenceExamples in TFRecord files. Every record's checksum is verified.
+
+    Attributes:
+        paths: A file, glob, folder or `name@N`, or a list of those; local, or any path that
+            `tf.io.gfile` reads. Compression is told by content.
+        features: None reads all, with a schema inferred from samples. A list of names reads those.
+            A dict declares each as a `Feature`, or leaves it to inference with None.
+        resources: Limits on memory, threads and the cache.
+    """
+
+    paths: Paths
+    _: dataclasses.KW_ONLY
+    features: Sequence[str] | Mapping[str, Feature | None] | None = None
+    resources: Resources = dataclasses.field(default_factory=Resources)
+
+    _records: Records = dataclasses.field(init=False, repr=False)
+    _fields: tuple[Field, ...] = dataclasses.field(init=False, repr=False)
+    # Whether all features were asked for, so that one which the samples lacked must not be lost.
+    _closed: bool = dataclasses.field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        wanted = schema.wanted(self.features)
+        records = Records(self.paths, resources=self.resources)
+        fields = tuple(sampling.fields_of(records, wanted))
+        vars(self).update(_records=records, _fields=fields, _closed=wanted is None)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    @property
+    def spec(self) -> Spec:
+        return {name: f for field in self._fields for name, f in field.spec(stored=False).items()}
+
+    @property
+    def stored_spec(self) -> Spec:
+        spec = {name: f for field in self._fields for name, f in field.spec(stored=True).items()}
+        return {**spec, PLACE: Feature((), np.int64)} if self._decodes() else spec
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        payloads = self._records.payloads(indices)  # First, as it may refuse without a scan.
+        indices = check_indices(self, indices)
+        batch = columns.parse(
+            payloads,
+            self._fields,
+            lambda row: self._records.where(indices[row]),
+            closed=self._closed,
+        )
+        if self._decodes():
+            batch[PLACE] = streaming.place(*self._records.locate(indices))
+        return batch
+
+    def decode(self, batch: Batch) -> Batch:
+        if not self._decodes():
+            return batch
+        batch = dict(batch)
+        places = streaming.where(self._records.files, batch.pop(PLACE))
+        for field in self._fields:
+            if field.feature.encoding == "image":
+                batch.update(images.decode(field, batch, places))
+        return batch
+
+    def fingerprint(self) -> str:
+        return self._records.fingerprint()
+
+    def _decodes(self) -> bool:
+        return any(field.feature.encoding == "image" for field in self._fields)
+
+    def _describe(self) -> str:
+        return self._records._describe()
+
+    def _check_whole(self) -> None:
+        self._records._check_whole()
+
+    def _is_stored(self) -> bool:
+        return True
+
+    def _identity(self) -> Any:
+        files = self._records._identity()
+        return None if files is None else [files, repr(self._fields)]
+
+    def _with(self, fields: Sequence[Field]) -> TFRecords:
+        twin = copy.copy(self)
+        closed = self._closed and len(fields) == len(self._fields)
+        vars(twin).update(_fields=tuple(fields), _closed=closed)
+        return twin
+
+    def _only(self, names: Sequence[str]) -> Source:
+        kept = [field for field in self._fields if {field.name, field.step_lengths} & set(names)]
+        return self._with(kept) if kept else self
+
+    def _with_raw(self, name: str, feature: Feature) -> Source | None:
+        if (
+            self.spec.get(name) != Feature((), STRING)
+            or None in feature.shape
+            or 0 in feature.shape
+        ):
+            return None
+        raw = Field(name, Feature(feature.shape, feature.dtype, encoding="raw"), False, False)
+        return self._with([raw if field.name == name else field for field in self._fields])
+
+    def _parts(self) -> Parts:
+        return self._records.parts(self._parse)
+
+    def _parse(self, rows: Batch) -> Batch:
+        places = streaming.where(self._records.files, rows[PLACE])
+        batch = parsing.parse(rows[RECORD], self._fields, places, closed=self._closed)
+        return {**batch, PLACE: rows[PLACE]} if self._decodes() else batch
+
+    def _prefers_streaming(self) -> bool:
+        return self._records._prefers_streaming()
+
+    def _layout(self) -> dict[str, Any]:
+        lists = [field.name for field in self._fields if field.in_list]
+        notes = [f"SequenceExamples, with the feature lists {lists}."] if lists else []
+        if any(field.inferred for field in self._fields):
+            notes.append("The schema is inferred from samples; `features` can declare it.")
+        return {**self._records._layout(), "notes": notes}
