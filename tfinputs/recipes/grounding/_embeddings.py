@@ -1,0 +1,213 @@
+"""Word vectors from the text files of GloVe, word2vec and fastText."""
+
+from __future__ import annotations
+
+import codecs
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import gzip
+import io
+import itertools
+import os
+import zlib
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tfinputs._process import log, progress
+from tfinputs.errors import ConfigError, DamageError, DataError, check_int
+from tfinputs.recipes._files import one_file
+from tfinputs.recipes.grounding._decimals import number, rows_of_numbers
+
+_BLOCK_BYTES = 2**19  # Small enough for a block and its temporaries to stay in a core's cache.
+_LONGEST_LINE = 2**24
+_SAMPLED_LINES = 100
+_NAMED_LINES = 5
+_ARCHIVES = {b"PK\x03\x04": "zip", b"BZh91AY": "bzip2", b"\xfd7zXZ\x00": "xz"}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    """What some consecutive lines hold. Lines are numbered from 0 within the block."""
+
+    tokens: list[str]
+    vectors: np.ndarray
+    skipped: list[int]
+    lines: int
+
+
+def load_word_embeddings(
+    word_embedding_filename: str | os.PathLike[str], embedding_length: int
+) -> tuple[dict[str, int], np.ndarray]:
+    """Returns each token's id, from 1, and a float32 table of vectors whose row 0 is zeros.
+
+    A line is a token and `embedding_length` numbers. Tokens are lower-cased and may hold spaces;
+    the first occurrence wins. Other lines are skipped, and counted in a logged warning. The file
+    may be gzipped and may start with word2vec's header line.
+    """
+    length = check_int("embedding_length", embedding_length)
+    path = one_file(word_embedding_filename)
+    tok2idx: dict[str, int] = {}
+    skipped: list[int] = []
+    lines = entries = 0
+    with contextlib.closing(_texts(path)) as texts:
+        head, promised = _checked_head(path, next(texts, b""), length)
+        vecs = np.zeros((1, length), np.float32)
+        for block in _parsed(itertools.chain([head], texts), length):
+            start, new = len(tok2idx) + 1, []
+            for row, token in enumerate(block.tokens):
+                if token not in tok2idx:
+                    tok2idx[token] = start + len(new)
+                    new.append(row)
+            # In place: joining the blocks at the end would hold the table twice.
+            vecs.resize((start + len(new), length), refcheck=False)
+            vecs[start:] = block.vectors if len(new) == len(block.tokens) else block.vectors[new]
+            skipped += [lines + line + 1 for line in block.skipped]
+            lines += block.lines
+            entries += len(block.tokens) + len(block.skipped)
+    if not tok2idx:
+        raise DataError(f"No line of {path} is a UTF-8 token and {length} finite numbers.")
+    if skipped:
+        log.warning(
+            "%s: skipped %d of %d lines that are not a UTF-8 token and %d finite numbers: line %s.",
+            path,
+            len(skipped),
+            entries,
+            length,
+            ", ".join(map(str, skipped[:_NAMED_LINES])) + ", ..." * (len(skipped) > _NAMED_LINES),
+        )
+    if promised not in (None, entries):
+        log.warning("%s: the header promises %d vectors, but %d follow.", path, promised, entries)
+    return tok2idx, vecs
+
+
+def _texts(path: str) -> Generator[bytes, None, None]:
+    """Yields the file as UTF-8 in blocks of whole lines, each line ending in a line feed."""
+    try:
+        with open(path, "rb") as raw, progress("Reading vectors", None, "B") as bar:
+            file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            start = file.read(_BLOCK_BYTES)
+            for magic, kind in _ARCHIVES.items():
+                if start.startswith(magic):
+                    raise DataError(f"{path} is a {kind} archive. Unpack it, and name the text.")
+            rest = b""
+            for piece in _pieces(start, file):
+                end = piece.rfind(b"\n") + 1
+                if end:
+                    yield b"".join((rest, memoryview(piece)[:end]))
+                rest = piece[end:] if end else rest + piece
+                if len(rest) > _LONGEST_LINE:
+                    raise DataError(
+                        f"{path} has a line of more than {_LONGEST_LINE:,} bytes, so it is not a "
+                        "text file of word vectors. Check the path."
+                    )
+                bar.update(len(piece))
+            if rest:
+                yield rest + b"\n"
+    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+        raise DamageError(f"{path} is truncated or corrupt ({error}). Copy it again.") from None
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+
+
+def _pieces(start: bytes, file: Any) -> Iterator[bytes]:
+    """Yields `start` and the rest of `file`, as UTF-8 with line feeds and no byte order mark."""
+    rest = iter(lambda: file.read(_BLOCK_BYTES), b"")
+    pieces: Iterable[bytes] = itertools.chain([start.removeprefix(codecs.BOM_UTF8)], rest)
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        pieces = (text.encode() for text in codecs.iterdecode(pieces, "utf-16"))
+    for piece in pieces:
+        yield piece if b"\n" in start else piece.replace(b"\r", b"\n")
+
+
+def _width(line: bytes) -> int:
+    """Returns how many numbers end a line, leaving one field for the token."""
+    numbers = map(number, reversed(line.split()[1:]))
+    return sum(1 for _ in itertools.takewhile(lambda value: value is not None, numbers))
+
+
+def _checked_head(path: str, head: bytes, length: int) -> tuple[bytes, int | None]:
+    """Returns the first block with its header blanked, and the header's count if there is one.
+
+    Raises unless the vectors have `length`. The lines decide that, not the header, and by
+    majority, since a few may be broken.
+    """
+    lines = list(itertools.islice(filter(bytes.strip, io.BytesIO(head)), _SAMPLED_LINES))
+    first = lines[0].split() if lines else []
+    counts = len(first) == 2 and all(field.isdigit() and len(field) < 19 for field in first)
+    widths = collections.Counter(filter(None, map(_width, lines[counts:])))
+    if b"\0" in head and widths.total() < len(lines) / 2:
+        raise DataError(f"{path} is binary, not text. Give the .txt or .vec form of the vectors.")
+    if not widths:
+        raise DataError(
+            f"{path} holds no word vectors: none of its first lines is a token and numbers, "
+            f"separated by spaces{f' (it starts {lines[0][:40]!r})' if lines else ''}. Check it."
+        )
+    usual, most = widths.most_common(1)[0]
+    if widths[length] < most:
+        raise ConfigError(
+            f"embedding_length is {length}, but the vectors in {path} have {usual} numbers. "
+            f"Give embedding_length={usual}."
+        )
+    if counts and (length > 1 or int(first[1]) == 1):  # At length 1, "7 3" is a token's vector.
+        return head.replace(lines[0], b"\n", 1), int(first[0])
+    return head, None
+
+
+def _parsed(texts: Iterable[bytes], length: int) -> Iterator[_Block]:
+    """Yields each block parsed, in order, with a few at a time under way on several cores."""
+    threads = min(os.cpu_count() or 1, 4)  # More would only wait for the interpreter lock.
+    # Freeing one large block tells glibc to keep that much at hand. Otherwise it gives each
+    # block's temporaries back to the system, and faulting them in again doubles the work.
+    np.empty(2**24, np.uint8)
+    pending: collections.deque[concurrent.futures.Future[_Block]] = collections.deque()
+    with concurrent.futures.ThreadPoolExecutor(threads, thread_name_prefix="tfinputs") as pool:
+        for text in texts:
+            pending.append(pool.submit(_parse, text, length))
+            if len(pending) > 4 * threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _parse(text: bytes, length: int) -> _Block:
+    data = np.frombuffer(text, np.uint8)
+    # ASCII white space only: published tokens hold no-break spaces.
+    in_field = np.zeros(len(data) + 1, bool)
+    np.logical_and(data != ord(" "), data - np.uint8(ord("\t")) > 4, out=in_field[1:])
+    edges = np.flatnonzero(in_field[1:] != in_field[:-1])  # Each field's start, then its end.
+    ends = np.searchsorted(edges, np.flatnonzero(data == ord("\n")), side="right") // 2
+    fields = np.diff(ends, prepend=0)
+    lines = np.flatnonzero(fields > length)
+    firsts = ends[lines] - length  # The field that is each such line's first number.
+    vectors = rows_of_numbers(text, edges, firsts, length)
+    token_starts, token_ends = edges[2 * (ends - fields)[lines]], edges[2 * firsts - 1]
+    tokens = [
+        _token(text[start:end]) if words > 1 else _decoded(text[start:end])
+        for start, end, words in zip(
+            token_starts.tolist(),
+            token_ends.tolist(),
+            (fields[lines] - length).tolist(),
+            strict=True,
+        )
+    ]
+    sound = np.isfinite(vectors).all(axis=1) & np.fromiter(map(bool, tokens), bool)
+    if not sound.all():
+        tokens, vectors = list(itertools.compress(tokens, sound)), vectors[sound]
+    fields[lines[sound]] = 0
+    return _Block(tokens, vectors, np.flatnonzero(fields).tolist(), len(ends))
+
+
+def _decoded(token: bytes) -> str:
+    try:
+        return token.decode().lower()
+    except UnicodeDecodeError:
+        return ""
+
+
+def _token(words: bytes) -> str:
+    """Returns a token of several words, or "" if it is rather the start of too long a vector."""
+    numbers = (number(word) for word in words.split()[1:] if not word.isalpha())
+    return "" if any(value is not None for value in numbers) else _decoded(words)

@@ -1,0 +1,229 @@
+"""DataLoader: batches by number, for a training loop of the user's own."""
+
+from __future__ import annotations
+
+import os
+import types
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs import InputFn, hashing
+from tfinputs.errors import ConfigError, check_choice, check_int, choices
+from tfinputs.recipes.grounding import _confusion
+from tfinputs.recipes.grounding._file import text
+from tfinputs.recipes.grounding._source import PhraseRegions
+
+_SOURCE_SETTINGS = (
+    "max_boxes",
+    "max_phrases",
+    "max_tokens",
+    "neg_to_pos_ratio",
+    "train_success_thresh",
+    "test_success_thresh",
+    "use_augmented",
+    "ifs",
+    "resources",
+)
+_OWN_SETTINGS = {
+    "datadir": "data",
+    "dataset": None,
+    "batch_size": 6,
+    "npa": False,
+    "num_confusion_phrases": 500,
+    "fixed_shapes": False,
+    "seed": 0,
+}
+_ORDER, _DRAWS = range(2)  # What the seed is folded with, for each use of it.
+
+
+def _settings(args: Any) -> dict[str, Any]:
+    """Returns what `args` sets, over our own defaults. A namespace may hold other things too."""
+    names = (*_OWN_SETTINGS, *_SOURCE_SETTINGS)
+    if isinstance(args, Mapping):
+        for name in args:
+            check_choice("A key of args", name, names)
+    else:
+        args = {name: getattr(args, name, None) for name in names}
+    return {**_OWN_SETTINGS, **{name: value for name, value in args.items() if value is not None}}
+
+
+class DataLoader:
+    """Batches of images with their phrases from `<split>_features.h5`.
+
+    `args` is a namespace, such as argparse's, or a dict. It gives `datadir`, and may give
+    `dataset`, `batch_size`, `npa`, `num_confusion_phrases`, `fixed_shapes`, `seed` and the
+    settings of `PhraseRegions`. In the split "val", `train_phrases` limits the phrases that can
+    become hard negatives.
+    """
+
+    def __init__(
+        self,
+        args: Any,
+        region_dim: int,
+        split: str,
+        tok2idx: Mapping[str, int],
+        train_phrases: Iterable[str | bytes] | None = None,
+    ) -> None:
+        settings = _settings(args)
+        datadir = settings["datadir"]
+        if isinstance(datadir, (str, os.PathLike)) and os.fspath(datadir) == "data":
+            datadir = os.path.join(datadir, settings["dataset"] or "")
+        self.batch_size = check_int("batch_size", settings["batch_size"])
+        self._confusions = check_int("num_confusion_phrases", settings["num_confusion_phrases"])
+        self._seed = check_int("seed", settings["seed"], least=-(2**63))
+        self._npa, self._fixed_shapes = settings["npa"], settings["fixed_shapes"]
+        self._train_phrases = None if train_phrases is None else set(map(text, train_phrases))
+        self._source = PhraseRegions(
+            datadir,
+            split=split,
+            tok2idx=tok2idx,
+            region_dim=region_dim,
+            **{name: settings[name] for name in _SOURCE_SETTINGS if name in settings},
+        )
+        self._shuffles = 0
+        self._order = np.arange(len(self))
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    @property
+    def source(self) -> PhraseRegions:
+        """The examples, with the present `max_length` and confusion table."""
+        return self._source
+
+    @property
+    def im_ids(self) -> list[str]:
+        """The images' ids, in stored order."""
+        return self._source.metadata["image_ids"]
+
+    @property
+    def phrases(self) -> list[str]:
+        """The split's phrases, in stored order."""
+        return list(self._source._phrases)
+
+    @property
+    def token_dict(self) -> dict[str, list[int]]:
+        """Each phrase's word ids, without padding."""
+        rows = zip(self._source._phrases, self._source._tokens.tolist(), strict=True)
+        return {phrase: list(filter(None, ids)) for phrase, ids in rows}
+
+    @property
+    def max_length(self) -> int:
+        """What phrases are padded to: at first, the longest in this split."""
+        return self._source._length
+
+    @property
+    def max_phrases(self) -> int:
+        """The most phrases that an image has, hard negatives aside."""
+        return self._source._most_phrases
+
+    @property
+    def confusion_table(self) -> Mapping[str, Sequence[str]] | None:
+        """The phrases from which each training phrase's hard negatives are drawn. Can be set."""
+        table = self._source.confusion_table
+        return None if table is None else types.MappingProxyType(table)  # Edits would be lost.
+
+    @confusion_table.setter
+    def confusion_table(self, table: Mapping[str, Sequence[str]] | None) -> None:
+        if table is not None:
+            self._check_npa()
+        self._source = self._source._with_confusion_table(table)
+
+    def _check_npa(self) -> None:
+        if not (self._npa and self._source._trains):
+            raise ConfigError("Hard negatives are for the 'train' loader, with args.npa set.")
+
+    def update_confusion_table(self, val_loader: DataLoader, score: _confusion.Score) -> None:
+        """Sets `confusion_table` from a model's mistakes on the validation regions.
+
+        `score(regions, phrases)` takes float32 [n, region_dim] and int32 [k, max_length], and
+        returns [k, n]: higher where the model finds that a phrase fits a region better.
+        """
+        self._check_npa()
+        if not isinstance(val_loader, DataLoader) or val_loader.source.split != "val":
+            raise ConfigError("Hard negatives come from validation data. Give the 'val' loader.")
+        allowed = val_loader._train_phrases
+        self.confusion_table = _confusion.confusion_table(
+            self._source,
+            val_loader.source,
+            score,
+            set(self.phrases) if allowed is None else allowed,
+            self._confusions,
+        )
+
+    def set_max_length(self, val: int) -> None:
+        """Pads phrases to `val` words: usually the largest `max_length` of all splits."""
+        self._source = self._source._with_max_length(val)
+
+    def shuffle(self) -> None:
+        """Starts an epoch: a new order of images and new random draws, both from the seed."""
+        self._shuffles += 1
+        keys = hashing.fold(self._seed, _ORDER, self._shuffles, np.arange(len(self)))
+        self._order = np.argsort(keys)
+
+    def num_batches(self) -> int:
+        return -(-len(self) // self.batch_size)
+
+    def num_batches_phrases(self) -> int:
+        return -(-len(self._source._phrases) // self.max_phrases)
+
+    def get_batch(
+        self, batch_id: int, plh: Mapping[str, Any] | None = None
+    ) -> tuple[dict[Any, Any], np.ndarray, list[int]]:
+        """Returns the feed, the labels, and the number of phrases of each real image.
+
+        With `plh`, the feed is keyed by `plh[name]` and holds the names that `plh` has.
+        """
+        images = self._order[_block(batch_id, self.num_batches(), self.batch_size)]
+        feed: dict[str, Any] = self._source.read(
+            images, hashing.fold(self._seed, _DRAWS, self._shuffles, images)
+        )
+        counts = feed["num_phrases"].tolist()
+        slots = self._source._slots(self.max_phrases if self._fixed_shapes else max(counts))
+        for name in ("phrases", "labels", "phrase_mask", "phrase_indices"):
+            feed[name] = np.ascontiguousarray(feed[name][:, :slots])
+        if missing := self.batch_size - len(images):
+            for name, array in feed.items():
+                fill = -1 if name in ("image_index", "phrase_indices") else 0
+                padding = np.full((missing, *array.shape[1:]), fill, array.dtype)
+                feed[name] = np.concatenate([array, padding])
+        feed.update(
+            image_mask=np.arange(self.batch_size) < len(images),
+            phrase_count=np.float32(sum(counts) + 1e-6),
+            phrases_per_image=slots,
+            boxes_per_image=self._source.max_boxes,
+            train_phase=self._source._trains,
+        )
+        if plh is None:
+            return feed, feed["labels"], counts
+        if "regions" not in plh:
+            raise ConfigError(f"plh has no placeholder 'regions'. {choices('regions', plh)}")
+        return {plh[name]: feed[name] for name in feed if name in plh}, feed["labels"], counts
+
+    def get_phrase_batch(self, batch_id: int) -> tuple[np.ndarray, int, list[str]]:
+        """Returns a block of all phrases: int32 [1, max_phrases, max_length], count and texts."""
+        block = _block(batch_id, self.num_batches_phrases(), self.max_phrases)
+        phrases, numbers = self._source._phrases[block], np.arange(block.start, block.stop)
+        numbers[len(phrases) :] = -1
+        return self._source._token_ids(numbers[None]), len(phrases), phrases
+
+    def input_fn(self, **options: Any) -> InputFn:
+        """Returns the examples as an InputFn of `(features, labels)` with static shapes.
+
+        `options` are InputFn's. Later changes to this loader do not reach it.
+        """
+        defaults = {
+            "batch_size": self.batch_size,
+            "training": self._source._trains,
+            "seed": self._seed,
+            "label": "labels",
+        }
+        return InputFn(self._source, **{**defaults, **options})
+
+
+def _block(batch_id: int, batches: int, size: int) -> slice:
+    if check_int("batch_id", batch_id, least=0) >= batches:
+        raise ConfigError(f"batch_id is {batch_id}; give one from 0 to {batches - 1}.")
+    return slice(batch_id * size, (batch_id + 1) * size)
