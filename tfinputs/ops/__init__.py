@@ -1,10 +1,13 @@
 """Ops: `op(batch, seeds)` in TensorFlow, on a whole batch, and random draws for your own."""
 
 from tfinputs.ops.base import Op
+from tfinputs.ops.color import ColorJitter
+from tfinputs.ops.crops import CenterCrop, RandomCrop, RandomFlip
 from tfinputs.ops.draws import integers, normal, uniform
 from tfinputs.ops.functions import Apply, ApplyPerExample
 from tfinputs.ops.noise import AddNoise, RandomInteger, RandomNormal
 from tfinputs.ops.raw import DecodeRaw
+from tfinputs.ops.resizing import DecodeImage, RandomResizedCrop, Resize, ResizeShortSide
 from tfinputs.ops.shapes import PadOrTrim, Rename, Reshape, Select, Transpose
 from tfinputs.ops.values import Cast, CheckRange, Normalize, OneHot, Rescale
 
@@ -13,17 +16,25 @@ __all__ = [
     "Apply",
     "ApplyPerExample",
     "Cast",
+    "CenterCrop",
     "CheckRange",
+    "ColorJitter",
+    "DecodeImage",
     "DecodeRaw",
     "Normalize",
     "OneHot",
     "Op",
     "PadOrTrim",
+    "RandomCrop",
+    "RandomFlip",
     "RandomInteger",
     "RandomNormal",
+    "RandomResizedCrop",
     "Rename",
     "Rescale",
     "Reshape",
+    "Resize",
+    "ResizeShortSide",
     "Select",
     "Transpose",
     "integers",

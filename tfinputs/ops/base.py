@@ -12,9 +12,11 @@ import numpy as np
 
 from tfinputs._tf import check, tf
 from tfinputs.errors import ConfigError, check_int, choices
-from tfinputs.spec import Batch
+from tfinputs.spec import Batch, as_dtype
 
 T = TypeVar("T")
+
+REHEARSAL = "tfinputs_check"  # The name of a graph that never runs.
 
 Keys = str | Sequence[str]
 Size = int | Sequence[int]
@@ -45,12 +47,27 @@ class BuiltIn:
 
     _random = False  # If not, no seeds are worked out for it.
 
-    def _fusable(self, batch: Batch) -> Sequence[str]:
-        """Returns the features that it reads and writes, if XLA may compile it for `batch`.
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        raise NotImplementedError
 
-        XLA drops assertions, so an op that checks values at run time must return none.
+    def _fusable(self) -> Sequence[str]:
+        """Returns the features that it reads and writes, if XLA may compile it.
+
+        Not if it checks values, as XLA drops assertions, nor if its arithmetic could be rounded
+        differently for another batch size.
         """
         return ()
+
+    def _passes(self, value: tf.Tensor) -> int:
+        """Returns about how many plain passes over `value` it costs when it is not compiled."""
+        return 1
+
+    def _draw(self, seeds: tf.Tensor) -> tf.Tensor:
+        """Returns what `_apply` needs of the seeds. This part is never compiled."""
+        return seeds
+
+    def _apply(self, batch: Batch, drawn: tf.Tensor) -> Batch:
+        return self(batch, drawn)
 
     def _refuse(self, problem: str) -> ConfigError:
         return ConfigError(f"{self!r}: {problem}")
@@ -102,6 +119,12 @@ class BuiltIn:
             raise self._refuse("give a shape of positive sizes, of which one may be -1.")
         return shape
 
+    def _dtype(self, value: Any) -> str:
+        dtype = as_dtype(value)
+        if value is None or not (dtype.kind in "biufc" or dtype.name == "bfloat16"):
+            raise self._refuse("give a dtype of numbers, such as 'uint8' or 'float32'.")
+        return dtype.name
+
     def _get(self, batch: Batch, key: str) -> tf.Tensor:
         if key not in batch:
             raise self._refuse(f"the batch has no feature {key!r}. {choices(key, batch)}")
@@ -136,6 +159,14 @@ def _items(value: Any) -> Sequence[Any]:
     if isinstance(value, np.ndarray):
         value = value.tolist()
     return value if isinstance(value, (list, tuple)) else [value]
+
+
+def rehearsing() -> bool:
+    """Returns whether this graph is traced only for its errors and shapes, by `Finish.check`.
+
+    Then no loop or function may be built, since that would start TensorFlow's devices.
+    """
+    return getattr(tf.compat.v1.get_default_graph(), "name", None) == REHEARSAL
 
 
 def checked(value: tf.Tensor, condition: tf.Tensor, *message: str | tf.Tensor) -> tf.Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 from tfinputs._tf import tf
 from tfinputs.errors import ConfigError
 from tfinputs.ops import padding
-from tfinputs.ops.base import BuiltIn, checked, row_count
+from tfinputs.ops.base import REHEARSAL, BuiltIn, checked, row_count
 from tfinputs.spec import Batch, check_name, length_key
 
 
@@ -123,7 +123,7 @@ class ApplyPerExample(_Function):
             return features_from(self, self._call(example, seeds[row]))
 
         # A loop must know its results' types before it is built, so trace once on the side.
-        with tf.__internal__.FuncGraph("example").as_default():
+        with tf.__internal__.FuncGraph(REHEARSAL).as_default():
             sample = one(tf.raw_ops.Placeholder(dtype=tf.int32, shape=[]))
         varying = [
             name for name in sample if not self._ranked(sample, name).shape.is_fully_defined()

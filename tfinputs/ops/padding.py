@@ -7,7 +7,7 @@ from typing import Any
 
 from tfinputs._tf import tf
 from tfinputs.errors import ConfigError
-from tfinputs.ops.base import sizes_of
+from tfinputs.ops.base import rehearsing, sizes_of
 from tfinputs.spec import Batch, length_key
 
 Sizes = dict[int, Any]  # From an axis of the batch to an int32 tensor: each row's size along it.
@@ -84,6 +84,8 @@ def collected(
         return row + 1, [array.write(row, result) for array, result in results]
 
     arrays = [tf.TensorArray(dtype, size=rows, infer_shape=False) for dtype in dtypes]
+    if rehearsing():
+        return arrays
     return tf.while_loop(lambda row, _: row < rows, step, (0, arrays))[1]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from tfinputs._tf import tf
 from tfinputs.ops import padding
 from tfinputs.ops.base import BuiltIn, checked, first, row_count
-from tfinputs.spec import STRING, Batch, as_dtype, dtype_name
+from tfinputs.spec import Batch
 
 
 def encoded(op: BuiltIn, batch: Batch, key: str) -> tf.Tensor:
@@ -33,12 +33,11 @@ class DecodeRaw(BuiltIn):
     shape: Sequence[int]
 
     def __post_init__(self) -> None:
-        dtype = as_dtype(self.dtype)
-        if self.dtype is None or dtype == STRING or dtype.kind in "mM" or dtype.name[:4] == "void":
-            raise self._refuse("give a dtype of numbers, such as 'uint8' or 'float32'.")
         if str(getattr(self.dtype, "byteorder", self.dtype)).startswith(">"):
             raise self._refuse("bytes are read little-endian. Swap them with source.map.")
-        self._set(key=self._name(self.key), dtype=dtype_name(dtype), shape=self._shape(self.shape))
+        self._set(
+            key=self._name(self.key), dtype=self._dtype(self.dtype), shape=self._shape(self.shape)
+        )
         if -1 in self.shape[1:]:
             raise self._refuse("only the first axis may be -1.")
 

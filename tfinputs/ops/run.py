@@ -7,7 +7,7 @@ from typing import Any
 
 from tfinputs._tf import tf
 from tfinputs.errors import ConfigError, Error
-from tfinputs.ops import draws, functions
+from tfinputs.ops import draws, functions, fusion
 from tfinputs.ops.base import BuiltIn, Nothing
 from tfinputs.ops.raw import DecodeRaw
 from tfinputs.ops.shapes import Select
@@ -38,20 +38,27 @@ def push_down(source: Source, ops: Sequence[Any]) -> tuple[Source, Sequence[Any]
 
 def run_ops(ops: Sequence[Any], batch: Batch, seeds: tf.Tensor, *, training: bool) -> Batch:
     """Returns `batch` after `ops`. Each op gets seeds of its own, from its place in the list."""
+    waiting: list[fusion.Step] = []
     for place, op in enumerate(ops):
         if isinstance(op, type):
             raise ConfigError(f"The op {op.__name__} is a class. Call it with its arguments.")
         if not training and hasattr(op, "for_evaluation"):
             op = op.for_evaluation()
-        batch = _run(place, op, batch, seeds)
-    return batch
+        if isinstance(op, Nothing):
+            continue
+        own = draws.fold(seeds, place) if not isinstance(op, BuiltIn) or op._random else seeds
+        if isinstance(op, BuiltIn) and fusion.admits(op, batch):
+            waiting.append((op, op._draw(own)))
+        else:
+            batch, waiting = _run(op, fusion.run(waiting, batch), own), []
+    return fusion.run(waiting, batch)
 
 
-def _run(place: int, op: Any, batch: Batch, seeds: tf.Tensor) -> Batch:
+def _run(op: Any, batch: Batch, seeds: tf.Tensor) -> Batch:
     try:
         if isinstance(op, BuiltIn):
-            return op(batch, draws.fold(seeds, place) if op._random else seeds)  # type: ignore[operator]
-        result = functions.with_autograph(op)(dict(batch), draws.fold(seeds, place))
+            return op(batch, seeds)
+        result = functions.with_autograph(op)(dict(batch), seeds)
         return functions.batch_from(op, result, batch, seeds)
     except Error:
         raise

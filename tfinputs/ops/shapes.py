@@ -125,8 +125,11 @@ class Transpose(BuiltIn):
         if sorted(self.axes) != list(range(len(self.axes))):
             raise self._refuse(f"give each of the axes 0 to {len(self.axes) - 1} once.")
 
-    def _fusable(self, batch: Batch) -> Sequence[str]:
+    def _fusable(self) -> Sequence[str]:
         return [self.key]
+
+    def _passes(self, value: tf.Tensor) -> int:
+        return 0 if list(self.axes) == sorted(self.axes) else 4
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         value = self._ranked(batch, self.key)

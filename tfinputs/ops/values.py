@@ -12,7 +12,7 @@ import numpy as np
 from tfinputs._tf import tf
 from tfinputs.ops import padding
 from tfinputs.ops.base import BuiltIn, checked
-from tfinputs.spec import STRING, Batch, as_dtype, dtype_name
+from tfinputs.spec import Batch
 
 
 def _within(value: tf.Tensor, low: float, high: float, problem: str, remedy: str) -> tf.Tensor:
@@ -27,7 +27,7 @@ def _within(value: tf.Tensor, low: float, high: float, problem: str, remedy: str
         if low > high:
             return checked(value, tf.size(value) == 0, problem, ends[0], remedy)
     low_fits, high_fits = ends[0] >= low, ends[1] <= high
-    wrong = tf.as_string(tf.cond(low_fits, lambda: ends[1], lambda: ends[0]))
+    wrong = tf.where(low_fits, ends[1], ends[0])
     return checked(value, low_fits & high_fits, problem, wrong, remedy)
 
 
@@ -37,7 +37,8 @@ def _numbers(value: tf.Tensor) -> tf.Tensor:
 
 def _scaled(value: tf.Tensor, shift: Any, factor: Any) -> tf.Tensor:
     """Returns (value + shift) * factor as float32, or as float64 if it is that already."""
-    if value.dtype == tf.uint8 and np.ndim(shift) == np.ndim(factor) == 0:
+    compiled = tf.__internal__.get_enclosing_xla_context() is not None
+    if value.dtype == tf.uint8 and np.ndim(shift) == np.ndim(factor) == 0 and not compiled:
         # One pass over the data, no dearer than a bare cast, and nothing to compile.
         return tf.raw_ops.Dequantize(
             input=tf.bitcast(value, tf.quint8),
@@ -63,12 +64,9 @@ class Cast(BuiltIn):
     dtype: Any
 
     def __post_init__(self) -> None:
-        dtype = as_dtype(self.dtype)
-        if self.dtype is None or dtype == STRING or dtype.kind in "mM" or dtype.name[:4] == "void":
-            raise self._refuse("give a dtype of numbers, such as 'int32' or 'float32'.")
-        self._set(key=self._name(self.key), dtype=dtype_name(dtype))
+        self._set(key=self._name(self.key), dtype=self._dtype(self.dtype))
 
-    def _fusable(self, batch: Batch) -> Sequence[str]:
+    def _fusable(self) -> Sequence[str]:
         return () if tf.as_dtype(self.dtype).is_integer else [self.key]
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
@@ -108,8 +106,11 @@ class Rescale(BuiltIn):
         if self.low == self.high or self.from_range[0] == self.from_range[1]:
             raise self._refuse("a range is empty; give it two different ends.")
 
-    def _fusable(self, batch: Batch) -> Sequence[str]:
+    def _fusable(self) -> Sequence[str]:
         return [self.key]
+
+    def _passes(self, value: tf.Tensor) -> int:
+        return 1 if value.dtype == tf.uint8 else 2
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         start, end = self.from_range
@@ -142,8 +143,13 @@ class Normalize(BuiltIn):
         if np.min(self.std) <= 0:
             raise self._refuse("std must be above 0. Give 1 for a constant channel.")
 
-    def _fusable(self, batch: Batch) -> Sequence[str]:
+    def _fusable(self) -> Sequence[str]:
         return [self.key]
+
+    def _passes(self, value: tf.Tensor) -> int:
+        if np.ndim(self.mean) or np.ndim(self.std):
+            return 4  # Broadcasting along a short last axis is slow.
+        return 1 if value.dtype == tf.uint8 else 2
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         value = self._numeric(batch, self.key)

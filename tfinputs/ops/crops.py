@@ -1,0 +1,166 @@
+"""Crops and flips: ops that move pixels and change no value."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tfinputs._tf import tf
+from tfinputs.ops import draws, padding
+from tfinputs.ops.base import BuiltIn, Keys, Nothing, Op, Size, sizes_of
+from tfinputs.ops.images import Pixels, require_aligned
+from tfinputs.spec import Batch
+
+# Up to this many pixels in a row, gathering them is cheaper than a step of a loop.
+_MOST_GATHERED = 64 * 64
+
+
+def _require_room(op: BuiltIn, images: Pixels, size: Sequence[int], margin: int = 0) -> None:
+    (height, width), (rows, columns) = images.sides, size
+    wrong = (height + 2 * margin < rows) | (width + 2 * margin < columns)
+    images.require(op, wrong, [", too small for the crop. Use ops.ResizeShortSide first."])
+
+
+def _picked(value: tf.Tensor, axis: int, places: tf.Tensor) -> tf.Tensor:
+    """Returns, for each row, its own `places` along `axis`."""
+    return tf.gather(value, places, axis=axis, batch_dims=1)
+
+
+def _cropped(images: Pixels, top: Any, left: Any, size: Sequence[int]) -> tf.Tensor:
+    height, width = size
+    if not tf.is_tensor(top) and not tf.is_tensor(left):
+        return images.value[:, :, top : top + height, left : left + width]
+    boxes = images.per_row(top, left, height, width)
+    if (images.value.shape[1] or 1) * height * width <= _MOST_GATHERED:
+        lines = _picked(images.value, 2, boxes[:, :1] + tf.range(height))
+        return _picked(lines, 3, boxes[:, 1:2] + tf.range(width))
+    shape = [images.frames, height, width, images.channels]
+    return padding.each_row(
+        lambda row: images.row(row, tf.gather(boxes, row)), images.rows, images.dtype, shape
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class CenterCrop(BuiltIn):
+    """Keeps `size` (height, width) of each image, from the offsets (side - size) // 2."""
+
+    keys: Keys
+    size: Size
+
+    def __post_init__(self) -> None:
+        self._set(keys=self._names(self.keys), size=self._size("size", self.size))
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        return _crop(self, batch, None, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomCrop(BuiltIn):
+    """Keeps `size` of each image, from one random place for all of `keys`; central in evaluation.
+
+    With `padding`, the image first gains that many zeros on each side.
+    """
+
+    keys: Keys
+    size: Size
+    _: dataclasses.KW_ONLY
+    padding: int = 0
+
+    _random = True
+
+    def __post_init__(self) -> None:
+        self._set(keys=self._names(self.keys), size=self._size("size", self.size))
+        self._set(padding=self._int("padding", self.padding, least=0))
+
+    def for_evaluation(self) -> Op:
+        return _CentralCrop(self)
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        return _crop(self, batch, seeds, self.padding)
+
+
+@dataclasses.dataclass(frozen=True)
+class _CentralCrop(BuiltIn):
+    crop: RandomCrop
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        return _crop(self.crop, batch, None, self.crop.padding)
+
+
+def _crop(op: CenterCrop | RandomCrop, batch: Batch, seeds: tf.Tensor | None, margin: int) -> Batch:
+    """Returns the batch cropped at places drawn from `seeds`, or without them at the centre."""
+    views, size = [Pixels(op, batch, key) for key in op.keys], op._size("size", op.size)
+
+    def corner(images: Pixels) -> list[Any]:
+        _require_room(op, images, size, margin)
+        spare = [side + 2 * margin - kept for side, kept in zip(images.sides, size, strict=True)]
+        if seeds is None:
+            return [room // 2 for room in spare]
+        return tf.unstack(draws.integers(seeds, images.per_row(*spare) + 1, [2]), axis=1)
+
+    shared = None
+    if seeds is not None:
+        require_aligned(op, views)
+        shared = corner(views[0])
+    for images in views:
+        top, left = shared or corner(images)
+        if margin:
+            images.value = tf.pad(images.value, [[0, 0]] * 2 + [[margin] * 2] * 2 + [[0, 0]])
+        batch = images.put(batch, _cropped(images, top, left, size))
+    return batch
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomFlip(BuiltIn):
+    """Mirrors images left to right with probability `rate`, with one draw for all of `keys`.
+
+    `vertical` mirrors top to bottom instead. In evaluation nothing is mirrored.
+    """
+
+    keys: Keys
+    _: dataclasses.KW_ONLY
+    rate: float = 0.5
+    vertical: bool = False
+
+    _random = True
+
+    def __post_init__(self) -> None:
+        self._set(keys=self._names(self.keys), rate=self._number("rate", self.rate))
+        if not 0 <= self.rate <= 1:
+            raise self._refuse("rate is a probability; give a value from 0 to 1.")
+        if not isinstance(self.vertical, bool):
+            raise self._refuse("give True or False for vertical.")
+
+    def for_evaluation(self) -> Op:
+        return Nothing()
+
+    def _fusable(self) -> Sequence[str]:
+        return self.keys
+
+    def _draw(self, seeds: tf.Tensor) -> tf.Tensor:
+        return draws.uniform(seeds) < self.rate
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        return self._apply(batch, self._draw(seeds))
+
+    def _apply(self, batch: Batch, drawn: tf.Tensor) -> Batch:
+        for key in self.keys:
+            images = Pixels(self, batch, key)
+            value, axis = images.feature, images.axes[0 if self.vertical else 1]
+            shape = sizes_of(value)
+            if axis in images.sizes:  # Only the real part turns round; padding stays at the end.
+                places, ends = tf.range(shape[axis]), images.sizes[axis][:, None]
+                moved = drawn[:, None] & (places < ends)
+                result = _picked(value, axis, tf.where(moved, ends - 1 - places, places))
+            else:
+                # Reverse is fastest on the middle of three axes; this Select copies whole rows.
+                lines = tf.reshape(
+                    value, [math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])]
+                )
+                mirrored = tf.reshape(tf.reverse(lines, [1]), shape)
+                result = tf.raw_ops.Select(condition=drawn, x=mirrored, y=value)
+            result.set_shape(value.shape)
+            batch = {**batch, key: result}
+        return batch

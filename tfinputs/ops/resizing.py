@@ -1,0 +1,262 @@
+"""Ops that decode and resize images: bilinear, with half-pixel centres and no antialiasing."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs._tf import tf
+from tfinputs.ops import draws, padding
+from tfinputs.ops.base import BuiltIn, Keys, Op, Size
+from tfinputs.ops.images import Files, Images, Pixels, at, require_aligned
+from tfinputs.spec import Batch
+
+_ATTEMPTS = 10  # At a box that fits, before the central one is taken.
+_RATIOS = 1024  # A table of aspect ratios: exp() may round differently from row to row.
+
+
+def _resized(frames: tf.Tensor, size: Any, nearest: bool) -> tf.Tensor:
+    """Returns [frames, height, width, channels] at another size."""
+    if nearest:  # By index, as the kernel for it takes neither bools nor every integer type.
+        for axis, new in enumerate([size[0], size[1]], 1):
+            old = tf.shape(frames, tf.int64)[axis]
+            new = tf.cast(new, tf.int64)
+            frames = tf.gather(frames, (2 * tf.range(new) + 1) * old // (2 * new), axis=axis)
+        return frames
+    if frames.dtype.name not in ("uint8", "float32"):
+        frames = tf.cast(frames, tf.float32)
+    return tf.raw_ops.ResizeBilinear(images=frames, size=size, half_pixel_centers=True)
+
+
+def _resampled(
+    images: Images,
+    nearest: bool,
+    sides: Sequence[Any],
+    *,
+    boxes: tf.Tensor | None = None,
+    crop: Sequence[int] | None = None,
+) -> tf.Tensor:
+    """Returns each image, or its box, resized to `sides`, then cut to its central `crop`.
+
+    A side is an int, or a tensor with one for each row; without `crop` the result is then padded.
+    """
+    dtype, varies = images.dtype if nearest else tf.float32, any(map(tf.is_tensor, sides))
+    final = crop or [tf.reduce_max(side) if tf.is_tensor(side) else side for side in sides]
+    shape = [images.frames, *final, images.channels]
+    corner = [(side - kept) // 2 for side, kept in zip(sides, final, strict=True)]
+
+    if isinstance(images, Pixels) and not images.padded and boxes is None:
+        frames = tf.reshape(images.value, [images.rows * images.frames, *images.sides, shape[-1]])
+        if tuple(sides) != images.sides:
+            frames = _resized(frames, sides, nearest)
+        frames = frames[:, corner[0] : corner[0] + final[0], corner[1] : corner[1] + final[1]]
+        return tf.reshape(tf.cast(frames, dtype), [images.rows, *shape])
+
+    sizes = images.per_row(*sides) if varies else tf.constant(sides)
+    starts = images.per_row(0, *corner, 0) if crop else None
+
+    def one(row: tf.Tensor) -> tf.Tensor:
+        frames = images.row(row, None if boxes is None else at(boxes, row))
+        frames = _resized(frames, at(sizes, row) if varies else sizes, nearest)
+        if crop:
+            return tf.slice(frames, at(starts, row), [-1, *crop, -1])
+        return padding.padded_to(frames, {1: final[0], 2: final[1]}) if varies else frames
+
+    return padding.each_row(one, images.rows, dtype, shape)
+
+
+class _Resizing(BuiltIn):
+    keys: Keys
+    nearest: Keys
+    channels: int
+
+    def _check_keys(self) -> None:
+        self._set(keys=self._names(self.keys), nearest=self._names(self.nearest, least=0))
+        for key in self.nearest:
+            if key not in self.keys:
+                raise self._refuse(f"nearest names {key!r}; name it in keys too.")
+
+    def _check_channels(self) -> None:
+        if self._int("channels", self.channels) not in (1, 3, 4):
+            raise self._refuse("channels must be 1 (grey), 3 (RGB) or 4 (RGBA).")
+
+    def _pixels(self, batch: Batch, key: str) -> Pixels:
+        images = Pixels(self, batch, key)
+        height, width = images.sides
+        images.require(self, (height < 1) | (width < 1), [". Leave it out with source.filter."])
+        return images
+
+    def _images(self, batch: Batch, key: str) -> Images:
+        if self._get(batch, key).dtype == tf.string:
+            return Files(self, batch, key, self.channels).measured()
+        return self._pixels(batch, key)
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodeImage(_Resizing):
+    """Decodes a JPEG, PNG, GIF or BMP file in each example, to 1, 3 or 4 `channels`.
+
+    The result is uint8, padded, with its heights and widths in `_length_x`. With `size`, each
+    image is resized as by `Resize`, and the result is float32 from 0 to 255.
+    """
+
+    key: str
+    channels: int = 3
+    size: Size | None = None
+
+    def __post_init__(self) -> None:
+        self._name(self.key)
+        self._check_channels()
+        if self.size is not None:
+            self._set(size=self._size("size", self.size))
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        files = Files(self, batch, self.key, self.channels)
+        if self.size is not None:
+            return files.put(batch, _resampled(files, False, self._size("size", self.size)))
+        height, width = map(tf.reduce_max, files.measured().sides)
+        value = padding.each_row(
+            lambda row: padding.padded_to(files.row(row), {1: height, 2: width}),
+            files.rows,
+            tf.uint8,
+            [1, None, None, self.channels],
+        )
+        return files.put(batch, value, files.sides)
+
+
+@dataclasses.dataclass(frozen=True)
+class Resize(_Resizing):
+    """Resizes images to `size` (height, width), as float32 in the range that they had.
+
+    Those of `keys` that `nearest` names, such as segmentations, take the nearest pixel instead
+    and keep their dtype.
+    """
+
+    keys: Keys
+    size: Size
+    _: dataclasses.KW_ONLY
+    nearest: Keys = ()
+
+    def __post_init__(self) -> None:
+        self._check_keys()
+        self._set(size=self._size("size", self.size))
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        for key in self.keys:
+            images, size = self._pixels(batch, key), self._size("size", self.size)
+            batch = images.put(batch, _resampled(images, key in self.nearest, size))
+        return batch
+
+
+@dataclasses.dataclass(frozen=True)
+class ResizeShortSide(_Resizing):
+    """Resizes so that the short side is `size` and the long one ceil(long * size / short).
+
+    With `crop`, only that much of the centre is kept, and the shape is static. Encoded images are
+    decoded to `channels`. `nearest` and the dtype are as for `Resize`.
+    """
+
+    keys: Keys
+    size: int
+    _: dataclasses.KW_ONLY
+    crop: Size | None = None
+    nearest: Keys = ()
+    channels: int = 3
+
+    def __post_init__(self) -> None:
+        self._check_keys()
+        self._check_channels()
+        self._set(size=self._int("size", self.size))
+        if self.crop is not None:
+            self._set(crop=self._size("crop", self.crop))
+            if max(self._size("crop", self.crop)) > self.size:
+                raise self._refuse("the crop would not fit every image; give one of at most size.")
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        crop = None if self.crop is None else self._size("crop", self.crop)
+        for key in self.keys:
+            images = self._images(batch, key)
+            varies = any(map(tf.is_tensor, images.sides))
+            old = [tf.cast(side, tf.int64) if varies else side for side in images.sides]
+            short = tf.maximum(tf.minimum(*old), 1) if varies else min(old)
+            # In integers: in floats, 187 * (48 / 187) is above 48.
+            sides = [(side * self.size + short - 1) // short for side in old]
+            sides = [tf.cast(side, tf.int32) if varies else side for side in sides]
+            value = _resampled(images, key in self.nearest, sides, crop=crop)
+            batch = images.put(batch, value, (None, None) if crop else sides)
+        return batch
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomResizedCrop(_Resizing):
+    """Resizes a random box of each image to `size`, with one box for all of `keys`.
+
+    Of an encoded JPEG, only the box is decoded. `nearest` and the dtype are as for `Resize`.
+
+    Attributes:
+        scale: The box's share of the area is uniform in this range.
+        ratio: Its width over its height is log-uniform in this range.
+        short_side: Evaluation resizes the short side to this and keeps the centre. None: 8/7 of
+            `size`, which is 256 for 224.
+        channels: What encoded images are decoded to.
+    """
+
+    keys: Keys
+    size: Size
+    _: dataclasses.KW_ONLY
+    scale: Sequence[float] = (0.08, 1.0)
+    ratio: Sequence[float] = (3 / 4, 4 / 3)
+    short_side: int | None = None
+    nearest: Keys = ()
+    channels: int = 3
+
+    _random = True
+
+    def __post_init__(self) -> None:
+        self._check_keys()
+        self._check_channels()
+        size = self._size("size", self.size)
+        scale, ratio = self._interval("scale", self.scale), self._interval("ratio", self.ratio)
+        self._set(size=size, scale=scale, ratio=ratio)
+        if scale[0] <= 0 or scale[1] > 1 or ratio[0] <= 0:
+            raise self._refuse("scale must lie above 0 and up to 1, and ratio above 0.")
+        if self.short_side is not None:
+            self._set(short_side=self._int("short_side", self.short_side, least=max(size)))
+
+    def for_evaluation(self) -> Op:
+        short_side = self.short_side or max(self._size("size", self.size)) * 8 // 7
+        return ResizeShortSide(
+            self.keys, short_side, crop=self.size, nearest=self.nearest, channels=self.channels
+        )
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        views = [self._images(batch, key) for key in self.keys]
+        require_aligned(self, views)
+        boxes = self._boxes(views[0].per_row(*views[0].sides), seeds)
+        for images in views:
+            nearest, size = images.key in self.nearest, self._size("size", self.size)
+            batch = images.put(batch, _resampled(images, nearest, size, boxes=boxes))
+        return batch
+
+    def _boxes(self, sides: tf.Tensor, seeds: tf.Tensor) -> tf.Tensor:
+        """Returns (top, left, height, width) for each (height, width)."""
+        (least, most), (narrowest, widest) = self.scale, self.ratio
+        chances = tf.cast(draws.uniform(seeds, [_ATTEMPTS + 1, 2]), tf.float64)
+        sides = tf.cast(sides, tf.float64)
+        height, width = tf.split(sides, 2, axis=1)
+        table = np.geomspace(narrowest, widest, _RATIOS).astype(np.float32).astype(np.float64)
+        ratios = tf.gather(table, tf.cast(chances[:, 1:, 0] * _RATIOS, tf.int32))
+        areas = height * width * (least + (most - least) * chances[:, 1:, 1])
+        tried = tf.sqrt(tf.stack([areas / ratios, areas * ratios], axis=2))
+        # The largest box of an allowed ratio always fits.
+        largest = tf.minimum(sides, tf.concat([width / narrowest, height * widest], 1))
+        tried = tf.maximum(tf.round(tf.concat([tried, largest[:, None]], 1)), 1)
+        fits = tf.reduce_all(tried <= sides[:, None], axis=2)
+        chosen = tf.reduce_min(tf.where(fits, tf.range(_ATTEMPTS + 1), _ATTEMPTS), axis=1)
+        size = tf.gather(tried, chosen, batch_dims=1)
+        central = tf.equal(chosen, _ATTEMPTS)[:, None]
+        corner = tf.where(central, (sides - size) / 2, chances[:, 0] * (sides - size + 1))
+        return tf.cast(tf.concat([corner, size], 1), tf.int32)
