@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tfinputs.checks import machines, overlap, shuffle, values
+from tfinputs.checks.labels import label_names
 from tfinputs.checks.report import CHECKS, Job, Report
 from tfinputs.checks.scan import Scan
 from tfinputs.errors import DamageError, Error
@@ -67,7 +68,7 @@ def _scan(
     ops = () if input_fn is None else input_fn.ops
     if job.label is not None and not ops:
         require_feature(source, job.label, "--label")
-    labels = values.label_names(source, job.label or getattr(input_fn, "label", None))
+    labels = label_names(source, job.label or getattr(input_fn, "label", None))
     judges: list[Any] = [values.NotFinite(), values.LabelRange(source, labels, job)]
     columns = shuffle.Columns(source, labels)
     watchers = [*judges]

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from tfinputs.checks.labels import class_names
 from tfinputs.checks.report import Job, Report, counted
 from tfinputs.checks.scan import Rows
 from tfinputs.errors import ConfigError
-from tfinputs.finish import names
 from tfinputs.sources.base import Source
 
 
@@ -64,28 +64,11 @@ def _not_finite(values: np.ndarray) -> np.ndarray:
     return ~np.isfinite(values) if is_float else np.zeros(0, bool)
 
 
-def label_names(source: Source, label: str | Sequence[str] | None) -> list[str]:
-    """Returns the labels: those named, or else those that the data declares or calls so."""
-    if label is not None:
-        return list(names(label))
-    keys = source.metadata.get("supervised_keys")
-    declared = [*keys[1:2]] if isinstance(keys, (list, tuple)) else []
-    for candidates in (declared, _class_names(source), ["label", "labels", "image/class/label"]):
-        if found := [name for name in candidates if isinstance(name, str) and name in source.spec]:
-            return found
-    return []
-
-
-def _class_names(source: Source) -> Mapping[str, Sequence[str]]:
-    class_names = source.metadata.get("class_names")
-    return class_names if isinstance(class_names, Mapping) else {}
-
-
 class LabelRange:
     """Finds labels that are not whole numbers from 0 to the number of classes, less one."""
 
     def __init__(self, source: Source, labels: Sequence[str], job: Job) -> None:
-        self._classes = {name: len(known) for name, known in _class_names(source).items() if known}
+        self._classes = {name: len(known) for name, known in class_names(source).items() if known}
         if job.num_classes is not None:
             if not labels:
                 raise ConfigError("--num_classes needs to know the label. Name it with --label.")

@@ -37,7 +37,7 @@ def define_flags(flag_values: absl_flags.FlagValues) -> None:
         "out", None, "Keep the data and the checkpoint in this folder.", flag_values=flag_values
     )
     absl_flags.DEFINE_integer(
-        "steps", 600, "Training steps in all.", lower_bound=2, flag_values=flag_values
+        "steps", 400, "Training steps in all.", lower_bound=2, flag_values=flag_values
     )
 
 

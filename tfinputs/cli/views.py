@@ -159,9 +159,9 @@ def _texts(name: str, rows: Sequence[np.ndarray], class_names: Any) -> View:
 
 
 def _text(row: np.ndarray, names: Sequence[str]) -> str:
-    if len(names) > 1 and row.shape == (len(names),) and np.isin(row, (0, 1)).all():
-        if row.dtype.kind in "bf" or row.sum() == 1:  # One-hot, or several of them.
-            row = np.flatnonzero(row)
+    is_per_class = len(names) > 1 and row.shape == (len(names),) and np.isin(row, (0, 1)).all()
+    if is_per_class and (row.dtype.kind in "bf" or row.sum() == 1):  # One-hot, or several of them.
+        row = np.flatnonzero(row)
     words = [_word(value, names) for value in row.flat[:_MOST_NUMBERS]]
     if row.size == 1:
         return words[0]

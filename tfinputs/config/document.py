@@ -147,14 +147,18 @@ def _slot(holder: Any, steps: list[str], depth: int) -> Any:
 def as_toml(value: Any) -> str:
     """Returns a value as inline TOML, in printable characters."""
     if isinstance(value, dict):
-        pairs = (f"{_as_key(key)} = {as_toml(item)}" for key, item in value.items())
-        return "{" + ", ".join(pairs) + "}"
+        return "{" + ", ".join(as_lines(value)) + "}"
     if isinstance(value, (list, tuple)):
         return "[" + ", ".join(map(as_toml, value)) + "]"
     if isinstance(value, str):
         quoted = json.dumps(value, ensure_ascii=False)
         return "".join(c if c.isprintable() else f"\\U{ord(c):08X}" for c in quoted)
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def as_lines(table: Table) -> list[str]:
+    """Returns a table's `key = value` lines."""
+    return [f"{_as_key(key)} = {as_toml(value)}" for key, value in table.items()]
 
 
 def _as_key(key: str) -> str:

@@ -42,6 +42,7 @@ class Pipeline:
         if "ops" in tables:
             arguments["ops"] = reader.ops(tables["ops"], "ops")
         self.call = Call(factory, arguments)
+        self.paths = reader.paths
 
     @classmethod
     def from_file(

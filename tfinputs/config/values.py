@@ -96,10 +96,12 @@ class Reader:
     Attributes:
         folder: Where relative paths start.
         variables: What `$NAME` in a path stands for.
+        paths: Each path met so far, made absolute, by its key.
     """
 
     folder: str
     variables: Mapping[str, str]
+    paths: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def source(self, table: Any, key: str) -> Call:
         """Returns a source, with the steps of its `then` applied."""
@@ -196,7 +198,8 @@ class Reader:
         if value == _NONE and type(None) in members and str not in members:
             return None
         if isinstance(value, str) and os.PathLike in origins:
-            return self._path(value, key)
+            self.paths[key] = self._path(value, key)
+            return self.paths[key]
         forms = [(member, form) for member in members if (form := _form(member))]
         kind = str if isinstance(value, str) else type(value)
         failures = []
@@ -242,16 +245,14 @@ class Reader:
     def _path(self, text: str, key: str) -> str:
         if not text or "\0" in text:
             raise ConfigError(f"{key} is {_shown(text)}; give a path.")
-        if isinstance(text, Typed):
-            return os.path.expanduser(str(text))
-        path = os.path.expanduser(self._expanded(text, key))
+        is_typed = isinstance(text, Typed)
+        path = os.path.expanduser(str(text) if is_typed else self._expanded(text, key))
         if is_remote(path) or os.path.isabs(path):
             return path
-        path = re.sub(r"\A(\./+)+", "", path)
-        literal = os.path.join(self.folder, path)
-        if glob.has_magic(path) and not os.path.exists(literal):
-            return os.path.join(glob.escape(self.folder), path)
-        return literal
+        folder, path = os.getcwd() if is_typed else self.folder, re.sub(r"\A(\./+)+", "", path)
+        if glob.has_magic(path) and not os.path.exists(os.path.join(folder, path)):
+            folder = glob.escape(folder)
+        return os.path.join(folder, path)
 
     def _expanded(self, text: str, key: str) -> str:
         def look_up(match: re.Match[str]) -> str:

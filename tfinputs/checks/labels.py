@@ -1,0 +1,26 @@
+"""Which features are labels, and what their classes are called."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from tfinputs.sources.base import Source
+
+_USUAL_NAMES = ("label", "labels", "image/class/label")
+
+
+def label_names(source: Source, label: str | Sequence[str] | None = None) -> list[str]:
+    """Returns the labels: those named, or else those that the data declares or calls so."""
+    if label is not None:
+        return [label] if isinstance(label, str) else list(label)
+    keys = source.metadata.get("supervised_keys")
+    declared = [*keys[1:2]] if isinstance(keys, (list, tuple)) else []
+    for candidates in (declared, class_names(source), _USUAL_NAMES):
+        if found := [name for name in candidates if isinstance(name, str) and name in source.spec]:
+            return found
+    return []
+
+
+def class_names(source: Source) -> Mapping[str, Sequence[str]]:
+    names = source.metadata.get("class_names")
+    return names if isinstance(names, Mapping) else {}

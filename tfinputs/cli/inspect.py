@@ -1,0 +1,201 @@
+"""Usage: tfinputs inspect TARGET [--json | --config] [--all]
+
+Shows how many examples there are, each feature's shape and dtype, the metadata, how the data is
+stored and how it would be read. For HDF5 it lists every node with its attributes, even if the file
+makes no source.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from absl import flags as absl_flags
+
+from tfinputs.cli import output, starter, target
+from tfinputs.config.pipeline import Pipeline
+from tfinputs.errors import ConfigError, DamageError, Error
+from tfinputs.sources.base import Derived, Source
+from tfinputs.spec import dtype_name
+from tfinputs.storage import paths
+
+_MOST_NODES = 1000
+_MOST_FILES = 3
+_MOST_CHARACTERS = 600  # Of one value.
+_MOST_BYTES_COUNTED = 2**30  # Streamed data can be counted only by reading all of it.
+_SIZES = ("bytes", "memory", "disk")
+
+
+def define_flags(flag_values: absl_flags.FlagValues) -> None:
+    target.define_flags(flag_values)
+    for name, text in (
+        ("json", "Print JSON."),
+        ("config", "Print a config for this data, to start from."),
+        ("all", "Leave nothing out, however long it is or takes."),
+    ):
+        absl_flags.DEFINE_bool(name, False, text, flag_values=flag_values)
+
+
+def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
+    if flags.config and (flags.json or target.is_config(arguments)):
+        raise ConfigError("--config prints TOML for data. Give it a data path, and no --json.")
+    pipeline = target.from_flags(flags, arguments)
+    if flags.config:
+        output.show(starter.config_for(pipeline))
+        return 0
+    report = _report(pipeline, flags.all)
+    if flags.json:
+        output.show_json(report)
+    else:
+        output.show("\n\n".join(_sections(output.jsonable(report), flags.all)))
+    return 0
+
+
+def _report(pipeline: Pipeline, everything: bool) -> dict[str, Any]:
+    report: dict[str, Any] = {"version": 1, "source": None, "examples": None, "features": {}}
+    try:
+        source = pipeline.source
+    except Error as error:
+        file = _lone_hdf5_file(pipeline)
+        if file is None or isinstance(error, DamageError):
+            raise
+        return {**report, "problem": str(error), "tree": _tree(file, everything)}
+    layout = _layout(source)
+    report.update(source=source._describe(), examples=_count(source, everything), layout=layout)
+    for name, feature in source.spec.items():
+        report["features"][name] = {"shape": feature.shape, "dtype": dtype_name(feature.dtype)}
+    if layout.get("format") == "HDF5":
+        report["tree"] = _tree(layout["files"][0], everything)
+    # Listing an HDF5 source's metadata would walk the whole file again; the tree has it all.
+    is_listed = "tree" in report and not isinstance(source.metadata, dict)
+    report["metadata"] = _flattened(report["tree"]) if is_listed else dict(source.metadata)
+    try:
+        if report["examples"] is not None:
+            source._check_whole()
+    except DamageError as error:
+        report["problem"] = str(error)
+    return report
+
+
+def _lone_hdf5_file(pipeline: Pipeline) -> str | None:
+    """Returns the file, if the target is one HDF5 file and nothing was chosen from it."""
+    call = pipeline.source_call
+    if call is None or call.factory.__name__ != "HDF5" or list(call.arguments) != ["paths"]:
+        return None
+    files = paths.expand(call.arguments["paths"])
+    return files[0] if len(files) == 1 else None
+
+
+def _tree(file: str, everything: bool) -> dict[str, Any]:
+    from tfinputs.sources.hdf5 import tree
+
+    return tree.describe(file, most=None if everything else _MOST_NODES)
+
+
+def _flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns attributes and scalars under the keys that the source's `metadata` gives them."""
+    scalars = {node["path"]: node["value"] for node in tree["nodes"] if "value" in node}
+    found = dict(scalars)
+    for node in tree["nodes"]:
+        prefix = "" if node["path"] == "/" else f"{node['path']}/"
+        for name, value in node["attributes"].items():
+            found[f"{prefix}{'@' * (prefix + name in scalars)}{name}"] = value
+    return found
+
+
+def _layout(source: Source) -> dict[str, Any]:
+    while not hasattr(source, "_layout") and isinstance(source, Derived):
+        source = source.source
+    return source._layout() if hasattr(source, "_layout") else {}
+
+
+def _count(source: Source, everything: bool) -> int | None:
+    parts = source._parts() if source._prefers_streaming() and not everything else None
+    if parts is not None and not parts.declared and sum(parts.sizes) > _MOST_BYTES_COUNTED:
+        return None
+    return len(source)
+
+
+def _sections(report: dict[str, Any], everything: bool) -> Iterator[str]:
+    def text(value: Any) -> str:
+        whole = _as_text(value)
+        is_long = len(whole) > _MOST_CHARACTERS and not everything
+        count = f"{len(value):,} in all; " if isinstance(value, (list, dict)) else ""
+        return f"{whole[:_MOST_CHARACTERS]}... ({count}--all shows it)" if is_long else whole
+
+    layout, tree = dict(report.get("layout", {})), report.get("tree", {})
+    notes = dict.fromkeys([*layout.pop("notes", []), *tree.get("notes", [])])
+    if report["source"] is None:
+        yield output.printable(f"{tree['path']} makes no source as it stands: {report['problem']}")
+    else:
+        count = report["examples"]
+        counted = "not counted (--all reads it to count)" if count is None else f"{count:,} examples"
+        yield f"{output.printable(report['source'])}: {counted}"
+        rows = [(n, _shape(f["shape"]), f["dtype"]) for n, f in report["features"].items()]
+        yield f"Features\n{output.table(rows)}"
+        if "problem" in report:
+            notes[report["problem"]] = None
+    if datasets := layout.pop("datasets", None):
+        yield f"Read plan\n{output.table(map(_plan_row, datasets))}"
+    if layout:
+        yield f"Storage\n{output.table(_layout_rows(layout, everything))}"
+    if report.get("metadata") and (not tree or report["metadata"] != _flattened(tree)):
+        entries = ((key, text(value)) for key, value in _leaves(report["metadata"]))
+        yield f"Metadata\n{output.table(entries)}"
+    if tree:
+        lines = [f"Contents of {output.printable(tree['path'])}"]
+        for node in tree["nodes"]:
+            lines.append(output.table([(node["path"], _about(node, text))]))
+            if attributes := node["attributes"].items():
+                lines.append(output.table(((f"@{k}", text(v)) for k, v in attributes), indent=6))
+        if not tree["complete"]:
+            lines.append(f"  ... only {_MOST_NODES:,} nodes are listed; --all lists every one")
+        yield "\n".join(lines)
+    if notes:
+        yield f"Notes\n{output.table((note,) for note in notes)}"
+
+
+def _leaves(metadata: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in metadata.items():
+        if isinstance(value, dict):
+            yield from ((f"{key}/{inner}", item) for inner, item in _leaves(value))
+        elif value not in (None, "", []):
+            yield key, value
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(repr(v) if isinstance(v, str) else _as_text(v) for v in value)}]"
+    return f"{value:.7g}" if isinstance(value, float) and not value.is_integer() else str(value)
+
+
+def _shape(sizes: Sequence[int | None] | None) -> str:
+    return "empty" if sizes is None else str(tuple(sizes))
+
+
+def _plan_row(dataset: Mapping[str, Any]) -> tuple[str, str]:
+    costs = [f"{output.size(dataset[key])} of {key}" for key in _SIZES[1:] if dataset.get(key)]
+    return dataset["dataset"], f"{dataset['how']} ({', '.join(costs) or 'keeps nothing'})"
+
+
+def _layout_rows(layout: Mapping[str, Any], everything: bool) -> Iterator[tuple[str, str]]:
+    for key, value in layout.items():
+        if key == "files":
+            listed = value if everything else value[:_MOST_FILES]
+            more = [f"and {len(value) - len(listed):,} more"] * (len(value) > len(listed))
+            yield from zip(itertools.chain([key], itertools.repeat("")), listed + more, strict=False)
+        else:
+            yield key, output.size(value) if key in _SIZES and value is not None else _as_text(value)
+
+
+def _about(node: Mapping[str, Any], text: Callable[[Any], str]) -> str:
+    words = [node["kind"]]
+    if "value" in node:
+        words = [f"{node['dtype']} = {text(node['value'])}"]
+    elif node["kind"] == "dataset":
+        storage = f"chunks {_shape(node['chunks'])}" if node["chunks"] else node["storage"]
+        words = [f"{node['dtype']} {_shape(node['shape'])}", str(storage), *node["filters"]]
+    words += [f"link to {node['link']}"] if "link" in node else []
+    words += [f"the same as {node['same_as']}"] if "same_as" in node else []
+    return ", ".join(words)

@@ -1,0 +1,37 @@
+"""Writes a first config for some data."""
+
+from __future__ import annotations
+
+import copy
+
+import numpy as np
+
+from tfinputs.cli import output
+from tfinputs.cli.target import BATCH_SIZE
+from tfinputs.config import document
+from tfinputs.config.document import as_toml
+from tfinputs.config.pipeline import Pipeline
+from tfinputs.checks.labels import label_names
+from tfinputs.spec import dtype_name
+
+
+def config_for(pipeline: Pipeline) -> str:
+    """Returns TOML that loads, wherever it is saved, as `pipeline` set up for training."""
+    source, tables = pipeline.source, copy.deepcopy(pipeline.tables)
+    for key, path in pipeline.paths.items():
+        document.override(tables, [f"{key}={as_toml(path.replace('$', '$$'))}"])
+    arguments: document.Table = {"batch_size": BATCH_SIZE, "training": True}
+    if labels := label_names(source):
+        arguments["label"] = labels[0]
+    lines = [f"version = {document.VERSION}", "", "[source]", *document.as_lines(tables["source"])]
+    features = [(name, f.shape, dtype_name(f.dtype)) for name, f in source.spec.items()]
+    lines += [f"#{line}" for line in output.table(features).split("\n")]
+    lines += ["", "[input]", *document.as_lines({**arguments, **tables.get("input", {})})]
+    for op in tables.get("ops", []):
+        lines += ["", "[[ops]]", *document.as_lines(op)]
+    for name, feature in source.spec.items():
+        if "ops" not in tables and feature.dtype == np.uint8 and len(feature.shape) >= 2:
+            # Only suggested: the stored range is not known without reading the data.
+            op = {"type": "Rescale", "key": name, "low": 0.0, "high": 1.0, "from_range": [0, 255]}
+            lines += ["", "# [[ops]]", *(f"# {line}" for line in document.as_lines(op))]
+    return "\n".join(lines)
