@@ -11,7 +11,7 @@ def _decoded(field: Field, encoded: tf.Tensor, place: tf.Tensor) -> tf.Tensor:
     """Returns one image in its declared shape."""
     shape = field.feature.shape[-3:]
     start = tf.strings.substr(encoded, 0, 3)
-    known = (start == b"\xff\xd8\xff") | (start == b"\x89PN")
+    known = tf.reduce_any(tf.equal(start, [b"\xff\xd8\xff", b"\x89PN"]))
     with tf.control_dependencies([check(known, *field.misfit(place, "no JPEG or PNG"))]):
         image = tf.raw_ops.DecodeImage(
             contents=encoded,
@@ -21,7 +21,7 @@ def _decoded(field: Field, encoded: tf.Tensor, place: tf.Tensor) -> tf.Tensor:
         )
     sizes = tf.unstack(tf.shape(image), 3)
     fits = tf.reduce_all(
-        [True] + [size == want for size, want in zip(sizes, shape, strict=False) if want]
+        [True] + [tf.equal(size, want) for size, want in zip(sizes, shape, strict=False) if want]
     )
     found = "the shape (", sizes[0], ", ", sizes[1], ", ", sizes[2], ")"
     with tf.control_dependencies([check(fits, *field.misfit(place, *found))]):

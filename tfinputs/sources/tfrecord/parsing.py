@@ -20,12 +20,8 @@ def refuse(wrong: tf.Tensor, message: Callable[[Callable[[tf.Tensor], tf.Tensor]
 
     `message` gives the parts of the text, with a function that picks the culprit from a vector.
     """
-    first = tf.argmax(tf.pad(tf.cast(wrong, tf.int32), [[0, 1]]))
-
-    def culprit(vector: tf.Tensor) -> tf.Tensor:  # Also of an empty one, which has none.
-        return tf.concat([vector, tf.zeros([1], vector.dtype)], 0)[first]
-
-    return check(~tf.reduce_any(wrong), *message(culprit))
+    first = tf.reshape(tf.where(wrong), [-1])[:1]
+    return check(tf.size(first) < 1, *message(lambda vector: tf.gather(vector, first)))
 
 
 def _checks(field: Field, parsed: tf.RaggedTensor, places: tf.Tensor) -> list[Any]:
@@ -37,7 +33,7 @@ def _checks(field: Field, parsed: tf.RaggedTensor, places: tf.Tensor) -> list[An
             at, steps = tf.gather(places, rows), tf.gather(lengths, rows)
             checks.append(
                 refuse(
-                    widths != field.width,
+                    tf.not_equal(widths, field.width),
                     lambda of: field.list_misfit(of(at), of(steps), of(widths)),
                 )
             )
@@ -45,13 +41,13 @@ def _checks(field: Field, parsed: tf.RaggedTensor, places: tf.Tensor) -> list[An
             widest = tf.maximum(tf.math.unsorted_segment_max(widths, rows, parsed.nrows()), 0)
             checks.append(
                 refuse(
-                    lengths != field.stored.shape[0],
+                    tf.not_equal(lengths, field.stored.shape[0]),
                     lambda of: field.list_misfit(of(places), of(lengths), of(widest)),
                 )
             )
     else:
         totals = _totals(field, parsed)
-        wrong = totals % field.unit != 0 if field.varies else totals != field.unit
+        wrong = totals % field.unit > 0 if field.varies else tf.not_equal(totals, field.unit)
         checks.append(refuse(wrong, lambda of: field.count_misfit(of(places), of(totals))))
     dtype = field.stored.dtype
     if field.kind == wire.INT64 and dtype != np.int64:
@@ -79,7 +75,7 @@ def _totals(field: Field, parsed: tf.RaggedTensor) -> tf.Tensor:
 def _raw(field: Field, parsed: tf.RaggedTensor, totals: tf.Tensor) -> tf.Tensor:
     flat = parsed.merge_dims(1, -1)
     strings = tf.cond(
-        tf.reduce_all(flat.row_lengths() == 1),
+        tf.reduce_all(tf.equal(flat.row_lengths(), 1)),
         lambda: flat.values,
         lambda: tf.strings.unsorted_segment_join(flat.values, flat.value_rowids(), flat.nrows()),
     )
@@ -92,7 +88,7 @@ def _raw(field: Field, parsed: tf.RaggedTensor, totals: tf.Tensor) -> tf.Tensor:
     else:
         data, shape = tf.io.decode_raw(strings, tf.uint8), list(field.stored.shape)
     data = tf.reshape(data, [flat.nrows(), *shape, *([dtype.size] if dtype.size > 1 else [])])
-    return data != 0 if dtype == tf.bool else tf.bitcast(data, dtype)
+    return tf.not_equal(data, 0) if dtype == tf.bool else tf.bitcast(data, dtype)
 
 
 def _dense(field: Field, parsed: tf.RaggedTensor) -> Batch:
@@ -136,7 +132,8 @@ def _check_keys(records: tf.Tensor, fields: Sequence[Field], places: tf.Tensor) 
         maps = tf.strings.reduce_join(inner(records, "SequenceExample", outer)[1], axis=1)
         counts, entries = inner(maps, kind, name)
         real = tf.where(tf.sequence_mask(counts, tf.shape(entries)[1]))
-        keys = inner(tf.gather_nd(entries, real), f"{kind}.{entry}", "key")[1][:, 0]
+        entries = tf.concat([tf.gather_nd(entries, real), [b""]], 0)  # The op refuses to get none.
+        keys = inner(entries, f"{kind}.{entry}", "key")[1][:-1, 0]
         # Known names come first, so any key numbered beyond them is a stranger.
         numbers = tf.unique(tf.concat([known, keys], 0))[1][len(fields) :]
         owners = tf.gather(places, real[:, 0])

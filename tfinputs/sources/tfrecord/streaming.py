@@ -97,7 +97,7 @@ class RecordParts(Parts):
         def step(state: Any, chunk: tf.Tensor) -> Any:
             first, offset = state
             length = tf.size(chunk, tf.int64)
-            complete = tf.where(stop < 0, offset == size, first == stop)
+            complete = tf.where(stop < 0, tf.equal(offset, size), tf.equal(first, stop))
             sound = check(
                 (length > 0) | complete,
                 *(path, ", record ", first, " (offset ", offset, ") is damaged: the file is "),
@@ -118,7 +118,7 @@ class RecordParts(Parts):
 
         # One more than a whole file is asked for, to learn whether it has more.
         records = _sound_records(path, compression, size).take(
-            tf.where((stop == count) & (count >= 0), stop + 1, stop)
+            tf.where(tf.equal(stop, count) & (count >= 0), stop + 1, stop)
         )
         end = tf.data.Dataset.from_tensors(tf.constant([], tf.string))
         chunks = records.batch(_CHUNK).concatenate(end)
