@@ -1,0 +1,1 @@
+"""Tensor2Tensor folders, read without the tensor2tensor package."""

@@ -1,0 +1,204 @@
+"""What a problem's records hold. They come with no schema, so it is told from samples."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import io
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs._process import log
+from tfinputs.errors import DataError
+from tfinputs.sources.t2t import vocabulary
+from tfinputs.sources.t2t.folder import Folder
+from tfinputs.sources.t2t.vocabulary import EOS, Vocabulary
+from tfinputs.sources.tfrecord import columns, sampling
+from tfinputs.sources.tfrecord.records import Payloads, Records
+from tfinputs.sources.tfrecord.schema import Field
+from tfinputs.spec import Feature, Spec, unstack
+
+IMAGE, LABEL, FRAME_NUMBER = "image/encoded", "image/class/label", "frame_number"
+ROLES = ("inputs", "targets")
+
+_SAMPLE = 256, 2**22  # Records and bytes.
+_PIXEL_VALUES = 256
+# Problems whose number of classes is only in their code. `tfinputs prepare` notes that of others.
+_CLASSES = {
+    "image_(fashion_)?mnist(_tune)?": 10,
+    "image_cifar10(_.+)?": 10,
+    "image_cifar20(_.+)?": 20,
+    "image_cifar100(_.+)?": 100,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """A problem's kind, how each key of its records is stored, and which are its two `roles`."""
+
+    kind: str  # "text", "image" or "video".
+    stored: Spec
+    roles: dict[str, str]
+    samples: dict[str, list[np.ndarray]]  # Of each role that is a sequence of ids.
+
+
+def _values(records: Records, fields: Sequence[Field]) -> dict[str, list[Any]]:
+    """Returns the values of `fields` in sample records. Faults are left for the job to report."""
+    samples = sampling._samples(records, *_SAMPLE)
+    places = samples.places.__getitem__
+    try:
+        batches = [columns.parse(samples.payloads, fields, places, closed=False)]
+    except DataError:
+        batches = []
+        for record in samples.payloads.as_bytes():
+            with contextlib.suppress(DataError):
+                batches.append(columns.parse(Payloads.of([record]), fields, places, closed=False))
+    return {
+        field.name: [row for batch in batches for row in unstack(field.name, field.feature, batch)]
+        for field in fields
+    }
+
+
+def _image_feature(images: Sequence[bytes], owner: str) -> Feature:
+    """Returns the images' own shape: `image/height` and `image/width` are often swapped."""
+    import PIL.Image
+
+    sizes, modes = set(), set()
+    for encoded in images:
+        with contextlib.suppress(OSError, ValueError, PIL.Image.DecompressionBombError):
+            image = PIL.Image.open(io.BytesIO(encoded), formats=["PNG", "JPEG"])
+            sizes.add((image.height, image.width))
+            modes.add(image.mode)
+    if not sizes:
+        raise DataError(f"{IMAGE!r} of {owner} is neither PNG nor JPEG. Use tfinputs.TFRecords.")
+    channels = 1 if modes <= {"1", "L"} else 4 if modes == {"RGBA"} else 3
+    size = sizes.pop() if len(sizes) == 1 else (None, None)
+    return Feature((*size, channels), np.uint8, encoding="image")
+
+
+def of(records: Records, description: Mapping[str, Any]) -> Contents:
+    """Returns what `records` hold. `description` has what the problem's code said of each role."""
+    owner = records._describe()
+    fields = {field.name: field for field in sampling.fields_of(records, None)}
+    found = {name: field.feature for name, field in fields.items()}
+    if IMAGE in found:
+        kind = "video" if FRAME_NUMBER in found else "image"
+        roles = {"inputs": IMAGE, "targets": IMAGE if kind == "video" else LABEL}
+    elif "targets" in found:
+        kind, roles = "text", {role: role for role in ROLES}
+    else:
+        raise DataError(
+            f"The records of {owner} have {sorted(found)}, but neither 'targets' nor {IMAGE!r}. "
+            "Read them with tfinputs.TFRecords."
+        )
+    roles = {role: key for role, key in roles.items() if key in found}
+    values = _values(records, [fields[key] for key in dict.fromkeys(roles.values())])
+    # Equal lengths in the samples prove nothing about text, so every list is taken to vary.
+    stored = {
+        key: Feature((None,), feature.dtype) if kind == "text" else feature
+        for key, feature in found.items()
+    }
+    samples = {}
+    for role, key in roles.items():
+        if key == IMAGE:
+            stored[key] = _image_feature(values[key], owner)
+            continue
+        is_label = role == "targets" and "inputs" in roles and found[key].shape == ()
+        shape = description.get(role, {}).get("shape") or [1 if is_label else None]
+        stored[key] = Feature(shape, found[key].dtype)
+        if stored[key].shape == (None,) and stored[key].dtype == np.int64:
+            samples[role] = [np.atleast_1d(row) for row in values[key]]
+    return Contents(kind, stored, roles, samples)
+
+
+def _look_like_characters(samples: Sequence[np.ndarray]) -> bool:
+    """Returns whether ids are bytes of text. Those of algorithmic problems would be controls."""
+    ids = np.concatenate([np.empty(0, np.int64), *samples])
+    text = ids[ids > EOS] - len(vocabulary.RESERVED)
+    return bool(len(text)) and text.max() < 256 and np.mean(text >= ord(" ")) > 0.8
+
+
+def _vocabulary_files(folder: Folder, stem: str) -> tuple[list[str], bool]:
+    """Returns the files that may be a problem's vocabulary, and whether they bear its name."""
+    names = [name for name in folder.names if name.startswith("vocab.")]
+    names = [name for name in names if not name.endswith((".incomplete", ".json", "~"))]
+    own = rf"vocab\.{re.escape(stem)}\.(\d+\.subwords|tokens)"
+    if named := [name for name in names if re.fullmatch(own, name)]:
+        return named, True
+    # As in vocab.ende.32768, or a problem that borrows from one whose name it extends.
+    related = [name for name in names if f"_{name.split('.')[1]}_" in f"_{stem}_"]
+    alone = folder.stems == [stem]
+    return related or [name for name in names if alone and not name.endswith(".subwords")], False
+
+
+def _largest(samples: Sequence[np.ndarray]) -> int:
+    return max((int(row.max(initial=0)) for row in samples), default=0)
+
+
+def _guessed(folder: Folder, stem: str, samples: Sequence[np.ndarray]) -> str | Vocabulary | None:
+    """Returns the path of the vocabulary of `samples`, or the vocabulary, if that can be told."""
+    names, own = _vocabulary_files(folder, stem)
+    if own and len(names) == 1:
+        return folder.join(names[0])
+    if not own and ("characters" in stem or _look_like_characters(samples)):
+        return vocabulary.Characters()
+    if len(names) > 1:
+        log.warning("%s may use any of %s. Say which with `vocabulary`.", stem, ", ".join(names))
+    elif names and _largest(samples) < len(borrowed := vocabulary.load(folder.join(names[0]))):
+        return borrowed
+    return None
+
+
+def vocabularies(
+    contents: Contents,
+    folder: Folder,
+    stem: str,
+    description: Mapping[str, Any],
+    given: Mapping[str, Any],
+) -> dict[str, Vocabulary]:
+    """Returns the vocabulary of each role that has one: as `given`, as described, or as found."""
+    guess = None
+    if contents.samples and not description and not set(contents.samples) <= set(given):
+        guess = _guessed(folder, stem, [row for rows in contents.samples.values() for row in rows])
+    found, loaded = {}, {}
+    for role, samples in contents.samples.items():
+        facts, choice = description.get(role, {}), guess
+        if role in given:
+            choice = os.path.expanduser(given[role])
+        elif facts.get("characters"):
+            choice = vocabulary.Characters()
+        elif facts.get("vocabulary") in folder.names:
+            choice = folder.join(facts["vocabulary"])
+        if isinstance(choice, str):
+            if choice not in loaded:
+                loaded[choice] = vocabulary.load(choice)
+            choice = loaded[choice]
+        if choice is None:
+            continue
+        if _largest(samples) >= len(choice):
+            raise DataError(
+                f"{role!r} of {stem} holds the id {_largest(samples)}, which is outside "
+                f"{choice!r}. Copy that file again, or name the right one with `vocabulary`."
+            )
+        found[role] = choice
+    return found
+
+
+def class_counts(
+    contents: Contents, stem: str, description: Mapping[str, Any], known: Mapping[str, Vocabulary]
+) -> dict[str, int]:
+    """Returns how many values each role can take, where that is known."""
+    counts = {}
+    for role, key in contents.roles.items():
+        usual = (count for name, count in _CLASSES.items() if re.fullmatch(name, stem))
+        if role in known:
+            counts[role] = len(known[role])
+        elif key == IMAGE:
+            counts[role] = _PIXEL_VALUES
+        elif count := description.get(role, {}).get("n_classes") or next(usual, None):
+            counts[role] = count
+    return counts

@@ -1,0 +1,179 @@
+"""What a Tensor2Tensor folder holds, as told by the names of its files."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import json
+import os
+import re
+import shlex
+from typing import Any
+
+from tfinputs._tf import tf
+from tfinputs.errors import ConfigError, DataError, choices
+from tfinputs.storage.paths import Path, is_remote
+
+PREFIX = "t2t_"  # What tells a problem from a TFDS dataset, where both may be named.
+DESCRIPTION_VERSION = 1
+DESCRIPTION_SUFFIX = ".tfinputs.json"
+
+_SHARD = re.compile(
+    r"(?P<stem>[^.].*?)(?<!-unshuffled)-(?P<split>train|dev|test)-(?P<number>\d{5})-of-(?P<of>\d{5})"
+)
+_LARGEST_SMALL_FILE = 256 * 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class ProblemName:
+    """A problem's name without its `_rev` and `_copy`, and which of those it had."""
+
+    base: str
+    reverse: bool
+    copy: bool
+
+
+def parse_name(problem: object) -> ProblemName:
+    found = isinstance(problem, str) and re.fullmatch(
+        r"(\w[\w.+-]*?)(_rev_copy|_copy_rev|_rev|_copy|)", problem
+    )
+    if not found:
+        raise ConfigError(
+            f"{problem!r} is not the name of a Tensor2Tensor problem. Give one such as "
+            "'translate_ende_wmt32k', and its folder as data_dir."
+        )
+    return ProblemName(found[1], "_rev" in found[2], "_copy" in found[2])
+
+
+def prepare_command(dataset_name: str, data_dir: str) -> str:
+    flags = [f"--dataset_name={shlex.quote(dataset_name)}", f"--data_dir={shlex.quote(data_dir)}"]
+    return f"`tfinputs prepare {' '.join(flags)}`"
+
+
+def read_small_file(path: str) -> bytes:
+    """Returns all of a vocabulary or a description."""
+    try:
+        if is_remote(path):
+            with tf.io.gfile.GFile(path, "rb") as remote:
+                data = remote.read(min(remote.size(), _LARGEST_SMALL_FILE + 1))
+        else:
+            with open(path, "rb") as file:
+                data = file.read(min(os.path.getsize(path), _LARGEST_SMALL_FILE + 1))
+    except _file_errors(path) as error:
+        raise DataError(f"Cannot read {path}: {_reason(error)}. Check the path.") from None
+    if len(data) > _LARGEST_SMALL_FILE:
+        raise DataError(f"{path} is over 256 MiB, too large for a vocabulary. Check the path.")
+    return data
+
+
+def _file_errors(path: str) -> type[Exception]:
+    return tf.errors.OpError if is_remote(path) else OSError
+
+
+def _reason(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or getattr(error, "message", error))
+
+
+def _list(path: str) -> list[str]:
+    """Returns the names in a folder; none if there is no such folder."""
+    files: Any = tf.io.gfile if is_remote(path) else os
+    try:
+        if not (files.isdir(path) if is_remote(path) else os.path.isdir(path)):
+            return []
+        return sorted(name.rstrip("/") for name in files.listdir(path))
+    except _file_errors(path) as error:
+        raise DataError(f"Cannot list {path}: {_reason(error)}. Check its permissions.") from None
+
+
+class Folder:
+    """The listing of one folder, which may hold several problems."""
+
+    def __init__(self, path: Path) -> None:
+        if not isinstance(path, (str, os.PathLike)):
+            raise ConfigError(f"data_dir is {path!r}; give the folder that holds the shards.")
+        path = os.path.expanduser(os.fspath(path).removeprefix("file://"))
+        self.path = path if is_remote(path) else os.path.abspath(path)
+        self.names = _list(self.path)
+        self._shards: dict[str, dict[str, list[re.Match[str]]]] = {}
+        for shard in filter(None, map(_SHARD.fullmatch, self.names)):
+            splits = self._shards.setdefault(shard["stem"], collections.defaultdict(list))
+            splits[shard["split"]].append(shard)
+
+    def join(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    @property
+    def stems(self) -> list[str]:
+        """The beginnings of the shards' names, which are usually the problems' names."""
+        return list(self._shards)
+
+    def splits(self, stem: str) -> list[str]:
+        return [split for split in ("train", "dev", "test") if split in self._shards.get(stem, ())]
+
+    def description(self, problem: str) -> dict[str, Any]:
+        """Returns what `tfinputs prepare` noted about a problem; nothing if others generated it."""
+        name = problem + DESCRIPTION_SUFFIX
+        if name not in self.names:
+            return {}
+        try:
+            description = json.loads(read_small_file(self.join(name)))
+            known = description["version"] == DESCRIPTION_VERSION
+            whole = isinstance(description["stem"], str) and all(
+                isinstance(facts, dict) for facts in description["features"].values()
+            )
+        except (ValueError, LookupError, TypeError, AttributeError):
+            known = whole = False
+        if not (known and whole):
+            raise DataError(
+                f"{self.join(name)} is damaged, or was written by a newer tfinputs. Upgrade, or "
+                "delete it: the shards can be read without it."
+            )
+        return description
+
+    def stem(self, problem: str) -> str | None:
+        """Returns the stem of a problem's shards, if there are any here."""
+        stem = self.description(problem).get("stem", problem)
+        return stem if stem in self._shards else None
+
+    def shards(self, stem: str, split: str) -> list[str]:
+        """Returns the paths of a split's shards in order, or raises unless all are here."""
+        if split not in self.splits(stem):
+            hint = " Tensor2Tensor calls its evaluation split 'dev'." * (split != "train")
+            raise DataError(
+                f"{stem!r} in {self.path} has no split {split!r}.{hint} "
+                f"{choices(split, self.splits(stem))}"
+            )
+        shards = self._shards[stem][split]
+        totals = sorted({int(shard["of"]) for shard in shards})
+        pattern = self.join(f"{stem}-{split}-*")
+        if len(totals) > 1:
+            raise DataError(
+                f"{pattern} mixes sets of {' and '.join(map(str, totals))} shards, so examples "
+                "would be read twice. Delete all sets but one."
+            )
+        missing = sorted(set(range(totals[0])) - {int(shard["number"]) for shard in shards})
+        if missing:
+            raise DataError(
+                f"{pattern} lacks {len(missing)} of its {totals[0]} shards, first number "
+                f"{missing[0]}. Copy the missing ones, or generate the problem again."
+            )
+        return [self.join(shard[0]) for shard in shards]
+
+
+def find(problem: str, data_dir: Path) -> tuple[Folder, str, ProblemName]:
+    """Returns the folder and stem of a problem's shards: in `data_dir` or its `t2t_<problem>`."""
+    name, top = parse_name(problem), Folder(data_dir)
+    if problem in top.stems:  # Even if it ends in "_copy", as a problem's own name may.
+        return top, problem, ProblemName(problem, False, False)
+    inside = [PREFIX + problem, PREFIX + name.base]
+    for folder in [top, *(Folder(top.join(sub)) for sub in inside if sub in top.names)]:
+        if stem := folder.stem(name.base):
+            return folder, stem, name
+    others = {*top.stems, *(sub[len(PREFIX) :] for sub in top.names if sub.startswith(PREFIX))}
+    others -= {problem, name.base}
+    command = prepare_command(PREFIX + problem.removeprefix(PREFIX), top.path)
+    raise DataError(
+        f"The problem {problem!r} is not prepared in {top.path}. "
+        + (f"{choices(name.base, others)} To generate it, run" if others else "Run")
+        + f" {command}."
+    )

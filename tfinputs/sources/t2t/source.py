@@ -1,0 +1,247 @@
+"""T2T: a Tensor2Tensor problem's shards and vocabularies as a source."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tfinputs.errors import ConfigError, DataError, Error, check_choice, check_int, choices
+from tfinputs.resources import Resources
+from tfinputs.sources.base import Parts, Source
+from tfinputs.sources.t2t import contents, folder, windows
+from tfinputs.sources.t2t.contents import FRAME_NUMBER, IMAGE, LABEL, ROLES, Contents
+from tfinputs.sources.tfrecord.records import Records
+from tfinputs.sources.tfrecord.source import TFRecords
+from tfinputs.spec import Arrays, Batch, Spec, length_key
+from tfinputs.storage.paths import Path
+
+__all__ = ["T2T"]
+
+T = TypeVar("T")
+
+_IMAGE_KEYS = {IMAGE, LABEL, "image/format", "image/height", "image/width"}
+
+
+def recognises(path: Path) -> bool:
+    """Returns whether `path` is a folder with shards that Tensor2Tensor wrote."""
+    try:
+        listing = folder.Folder(path)
+        for stem in listing.stems[:1]:
+            keys = set(TFRecords(listing.shards(stem, listing.splits(stem)[-1])[0]).spec)
+            is_image = IMAGE in keys and (FRAME_NUMBER in keys or keys <= _IMAGE_KEYS)
+            return is_image or "targets" in keys
+    except Error:  # Other readers will say what is wrong with the files.
+        pass
+    return False
+
+
+def _as_named(features: Mapping[str, T], name: folder.ProblemName) -> dict[str, T]:
+    """Returns `features` after the problem's `_rev` and then its `_copy`."""
+
+    def other_side(key: str) -> str:
+        return re.sub("^(input|target)", lambda m: "target" if m[0] == "input" else "input", key)
+
+    if name.reverse:
+        features = {other_side(key): value for key, value in features.items()}
+    if name.copy:
+        kept = {key: value for key, value in features.items() if not key.startswith("target")}
+        features = {**kept, **{other_side(key): value for key, value in kept.items()}}
+    return dict(sorted(features.items()))
+
+
+def _offered(held: Contents) -> dict[str, str]:
+    """Returns every feature that can be read, with its name in the records or their windows."""
+    others = [key for key in held.stored if key not in held.roles.values()]
+    if held.kind != "video":
+        return {**held.roles, **{key: key for key in others}}
+    fixed = [key for key in others if None not in held.stored[key].shape]
+    extras = [f"{side}_{key}" for key in fixed for side in ("input", "target")]
+    return {"inputs": f"input_{IMAGE}", "targets": f"target_{IMAGE}", **{n: n for n in extras}}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class T2T(Source):
+    """A split of a Tensor2Tensor problem, read without the tensor2tensor package.
+
+    The features are `inputs`, unless it is a language model, and `targets`. `metadata` has their
+    `vocabularies` and `n_classes`, where those are known.
+
+    Attributes:
+        problem: Its name. `_rev` at the end swaps inputs and targets; `_copy` makes the targets
+            the inputs.
+        data_dir: The folder of its shards, or one that holds that folder as `t2t_<problem>`.
+        split: "train", "dev" or "test".
+        features: The names to read, which may include others that the records hold.
+        vocabulary: A vocabulary's file, or one for each of the stored "inputs" and "targets".
+            None: found in the folder.
+        input_frames: The frames in a video's inputs, from frame 0.
+        target_frames: The frames in its targets, which follow those.
+        resources: Limits on memory, threads and the cache.
+    """
+
+    problem: str
+    _: dataclasses.KW_ONLY
+    data_dir: Path
+    split: str = "train"
+    features: Sequence[str] | None = None
+    vocabulary: Path | Mapping[str, Path] | None = None
+    input_frames: int = 1
+    target_frames: int = 15
+    resources: Resources = dataclasses.field(default_factory=Resources)
+
+    _records: Records = dataclasses.field(init=False, repr=False)
+    _stored: Source = dataclasses.field(init=False, repr=False)
+    _names: dict[str, str] = dataclasses.field(init=False, repr=False)  # Ours to `_stored`'s.
+    _unread: list[str] = dataclasses.field(init=False, repr=False)
+    _metadata: dict[str, Any] = dataclasses.field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        frames = check_int("input_frames", self.input_frames)
+        frames += check_int("target_frames", self.target_frames)
+        listing, stem, name = folder.find(self.problem, self.data_dir)
+        files = listing.shards(stem, self.split)
+        records = Records(files, resources=self.resources)
+        description = listing.description(name.base).get("features", {})
+        held = contents.of(records, description)
+        if (name.reverse or name.copy) and "inputs" not in held.roles:
+            raise ConfigError(f"{name.base!r} has no inputs to swap or copy. Use that plain name.")
+        offered = _as_named(_offered(held), name)
+        names = self._chosen(offered)
+
+        vocabularies = contents.vocabularies(held, listing, stem, description, self._given())
+        class_names = {r: f["class_names"] for r, f in description.items() if "class_names" in f}
+        per_role: dict[str, Mapping[str, Any]] = {
+            "vocabularies": vocabularies,
+            "n_classes": contents.class_counts(held, stem, description, vocabularies),
+            "class_names": class_names,
+        }
+        metadata: dict[str, Any] = {"problem": self.problem, "kind": held.kind}
+        metadata["splits"] = listing.splits(stem)
+        for key, values in per_role.items():
+            metadata[key] = {r: v for r, v in _as_named(values, name).items() if r in names}
+
+        stored: Source
+        if held.kind == "video":
+            stored, metadata["short_videos"] = self._windows(files, held, frames)
+        else:
+            declared = {key: held.stored[key] for key in names.values()}
+            stored = TFRecords(files, features=declared, resources=self.resources)
+        vars(self).update(
+            _records=records,
+            _stored=stored._only(list(names.values())),
+            _names=names,
+            _unread=[key for key in offered if key not in names],
+            _metadata=metadata,
+        )
+
+    def _chosen(self, offered: Mapping[str, str]) -> dict[str, str]:
+        if self.features is None:
+            return {role: offered[role] for role in ROLES if role in offered}
+        if isinstance(self.features, (str, Mapping)) or not self.features:
+            raise ConfigError(f"features is {self.features!r}; give a list of names, or None.")
+        for name in self.features:
+            if name not in offered:
+                raise ConfigError(
+                    f"{self._describe()} has no feature {name!r}. {choices(name, offered)}"
+                )
+        return {name: offered[name] for name in self.features}
+
+    def _given(self) -> Mapping[str, Path]:
+        if isinstance(self.vocabulary, (str, os.PathLike)):
+            return dict.fromkeys(ROLES, self.vocabulary)
+        if not isinstance(self.vocabulary, (Mapping, type(None))):
+            raise ConfigError(f"vocabulary is {self.vocabulary!r}; give a path or a dict of them.")
+        for role in self.vocabulary or ():
+            check_choice("A key of vocabulary", role, ROLES)
+        return self.vocabulary or {}
+
+    def _windows(self, files: list[str], held: Contents, length: int) -> tuple[Source, int]:
+        if None in held.stored[IMAGE].shape:
+            raise DataError(
+                f"The frames of {self._describe()} differ in size, so they make no windows. Read "
+                "them one by one with tfinputs.TFRecords."
+            )
+        fixed = {key: feature for key, feature in held.stored.items() if None not in feature.shape}
+        frames = TFRecords(files, features=fixed, resources=self.resources)
+        starts, short = windows.find_starts(frames, length)
+        sides = {"input_frames": self.input_frames, "target_frames": self.target_frames}
+        return windows.Windows(frames, starts=starts, **sides), short
+
+    def _renamed(self, batch: Mapping[str, T]) -> dict[str, T]:
+        pairs = [*self._names.items(), *(map(length_key, pair) for pair in self._names.items())]
+        return {ours: batch[theirs] for ours, theirs in pairs if theirs in batch}
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    @property
+    def spec(self) -> Spec:
+        return self._renamed(self._stored.spec)
+
+    @property
+    def stored_spec(self) -> Spec:
+        return self._stored.stored_spec if self._decodes() else self.spec
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self._metadata
+
+    def _as_stored(self, batch: dict[str, T]) -> dict[str, T]:
+        """Renames as early as it can, so that text can be read without TensorFlow."""
+        return batch if self._decodes() else self._renamed(batch)
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        return self._as_stored(self._stored.read(indices, seeds))
+
+    def decode(self, batch: Batch) -> Batch:
+        return self._renamed(self._stored.decode(batch)) if self._decodes() else batch
+
+    def fingerprint(self) -> str:
+        ending = self.problem.removeprefix(folder.parse_name(self.problem).base)
+        return self._stored.fingerprint() + ending
+
+    def _decodes(self) -> bool:
+        return self._stored._decodes()
+
+    def _describe(self) -> str:
+        return f"T2T({self.problem}, {self.split})"
+
+    def _check_whole(self) -> None:
+        self._stored._check_whole()
+
+    def _is_stored(self) -> bool:
+        return True
+
+    def _identity(self) -> Any:
+        stored = self._stored._identity()
+        return None if stored is None else [stored, self._names]
+
+    def _only(self, names: Sequence[str]) -> Source:
+        twin, kept = copy.copy(self), {name: self._names[name] for name in names}
+        vars(twin).update(_names=kept, _stored=self._stored._only(list(kept.values())))
+        return twin if kept else self
+
+    def _parts(self) -> Parts | None:
+        # None for video: a window may lie in two files, which a stream would not read together.
+        parts = self._stored._parts()
+        if parts is None:
+            return None
+        return self._records.parts(lambda rows: self._as_stored(parts.parse(rows)))
+
+    def _prefers_streaming(self) -> bool:
+        return self._stored._prefers_streaming()
+
+    def _layout(self) -> dict[str, Any]:
+        layout = self._records._layout()
+        notes = [f"`features` can also name {', '.join(self._unread)}."] if self._unread else []
+        if self._metadata["kind"] == "video":
+            layout["plan"] = "gather each window's frames at indexed offsets"
+            notes.append(f"{len(self._records):,} frames, one to a record.")
+        storage = f"Tensor2Tensor {self._metadata['kind']}, {layout['storage']}"
+        return {**layout, "storage": storage, "notes": notes}

@@ -1,0 +1,203 @@
+"""Tensor2Tensor's three vocabularies: subwords, whole tokens and bytes."""
+
+from __future__ import annotations
+
+import abc
+import codecs
+import functools
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from tfinputs.errors import DataError
+from tfinputs.sources.t2t.folder import read_small_file
+
+PAD, EOS = 0, 1
+RESERVED = ("<pad>", "<EOS>")
+
+# Letters and numbers (Unicode's L and N) are `\w` without the underscore.
+_RUNS = re.compile(r"[^\W_]+|[\W_]+")
+_ESCAPES = re.compile(r"\\(u|\\|[0-9]+;)")
+_ESCAPE_ALPHABET = "\\_u;0123456789"
+_UNKNOWN_TOKENS = ("<unk>", "<UNK>", "UNK")
+_REMEMBERED_RUNS = 2**17
+
+
+class Vocabulary(abc.ABC):
+    """Turns text into ids and back. Its length is the number of ids."""
+
+    name: str
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """Returns the ids of `text`, without the EOS (1) that ends a stored sequence."""
+
+    @abc.abstractmethod
+    def _text(self, ids: list[int]) -> str: ...
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Returns the text of `ids`, less the padding and EOS at their end."""
+        numbers = [int(number) for number in ids]
+        for number in numbers:
+            if not 0 <= number < len(self):
+                raise DataError(
+                    f"The id {number} is outside {self!r}. Use the vocabulary that made the data."
+                )
+        while numbers and self._is_reserved(numbers[-1]):
+            numbers.pop()
+        return self._text(numbers)
+
+    def _is_reserved(self, number: int) -> bool:
+        return number in (PAD, EOS)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r}, {len(self):,} ids)"
+
+
+class Characters(Vocabulary):
+    """UTF-8 bytes, after the two reserved ids."""
+
+    name = "UTF-8"
+
+    def __len__(self) -> int:
+        return 256 + len(RESERVED)
+
+    def encode(self, text: str) -> list[int]:
+        return [byte + len(RESERVED) for byte in text.encode()]
+
+    def _text(self, ids: list[int]) -> str:
+        pieces = (RESERVED[i].encode() if i <= EOS else bytes([i - len(RESERVED)]) for i in ids)
+        return b"".join(pieces).decode(errors="replace")
+
+
+class _Listed(Vocabulary):
+    """A vocabulary whose ids are the line numbers of a file."""
+
+    def __init__(self, name: str, entries: Sequence[str]) -> None:
+        self.name = name
+        self._entries = tuple(entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @functools.cached_property
+    def _ids(self) -> dict[str, int]:
+        return {entry: number for number, entry in enumerate(self._entries) if entry}
+
+    def _is_reserved(self, number: int) -> bool:
+        return number <= EOS and self._entries[number].removesuffix("_") in RESERVED
+
+
+class Tokens(_Listed):
+    """Whole words, separated by white space."""
+
+    def encode(self, text: str) -> list[int]:
+        unknown = next((self._ids[word] for word in _UNKNOWN_TOKENS if word in self._ids), None)
+        ids = []
+        for word in text.split():
+            number = self._ids.get(word, unknown)
+            if number is None:
+                raise DataError(
+                    f"{word!r} is not in {self!r}, which has no entry for unknown words "
+                    f"({', '.join(_UNKNOWN_TOKENS)}). Replace or remove the word."
+                )
+            ids.append(number)
+        return ids
+
+    def _text(self, ids: list[int]) -> str:
+        return " ".join(self._entries[number] for number in ids)
+
+
+def _unescaped(match: re.Match[str]) -> str:
+    escape = match[1]
+    if not escape.endswith(";"):
+        return "_" if escape == "u" else escape
+    try:
+        return chr(int(escape[:-1]))
+    except (ValueError, OverflowError):  # A model may write any digits.
+        return "\N{REPLACEMENT CHARACTER}"
+
+
+class Subwords(_Listed):
+    """Pieces of words, with escapes that make any text encodable."""
+
+    def __init__(self, name: str, entries: Sequence[str]) -> None:
+        super().__init__(name, entries)
+        self._alphabet = frozenset("".join(entries) + _ESCAPE_ALPHABET)
+        self._longest = max(map(len, entries))
+        self._remembered: dict[str, list[int]] = {}
+
+    def encode(self, text: str) -> list[int]:
+        runs = _RUNS.findall(text)
+        ids = []
+        for place, run in enumerate(runs):
+            if run == " " and 0 < place < len(runs) - 1:
+                continue  # Implied by the two words that it separates.
+            pieces = self._remembered.get(run) or self._pieces(run)
+            if len(self._remembered) < _REMEMBERED_RUNS:
+                self._remembered[run] = pieces
+            ids += pieces
+        return ids
+
+    def _pieces(self, run: str) -> list[int]:
+        plain = run.replace("\\", "\\\\").replace("_", "\\u")
+        escaped = "".join(c if c in self._alphabet else f"\\{ord(c)};" for c in plain) + "_"
+        ids, start = [], 0
+        while start < len(escaped):
+            for end in range(min(start + self._longest, len(escaped)), start, -1):
+                if escaped[start:end] in self._ids:
+                    break
+            else:
+                raise DataError(
+                    f"{self!r} cannot spell {run!r}: it has no entry for {escaped[start]!r}. The "
+                    "file may have been cut short; copy it again."
+                )
+            ids.append(self._ids[escaped[start:end]])
+            start = end
+        return ids
+
+    def _text(self, ids: list[int]) -> str:
+        joined = "".join(self._entries[number] for number in ids)
+        pieces, after_word = [], False
+        for escaped in filter(None, joined.split("_")):
+            run = _ESCAPES.sub(_unescaped, escaped)
+            is_word = run[0].isalnum()
+            pieces.append(f" {run}" if is_word and after_word else run)
+            after_word = is_word
+        return "".join(pieces)
+
+
+def _lines(path: str) -> list[str]:
+    data = read_small_file(path)
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise DataError(f"Line {line} of {path} is not UTF-8. Save it as UTF-8.") from None
+    # Not `splitlines`: entries hold form feeds and Unicode's line separators. Tensor2Tensor's own
+    # reader drops every carriage return.
+    lines = text.replace("\r", "" if "\n" in text else "\n").split("\n")
+    filled = [number for number, line in enumerate(lines) if line.strip()]
+    if not filled:
+        raise DataError(f"The vocabulary {path} is empty. Copy or generate it again.")
+    return [line.strip() for line in lines[filled[0] : filled[-1] + 1]]
+
+
+def _is_quoted(line: str) -> bool:
+    return len(line) >= 2 and line[0] == line[-1] and line[0] in "'\""
+
+
+def load(path: str) -> Vocabulary:
+    """Returns the vocabulary in a file, whose kind its name tells, or else its first line."""
+    name, lines = os.path.basename(path), _lines(path)
+    quoted = _is_quoted(lines[0])
+    looks_like_subwords = quoted or lines[0] == f"{RESERVED[PAD]}_"
+    if not (looks_like_subwords or name.endswith(".subwords")):
+        return Tokens(name, lines)
+    if quoted:  # An empty entry would be a pair of quotes, so a blank line is no entry.
+        lines = [line for line in lines if line]
+    return Subwords(name, [line[1:-1] if _is_quoted(line) else line for line in lines])
