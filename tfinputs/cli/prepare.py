@@ -1,0 +1,63 @@
+"""Usage: tfinputs prepare --dataset_name=NAME [--data_dir=DIR]
+
+Downloads and prepares a TFDS dataset, or generates the Tensor2Tensor problem t2t_PROBLEM, and
+prints the folder to give as data_dir. It does nothing if that is done, and is safe to run again
+after an interruption.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from absl import flags as absl_flags
+
+from tfinputs.cli import output
+from tfinputs.errors import ConfigError
+
+_FOLDERS = {
+    "data_dir": "Where the prepared data goes. Default: $TFDS_DATA_DIR or ~/tensorflow_datasets.",
+    "download_dir": "Where downloads are kept. Default: download in the data folder.",
+    "manual_dir": "The files that a TFDS dataset asks you to download yourself.",
+    "t2t_python": "A Python that has tensor2tensor. Default: $TFINPUTS_T2T_PYTHON, or this one.",
+    "t2t_usr_dir": "A package that registers Tensor2Tensor problems of your own.",
+}
+
+
+def define_flags(flag_values: absl_flags.FlagValues) -> None:
+    absl_flags.DEFINE_string(
+        "dataset_name",
+        None,
+        "A TFDS name, as name[/config][:version], or t2t_PROBLEM.",
+        flag_values=flag_values,
+    )
+    for name, text in _FOLDERS.items():
+        absl_flags.DEFINE_string(name, None, text, flag_values=flag_values)
+    absl_flags.DEFINE_list(
+        "imports", [], "Modules that define TFDS datasets of your own.", flag_values=flag_values
+    )
+
+
+def _import(modules: Sequence[str]) -> None:
+    """Imports `modules`, looking in the working folder too, as `python -m` would."""
+    sys.path.append(os.getcwd())
+    try:
+        for module in modules:
+            importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(f"Cannot import {module!r}: {error}. Check --imports.") from None
+    finally:
+        sys.path.pop()
+
+
+def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
+    from tfinputs.recipes import streams
+
+    names = [*arguments, *filter(None, [flags.dataset_name])]
+    if len(names) != 1:
+        raise ConfigError("Name one dataset, as in --dataset_name=mnist.")
+    _import(flags.imports)
+    output.show(streams.prepare(names[0], **{name: flags[name].value for name in _FOLDERS}))
+    return 0

@@ -1,0 +1,205 @@
+"""A dataset's training and evaluation examples, and what is known about its features."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import numbers
+import re
+from collections.abc import Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tfinputs
+from tfinputs._process import log
+from tfinputs._tf import tf
+from tfinputs.errors import ConfigError, DataError, choices
+from tfinputs.recipes.streams.preparing import default_data_dir, problem_of
+from tfinputs.recipes.streams.preprocessing import Tensors, Transformed, length_name
+from tfinputs.storage.paths import Path
+
+# What image problems do in their own code, for those that do no more than this.
+_STANDARDISED = re.compile(r"image_(mnist|mnist_tune|fashion_mnist|cifar(10|20|100)_plain)")
+_AS_STORED = re.compile(rf"{_STANDARDISED.pattern}_rev")
+_ROWS_AT_A_TIME = 64
+
+
+class FeatureInfo(NamedTuple):
+    """One example's feature. `n_classes` is the number of labels or ids, if it has any."""
+
+    shape: tuple[int | None, ...]
+    n_classes: int | None
+    dtype: np.dtype
+
+    @property
+    def num_classes(self) -> int | None:
+        """TFDS's name for `n_classes`."""
+        return self.n_classes
+
+
+@dataclasses.dataclass(frozen=True)
+class Splits:
+    """The examples to train and evaluate on, and the input's and target's names if declared."""
+
+    train: tfinputs.Source
+    eval: tfinputs.Source
+    keys: tuple[str, str] | None
+
+
+def _training_size(size: int, holdout: float) -> int:
+    held = round(size * holdout)
+    if not 0 < held < size:
+        raise ConfigError(
+            f"eval_holdout_size={holdout} of {size:,} examples leaves one side empty. Give a "
+            "fraction that holds out at least one example and keeps one."
+        )
+    return size - held
+
+
+def _tfds_splits(dataset_name: str, data_dir: Path | None, holdout: float) -> Splits:
+    split = functools.partial(tfinputs.TFDS, dataset_name, data_dir=data_dir)
+    train = split(split="train")
+    keys = train.metadata["supervised_keys"]
+    if not (keys and len(keys) >= 2 and all(isinstance(key, str) for key in keys[:2])):
+        keys = None
+    keys = keys and (keys[0], keys[1])
+    if holdout:
+        cut = _training_size(len(train), holdout)
+        return Splits(split(split=f"train[:{cut}]"), split(split=f"train[{cut}:]"), keys)
+    known = train.metadata["splits"]
+    for name in ("validation", "test"):
+        if name in known:
+            return Splits(train, split(split=name), keys)
+    raise DataError(
+        f"{dataset_name} has no 'validation' or 'test' split to evaluate on. "
+        f"{choices('validation', known)} Give eval_holdout_size to hold out part of 'train'."
+    )
+
+
+def _standardised(batch: Tensors, seeds: Any) -> Tensors:
+    return {**batch, "inputs": tf.image.per_image_standardization(batch["inputs"])}
+
+
+def _t2t_splits(problem: str, data_dir: Path, holdout: float, frames: tuple[int, int]) -> Splits:
+    def split(name: str) -> tfinputs.Source:
+        source = tfinputs.T2T(
+            problem, data_dir=data_dir, split=name, input_frames=frames[0], target_frames=frames[1]
+        )
+        return Transformed(source, _standardised) if _STANDARDISED.fullmatch(problem) else source
+
+    train = split("train")
+    known = _STANDARDISED.fullmatch(problem) or _AS_STORED.fullmatch(problem)
+    if train.metadata["kind"] == "image" and not known:
+        log.warning(
+            "The images of %s are delivered as stored. If the problem resizes, augments or "
+            "standardises them in its code, do the same with `ops` or `preprocess_fun`.",
+            problem,
+        )
+    keys = ("inputs" if "inputs" in train.spec else "targets", "targets")
+    if holdout:
+        cut = _training_size(len(train), holdout)
+        return Splits(train.select(slice(cut)), train.select(slice(cut, None)), keys)
+    return Splits(train, split("dev"), keys)
+
+
+def open_splits(
+    dataset_name: str, data_dir: Path | None, holdout: float, frames: tuple[int, int]
+) -> Splits:
+    if not isinstance(holdout, numbers.Real) or not 0 <= holdout < 1:
+        raise ConfigError(f"eval_holdout_size is {holdout!r}; give a fraction from 0 to below 1.")
+    if (problem := problem_of(dataset_name)) is None:
+        return _tfds_splits(dataset_name, data_dir, holdout)
+    return _t2t_splits(problem, data_dir or default_data_dir(dataset_name), holdout, frames)
+
+
+def permuted(source: tfinputs.Source, seed: int) -> tfinputs.Source:
+    """Returns the same examples in one fixed random order."""
+    keys = tfinputs.hashing.fold(seed, np.arange(len(source)))
+    return source.select(np.argsort(keys, kind="stable"))
+
+
+def _largest_id(source: tfinputs.Source, name: str) -> int:
+    select = tfinputs.ops.Select([name])
+    scan = tfinputs.InputFn(source, batch_size=1024, training=False, ops=[select])
+    return max(int(batch[name].max(initial=0)) for batch in scan.numpy(shard=(0, 1)))
+
+
+def _n_classes(splits: Splits, name: str) -> int | None:
+    metadata = splits.train.metadata
+    if declared := metadata.get("n_classes", {}).get(name):
+        return declared
+    for kind in ("class_names", "vocabularies"):
+        known = metadata.get(kind, {}).get(name)
+        if size := len(known) if isinstance(known, Sized) else getattr(known, "vocab_size", None):
+            return size
+    if "n_classes" in metadata and splits.train.spec[name].dtype == np.int64:
+        # A problem that others generated says this only in its code, so ask the data.
+        return 1 + max(_largest_id(source, name) for source in (splits.train, splits.eval))
+    return None
+
+
+def _unpadded(spec: dict[str, tfinputs.Feature], row: Tensors) -> Tensors:
+    example = {}
+    for name, feature in spec.items():
+        example[name] = row[name]
+        if None in feature.shape:
+            lengths = iter(tf.unstack(tf.reshape(row[length_name(name)], [-1])))
+            cuts = tuple(slice(next(lengths) if n is None else None) for n in feature.shape)
+            example[name] = row[name][cuts]
+    return example
+
+
+def _one_pass(source: tfinputs.Source, shuffle: bool, seed: int) -> tf.data.Dataset:
+    reader = tfinputs.InputFn(source, batch_size=_ROWS_AT_A_TIME, seed=seed)
+    rows = reader(mode="train" if shuffle else "infer").unbatch().take(len(source))
+    if any(None in feature.shape for feature in source.spec.values()):
+        unpad = functools.partial(_unpadded, source.spec)
+        rows = rows.map(tf.autograph.experimental.do_not_convert(lambda row: unpad(row)))
+    rows = rows.apply(tf.data.experimental.assert_cardinality(len(source)))
+    rows._tfinputs_origin = source, shuffle  # For `origin_of`.
+    return rows
+
+
+def origin_of(dataset: Any) -> tuple[tfinputs.Source, bool | None]:
+    """Returns the source behind a dataset, and whether it was asked to be shuffled."""
+    if isinstance(dataset, tfinputs.Source):
+        return dataset, None
+    if not hasattr(dataset, "_tfinputs_origin"):
+        raise ConfigError(
+            "Batches are planned on indices, so the dataset must be a tfinputs.Source or come "
+            "straight from train_and_eval_dataset. Move any map or filter into preprocess_fun."
+        )
+    return dataset._tfinputs_origin
+
+
+def train_and_eval_dataset(
+    dataset_name: str,
+    data_dir: Path | None,
+    eval_holdout_size: float = 0,
+    train_shuffle_files: bool = True,
+    eval_shuffle_files: bool = False,
+    *,
+    seed: int = 0,
+    video_num_input_frames: int = 1,
+    video_num_target_frames: int = 15,
+) -> tuple[
+    tf.data.Dataset, tf.data.Dataset, dict[str, FeatureInfo], tuple[list[str], list[str]] | None
+]:
+    """Returns (train, eval, feature info, ([input name], [target name])) of a prepared dataset.
+
+    Each dataset is one pass of single examples: shuffled by `seed` if its switch is on, else in
+    stored order. The names are None if a TFDS dataset declares none. `Settings` explains the rest.
+    """
+    frames = video_num_input_frames, video_num_target_frames
+    splits = open_splits(dataset_name, data_dir, eval_holdout_size, frames)
+    info = {
+        name: FeatureInfo(feature.shape, _n_classes(splits, name), feature.dtype)
+        for name, feature in splits.train.spec.items()
+    }
+    return (
+        _one_pass(splits.train, train_shuffle_files, seed),
+        _one_pass(splits.eval, eval_shuffle_files, seed),
+        info,
+        None if splits.keys is None else ([splits.keys[0]], [splits.keys[1]]),
+    )

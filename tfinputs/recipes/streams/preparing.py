@@ -1,0 +1,203 @@
+"""Downloading and preparing a dataset: once, whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import shutil
+import sys
+import urllib.error
+from collections.abc import Iterator
+from typing import Any
+
+from tfinputs._process import log
+from tfinputs.errors import ConfigError, DataError, Error, choices
+from tfinputs.sources.t2t import generation
+from tfinputs.sources.tfds import prepared
+from tfinputs.storage.paths import Path, is_remote
+
+# With TFDS's own ten, and its pauses that double, learning that we are offline takes minutes.
+_RETRIES = 4
+
+
+def problem_of(dataset_name: str) -> str | None:
+    """Returns the Tensor2Tensor problem that a dataset's name means; None for a TFDS name."""
+    if not isinstance(dataset_name, str) or not dataset_name:
+        raise ConfigError(
+            f"dataset_name is {dataset_name!r}; give a TFDS name, or t2t_ and a problem's name."
+        )
+    return dataset_name[4:] if dataset_name.startswith("t2t_") else None
+
+
+def default_data_dir(dataset_name: str) -> str:
+    root = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets/"
+    root = os.path.expanduser(root)
+    return root if problem_of(dataset_name) is None else os.path.join(root, dataset_name)
+
+
+def download_and_prepare(dataset_name: str, data_dir: Path | None = None) -> str:
+    """Returns the folder to read a dataset from.
+
+    A `data_dir` is only expanded: `prepare` fills one. Without it, the dataset is prepared in the
+    default folder, unless it is there already.
+    """
+    return os.path.expanduser(data_dir) if data_dir else prepare(dataset_name)
+
+
+def prepare(
+    dataset_name: str,
+    *,
+    data_dir: Path | None = None,
+    download_dir: Path | None = None,
+    manual_dir: Path | None = None,
+    t2t_python: Path | None = None,
+    t2t_usr_dir: Path | None = None,
+) -> str:
+    """Prepares a dataset unless that is done, and returns the `data_dir` to read it from.
+
+    It is safe to call again after an interruption, and from several processes at once.
+
+    Args:
+        dataset_name: A TFDS name, as `name[/config][:version]`, or `t2t_` and a problem's name.
+        data_dir: None: `$TFDS_DATA_DIR`, else `~/tensorflow_datasets/`; for a problem, the
+            folder `dataset_name` in that.
+        download_dir: None: `download` in `data_dir`, or in the default folder.
+        manual_dir: Files that a TFDS dataset asks you to download yourself. None: `manual` in
+            `download_dir`.
+        t2t_python: A Python that has tensor2tensor. None: `$TFINPUTS_T2T_PYTHON`, else this one.
+        t2t_usr_dir: A package of your own problems.
+    """
+    problem = problem_of(dataset_name)
+    folder = os.path.expanduser(data_dir) if data_dir else default_data_dir(dataset_name)
+    root = os.path.dirname(folder) if problem is not None and not data_dir else folder
+    downloads = os.path.expanduser(download_dir or os.path.join(root, "download"))
+    try:
+        if problem is None:
+            manual = os.path.expanduser(manual_dir) if manual_dir else None
+            _prepare_tfds(dataset_name, folder, downloads, manual)
+        elif not generation.is_generated(problem, folder):
+            if manual_dir:
+                raise ConfigError(
+                    "manual_dir is for TFDS. Tensor2Tensor looks for your files in download_dir."
+                )
+            if is_remote(folder) or is_remote(downloads):
+                raise ConfigError(f"{problem!r} must be generated in a local folder. Copy it then.")
+            with _alone(folder, "t2t"):
+                if not generation.is_generated(problem, folder):
+                    generation.generate(problem, folder, downloads, t2t_python, t2t_usr_dir)
+    except OSError as error:
+        raise DataError(
+            f"Cannot prepare {dataset_name} in {folder}: {error}. Check the folder's permissions "
+            "and free space, and run this again."
+        ) from error
+    return folder
+
+
+@contextlib.contextmanager
+def _alone(folder: str, name: str) -> Iterator[bool]:
+    """Waits for others who prepare `name` in `folder`. Yields False where there are no locks."""
+    import filelock
+
+    with contextlib.ExitStack() as stack:
+        locked = False
+        if not is_remote(folder):
+            os.makedirs(folder, exist_ok=True)
+            lock = filelock.FileLock(os.path.join(folder, f".{name}.lock"))
+            with contextlib.suppress(NotImplementedError):
+                try:
+                    stack.enter_context(lock.acquire(timeout=0))
+                except filelock.Timeout:
+                    log.warning("Waiting for another process that is preparing data in %s.", folder)
+                    stack.enter_context(lock)
+                locked = True
+        yield locked
+
+
+def _is_prepared(dataset_name: str, folder: str) -> bool:
+    try:
+        prepared.find_folder(dataset_name, folder)
+    except prepared.NotPreparedError:
+        return False
+    return True
+
+
+def _prepare_tfds(dataset_name: str, folder: str, downloads: str, manual: str | None) -> None:
+    import tensorflow_datasets as tfds
+
+    name, config, version = prepared.parse_name(dataset_name)
+    # This also refuses an unknown name or config, and asks no server.
+    if _is_prepared(dataset_name, folder):
+        return
+    try:
+        with prepared.offline():
+            builder = prepared.builder_class(name)(data_dir=folder, config=config, version=version)
+    except (AssertionError, ValueError) as error:
+        known = map(str, [prepared.builder_class(name).VERSION])
+        hint = choices(version, known) if version else "Check the name."
+        raise ConfigError(
+            f"TFDS cannot prepare {dataset_name}: {prepared.first_line(error)} {hint}"
+        ) from None
+    with _alone(folder, name) as locked:
+        if _is_prepared(dataset_name, folder):
+            return
+        _clear_leftovers(os.fspath(builder.data_dir), locked)
+        settings = tfds.download.DownloadConfig(manual_dir=manual, try_download_gcs=False)
+        try:
+            with _as_a_guest():
+                builder.download_and_prepare(download_dir=downloads, download_config=settings)
+        except Exception as error:  # A builder is anyone's code.
+            raise _explained(dataset_name, error) from error
+
+
+def _clear_leftovers(version_dir: str, locked: bool) -> None:
+    """Removes what a killed run left, and refuses a folder that TFDS would take for finished."""
+    if is_remote(version_dir):
+        return
+    parent, version = os.path.split(version_dir.rstrip("/"))
+    if locked:  # Else one of them may be another process's work in progress.
+        for pattern in (f"incomplete.*_{version}", f"{version}.incomplete*"):  # New and old TFDS.
+            for stale in glob.glob(os.path.join(glob.escape(parent), pattern)):
+                shutil.rmtree(stale, ignore_errors=True)
+    if os.path.isdir(version_dir):
+        if os.listdir(version_dir):
+            raise DataError(
+                f"{version_dir} has files but no {prepared.INFO}, as after an interrupted copy. "
+                "Finish the copy, or delete the folder and run this again."
+            )
+        os.rmdir(version_dir)
+
+
+@contextlib.contextmanager
+def _as_a_guest() -> Iterator[None]:
+    """Keeps TFDS off stdout, shows its bars only on a terminal, and makes it give up sooner."""
+    from tensorflow_datasets.core.download import downloader
+    from tensorflow_datasets.core.utils import tqdm_utils
+
+    wanted: list[tuple[Any, str, Any]] = [(downloader, "MAX_RETRIES", _RETRIES)]
+    if not (sys.stderr and sys.stderr.isatty()):
+        wanted.append((tqdm_utils, "_active", False))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        for module, name, value in wanted:
+            if hasattr(module, name):
+                stack.callback(setattr, module, name, getattr(module, name))
+                setattr(module, name, value)
+        yield
+
+
+def _explained(dataset_name: str, error: Exception) -> Error:
+    import requests
+
+    cause = " ".join(str(error).split())[:600].rstrip(".")
+    unreachable = (requests.ConnectionError, requests.Timeout, urllib.error.URLError)
+    if isinstance(error, unreachable) and not isinstance(error, requests.exceptions.SSLError):
+        url = getattr(getattr(error, "request", None), "url", None) or cause
+        return DataError(
+            f"Cannot reach {url} for {dataset_name}. This machine may be offline: connect and run "
+            "this again, or prepare the dataset elsewhere and copy its folder."
+        )
+    remedy = "Mend that and run this again; finished downloads are kept."
+    if "manual" in cause.lower():
+        remedy = "Download the files yourself, and give their folder as --manual_dir."
+    return DataError(f"Preparing {dataset_name} failed: {type(error).__name__}: {cause}. {remedy}")

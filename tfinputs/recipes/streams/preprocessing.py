@@ -1,0 +1,193 @@
+"""trax's preprocessing functions, run on a source so that order and resuming stay exact."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+import tfinputs
+from tfinputs._process import PerProcess
+from tfinputs._tf import tf
+from tfinputs.errors import ConfigError, Error
+
+Tensors = dict[str, Any]
+Preprocess = Callable[[Any, bool, Any], tuple[Any, Any]]
+
+
+def length_name(name: str) -> str:
+    return f"_length_{name}"
+
+
+def _signature(spec: Mapping[str, tfinputs.Feature]) -> Tensors:
+    """Returns the TensorSpecs of a dense batch."""
+    signature = {}
+    for name, feature in spec.items():
+        signature[name] = tf.TensorSpec([None, *feature.shape], tf.as_dtype(feature.dtype))
+        if varying := feature.shape.count(None):
+            shape = [None] if varying == 1 else [None, varying]
+            signature[length_name(name)] = tf.TensorSpec(shape, tf.int32)
+    return signature
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Transformed(tfinputs.Source):
+    """A source with an op as part of its decoding, so that buckets see the lengths after it."""
+
+    source: tfinputs.Source
+    op: Callable[[Tensors, Any], Tensors]
+    _traced: PerProcess = dataclasses.field(default_factory=PerProcess, init=False, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def _apply(self, batch: Tensors) -> Tensors:
+        batch = dict(batch)
+        for name, like in _signature(self.source.spec).items():
+            batch[name].set_shape(like.shape)
+        rows = tf.shape(next(iter(batch.values())))[0]
+        return self.op(batch, tf.zeros([rows], tf.int64))
+
+    def _function(self) -> Any:
+        def trace() -> Any:
+            function = tf.function(lambda batch: self._apply(batch), autograph=False)
+            return function.get_concrete_function(_signature(self.source.spec))
+
+        return self._traced.get(trace)
+
+    @functools.cached_property
+    def spec(self) -> dict[str, tfinputs.Feature]:
+        with tf.Graph().as_default():  # Of its own, so that no device is started yet.
+            batch = {
+                name: tf.compat.v1.placeholder(like.dtype, like.shape)
+                for name, like in _signature(self.source.spec).items()
+            }
+            return {
+                name: tfinputs.Feature(value.shape.as_list()[1:], value.dtype)
+                for name, value in self._apply(batch).items()
+                if not name.startswith("_")
+            }
+
+    @property
+    def stored_spec(self) -> dict[str, tfinputs.Feature]:
+        return self.source.stored_spec
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self.source.metadata
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> dict[str, np.ndarray]:
+        return self.source.read(indices, seeds)
+
+    def decode(self, batch: Tensors) -> Tensors:
+        batch = self.source.decode(batch)
+        # Measuring lengths is eager, and would otherwise call Python for each example.
+        return self._function()(batch) if tf.executing_eagerly() else self._apply(batch)
+
+    def fingerprint(self) -> str:
+        return self.source.fingerprint()
+
+    def for_evaluation(self) -> tfinputs.Source:
+        fixed = self.source.for_evaluation()
+        return self if fixed is self.source else dataclasses.replace(self, source=fixed)
+
+    def _groups(self) -> Any:
+        return self.source._groups()  # Or a mixture would lose its weights in silence.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Examples:
+    """What a preprocessing function is given for a dataset: pairs of (features, target)."""
+
+    source: tfinputs.Source
+    target_name: str
+    functions: tuple[Callable[..., Any], ...] = ()
+
+    def map(self, function: Callable[..., Any], *_: Any, **__: Any) -> Examples:
+        """Like `Dataset.map`. Parallelism is the pipeline's business, so it is not taken here."""
+        return dataclasses.replace(self, functions=(*self.functions, function))
+
+    def filter(self, predicate: Callable[..., Any]) -> Examples:
+        """Like `Dataset.filter`, but it reads the data once, now."""
+        op = tfinputs.ops.ApplyPerExample(lambda example: {"keep": predicate(*self.pair(example))})
+        scan = tfinputs.InputFn(self.source, batch_size=256, training=False, ops=[op])
+        kept = [batch["keep"] for batch in scan.numpy(shard=(0, 1), mode="infer")]
+        return dataclasses.replace(self, source=self.source.select(np.concatenate(kept)))
+
+    def pair(self, example: Tensors) -> tuple[Tensors, Any]:
+        pair = dict(example), example[self.target_name]
+        for function in self.functions:
+            pair = function(*pair)
+        return pair
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(tf.data.Dataset, name):
+            raise AttributeError(name)
+        raise _Unsupported(
+            f"preprocess_fun uses dataset.{name}, but only map and filter keep examples in their "
+            "places. Shuffling, repeating and batching are done for you; for anything else, "
+            "build a tfinputs.Source and give it to shuffle_and_batch_data."
+        )
+
+
+class _Unsupported(ConfigError, AttributeError):
+    """Also an AttributeError, so that `hasattr` goes on working."""
+
+
+def _as_features(examples: Examples, target_key: str, example: Tensors) -> Tensors:
+    features, target = examples.pair(example)
+    return {**features, target_key: target}
+
+
+def preprocessed(
+    source: tfinputs.Source, function: Preprocess, training: bool, target_name: str, target_key: str
+) -> tfinputs.Source:
+    """Returns `source` after a trax preprocessing function, with its target as `target_key`."""
+    shapes = {name: feature.shape for name, feature in source.spec.items()}
+    name = getattr(function, "__name__", repr(function))
+    try:
+        result = function(Examples(source, target_name), training, (shapes, shapes[target_name]))
+        if not (isinstance(result, tuple) and result and isinstance(result[0], Examples)):
+            raise ConfigError(f"preprocess_fun {name} must return (dataset, shapes).")
+        op = tfinputs.ops.ApplyPerExample(functools.partial(_as_features, result[0], target_key))
+        transformed = Transformed(result[0].source, op)
+        transformed.spec  # noqa: B018 (a broken function is an error now)
+    except Error:
+        raise
+    except Exception as error:
+        raise ConfigError(
+            f"preprocess_fun {name} failed on the features {source.spec}: "
+            f"{type(error).__name__}: {error}"
+        ) from error
+    return transformed
+
+
+def bair_robot_pushing_hparams(
+    hparams: Any = None, video_num_input_frames: int = 1, video_num_target_frames: int = 15
+) -> tuple[int, int] | None:
+    """Sets the frame counts on `hparams`, or returns them if there is none.
+
+    To change what a stream delivers, give `inputs` the settings of the same names.
+    """
+    if hparams is None:
+        return video_num_input_frames, video_num_target_frames
+    hparams.video_num_input_frames = video_num_input_frames
+    hparams.video_num_target_frames = video_num_target_frames
+    return None
+
+
+def _frames_as_one_sequence(features: Tensors, targets: Any) -> tuple[Tensors, Any]:
+    given, wanted = tf.reshape(features["inputs"], [-1]), tf.reshape(targets, [-1])
+    pixels = tf.cast(tf.concat([given, wanted], 0), tf.int32)
+    mask = tf.concat([tf.zeros_like(given, tf.float32), tf.ones_like(wanted, tf.float32)], 0)
+    return {**features, "inputs": pixels, "targets": pixels, "mask": mask}, pixels
+
+
+def bair_robot_pushing_preprocess(dataset: Any, training: bool, shapes: Any) -> tuple[Any, Any]:
+    """A `preprocess_fun`: all frames as one int32 sequence, with no loss on the input frames."""
+    flat = (sum(int(np.prod(shapes[0][name])) for name in ("inputs", "targets")),)
+    flat_shapes = dict.fromkeys(("inputs", "targets", "mask"), flat)
+    return dataset.map(_frames_as_one_sequence), (flat_shapes, flat)
