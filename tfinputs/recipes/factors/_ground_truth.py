@@ -1,0 +1,307 @@
+"""What all factor datasets share: a Source with disentanglement_lib's ways of sampling."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tfinputs import Feature, InputFn, Resources, Source, hashing, ops
+from tfinputs.errors import ConfigError, DataError, check_choice, check_int
+from tfinputs.recipes._files import one_file
+from tfinputs.recipes.factors._layouts import Layout
+from tfinputs.storage.paths import Path
+
+_VALUE_TOLERANCE = 1e-3  # So that 0.3 finds 0.30000000000000004, and 3.222 finds 3.22215.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GroundTruthData(Source):
+    """Images, one for each combination of factors, with the features image, factors and values.
+
+    Attributes:
+        path: An HDF5 or .npz file. Sizes and values are taken from it.
+        latent_factor_indices: The factors that are exposed, in this order. None: all. The hidden
+            ones still vary.
+    """
+
+    path: Path
+    latent_factor_indices: Sequence[int] | None = None
+    _: dataclasses.KW_ONLY
+    resources: Resources = dataclasses.field(default_factory=Resources)
+
+    _WHITE: ClassVar[int]  # The stored value that becomes 1.
+
+    _stored: Layout = dataclasses.field(init=False, repr=False)
+    _sizes: tuple[int, ...] = dataclasses.field(init=False, repr=False)  # Of all factors.
+    _exposed: list[int] = dataclasses.field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        stored = self._open(one_file(self.path))
+        sizes = tuple(map(len, stored.values.values()))
+        given = self.latent_factor_indices
+        exposed = np.arange(len(sizes)) if given is None else np.asarray(given)
+        known = exposed.ndim == 1 and exposed.dtype.kind in "iu"
+        if not known or not 0 < len(exposed) == len(set(exposed) & set(range(len(sizes)))):
+            raise ConfigError(
+                f"latent_factor_indices is {given!r}; give distinct numbers from 0 to "
+                f"{len(sizes) - 1}, which stand for {list(stored.values)}."
+            )
+        self.__dict__.update(_stored=stored, _sizes=sizes, _exposed=exposed.tolist())
+
+    @abc.abstractmethod
+    def _open(self, path: str) -> Layout: ...
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """All of the file's factors, hidden ones too. What the file does not say is None."""
+        values = self._stored.values
+        return {
+            "latents_names": tuple(values),
+            "latents_sizes": np.array(self._sizes),
+            "latents_possible_values": {name: own.copy() for name, own in values.items()},
+            **self._stored.about,
+        }
+
+    @property
+    def num_factors(self) -> int:
+        return len(self._exposed)
+
+    @property
+    def factor_names(self) -> list[str]:
+        return [list(self._stored.values)[factor] for factor in self._exposed]
+
+    @property
+    def factors_num_values(self) -> list[int]:
+        return [self._sizes[factor] for factor in self._exposed]
+
+    @property
+    def observation_shape(self) -> list[int]:
+        shape: Any = self._stored.images.spec["image"].shape
+        return [*shape, 1][:3]
+
+    def sample_factors(self, num: int, random_state: np.random.RandomState) -> np.ndarray:
+        """Returns int64 [num, num_factors], each class drawn uniformly."""
+        num, random_state = check_int("num", num, least=0), _checked(random_state)
+        columns = [random_state.randint(size, size=num) for size in self.factors_num_values]
+        return np.stack(columns, axis=1).astype(np.int64)
+
+    def sample_observations_from_factors(
+        self, factors: Any, random_state: np.random.RandomState
+    ) -> np.ndarray:
+        """Returns float32 images from 0 to 1 with these factors; the hidden ones are drawn."""
+        images = self._images(self.factors_to_index(factors, _checked(random_state)))
+        return images / np.float32(self._WHITE)
+
+    def sample(
+        self, num: int, random_state: np.random.RandomState
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns random factors and their images."""
+        factors = self.sample_factors(num, random_state)
+        return factors, self.sample_observations_from_factors(factors, random_state)
+
+    def sample_observations(self, num: int, random_state: np.random.RandomState) -> np.ndarray:
+        """Returns random images."""
+        return self.sample(num, random_state)[1]
+
+    def factors_to_index(
+        self, factors: Any, random_state: np.random.RandomState | None = None
+    ) -> np.ndarray:
+        """Returns the row of each of [n, num_factors] classes. Hidden factors need drawing."""
+        factors = self._checked_factors(factors)
+        classes = np.zeros((len(self._sizes), len(factors)), np.int64)
+        classes[self._exposed] = factors.T
+        for factor, (name, own) in enumerate(self._stored.values.items()):
+            if factor not in self._exposed and random_state is not None:
+                classes[factor] = _checked(random_state).randint(len(own), size=len(factors))
+            elif factor not in self._exposed and len(own) > 1:
+                raise ConfigError(
+                    f"The factor {name!r} is hidden, so factors alone name no row. Expose it, or "
+                    "give a random_state to draw it."
+                )
+        return np.asarray(np.ravel_multi_index(tuple(classes), self._sizes), np.int64)
+
+    def index_to_factors(self, indices: Any) -> np.ndarray:
+        """Returns the exposed classes of each row, as int64 [n, num_factors]."""
+        rows = np.asarray(indices)
+        if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+            raise ConfigError(f"indices is {rows!r:.80}; give a list of whole numbers.")
+        for wrong in rows[(rows < 0) | (rows >= len(self))][:1]:
+            raise ConfigError(f"Index {wrong} is out of range; give one from 0 to {len(self) - 1}.")
+        classes = np.unravel_index(rows.astype(np.int64), self._sizes)
+        return np.stack([classes[factor] for factor in self._exposed], axis=1)
+
+    def _checked_factors(self, factors: Any) -> np.ndarray:
+        factors = np.asarray(factors)
+        if factors.shape[1:] != (self.num_factors,) or factors.dtype.kind not in "iuf":
+            raise ConfigError(
+                f"factors is {factors.dtype} of shape {factors.shape}; give whole numbers of shape "
+                f"(n, {self.num_factors}), with a column for each of {self.factor_names}."
+            )
+        sizes = self.factors_num_values
+        sound = (factors >= 0) & (factors < sizes) & (factors == np.floor(factors))
+        for row, column in np.argwhere(~sound)[:1]:
+            raise ConfigError(
+                f"Row {row} of factors gives {self.factor_names[column]!r} the class "
+                f"{factors[row, column]}; its classes are the whole numbers 0 to "
+                f"{sizes[column] - 1}."
+            )
+        return factors.astype(np.int64)
+
+    def subset(
+        self, *, values: Mapping[str, Any] | None = None, classes: Mapping[str, Any] | None = None
+    ) -> Source:
+        """Returns the examples whose factors, by name, have one of the given values or classes."""
+        names = list(self._stored.values)
+        kept = [np.ones(size, bool) for size in self._sizes]
+        for kind, chosen in (("value", values), ("class", classes)):
+            if not isinstance(chosen, (Mapping, type(None))):
+                raise ConfigError(
+                    f"subset takes dicts such as {{'shape': [1, 2]}}, not {chosen!r}."
+                )
+            for name, wanted in (chosen or {}).items():
+                check_choice("The factor", name, names)
+                own = self._stored.values[name]
+                possible = own if kind == "value" else np.arange(len(own))
+                kept[names.index(name)] &= _matching(possible, wanted, f"{name!r} has no {kind}")
+        grid = np.ix_(*map(np.flatnonzero, kept))
+        if not all(axis.size for axis in grid):
+            raise ConfigError(f"No image has the values {values} and the classes {classes}.")
+        return self.select(np.ravel(np.ravel_multi_index(grid, self._sizes)))
+
+    def pairs(self, shared: str | Sequence[str] | None = None) -> Source:
+        """Returns each image beside a random one that shares a factor with it.
+
+        The factor is `shared`, or is drawn for each pair from several names or, for None, from
+        the exposed factors that vary. All others are drawn afresh, and may agree by chance.
+        """
+        names = self.factor_names
+        if shared is None:
+            shared = [name for name in names if len(self._stored.values[name]) > 1]
+        shared = [shared] if isinstance(shared, str) else shared
+        if not isinstance(shared, Sequence) or not shared:
+            raise ConfigError(f"shared is {shared!r}; name one or more of {names}.")
+        for name in shared:
+            check_choice("The shared factor", name, names)
+        return _Pairs(self, tuple(map(names.index, shared)))
+
+    def input_fn(self, **options: Any) -> InputFn:
+        """Returns `InputFn(self, **options)`."""
+        return InputFn(self, **options)
+
+    def __len__(self) -> int:
+        return len(self._stored.images)
+
+    @property
+    def spec(self) -> dict[str, Feature]:
+        return {
+            "image": Feature(self.observation_shape, np.float32),
+            "factors": Feature((self.num_factors,), np.int64),
+            "values": Feature((self.num_factors,), np.float64),
+        }
+
+    @property
+    def stored_spec(self) -> dict[str, Feature]:
+        return {**self.spec, "image": Feature(self.observation_shape, np.uint8)}
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> dict[str, np.ndarray]:
+        factors = self.index_to_factors(indices)
+        columns = zip(self.factor_names, factors.T, strict=True)
+        values = np.stack([self._stored.values[name][classes] for name, classes in columns], axis=1)
+        return {"image": self._images(indices), "factors": factors, "values": values}
+
+    def decode(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return ops.Rescale("image", 0.0, 1.0, (0, self._WHITE))(batch, None)
+
+    def _images(self, indices: np.ndarray) -> np.ndarray:
+        """Returns stored images with a channel axis."""
+        images = self._stored.images.read(indices, np.zeros_like(indices))["image"]
+        if self._WHITE < 255 and images.max(initial=0) > self._WHITE:
+            raise DataError(
+                f"Image {indices[images.reshape(len(images), -1).max(axis=1).argmax()]:,} of "
+                f"{self.path} holds {images.max()}, but sprites hold only 0 and 1. Check the file."
+            )
+        return images if images.ndim == 4 else images[..., None]
+
+    def _describe(self) -> str:
+        return f"{type(self).__name__}({self.path})"
+
+    def _is_stored(self) -> bool:
+        return True
+
+    def _is_in_memory(self) -> bool:
+        return self._stored.images._is_in_memory()
+
+
+def _checked(random_state: Any) -> Any:
+    if not hasattr(random_state, "randint"):
+        raise ConfigError(f"random_state is {random_state!r}; give np.random.RandomState(seed).")
+    return random_state
+
+
+def _matching(possible: np.ndarray, wanted: Any, complaint: str) -> np.ndarray:
+    """Returns which of `possible` are nearest to `wanted`: one number, or several."""
+    matches = np.zeros(len(possible), bool)
+    for number in wanted if np.iterable(wanted) and not isinstance(wanted, str) else [wanted]:
+        distances = np.abs(
+            possible - (float(number) if isinstance(number, numbers.Real) else np.nan)
+        )
+        if not distances.min() <= _VALUE_TOLERANCE:
+            raise ConfigError(f"{complaint} {number!r}. It has {possible.round(4).tolist()}.")
+        matches |= distances == distances.min()
+    return matches
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Pairs(Source):
+    """Row i of `data`, and as `other_*` a row that shares the exposed factor `shared_factor`."""
+
+    data: GroundTruthData
+    shared: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    @property
+    def resources(self) -> Resources:
+        return self.data.resources
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return {**self.data.metadata, "class_names": {"shared_factor": self.data.factor_names}}
+
+    @property
+    def spec(self) -> dict[str, Feature]:
+        return _both(self.data.spec, self.data.spec, Feature((), np.int64))
+
+    @property
+    def stored_spec(self) -> dict[str, Feature]:
+        return _both(self.data.stored_spec, self.data.stored_spec, Feature((), np.int64))
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> dict[str, np.ndarray]:
+        data, rows = self.data, np.arange(len(indices))
+        first = data.read(indices, hashing.fold(seeds, 0))
+        shared = np.array(self.shared)[hashing.randint(seeds, len(self.shared), 1)]
+        others = np.array(np.unravel_index(hashing.randint(seeds, len(data), 2), data._sizes))
+        others[np.array(data._exposed)[shared], rows] = first["factors"][rows, shared]
+        partners = np.asarray(np.ravel_multi_index(tuple(others), data._sizes))
+        return _both(first, data.read(partners, hashing.fold(seeds, 3)), shared)
+
+    def decode(self, batch: dict[str, Any]) -> dict[str, Any]:
+        first, second = (
+            self.data.decode({name: batch[prefix + name] for name in self.data.stored_spec})
+            for prefix in ("", "other_")
+        )
+        return _both(first, second, batch["shared_factor"])
+
+    def _describe(self) -> str:
+        return f"pairs of {self.data._describe()}"
+
+
+def _both(first: Mapping[str, Any], second: Mapping[str, Any], shared: Any) -> dict[str, Any]:
+    others = {f"other_{name}": value for name, value in second.items()}
+    return {**first, **others, "shared_factor": shared}
