@@ -22,9 +22,12 @@ from tfinputs.storage.paths import Path, is_remote
 
 INFO = "dataset_info.json"
 FEATURES = "features.json"
+NOTES = "tfinputs.json"  # What `convert` writes beside TFDS's metadata.
+NOTES_VERSION = 1
 UNFINISHED = ".unfinished"  # The folder in which `convert` keeps its work until all is done.
 
 _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
+_SHARD = re.compile(r"[0-9]-of-[0-9]|\.tfrec|^part-[0-9]")
 _settings = threading.RLock()
 
 
@@ -39,10 +42,10 @@ def absolute(path: Path) -> str:
 
 
 def exists(path: str) -> bool:
+    if not is_remote(path):
+        return os.path.exists(path)
     try:
-        return tf.io.gfile.exists(path) if is_remote(path) else os.path.exists(path)
-    except Error:
-        raise
+        return tf.io.gfile.exists(path)
     except tf.errors.OpError as error:
         raise DataError(f"Cannot reach {path}: {error.message}") from None
 
@@ -68,6 +71,20 @@ def read_json(path: str) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError) as error:
         raise DataError(f"Cannot read {path}: {error}. Copy or prepare the data again.") from None
     return content
+
+
+def conversion_notes(folder: str) -> dict[str, Any]:
+    """Returns what `convert` noted in a folder: nothing, if it did not write it."""
+    path = os.path.join(folder, NOTES)
+    if not exists(path):
+        return {}
+    notes = read_json(path)
+    if notes.get("version") != NOTES_VERSION:
+        raise DataError(
+            f"{path} has the format version {notes.get('version')!r}, and this tfinputs reads "
+            f"version {NOTES_VERSION}. Upgrade tfinputs, or convert the data again."
+        )
+    return notes
 
 
 def default_data_dir() -> str:
@@ -145,7 +162,8 @@ def _versions(folder: str) -> list[str]:
 
 def variants(folder: str) -> dict[str, list[str]]:
     """Returns the prepared versions of each config in a dataset's folder; "" is no config."""
-    configs = ["", *children(folder)]
+    # In a bucket each look is a round trip, and a folder of shards must not cost one for each.
+    configs = ["", *(name for name in children(folder) if not _SHARD.search(name))]
     found = {config: _versions(os.path.join(folder, config)) for config in configs}
     return {config: versions for config, versions in found.items() if versions}
 
@@ -210,10 +228,20 @@ def _folder_of_name(text: str, data_dir: Path | None) -> str:
     raise _missing(text, roots[0])
 
 
+def _own_variants(folder: str) -> dict[str, list[str]]:
+    """Like `variants`, but none for a folder that merely has datasets among its contents."""
+    found = variants(folder)
+    if found and "" not in found:
+        config, versions = next(iter(found.items()))
+        name = read_json(os.path.join(folder, config, versions[-1], INFO)).get("name")
+        return found if name == os.path.basename(folder) else {}
+    return found
+
+
 def holds_dataset(folder: str) -> bool:
     """Returns whether `folder` is a prepared version, or the folder of a dataset or config."""
     marks = (os.path.join(folder, name) for name in (INFO, UNFINISHED))
-    return any(map(exists, marks)) or bool(variants(folder))
+    return any(map(exists, marks)) or bool(_own_variants(folder))
 
 
 def _folder_of_path(folder: str) -> str:
@@ -221,7 +249,7 @@ def _folder_of_path(folder: str) -> str:
         return folder
     if exists(os.path.join(folder, UNFINISHED)):
         raise DataError(f"The conversion into {folder} has not finished. Run it again to go on.")
-    found = variants(folder)
+    found = _own_variants(folder)
     if not found:
         what = f"holds no {INFO}" if exists(folder) else "does not exist"
         raise DataError(f"{folder} {what}. Give the folder of a prepared TFDS dataset.")
@@ -289,6 +317,7 @@ def _from_code(folder: str, info: dict[str, Any]) -> Any:
 def _open(folder: str) -> Any:
     import tensorflow_datasets as tfds
 
+    conversion_notes(folder)  # A newer format is the true cause of whatever else would fail.
     info, features = (read_json(os.path.join(folder, name)) for name in (INFO, FEATURES))
     if not all(isinstance(info.get(key), str) for key in ("name", "version")):
         raise DataError(f"{folder}/{INFO} gives no name and version, so TFDS did not write it.")

@@ -1,0 +1,136 @@
+"""The records of ArrayRecord files, TFDS's other storage. Its own reader verifies each chunk."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import resource
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs._process import PerProcess
+from tfinputs.errors import DamageError, DataError, Error
+from tfinputs.sources.base import Source, check_indices
+from tfinputs.sources.subset import grouped
+from tfinputs.sources.tfds.prepared import first_line
+from tfinputs.sources.tfrecord.shards import describe
+from tfinputs.sources.tfrecord.streaming import RECORD
+from tfinputs.spec import STRING, Arrays, Feature, Spec
+from tfinputs.storage.files import Files
+from tfinputs.storage.paths import is_remote
+
+_RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
+_BUFFER_BYTES = 2**12
+
+
+class _Idle:
+    """Readers that no thread is using, by file; as many as the limit on open files allows."""
+
+    def __init__(self) -> None:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._capacity = 4096 if limit < 0 else min(limit // 8, 4096)
+        self._readers: collections.OrderedDict[int, Any] = collections.OrderedDict()
+        self._lock = threading.Lock()
+
+    def take(self, file: int) -> Any:
+        with self._lock:
+            return self._readers.pop(file, None)
+
+    def give(self, file: int, reader: Any) -> None:
+        with self._lock:
+            self._readers[file] = reader
+            if len(self._readers) > self._capacity:
+                self._readers.popitem(last=False)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ArrayRecords(Source):
+    """Like `Records`, for `files` that hold `counts` records. They cannot be streamed."""
+
+    files: Sequence[str]
+    counts: Sequence[int]
+    _pinned: Files | None = dataclasses.field(init=False, repr=False)
+    _idle: PerProcess[_Idle] = dataclasses.field(default_factory=PerProcess, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        remote = any(map(is_remote, self.files))
+        object.__setattr__(self, "_pinned", None if remote else Files(self.files))
+
+    def __len__(self) -> int:
+        return sum(self.counts)
+
+    @property
+    def spec(self) -> Spec:
+        return {RECORD: Feature((), STRING)}
+
+    def _open(self, file: int) -> Any:
+        try:
+            from array_record.python.array_record_module import ArrayRecordReader
+        except ImportError:
+            raise Error("To read ArrayRecord files, run `pip install array-record`.") from None
+        path, count = self.files[file], self.counts[file]
+        reader = ArrayRecordReader(path, _RANDOM_ACCESS, file_reader_buffer_size=_BUFFER_BYTES)
+        if not reader.ok():
+            reader.close()  # Only this raises the reason.
+        if reader.num_records() != count:
+            raise DataError(
+                f"{path} holds {reader.num_records():,} records, but its metadata says {count:,}. "
+                "They do not belong together; copy or write both again."
+            )
+        return reader
+
+    def _read_file(self, file: int, numbers: list[int]) -> list[bytes]:
+        idle, place = self._idle.get(_Idle), self.files[file]
+        try:
+            reader = idle.take(file) or self._open(file)
+            place += f", record {numbers[0]}" if len(numbers) == 1 else ""
+            records = reader.read(numbers) if numbers else []
+        except RuntimeError as error:  # The reader stays failed, so it is not given back.
+            for number in numbers if len(numbers) > 1 else ():
+                self._read_file(file, [number])  # To name the record.
+            raise DamageError(
+                f"{place} is damaged: {first_line(error)} Copy or write the file again, or pass "
+                "on_error='skip' to InputFn."
+            ) from None
+        finally:
+            if self._pinned is not None:
+                self._pinned.check_unchanged(file)
+        idle.give(file, reader)
+        return records
+
+    def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        firsts = np.cumsum([0, *self.counts])
+        files = np.searchsorted(firsts, indices, side="right") - 1
+        return files, indices - firsts[files]
+
+    def where(self, index: int) -> str:
+        file, number = self._locate(np.array(index))
+        return f"{self.files[int(file)]}, record {number}"
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        files, numbers = self._locate(check_indices(self, indices))
+        records = np.empty(len(files), STRING)
+        for file, rows in zip(*grouped(files), strict=False):
+            records[rows] = np.array(self._read_file(int(file), numbers[rows].tolist()), STRING)
+        return {RECORD: records}
+
+    def _describe(self) -> str:
+        return describe(self.files)
+
+    def _check_whole(self) -> None:
+        for file in range(len(self.files)):
+            self._read_file(file, [])
+
+    def _identity(self) -> Any:
+        return self._pinned and ["ArrayRecords", self._pinned.identities]
+
+    def _layout(self) -> dict[str, Any]:
+        return {
+            "files": list(self.files),
+            **({"bytes": sum(self._pinned.sizes)} if self._pinned else {}),
+            "storage": "ArrayRecord",
+            "plan": "read records through each file's own index",
+        }

@@ -1,0 +1,351 @@
+"""TFDS's tree of features as flat columns, each parsed and decoded a batch at a time.
+
+TFDS parses and decodes one example at a time. Here a column's items (its values, or the elements
+of its sequences) are first laid along one axis for the whole batch, then decoded together, and
+then nested again.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs._tf import tf
+from tfinputs.errors import ConfigError, DataError, choices
+from tfinputs.sources.inference import as_strings
+from tfinputs.sources.tfds import padded, png
+from tfinputs.sources.tfds.padded import Padded, Shape
+from tfinputs.sources.tfds.prepared import first_line
+from tfinputs.sources.tfrecord.schema import Field
+from tfinputs.spec import STRING, Batch, Feature, Spec
+
+SKIP = "skip"  # A decoder that a config can name: `tfds.decode.SkipDecoding()`.
+
+# How a column's items are decoded: not at all, as the bytes of arrays, as images, or by code of
+# which nothing is known but what tracing it shows.
+PLAIN, RAW, IMAGE, CUSTOM = "plain", "raw", "image", "custom"
+
+
+def flat(tree: Any, name: str = "") -> dict[str, Any]:
+    """Returns the leaves of nested dicts by their path under `name`."""
+    if not isinstance(tree, Mapping):
+        return {name: tree}
+    inner = (flat(value, f"{name}/{key}" if name else key) for key, value in tree.items())
+    return {path: leaf for leaves in inner for path, leaf in leaves.items()}
+
+
+def _like(tree: Any, name: str, leaves: Mapping[str, Any]) -> Any:
+    """Returns `leaves` nested as `tree` is: `flat` undone."""
+    if not isinstance(tree, Mapping):
+        return leaves[name]
+    return {key: _like(value, f"{name}/{key}", leaves) for key, value in tree.items()}
+
+
+def _as_spec(infos: Any, name: str) -> Spec:
+    return {key: Feature(info.shape, info.np_dtype) for key, info in flat(infos, name).items()}
+
+
+def _list_dtype(dtype: np.dtype) -> np.dtype:
+    """Returns the type of the list in which an Example holds values of `dtype`."""
+    if dtype == STRING:
+        return STRING
+    return np.dtype(np.int64 if dtype.kind in "biu" else np.float32)
+
+
+def _numbers(strings: tf.Tensor, dtype: Any) -> tf.Tensor:
+    signed = {tf.uint32: tf.int32, tf.uint64: tf.int64}  # `decode_raw` lacks the unsigned ones.
+    values = tf.io.decode_raw(strings, signed.get(dtype, dtype))
+    return tf.bitcast(values, dtype) if dtype in signed else values
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Column:
+    """One leaf of the features. `outer` has the lengths of the sequences that it lies in."""
+
+    name: str
+    connector: Any
+    outer: Shape = ()
+    decoder: Any = None
+
+    @functools.cached_property
+    def kind(self) -> str:
+        import tensorflow_datasets as tfds
+
+        features, connector = tfds.features, self.connector
+        if self._takes_sequences:
+            return CUSTOM
+        if self.decoder is not None:
+            return PLAIN if type(self.decoder) is tfds.decode.SkipDecoding else CUSTOM
+        method = type(connector).decode_example
+        if method is features.Audio.decode_example and not connector._lazy_decode:
+            method = features.Tensor.decode_example
+        if method is features.Tensor.decode_example and connector._encoded_to_bytes:
+            return RAW
+        if method in (features.Tensor.decode_example, features.FeatureConnector.decode_example):
+            return PLAIN
+        return IMAGE if method is features.Image.decode_example else CUSTOM
+
+    @functools.cached_property
+    def stored(self) -> Spec:
+        """One item as it is stored, by its key in the Example."""
+        return _as_spec(self.connector.get_serialized_info(), self.name)
+
+    @functools.cached_property
+    def _takes_sequences(self) -> bool:
+        """Whether the decoder has its own way with a whole sequence, such as cutting a clip."""
+        import tensorflow_datasets as tfds
+
+        if len(self.outer) != 1:
+            return False
+        usual = (tfds.decode.Decoder, tfds.features.FeatureConnector, tfds.features.Tensor)
+        method = type(self.decoder or self.connector).decode_batch_example
+        return all(method is not c.decode_batch_example for c in usual)
+
+    def _decode_one(self, item: Batch) -> Batch:
+        owner = self.decoder or self.connector
+        if self.decoder is not None:
+            self.decoder.setup(feature=self.connector)  # One decoder may serve several columns.
+        method = owner.decode_batch_example if self._takes_sequences else owner.decode_example
+        stored = _like(self.connector.get_serialized_info(), self.name, item)
+        return flat(method(stored), self.name)
+
+    @functools.cached_property
+    def _decoded(self) -> Spec:
+        """One item after decoding, or one sequence if the decoder takes those."""
+        if self.kind == PLAIN:
+            return self.stored
+        if self.kind != CUSTOM:
+            return _as_spec(self.connector.get_tensor_info(), self.name)
+        outer = self.outer if self._takes_sequences else ()
+        try:
+            with tf.__internal__.FuncGraph("tfinputs_decoder").as_default():
+                item = {
+                    key: tf.raw_ops.Placeholder(dtype=f.dtype, shape=[*outer, *f.shape])
+                    for key, f in self.stored.items()
+                }
+                results = self._decode_one(item)
+                tensors = {key: tf.convert_to_tensor(value) for key, value in results.items()}
+                return {key: Feature(t.shape.as_list(), t.dtype) for key, t in tensors.items()}
+        except Exception as error:
+            raise ConfigError(
+                f"The decoder of {self.name!r} must return dense tensors of known rank, but "
+                f"failed: {first_line(error)} Correct it, or give the decoder {SKIP!r}."
+            ) from error
+
+    @functools.cached_property
+    def field(self) -> Field | None:
+        """The column as `TFRecords` would declare it, if it is plain numbers of a fixed shape."""
+        if self.outer or self.kind not in (PLAIN, RAW) or list(self.stored) != [self.name]:
+            return None
+        feature, info = self.spec[self.name], self.connector.get_serialized_info()
+        if None in feature.shape or 0 in feature.shape or info.default_value is not None:
+            return None
+        if self.kind == RAW and self.connector._encoding.value == "bytes":
+            feature = Feature(feature.shape, feature.dtype, encoding="raw")
+        elif self.kind == RAW or feature.dtype in (STRING, np.uint64):
+            return None
+        return Field(self.name, feature, in_list=False, inferred=False)
+
+    def skipped(self) -> Column:
+        """Returns this column as it is stored."""
+        import tensorflow_datasets as tfds
+
+        return dataclasses.replace(self, decoder=tfds.decode.SkipDecoding())
+
+    def _level_key(self, key: str, level: int) -> str:
+        return f"{key}/ragged_row_lengths_{level}"
+
+    @functools.cached_property
+    def _levels(self) -> list[str]:
+        """The keys that hold the lengths of sequences within sequences, the outermost first."""
+        key = next(iter(self.stored))
+        return [self._level_key(key, level) for level in range(len(self.outer) - 1)]
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        for key, feature in self.stored.items():
+            # What is stored as one list of values can have only one open size.
+            listed = (*(self.outer if len(self.outer) < 2 else [None]), *feature.shape)
+            if listed.count(None) > 1:
+                raise DataError(
+                    f"The feature {key!r} varies along several axes, and TFDS stores no shape for "
+                    "it. Leave it out with `features`."
+                )
+        outer = () if self._takes_sequences else self.outer
+        spec = {key: Feature((*outer, *f.shape), f.dtype) for key, f in self._decoded.items()}
+        for level in range(len(self._levels)):
+            shape = self.outer[: level + 1]
+            spec[self._level_key(self.name, level)] = Feature(shape, np.int32)
+        return spec
+
+    def _values_key(self, key: str) -> str:
+        return f"{key}/ragged_flat_values" if self._levels else key
+
+    def parse_spec(self) -> dict[str, Any]:
+        """Returns what `tf.io.parse_example` needs for this column."""
+        counts = tf.io.RaggedFeature(tf.int64, row_splits_dtype=tf.int32)
+        wanted: dict[str, Any] = dict.fromkeys(self._levels, counts)
+        infos = flat(self.connector.get_serialized_info(), self.name)
+        for key, feature in self.stored.items():
+            listed, shape = _list_dtype(feature.dtype), (*self.outer, *feature.shape)
+            if self._levels or None in shape:
+                ragged = tf.io.RaggedFeature(tf.as_dtype(listed), row_splits_dtype=tf.int32)
+                wanted[self._values_key(key)] = ragged
+                continue
+            default = infos[key].default_value if self.kind != RAW else None
+            if default is not None:
+                with np.errstate(over="ignore"):
+                    default = np.broadcast_to(default, shape)
+                    default = as_strings(default) if listed == STRING else default.astype(listed)
+            wanted[key] = tf.io.FixedLenFeature(shape, tf.as_dtype(listed), default)
+        return wanted
+
+    def _items(self, key: str, parsed: Batch) -> tuple[Padded, tf.Tensor | None]:
+        """Returns a key's items for the whole batch and, if that varies, each example's number."""
+        feature, value = self.stored[key], parsed[self._values_key(key)]
+        shape, dtype = feature.shape, tf.as_dtype(feature.dtype)
+        if isinstance(value, tf.RaggedTensor):
+            splits = value.row_splits
+            counts, values = splits[1:] - splits[:-1], tf.cast(value.values, dtype)
+            if None not in shape:
+                each = math.prod(size or 0 for size in shape)
+                counts = padded.whole_items(counts, each, key)
+                return Padded(tf.reshape(values, [tf.reduce_sum(counts), *shape]), shape), counts
+            whole = padded.from_flat(values, counts, (*self.outer, *shape), key)
+        else:
+            whole = Padded(tf.cast(value, dtype), (*self.outer, *shape))
+        if not self.outer:
+            return whole, None
+        size = tf.shape(whole.values)
+        values = tf.reshape(whole.values, tf.concat([[size[0] * size[1]], size[2:]], axis=0))
+        values.set_shape([None, *shape])
+        sizes = None if whole.sizes is None else tf.repeat(whole.sizes, size[1], axis=0)
+        return Padded(values, shape, sizes), tf.fill(size[:1], size[1])
+
+    def _from_bytes(self, items: dict[str, Padded]) -> Padded:
+        feature = self._decoded[self.name]
+        strings = items.get(self.name, items.get(f"{self.name}/value")).values  # type: ignore[union-attr]
+        if self.connector._encoding.value == "zlib":
+            strings = tf.io.decode_compressed(strings, "ZLIB")
+        dtype, sizes = tf.as_dtype(feature.dtype), tf.strings.length(strings)
+        if None in feature.shape:
+            counts = padded.whole_items(sizes, dtype.size, self.name)
+            values = _numbers(tf.strings.reduce_join(strings), dtype)
+            if self.name in items:
+                return padded.from_flat(values, counts, feature.shape, self.name)
+            shapes = items[f"{self.name}/shape"].values
+            return padded.from_shapes(values, counts, shapes, feature.shape, self.name)
+        wanted = math.prod(size or 0 for size in feature.shape) * dtype.size
+        message = f"A record's {self.name!r} does not have the {wanted} bytes of {feature!r}."
+        strings = padded.require(tf.equal(sizes, wanted), strings, message)
+        values = tf.reshape(_numbers(strings, dtype), [tf.size(strings), *feature.shape])
+        return Padded(values, feature.shape)
+
+    def _decode_items(self, items: dict[str, Padded]) -> dict[str, Padded]:
+        if self.kind == PLAIN:
+            return items
+        if self.kind == RAW:
+            return {self.name: self._from_bytes(items)}
+        if self.kind == IMAGE and tf.executing_eagerly():
+            feature: Any = self._decoded[self.name]
+            if feature.dtype == np.uint8 and len(feature.shape) == 3 and all(feature.shape):
+                pixels = png.decode(items[self.name].values.numpy(), *feature.shape)
+                if pixels is not None:
+                    return {self.name: Padded(tf.constant(pixels), feature.shape)}
+        return padded.map_items(self._decode_one, items, self._decoded, self.name)
+
+    def _nested(self, items: Padded, levels: Sequence[tf.Tensor]) -> Padded:
+        for lengths, size in reversed(list(zip(levels, self.outer, strict=False))):
+            items = padded.nested(items, lengths, size, self.name)
+        return items
+
+    def decode(self, parsed: Batch) -> dict[str, Padded]:
+        """Returns the features of `spec` from what `parse_spec` asked for."""
+        found = {key: self._items(key, parsed) for key in self.stored}
+        items = {key: pair[0] for key, pair in found.items()}
+        levels = [next(iter(found.values()))[1]] if self.outer else []
+        if self._levels:
+            inner = [tf.cast(parsed[key].values, tf.int32) for key in self._levels]
+            levels = [parsed[self._levels[0]].row_lengths(), *inner]
+        if self._takes_sequences:
+            return self._decode_items({key: self._nested(items[key], levels) for key in items})
+        decoded = self._decode_items(items)
+        features = {key: self._nested(value, levels) for key, value in decoded.items()}
+        for level, lengths in enumerate(levels[1:]):
+            key = self._level_key(self.name, level)
+            features[key] = self._nested(Padded(lengths, ()), levels[: level + 1])
+        return features
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class _Flattened(Column):
+    """What `convert` stored as a "value" list and a "shape", for want of a TFDS feature."""
+
+    shape: Shape
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        return {self.name: Feature(self.shape, self.stored[f"{self.name}/value"].dtype)}
+
+    def decode(self, parsed: Batch) -> dict[str, Padded]:
+        value, shapes = parsed[f"{self.name}/value"], parsed[f"{self.name}/shape"]
+        values = tf.cast(value.values, self.spec[self.name].dtype)
+        counts, shapes = value.row_lengths(), tf.cast(shapes, tf.int32)
+        return {self.name: padded.from_shapes(values, counts, shapes, self.shape, self.name)}
+
+
+def _leaves(
+    connector: Any, name: str, outer: Shape, flattened: Mapping[str, Shape]
+) -> Iterator[Column]:
+    import tensorflow_datasets as tfds
+
+    if name in flattened:
+        yield _Flattened(name, connector, shape=tuple(flattened[name]))
+    elif isinstance(connector, tfds.features.Sequence):  # Videos and nested datasets too.
+        yield from _leaves(connector.feature, name, (*outer, connector._length), flattened)
+    elif isinstance(connector, tfds.features.FeaturesDict):
+        for key in sorted(connector.keys()):
+            yield from _leaves(connector[key], f"{name}/{key}" if name else key, outer, flattened)
+    else:
+        yield Column(name, connector, outer)
+
+
+def columns_of(
+    features: Any, decoders: Any, owner: str, flattened: Mapping[str, Shape]
+) -> list[Column]:
+    """Returns the columns of a dataset's features, with `decoders` as `tfds.load` takes them."""
+    import tensorflow_datasets as tfds
+
+    if type(features).decode_example is not tfds.features.FeaturesDict.decode_example:
+        raise DataError(
+            f"{owner} decodes whole examples with its own {type(features).__name__}, which cannot "
+            "be done by batches. Read it with tfinputs.Generator over tfds.as_numpy."
+        )
+    if isinstance(decoders, tfds.decode.PartialDecoding):
+        try:
+            features, decoders = decoders.extract_features(features), decoders.decoders
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"{owner}: {first_line(error)}") from None
+    if not isinstance(decoders, (Mapping, type(None))):
+        raise ConfigError(f"decoders is {decoders!r:.80}; give a dict from features to decoders.")
+    columns = {column.name: column for column in _leaves(features, "", (), flattened)}
+    for name, decoder in flat(decoders or {}).items():
+        if name not in columns:
+            raise ConfigError(
+                f"{owner} has no feature {name!r} to decode. {choices(name, columns)}"
+            )
+        if decoder == SKIP:
+            columns[name] = columns[name].skipped()
+        elif isinstance(decoder, (tfds.decode.Decoder, type(None))):
+            columns[name] = dataclasses.replace(columns[name], decoder=decoder)
+        else:
+            raise ConfigError(
+                f"The decoder of {name!r} is {decoder!r:.80}; give a tfds.decode.Decoder, or "
+                f"{SKIP!r} for the stored bytes."
+            )
+    return list(columns.values())

@@ -1,0 +1,307 @@
+"""TFDS: a prepared TensorFlow dataset as a source."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import hashlib
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs._tf import tf
+from tfinputs.errors import ConfigError, DamageError, DataError, choices
+from tfinputs.resources import Resources
+from tfinputs.sources import base
+from tfinputs.sources.base import Parts, Source
+from tfinputs.sources.tfds import columns, prepared
+from tfinputs.sources.tfds.columns import Column
+from tfinputs.sources.tfds.split import Split
+from tfinputs.sources.tfrecord.columns import parse as gather
+from tfinputs.sources.tfrecord.records import Records
+from tfinputs.sources.tfrecord.schema import Field
+from tfinputs.sources.tfrecord.streaming import RECORD
+from tfinputs.spec import STRING, Arrays, Batch, Spec, check_name
+from tfinputs.storage.paths import Path
+
+__all__ = ["TFDS"]
+
+Picks = dict[str, tuple[Column, str]]  # Each delivered feature's column, and its name there.
+
+
+def recognises(path: Path) -> bool:
+    """Returns whether `path` is the folder of a prepared dataset, a config or a version."""
+    return prepared.holds_dataset(prepared.absolute(path))
+
+
+def _under(name: str, group: str) -> bool:
+    return name == group or name.startswith(f"{group}/")
+
+
+def _picks(found: Sequence[Column], features: Any, owner: str) -> Picks:
+    if features is None:
+        features = [column.name for column in found]
+    pairs: list[tuple[Any, Any]] = []
+    if isinstance(features, Mapping):
+        pairs = list(features.items())
+    elif isinstance(features, (list, tuple)):
+        pairs = [(name, name) for name in features]
+    if not pairs or not all(isinstance(name, str) for pair in pairs for name in pair):
+        raise ConfigError(
+            f"features is {features!r:.80}; give a list of names, or a dict from new names to "
+            "the dataset's."
+        )
+    picks: Picks = {}
+    by_name = {column.name: [column] for column in found}
+    for new, old in pairs:
+        check_name(new, owner)
+        # An exact name first: "image" is a feature beside "image/filename", and not its group.
+        near = by_name.get(old) or [c for c in found if _under(c.name, old) or _under(old, c.name)]
+        keys = [(column, key) for column in near for key in column.spec if _under(key, old)]
+        if not keys:
+            raise ConfigError(f"{owner} has no feature {old!r}. {choices(old, by_name)}")
+        for column, key in keys:
+            name = new + key[len(old) :]
+            if picks.setdefault(name, (column, key))[1] != key:
+                raise ConfigError(f"features gives two features the name {name!r}. Rename one.")
+    return picks
+
+
+def _renamed(keys: Any, names: Mapping[str, str]) -> Any:
+    """Returns supervised keys, in any nesting, with their new names."""
+    if isinstance(keys, Mapping):
+        return {key: _renamed(value, names) for key, value in keys.items()}
+    if isinstance(keys, (tuple, list)):
+        return tuple(_renamed(key, names) for key in keys)
+    return names.get(keys, keys)
+
+
+def _metadata(info: Any, picks: Picks, notes: Mapping[str, Any]) -> dict[str, Any]:
+    import tensorflow_datasets as tfds
+
+    kept = dict(notes.get("metadata", {}))
+    class_names, vocabularies = {}, {}
+    for name, (column, key) in picks.items():
+        connector = column.connector
+        if key in kept.get("class_names", ()):
+            class_names[name] = kept["class_names"][key]
+        elif key != column.name or column.kind != columns.PLAIN:
+            continue
+        elif isinstance(connector, tfds.features.ClassLabel) and connector.num_classes:
+            class_names[name] = list(connector.names)
+        elif isinstance(connector, tfds.features.Text) and connector.encoder:
+            vocabularies[name] = connector.encoder
+    new_names = {key: name for name, (_, key) in picks.items()}
+    return {
+        **kept,
+        "name": info.name,
+        "config": info.config_name or None,
+        "version": str(info.version),
+        "description": info.description,
+        "citation": info.citation,
+        "splits": {name: split.num_examples for name, split in info.splits.items()},
+        "supervised_keys": _renamed(info.supervised_keys, new_names),
+        "class_names": class_names,
+        **({"vocabularies": vocabularies} if vocabularies else {}),
+    }
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TFDS(Source):
+    """A split of a dataset that TFDS or `tfinputs.convert` has prepared. It downloads nothing.
+
+    Nested features are named by their path, as in "objects/label".
+
+    Attributes:
+        dataset: `name[/config][:version]`, a prepared folder, or a builder. Without a version,
+            the newest on disk.
+        split: A split, slice or union as TFDS writes them, such as "train[:90%]+test".
+        data_dir: Where a name is looked up. None: `$TFDS_DATA_DIR`, else ~/tensorflow_datasets.
+        features: The features or groups to read, or a dict that also renames them. None: all.
+        decoders: As for `tfds.load`; and "skip" stands for `tfds.decode.SkipDecoding()`.
+        resources: Limits on memory, threads and the cache.
+    """
+
+    dataset: str | Any
+    _: dataclasses.KW_ONLY
+    split: str | Any = "train"
+    data_dir: Path | None = None
+    features: Sequence[str] | Mapping[str, str] | None = None
+    decoders: Mapping[str, Any] | None = None
+    resources: Resources = dataclasses.field(default_factory=Resources)
+
+    _split: Split = dataclasses.field(init=False, repr=False)
+    _picks: Picks = dataclasses.field(init=False, repr=False)
+    _metadata: dict[str, Any] = dataclasses.field(init=False, repr=False)
+    _name: str = dataclasses.field(init=False, repr=False)
+    # Whether `read` decodes. InputFn then keeps the decoded rows, and decodes each only once.
+    _early: bool = dataclasses.field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.resources, Resources):
+            raise ConfigError(f"resources is {self.resources!r}; give a tfinputs.Resources.")
+        if not isinstance(self.data_dir, (str, os.PathLike, type(None))):
+            raise ConfigError(f"data_dir is {self.data_dir!r}; give one folder.")
+        info = prepared.find_builder(self.dataset, self.data_dir).info
+        notes = prepared.conversion_notes(prepared.absolute(info.data_dir))
+        name = f"TFDS({info.full_name}, {self.split})"
+        found = columns.columns_of(info.features, self.decoders, name, notes.get("flattened", {}))
+        picks = _picks(found, self.features, name)
+        vars(self).update(
+            _name=name,
+            _split=Split.of(info, self.split, self.resources),
+            _metadata=_metadata(info, picks, notes),
+        )
+        self._pick(picks)
+
+    def _pick(self, picks: Picks) -> None:
+        vars(self).update(_picks=picks)
+        features = self.spec.values()
+        early = self._fields is not None or (
+            all(column.kind != columns.CUSTOM for column in self._columns)  # It may be random.
+            and not any(None in f.shape or f.dtype == STRING for f in features)
+            and self._decoded_bytes <= self.resources.memory
+        )
+        vars(self).update(_early=early)
+
+    @property
+    def _decoded_bytes(self) -> int:
+        features = self.spec.values()
+        sizes = (math.prod(size or 0 for size in f.shape) * f.dtype.itemsize for f in features)
+        return len(self) * (sum(sizes) + 1)
+
+    def _with(self, picks: Picks) -> TFDS:
+        """Returns this source with other features of the same records."""
+        twin = copy.copy(self)
+        twin._pick(picks)
+        return twin
+
+    @property
+    def _columns(self) -> list[Column]:
+        return list(dict.fromkeys(column for column, _ in self._picks.values()))
+
+    @property
+    def _fields(self) -> list[Field] | None:
+        """The features for NumPy to gather from the records, if that can be done for all."""
+        fields = [column.field for column in self._columns if column.field is not None]
+        whole = len(fields) == len(self._columns) and isinstance(self._split.records, Records)
+        return fields if whole else None
+
+    def __len__(self) -> int:
+        return len(self._split)
+
+    @property
+    def spec(self) -> Spec:
+        return {name: column.spec[key] for name, (column, key) in self._picks.items()}
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self._metadata
+
+    @property
+    def stored_spec(self) -> Spec:
+        return self.spec if self._early else self._split.records.spec
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        rows = self._split.rows(base.check_indices(self, indices))
+        records, fields = self._split.records, self._fields
+        if fields is not None and isinstance(records, Records):
+            payloads = records.payloads(rows)
+            batch = gather(payloads, fields, lambda row: records.where(rows[row]), closed=False)
+            return {name: batch[key] for name, (_, key) in self._picks.items()}
+        return self._decoded(rows, seeds) if self._early else records.read(rows, seeds)
+
+    def _decoded(self, rows: np.ndarray, seeds: np.ndarray) -> Arrays:
+        try:
+            return base.load(_Decoding(self._split.records, dataset=self), rows, seeds)
+        except DamageError:
+            raise
+        except DataError as error:
+            self._split.records.read(rows, seeds)  # Raises unless it was the decoding that failed.
+            if len(rows) == 1:
+                place = self._split.records.where(int(rows[0]))
+                raise DamageError(f"{place} cannot be decoded: {error}") from None
+            for half in np.array_split(np.arange(len(rows)), 2) if len(rows) else ():
+                self._decoded(rows[half], seeds[half])
+            raise
+
+    def decode(self, batch: Batch) -> Batch:
+        return batch if self._early else self._parse(batch)
+
+    def _parse(self, batch: Batch) -> Batch:
+        wanted = {key: f for column in self._columns for key, f in column.parse_spec().items()}
+        parsed = tf.io.parse_example(batch[RECORD], wanted)
+        decoded = {column: column.decode(parsed) for column in self._columns}
+        named = (decoded[column][key].named(name) for name, (column, key) in self._picks.items())
+        return {name: value for features in named for name, value in features.items()}
+
+    def fingerprint(self) -> str:
+        runs = hashlib.sha256(repr(self._split.runs()).encode()).hexdigest()[:8]
+        return f"{self._split.records.fingerprint()}[{runs}]"
+
+    def _describe(self) -> str:
+        return self._name
+
+    def _check_whole(self) -> None:
+        self._split.records._check_whole()
+
+    def _is_stored(self) -> bool:
+        return True
+
+    def _decodes(self) -> bool:
+        return not self._early
+
+    def _identity(self) -> Any:
+        records = self._split.records._identity()
+        if records is None or any(column.kind == columns.CUSTOM for column in self._columns):
+            return None
+        keys = [key for _, key in self._picks.values()]
+        return ["TFDS", records, self._split.runs(), keys, repr(self.spec)]
+
+    def _only(self, names: Sequence[str]) -> Source:
+        return self._with({name: self._picks[name] for name in names}) if names else self
+
+    def _encoded(self) -> tuple[Source, Spec]:
+        """Returns this source with its images left as bytes, and what those decode to."""
+        images, picks = {}, dict(self._picks)
+        for name, (column, key) in self._picks.items():
+            if column.kind == columns.IMAGE and len(column.outer) < 2 and len(column.connector.shape) == 3:
+                images[name], picks[name] = column.spec[key], (column.skipped(), key)
+        return self._with(picks), images
+
+    def _parts(self) -> Parts | None:
+        return self._split.parts(self._parse if self._early else lambda r: {RECORD: r[RECORD]})
+
+    def _prefers_streaming(self) -> bool:
+        return self._split.records._prefers_streaming()
+
+    def _layout(self) -> dict[str, Any]:
+        layout = self._split.records._layout()
+        layout["storage"] = f"TFDS, {layout['storage']}"
+        fits = self._decoded_bytes <= self.resources.memory
+        if self._early and fits and not self._prefers_streaming():
+            layout["plan"] += "; training decodes each once and keeps it in memory"
+            layout["memory"] = layout.get("memory", 0) + self._decoded_bytes
+        layout["notes"] = [
+            f"{name!r} holds images of varying size, which are padded to the largest of a batch. "
+            f"It is cheaper to give decoders = {{{key!r}: 'skip'}} and let an image op decode."
+            for name, (column, key) in self._picks.items()
+            if column.kind == columns.IMAGE and None in column.spec[key].shape[-3:]
+        ]
+        return layout
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class _Decoding(base.Derived):
+    """Records, decoded as `dataset` would."""
+
+    dataset: TFDS
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        return self.source.read(indices, seeds)
+
+    def decode(self, batch: Batch) -> Batch:
+        return self.dataset._parse(batch)

@@ -1,0 +1,128 @@
+"""A split, slice or union of splits, as runs of records in a dataset's files."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs._tf import tf
+from tfinputs.errors import ConfigError, DataError, choices
+from tfinputs.resources import Resources
+from tfinputs.sources.base import Parts
+from tfinputs.sources.tfds.array_records import ArrayRecords
+from tfinputs.sources.tfds.prepared import absolute, first_line
+from tfinputs.sources.tfrecord.records import Records
+from tfinputs.spec import Batch
+
+
+def _instructions(info: Any, split: Any) -> list[Any]:
+    import tensorflow_datasets as tfds
+
+    if not isinstance(split, (str, tfds.core.splits.AbstractSplit)):
+        raise ConfigError(f"split is {split!r}; give one, such as 'train[:90%]' or 'train+test'.")
+    for piece in split.split("+") if isinstance(split, str) else ():
+        name = re.sub(r"\[.*", "", piece).strip()
+        if name != "all" and name not in info.splits:
+            raise ConfigError(
+                f"{info.full_name} has no split {name!r}. {choices(name, info.splits)}"
+            )
+    try:
+        return list(info.splits[split].file_instructions)
+    except (ValueError, TypeError, KeyError, NotImplementedError) as error:
+        cause = first_line(ValueError(str(error).strip().splitlines()[-1].split(". See ")[0]))
+        raise ConfigError(
+            f"The split {split!r} does not work on {info.full_name}: {cause} Slices look like "
+            "'train[:90%]', 'train[100:200]' or 'train[:2shard]'."
+        ) from None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Split:
+    """Runs of `records`. Run i is `takes[i]` records of file `files[i]`, after `skips[i]`."""
+
+    records: Records | ArrayRecords
+    files: np.ndarray
+    skips: np.ndarray
+    takes: np.ndarray
+
+    @classmethod
+    def of(cls, info: Any, split: Any, resources: Resources) -> Split:
+        """Returns the runs that TFDS itself would read, in its order."""
+        runs = _instructions(info, split)
+        if not runs:
+            raise DataError(
+                f"The split {split!r} of {info.full_name} has no examples, by its metadata. Give "
+                "a larger slice, or prepare the data again."
+            )
+        counts = {absolute(run.filename): run.examples_in_shard for run in runs}
+        storage = info.file_format.value if info.file_format else "tfrecord"
+        records: Records | ArrayRecords
+        if storage == "tfrecord":
+            records = Records(list(counts), counts=list(counts.values()), resources=resources)
+        elif storage == "array_record":
+            records = ArrayRecords(list(counts), list(counts.values()))
+        else:
+            raise DataError(
+                f"{info.full_name} is stored as {storage}, which is not supported. Prepare it with "
+                "file_format='tfrecord' or 'array_record'."
+            )
+        numbers = {path: number for number, path in enumerate(counts)}
+        table = [(numbers[absolute(run.filename)], run.skip, run.take) for run in runs]
+        return cls(records, *np.array(table, np.int64).T)
+
+    @functools.cached_property
+    def _ends(self) -> np.ndarray:
+        return np.cumsum(self.takes)
+
+    @functools.cached_property
+    def _shifts(self) -> np.ndarray:
+        firsts = np.cumsum([0, *(self.records.counts or ())])
+        return firsts[self.files] + self.skips - (self._ends - self.takes)
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def rows(self, indices: np.ndarray) -> np.ndarray:
+        """Returns where the split's examples at `indices` lie in `records`."""
+        return indices + self._shifts[np.searchsorted(self._ends, indices, side="right")]
+
+    def runs(self) -> list[list[int]]:
+        return [self.files.tolist(), self.skips.tolist(), self.takes.tolist()]
+
+    def parts(self, parse: Callable[[Batch], Batch]) -> Parts | None:
+        if not isinstance(self.records, Records):
+            return None
+        return _Runs(self, self.records.parts(parse))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Runs(Parts):
+    split: Split
+    files: Parts
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        files, _, takes = self.split.runs()
+        sizes = self.files.sizes
+        runs = zip(files, takes, self.files.counts(files), strict=True)
+        return [sizes[file] * take // count for file, take, count in runs]
+
+    @property
+    def declared(self) -> bool:
+        return True
+
+    def counts(self, parts: Sequence[int]) -> list[int]:
+        return self.split.takes[list(parts)].tolist()
+
+    def rows(self, part: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> tf.data.Dataset:
+        file, before, count = tf.unstack(tf.gather(np.array(self.split.runs()).T, part))
+        skip, take = tf.cast(skip, tf.int64), tf.cast(take, tf.int64)
+        return self.files.rows(file, before + skip, tf.where(take < 0, count - skip, take))
+
+    def parse(self, rows: Any) -> Batch:
+        return self.files.parse(rows)
