@@ -133,7 +133,12 @@ class ResumeState(tf.train.experimental.PythonState):
 
     def _copy_trackable_to_cpu(self, object_map: Any) -> None:
         # An asynchronous save writes later, when `step` has gone on; it writes this copy.
-        object_map.setdefault(self, ResumeState(0, {})).deserialize(self.to_json())
+        if self not in object_map:
+            object_map[self] = ResumeState(0, {})
+        copy = object_map[self]
+        # This method is traced only once, so the copying has to be an op.
+        with tf.device("CPU"):
+            tf.numpy_function(lambda: copy.deserialize(self.to_json()), [], [])
 
 
 def state_of(input_fn: InputFn, step: int, batch_size: int | None, hosts: int) -> ResumeState:
