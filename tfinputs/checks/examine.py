@@ -70,6 +70,8 @@ def _scan(
         require_feature(source, job.label, "--label")
     labels = label_names(source, job.label or getattr(input_fn, "label", None))
     judges: list[Any] = [values.NotFinite(), values.LabelRange(source, labels, job)]
+    if job.tpu or getattr(input_fn, "tpu", False):
+        judges.append(values.TooWide())
     columns = shuffle.Columns(source, labels)
     watchers = [*judges]
     if input_fn is not None and shuffle.needs_measuring(input_fn):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from tfinputs.errors import DamageError, DataError
 from tfinputs.ops.run import run_ops
 from tfinputs.sources import base
 from tfinputs.sources.damage import damaged_rows
-from tfinputs.spec import STRING, Arrays
+from tfinputs.spec import STRING, Arrays, with_lengths
 
 MOST_BAD_ROWS = 1000  # Each takes a read of its own to find, so the scan gives up after these.
 _BATCH_BYTES = 16 * 2**20
@@ -59,12 +60,24 @@ class _Through(base.Derived):
             raise _Refused("schema", error) from None
         if not self.ops:
             return Rows(indices, decoded, decoded)
-        batch = {name: tf.convert_to_tensor(a, tf.as_dtype(a.dtype)) for name, a in decoded.items()}
         try:
-            batch = run_ops(self.ops, batch, tf.constant(seeds), training=False)
+            batch = self._run_ops(decoded, seeds)
         except tf.errors.OpError as error:
             raise _Refused("pipeline", as_error(error)) from None
         return Rows(indices, decoded, {name: value.numpy() for name, value in batch.items()})
+
+    @functools.cached_property
+    def _run_ops(self) -> Any:
+        """The ops as a graph, as a job runs them, traced once for batches of any size."""
+        signature = {
+            name: tf.TensorSpec([None, *feature.shape], tf.as_dtype(feature.dtype))
+            for name, feature in with_lengths(self.spec).items()
+        }
+        return tf.function(
+            lambda batch, seeds: run_ops(self.ops, batch, seeds, training=False),
+            input_signature=[signature, tf.TensorSpec([None], tf.int64)],
+            autograph=False,
+        )
 
 
 def _rows_at_a_time(source: base.Source) -> int:

@@ -1,4 +1,4 @@
-"""Checks of the values themselves: NaN, and labels out of range."""
+"""Checks of the values themselves: NaN, labels out of range, and integers too wide for a TPU."""
 
 from __future__ import annotations
 
@@ -110,4 +110,25 @@ class LabelRange:
                 f"{name!r} is not a class from 0 to {classes - 1} in {counted(tally.count)}, first "
                 f"{tally.value} in example {tally.first}.",
                 remedy,
+            )
+
+
+class TooWide:
+    """Finds uint64 values that int64, a TPU's widest integer, cannot hold."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, _Tally] = {}
+
+    def see(self, rows: Rows) -> None:
+        for name, values in rows.finished.items():
+            if values.dtype == np.uint64:
+                _tally(self._found, name, rows, values, values >= np.uint64(2**63))
+
+    def conclude(self, report: Report) -> None:
+        for name, tally in self._found.items():
+            report.add(
+                "tpu",
+                f"{name!r} exceeds int64, a TPU's widest integer, in {counted(tally.count)}, first "
+                f"{tally.value} in example {tally.first}.",
+                "Leave it out with ops.Select or the source's `features`.",
             )

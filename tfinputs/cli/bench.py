@@ -204,7 +204,8 @@ def _as_text(report: dict[str, Any]) -> str:
         (name, f"{cost * 1000:9.3f} ms", f"{cost / sum(costs.values()):4.0%}")
         for name, cost in costs.items()
     ]
+    title = f"{report['source']}: {report['mode']}, {report['reading']}"
     return (
-        f"{report['source']}: {report['mode']}, {report['reading']}, batch {report['batch_size']}\n"
+        f"{output.printable(title)}, batch {report['batch_size']}\n"
         f"{output.table(rows)}\n\nEach stage alone, for one batch\n{output.table(stages)}"
     )

@@ -130,7 +130,9 @@ def _sections(report: dict[str, Any], everything: bool) -> Iterator[str]:
         yield output.printable(f"{tree['path']} makes no source as it stands: {report['problem']}")
     else:
         count = report["examples"]
-        counted = "not counted (--all reads it to count)" if count is None else f"{count:,} examples"
+        counted = (
+            "not counted (--all reads it to count)" if count is None else f"{count:,} examples"
+        )
         yield f"{output.printable(report['source'])}: {counted}"
         rows = [(n, _shape(f["shape"]), f["dtype"]) for n, f in report["features"].items()]
         yield f"Features\n{output.table(rows)}"
@@ -184,9 +186,14 @@ def _layout_rows(layout: Mapping[str, Any], everything: bool) -> Iterator[tuple[
         if key == "files":
             listed = value if everything else value[:_MOST_FILES]
             more = [f"and {len(value) - len(listed):,} more"] * (len(value) > len(listed))
-            yield from zip(itertools.chain([key], itertools.repeat("")), listed + more, strict=False)
+            yield from zip(
+                itertools.chain([key], itertools.repeat("")), listed + more, strict=False
+            )
         else:
-            yield key, output.size(value) if key in _SIZES and value is not None else _as_text(value)
+            yield (
+                key,
+                output.size(value) if key in _SIZES and value is not None else _as_text(value),
+            )
 
 
 def _about(node: Mapping[str, Any], text: Callable[[Any], str]) -> str:

@@ -47,7 +47,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
     shown = views.of_examples(examples, input_fn.source.metadata)
     drawing.sheet(shown, input_fn.source._describe()).save(out, "PNG")
     output.show(output.table([(view.name, view.note) for view in shown]))
-    output.show(f"Drew {len(examples)} examples in {out}")
+    output.show(f"Drew {len(examples)} examples in {output.printable(out)}")
     return 0
 
 

@@ -6,12 +6,12 @@ import copy
 
 import numpy as np
 
+from tfinputs.checks.labels import label_names
 from tfinputs.cli import output
 from tfinputs.cli.target import BATCH_SIZE
 from tfinputs.config import document
 from tfinputs.config.document import as_toml
 from tfinputs.config.pipeline import Pipeline
-from tfinputs.checks.labels import label_names
 from tfinputs.spec import dtype_name
 
 

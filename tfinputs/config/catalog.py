@@ -114,11 +114,12 @@ def resolve(annotation: Any, owner: Factory) -> Any:
     namespace: dict[str, Any] = {}
     for definer in reversed(getattr(owner, "__mro__", [owner])):  # Fields can be inherited.
         namespace.update(vars(sys.modules[definer.__module__]))
+    namespace.pop("tf", None)  # Looking inside it would import TensorFlow.
 
     def holder() -> None: ...
 
     holder.__annotations__ = {"value": annotation}
     try:
         return typing.get_type_hints(holder, namespace)["value"]
-    except NameError:  # Imported for type checkers alone; the constructor checks the value.
+    except NameError:  # TensorFlow's, or for type checkers alone: the constructor checks the value.
         return Any

@@ -17,8 +17,9 @@ from typing import Any
 from tfinputs.config import catalog
 from tfinputs.config.document import Table, Typed, as_toml
 from tfinputs.errors import ConfigError, Error, choices
+from tfinputs.sources import detect
 from tfinputs.sources.base import Source
-from tfinputs.storage.paths import is_remote
+from tfinputs.storage.paths import Path, is_remote
 
 _LISTS = (list, tuple, collections.abc.Sequence, collections.abc.Iterable)
 _TABLES = (dict, collections.abc.Mapping)
@@ -157,8 +158,8 @@ class Reader:
         for name, (parameter, owner) in known.items():
             if name in table:
                 annotation = catalog.resolve(parameter.annotation, owner)
-                text_is_name = _is_dataset_name(factory, name, table[name], self.folder)
-                annotation = str if text_is_name else annotation
+                if (factory.__name__, name) == ("TFDS", "dataset"):
+                    annotation = str if _is_dataset_name(table, self.folder) else Path
                 arguments[name] = self._value(table[name], annotation, f"{key}.{name}")
             elif parameter.default is parameter.empty:
                 raise ConfigError(f"{key}.{name} is missing; {factory.__name__} needs it.")
@@ -270,15 +271,13 @@ class Reader:
         return string.Template.pattern.sub(look_up, text)
 
 
-def _is_dataset_name(factory: catalog.Factory, name: str, value: Any, folder: str) -> bool:
-    """Returns whether `value` is a TFDS name in the one argument that takes a name or a folder."""
-    from tfinputs.sources import detect
-
-    if factory.__name__ != "TFDS" or name != next(iter(catalog.parameters(factory))):
+def _is_dataset_name(table: Table, folder: str) -> bool:
+    """Tells a TFDS name from a folder, in the one argument that takes either."""
+    dataset = table["dataset"]
+    if not isinstance(dataset, str) or not detect.looks_like_tfds_name(dataset):
         return False
-    start = "" if isinstance(value, Typed) else folder
-    is_name = isinstance(value, str) and detect.looks_like_tfds_name(value)
-    return is_name and not os.path.exists(os.path.join(start, value, "dataset_info.json"))
+    start = "" if isinstance(dataset, Typed) else folder
+    return "data_dir" in table or not os.path.isdir(os.path.join(start, dataset))
 
 
 def _plain(value: Any, key: str) -> Any:

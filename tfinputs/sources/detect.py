@@ -19,7 +19,7 @@ __all__ = ["open"]
 # Formats with a signature come first: a TFRecord file is known only by its first checksum.
 _FILE_FORMATS = {"HDF5": "hdf5.source", "Arrays": "arrays", "TFRecords": "tfrecord.source"}
 _TFDS_NAME = re.compile(r"[A-Za-z]\w*(/[\w.,=+-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?", re.ASCII)
-_T2T_SHARD = re.compile(r"(.+)-(?:train|dev|test)-\d{5}-of-\d{5}")
+_SUFFIXES = (".h5", ".hdf5", ".mat", ".npy", ".npz", ".tfrecord", ".tfrecords", ".gz", ".toml")
 _MOST_LOOKED_AT = 64
 
 
@@ -70,8 +70,8 @@ def identify(target: paths.Paths, *, named: bool = False) -> tuple[str, Any, dic
 
 
 def looks_like_tfds_name(text: str) -> bool:
-    """Returns whether `text` has the form name/config:version."""
-    return bool(_TFDS_NAME.fullmatch(text))
+    """Returns whether `text` has the form name/config:version, and not that of a file."""
+    return bool(_TFDS_NAME.fullmatch(text)) and not text.lower().endswith(_SUFFIXES)
 
 
 def _recognises(module: str, path: str) -> bool:
@@ -80,11 +80,9 @@ def _recognises(module: str, path: str) -> bool:
 
 def _t2t_problem(folder: str) -> str | None:
     """Returns the one problem whose shards `folder` holds, if they are Tensor2Tensor's."""
-    if not _recognises("t2t.source", folder):
-        return None
-    names = map(os.path.basename, paths.expand(folder))
-    stems = {match[1] for name in names if (match := _T2T_SHARD.fullmatch(name))}
-    problems = sorted(stem for stem in stems if not stem.endswith("-unshuffled"))
+    from tfinputs.sources.t2t.folder import Folder
+
+    problems = Folder(folder).stems if _recognises("t2t.source", folder) else []
     if len(problems) > 1:
         raise ConfigError(
             f"{folder} holds the problems {', '.join(problems)}. Name one, as t2t_{problems[0]}, "

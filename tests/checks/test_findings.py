@@ -1,0 +1,231 @@
+"""Each finding is planted, and each check also stays silent on data that is nearly as odd."""
+
+import gzip
+
+import h5py
+import numpy as np
+import pytest
+
+from tests.cli.support import flip_byte, images, tfinputs_command, write_hdf5, write_records
+from tests.helpers import corpus
+from tfinputs import InputFn, TFRecords, ops
+from tfinputs._tf import tf
+from tfinputs.checks import machines, scan, shuffle
+from tfinputs.checks.report import Report
+
+SORTED = np.repeat(np.arange(10), 200)
+
+
+def findings(check, *words):
+    """Returns the problems that the command reports, all of which must be of one kind."""
+    result = tfinputs_command("check", "--json", "--batch_size=40", *words)
+    assert result.out, result.err
+    report = result.json
+    assert {finding["check"] for finding in report["findings"]} <= {check}, report
+    assert all(finding["remedy"] for finding in report["findings"])
+    assert result.status == bool(report["findings"]) != report["passed"]
+    assert report["checks"][check] == ("failed" if report["findings"] else "ok")
+    return [finding["problem"] for finding in report["findings"]]
+
+
+def labelled(path, labels):
+    return write_records(path, ({"label": label, "id": i} for i, label in enumerate(labels)))
+
+
+def test_damaged_records_are_all_found(tmp_path):
+    path = write_records(tmp_path / "a", [{"x": b"." * 20}] * 300)
+    assert findings("damage", path) == []
+    size = path.stat().st_size // 300
+    for record in (7, 150, 151):
+        flip_byte(path, record * size + 25)
+    [problem] = findings("damage", path)
+    assert problem.startswith("3 of 300 examples") and "examples 7, 150 to 151" in problem
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_cut_shard_is_damage(tmp_path, pack):
+    path = labelled(tmp_path / "a", range(50))
+    path.write_bytes(pack(path.read_bytes())[:-5])
+    assert str(path) in findings("damage", path)[0]
+
+
+def test_a_damaged_chunk_is_found(tmp_path):
+    path = tmp_path / "a.h5"
+    with h5py.File(path, "w") as file:
+        stored = file.create_dataset("x", data=images(40), chunks=(4, 8, 8), compression="gzip")
+        offset = stored.id.get_chunk_info(3).byte_offset
+    assert findings("damage", path) == []
+    flip_byte(path, offset + 50)
+    [problem] = findings("damage", path)
+    assert "examples 12 to 15" in problem
+
+
+def test_the_scan_gives_up_on_data_that_is_all_bad(tmp_path, monkeypatch):
+    monkeypatch.setattr(scan, "MOST_BAD_ROWS", 10)
+    op = "ops=[{type='CheckRange', key='x', low=0, high=1}]"
+    path = write_hdf5(tmp_path / "b.h5", x=np.full((80, 2**16), 2, np.float32))
+    report = tfinputs_command("check", path, "--json", "--set", op).json
+    assert "64 of the first 64 examples" in report["findings"][0]["problem"]
+    assert report["checks"]["damage"] == "not checked"
+
+
+@pytest.mark.parametrize("odd", [{"x": [1, 2, 3]}, {"x": [1.0, 2.0]}, {"x": [1, 2], "new": 1}])
+def test_schema_drift_is_found_beyond_the_samples(tmp_path, odd):
+    examples = [{"x": [1, 2]}] * 5000
+    examples[1237] = odd
+    [problem] = findings("schema", write_records(tmp_path / "a", examples))
+    assert problem.startswith("1 of 5,000 examples") and "example 1237" in problem
+
+
+def test_lengths_that_vary_throughout_are_no_drift(tmp_path):
+    examples = [{"x": np.arange(i % 5 + 1)} for i in range(100)]
+    assert findings("schema", write_records(tmp_path / "a", examples)) == []
+
+
+def test_evaluation_data_of_another_shape_is_drift(tmp_path):
+    train = write_hdf5(tmp_path / "a.h5", x=images(9))
+    other = write_hdf5(tmp_path / "b.h5", x=images(9, (8, 9)))
+    [problem] = findings("schema", train, f"--eval={other}")
+    assert "(8, 8)" in problem and "(8, 9)" in problem
+
+
+def test_nan_and_infinity(tmp_path):
+    values = np.full((50, 3), 3e38, np.float32)
+    path = write_hdf5(tmp_path / "a.h5", x=values, y=np.arange(50))
+    assert findings("nan", path) == []
+    doubled = "ops=[{type='Rescale', key='x', low=0, high=2, from_range=[0, 1]}]"
+    assert "made by the ops" in findings("nan", path, "--set", doubled)[0]
+    values[17, 1:], values[49, 0] = np.nan, -np.inf
+    path = write_hdf5(tmp_path / "b.h5", x=values, y=np.arange(50))
+    assert findings("nan", path) == [
+        "'x' has NaN or infinity in 2 examples, first nan in example 17."
+    ]
+    assert findings("nan", path, "--set", "ops=[{type='Select', keys=['y']}]") == []
+
+
+@pytest.mark.parametrize("wrong", [10, -1, 2.5])
+def test_labels_out_of_range(tmp_path, wrong):
+    path = write_hdf5(tmp_path / "a.h5", y=np.array([0, 9, wrong, 3]))
+    assert findings("labels", path, "--num_classes=10", "--label=y") == [
+        f"'y' is not a class from 0 to 9 in 1 example, first {wrong} in example 2."
+    ]
+
+
+def test_labels_in_range_and_soft_labels_pass(tmp_path):
+    path = write_hdf5(tmp_path / "a.h5", label=np.arange(10), soft=np.full((10, 10), 0.1))
+    assert findings("labels", path, "--num_classes=10") == []
+    assert findings("labels", path, "--num_classes=10", "--label=soft") == []
+    assert "Did you mean 'label'" in tfinputs_command("check", path, "--label=lable").error
+    assert "--label" in tfinputs_command("check", path, "--features=soft", "--num_classes=2").error
+
+
+def test_every_feature_that_a_tpu_refuses(tmp_path):
+    examples = [{"name": b"a", "ids": np.arange(i + 1), "x": 1.5} for i in range(5)]
+    path = write_records(tmp_path / "a", examples)
+    problems = " ".join(findings("tpu", path, "--tpu"))
+    assert "'name' is a string" in problems and "'ids' has the shape" in problems
+    mended = "ops=[{type='PadOrTrim', key='ids', length=5}]"
+    assert findings("tpu", path, "--tpu", "--features=ids,x", "--set", mended) == []
+
+
+def test_a_value_too_wide_for_a_tpu(tmp_path):
+    path = write_hdf5(tmp_path / "a.h5", x=np.array([1] * 500 + [2**63], np.uint64))
+    assert "exceeds int64" in findings("tpu", path, "--tpu")[0]
+    path = write_hdf5(tmp_path / "b.h5", x=np.array([2**63 - 1], np.uint64))
+    assert findings("tpu", path, "--tpu") == []
+
+
+def test_too_few_shards_for_the_hosts(tmp_path):
+    for shard in range(4):
+        labelled(tmp_path / f"part-{shard}", [0] * 10)
+    streamed = (tmp_path, "--set", "input.read=streamed")
+    assert "8 hosts would stream from 4 shards" in findings("hosts", *streamed, "--hosts=8")[0]
+    assert findings("hosts", *streamed, "--hosts=4") == []
+    assert findings("hosts", tmp_path, "--hosts=8") == []  # An index shares out any file.
+    assert "40" in findings("hosts", tmp_path, "--hosts=3")[0]  # The batch does not divide.
+
+
+def test_a_buffer_too_small_for_sorted_records(tmp_path):
+    streamed = ("--set", "input.read=streamed", "--set", "input.shuffle_buffer_size=50")
+    ordered = labelled(tmp_path / "a", SORTED)
+    [problem] = findings("shuffle", ordered, *streamed)
+    assert "sorted by 'label'" in problem and "against 10.0% in a full shuffle" in problem
+    assert findings("shuffle", ordered, "--set", "input.read=streamed") == []
+    mixed = labelled(tmp_path / "b", np.random.default_rng(0).permutation(SORTED))
+    assert findings("shuffle", mixed, *streamed) == []
+
+
+def test_blocks_too_large_for_sorted_factors(tmp_path):
+    factors = np.stack([np.arange(2000) % 7, SORTED], axis=1)
+    path = write_hdf5(tmp_path / "a.h5", factors=factors, row=np.arange(2000))
+    coarse, fine = "input.shuffle={size=200, lanes=2, window=1}", "input.shuffle={size=4}"
+    assert "sorted by 'factors'[1]" in findings("shuffle", path, "--set", coarse)[0]
+    assert findings("shuffle", path, "--set", fine) == []
+    assert findings("shuffle", path) == []
+
+
+@pytest.mark.parametrize("shares", [[0.5, 0.5], [0.995, 0.005], [1 / 500] * 500])
+def test_the_measure_tells_sorted_from_shuffled_whatever_the_classes(shares):
+    rng = np.random.default_rng(0)
+    stored = np.sort(rng.choice(len(shares), 6400, p=shares))
+    assert shuffle.too_alike(stored, stored.reshape(-1, 64)[:50]) is not None
+    for _ in range(20):
+        assert shuffle.too_alike(stored, rng.permutation(stored).reshape(-1, 64)[:50]) is None
+
+
+def test_examples_on_both_sides_are_found_under_other_ids_and_labels(tmp_path):
+    trained, held_out = images(30), images(10, seed=1)
+    held_out[2] = trained[5]
+    held_out[2, 0, 0] ^= 1
+    train = write_hdf5(tmp_path / "a.h5", image=trained, label=np.zeros(30), row=np.arange(30))
+    clean = write_hdf5(tmp_path / "b.h5", image=held_out, label=np.zeros(10), row=np.arange(10))
+    assert findings("overlap", train, f"--eval={clean}") == []
+    held_out[[4, 9]] = trained[[21, 3]]
+    leaky = write_hdf5(tmp_path / "c.h5", image=held_out, label=np.ones(10), row=np.arange(10))
+    [problem] = findings("overlap", train, f"--eval={leaky}")
+    assert problem.startswith("2 of 10") and "example 4, equal to training example 21" in problem
+
+
+def test_overlap_ignores_padding_and_tells_it_from_zeros(tmp_path):
+    train = write_records(tmp_path / "a", [{"ids": ids} for ids in ([1, 2], [3], [4, 5, 6, 7])])
+    other = write_records(tmp_path / "b", [{"ids": ids} for ids in ([3, 0], [1, 2], [9])])
+    assert findings("overlap", train, f"--eval={other}")[0].startswith("1 of 3")
+
+
+def test_overlap_between_slices_of_one_target():
+    squad = ("squad/v1.1", f"--data_dir={corpus('tfds')}", "--split=train[:2]")
+    assert findings("overlap", *squad, "--eval_split=train[2:]") == []
+    assert findings("overlap", *squad, "--eval_split=train[1:]")[0].startswith("1 of")
+
+
+def test_pipelines_that_cannot_go_to_remote_workers(tmp_path):
+    [problem] = findings("remote", write_hdf5(tmp_path / "a.h5", x=images(4)), "--remote")
+    assert "read by Python code" in problem
+    records = labelled(tmp_path / "a", [1, 0, 1])
+    assert findings("remote", records, "--remote") == []
+    assert "skip" in findings("remote", records, "--remote", "--set", "input.on_error=skip")[0]
+
+    def in_python(batch):
+        return {"id": tf.numpy_function(np.negative, [batch["id"]], tf.int64)}
+
+    report = Report()
+    machines.remote(InputFn(TFRecords(records), ops=[ops.Apply(in_python)]), report)
+    assert "ops[0] (Apply) calls Python code" in report.findings[0].problem
+
+
+def test_ops_that_cannot_work_are_findings_and_the_data_is_still_scanned(tmp_path):
+    path = write_hdf5(tmp_path / "a.h5", x=np.array([1.0] * 700 + [5.0]))
+    limit = "ops=[{type='CheckRange', key='%s', low=0, high=2}]"
+    assert "example 700" in findings("pipeline", path, "--set", limit % "x")[0]
+    report = tfinputs_command("check", path, "--json", "--set", limit % "y").json
+    assert (report["checks"]["pipeline"], report["examples_scanned"]) == ("failed", 701)
+
+
+def test_the_text_gives_one_verdict_and_says_what_was_not_checked(tmp_path):
+    path = write_hdf5(tmp_path / "a.h5", label=np.array([1.0, np.nan, 7.0]))
+    result = tfinputs_command("check", path, "--num_classes=3")
+    assert (result.status, result.err) == (1, "")
+    assert result.out.count("Remedy: ") == 2 and "not checked (give --tpu)" in result.out
+    assert result.out.endswith("FAIL: 2 findings (3 examples scanned)\n")
+    result = tfinputs_command("check", corpus("tfrecord/tfx_taxi"))
+    assert result.status == 0 and result.out.splitlines()[-1].startswith("PASS")

@@ -1,0 +1,105 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.cli.support import tfinputs_command, write_hdf5
+from tests.helpers import corpus
+from tfinputs import T2T
+from tfinputs.cli import drawing, views
+
+RED, BLUE = (255, 0, 0), (0, 0, 255)
+
+
+def flag(frames=None):
+    """Returns an image, or a clip of them, that is red on the left and blue on the right."""
+    image = np.zeros((6, 8, 3), np.uint8)
+    image[:, :4], image[:, 4:] = RED, BLUE
+    return image if frames is None else np.stack([image] * frames)
+
+
+def view_of(*rows, metadata=None, **others):
+    return views.of_examples([{"x": row, **others} for row in rows], metadata or {})[0]
+
+
+def area(picture, colour):
+    return int((np.asarray(picture.convert("RGB")) == colour).all(axis=2).sum())
+
+
+@pytest.mark.parametrize(
+    ("row", "frames"),
+    [
+        (flag(), 1),
+        (flag().transpose(2, 0, 1), 1),
+        (flag() / 255, 1),
+        (flag() / 127.5 - 1, 1),
+        ((flag() / 255 - 0.5).astype(np.float16), 1),
+        (flag() / 10 - 7, 1),
+        (flag().astype(np.uint16) * 257, 1),
+        (flag() > 0, 1),
+        (flag(5), 5),
+        (flag(5).transpose(3, 0, 1, 2), 5),
+        (flag(5).transpose(0, 3, 1, 2), 5),
+        (flag(30), views.MOST_FRAMES),
+    ],
+)
+def test_any_order_of_axes_and_any_range_give_the_same_picture(row, frames):
+    np.testing.assert_array_equal([np.asarray(f) for f in view_of(row).frames[0]], flag(frames))
+
+
+def test_nan_stands_out_and_padding_is_cut():
+    row = np.zeros((8, 8), np.float32)
+    row[0, 0], row[1, 1] = np.nan, 1
+    [frame] = view_of(row, _length_x=np.array([5, 6])).frames[0]
+    assert frame.size == (6, 5)
+    assert [frame.getpixel((i, i)) for i in range(3)] == [(255, 0, 255), (255,) * 3, (0,) * 3]
+
+
+def test_encoded_images_are_drawn_and_other_bytes_are_counted():
+    encoded = io.BytesIO()
+    Image.fromarray(flag()).save(encoded, "PNG")
+    np.testing.assert_array_equal(view_of(encoded.getvalue()).frames[0][0], flag())
+    assert view_of(bytes(range(128, 256)), "né".encode()).texts == ["<128 bytes>", "né"]
+
+
+def test_labels_get_their_class_names():
+    metadata = {"class_names": {"x": ["cat", "dog"]}}
+    assert view_of(np.int64(1), np.int64(-1), metadata=metadata).texts == ["dog (1)", "-1"]
+    assert view_of(np.array([0.0, 1.0]), metadata=metadata).texts == ["dog (1)"]
+
+
+def test_token_ids_are_decoded_also_when_packed():
+    source = T2T("translate_ende_wmt32k", data_dir=corpus("t2t/translate_ende_wmt32k"))
+    vocabulary = source.metadata["vocabularies"]["inputs"]
+    metadata = {"vocabularies": {"x": vocabulary}}
+    one, two = vocabulary.encode("Guten Tag"), vocabulary.encode("Grüße")
+    assert view_of(np.array([*one, 0, 0]), metadata=metadata).texts == ["Guten Tag"]
+    segments = np.array([1] * len(one) + [2] * len(two) + [0])
+    packed = view_of(np.array([*one, *two, 0]), metadata=metadata, x_segment_ids=segments)
+    assert packed.texts == ["Guten Tag | Grüße"]
+
+
+def test_the_command_draws_each_real_example_after_the_ops(tmp_path):
+    path = write_hdf5(tmp_path / "a.h5", image=flag(5), label=np.arange(5))
+    settings = ["input.training=false", "input.batch_size=4", "input.label=label"]
+    settings += ["ops=[{type='CenterCrop', keys='image', size=[4, 4]}]"]
+    out = tmp_path / "a.png"
+    result = tfinputs_command("preview", path, f"--out={out}", *(f"--set={s}" for s in settings))
+    assert "Drew 5 examples" in result.out and "uint8 (4, 4, 3)" in result.out
+    with Image.open(out) as picture:
+        assert area(picture, RED) == area(picture, BLUE) == 5 * 144 * 72
+
+
+def test_a_table_shows_every_column_whatever_the_texts():
+    texts = ["", "word " * 300, "W" * 500, "日本語\x00"]
+    narrow = drawing.sheet([views.View("a", "", texts=texts)], "title")
+    wide = drawing.sheet([views.View(f"a{i}", "", texts=texts) for i in range(12)], "title")
+    assert wide.width <= 1320 and wide.height > 2 * narrow.height
+
+
+def test_real_tables_are_drawn(tmp_path):
+    result = tfinputs_command("preview", corpus("tfrecord/tfx_taxi"), f"--out={tmp_path}/a.png")
+    assert "fare" in result.out
+    with Image.open(tmp_path / "a.png") as picture:
+        assert 0.2 < area(picture, (255, 255, 255)) / (picture.width * picture.height) < 0.8
