@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -79,7 +79,11 @@ class _Given:
     name = "Arrays"
 
     def __init__(self, data: Mapping[str, Any]) -> None:
-        for key in data:
+        for key, values in data.items():
+            if isinstance(values, (Mapping, Set, Iterator)):
+                raise ConfigError(
+                    f"{key!r} is a {type(values).__name__}, where Arrays needs an array or a list."
+                )
             if not isinstance(key, str):
                 raise ConfigError(f"Arrays has the key {key!r}; name each array with a string.")
         self._data = {name: _as_array(values) for name, values in data.items()}

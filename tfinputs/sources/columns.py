@@ -81,7 +81,7 @@ def as_rows(raw: np.ndarray, count: int, entry: Entry) -> np.ndarray:
 
 def _feature(shape: tuple[int, ...], dtype: np.dtype) -> Feature | str:
     """Returns the feature for rows of a dtype without fields, or why there is none."""
-    marks = dtype.metadata or {}
+    marks = dict(dtype.metadata or {})
     if "ref" in marks:
         return "holds references to other objects (a MATLAB cell, say), not values"
     if marks.get("vlen", str) not in (str, bytes):
@@ -166,7 +166,7 @@ def _named(catalog: Catalog, name: str, path: str) -> Iterator[tuple[str, Column
 def _found(catalog: Catalog, notes: list[str]) -> Iterator[tuple[str, Column]]:
     for path in catalog.paths():
         for fields, leaf in leaves(catalog.find(path) or Entry()).items():
-            name = "/".join((path, *fields))
+            name = plain("/".join((path, *fields)))
             if name.startswith("_"):
                 leaf = "starts with '_', which is reserved; rename it with `features`"
             if isinstance(leaf, str):
@@ -248,7 +248,7 @@ def features_of(rows: np.ndarray, columns: Mapping[str, Column]) -> Arrays:
             batch[name] = _encoded(values)
         elif values.dtype.type is np.void:
             raw = np.ascontiguousarray(values).view(np.uint8)
-            batch[name] = raw.reshape(len(values), *feature.shape)  # type: ignore[arg-type]
+            batch[name] = raw.reshape(len(values), *feature.shape)
         else:
             # `view` drops what h5py hangs on the dtypes of enums and strings.
             values = np.ascontiguousarray(values, feature.dtype)

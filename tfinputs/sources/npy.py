@@ -172,8 +172,10 @@ class File:
     @contextlib.contextmanager
     def stream(self, member: Member) -> Iterator[IO[bytes]]:
         """Gives a member's values in stored order. Reading the last one verifies any CRC."""
-        with self._opened(member.name) as file:
-            stream = zipfile.ZipFile(file).open(member.zipped) if member.zipped else file
+        with self._opened(member.name) as file, contextlib.ExitStack() as stack:
+            stream = file
+            if member.zipped:
+                stream = stack.enter_context(zipfile.ZipFile(file).open(member.zipped))
             stream.read(member.header_bytes)
             yield stream
 

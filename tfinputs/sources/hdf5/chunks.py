@@ -31,6 +31,7 @@ _CHUNK = np.dtype([("offset", "<i8"), ("size", "<u4"), ("skipped", "<u4")])
 _UNWRITTEN, _UNFILTERED = -1, 2**32 - 1
 _CACHED_FROM = 2048  # Chunks. Fewer are listed faster than a cache is opened.
 _TASK_BYTES = 2**21  # Decoded at a time by one thread: about what its core's cache holds.
+_THREADED_FROM = 2**13  # With smaller chunks, threads mostly hand the interpreter to and fro.
 _SHORT_RUN, _LONGEST_PERMUTATION = 64, 2**20
 
 
@@ -201,11 +202,8 @@ class RawChunks(Reader):
         which = np.searchsorted(self._first_slabs, numbers // self._across, side="right") - 1
         size = self._chunk_bytes if rows is None else self._piece_bytes
         # Before reading, or a damaged index could ask for gigabytes.
-        wrong = (offsets + sizes > self._file_sizes[which]) | (sizes > 2 * self._chunk_bytes + 1024)
-        if rows is not None:
-            wrong = (offsets != _UNWRITTEN) & (
-                offsets + (rows + 1) * size > self._file_sizes[which]
-            )
+        wrong = sizes > 2 * size + 1024 if rows is None else sizes != self._chunk_bytes
+        wrong = (wrong | (offsets + sizes > self._file_sizes[which])) & (offsets != _UNWRITTEN)
         for i in np.flatnonzero(wrong)[:1]:
             raise self._damage(numbers[i], f"its {sizes[i]:,} bytes do not fit the file or chunk")
 
@@ -265,7 +263,7 @@ class RawChunks(Reader):
 
         whole_slab = len(distinct) == 1 and (np.diff(rows) == 1).all()
         tasks = itertools.product(runs(ranks // (at_once // width)), range(0, self._across, width))
-        parallel_map(decode, tasks, threads)
+        parallel_map(decode, tasks, threads if self._chunk_bytes >= _THREADED_FROM else 1)
         return out
 
     def read(self, indices: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
+import resource
 from typing import Any
 
 import h5py
@@ -36,6 +37,7 @@ class Dataset:
     filters: tuple[filters.Filter, ...] = ()
     raw_chunks: bool = False  # Whether chunks can be found and decoded without h5py.
     others: tuple[str, ...] = ()  # Further files that h5py reads for it.
+    cwd: str = dataclasses.field(default_factory=os.getcwd, compare=False)  # HDF5 looks there too.
 
     def __str__(self) -> str:
         return f"{self.path!r} in {self.file}"
@@ -206,7 +208,13 @@ def _virtual(found: Dataset, creation: Any, depth: int) -> list[Dataset]:
     starts, stops = [tile[0] for tile in tiles], [tile[1] for tile in tiles]
     if len(tiles) == len(placed) and [0, *stops] == [*starts, shape[0]]:
         return [part for *_, i in tiles for part in placed[i][1]] or [found]
-    return [dataclasses.replace(found, others=tuple(dict.fromkeys(others)))]
+    files, limit = tuple(dict.fromkeys(others)), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if 0 <= limit < 2 * len(files):  # HDF5 takes a file that it cannot open for a missing one.
+        raise DataError(
+            f"{found} is virtual, and may need its {len(files):,} files open at once. Allow "
+            f"that with `ulimit -n {2 * len(files)}`."
+        )
+    return [dataclasses.replace(found, others=files)]
 
 
 def _external_files(found: Dataset, creation: Any) -> tuple[str, ...]:
@@ -229,6 +237,18 @@ def _external_files(found: Dataset, creation: Any) -> tuple[str, ...]:
     return tuple(paths)
 
 
+def check_links(file: h5py.File, dataset: Dataset) -> None:
+    """Raises if a change of the working folder has changed which files HDF5 would read."""
+    if len(set(dataset.files)) == 1 or dataset.cwd == os.getcwd():
+        return
+    entry = _entry(tree.find(file, dataset.path))
+    if not entry or entry.problem or locate(file, dataset.file, dataset.path) != [dataset]:
+        raise DataError(
+            f"{dataset} links to files that were found from the working folder {dataset.cwd}, "
+            "which has changed. Stay there, or put those files beside it."
+        )
+
+
 def locate(file: h5py.File, name: str, path: str, depth: int = 0) -> list[Dataset]:
     """Returns the stored datasets that, end to end, are the dataset `path` of the file `name`."""
     dataset = file[path.encode("utf-8", "surrogateescape")]
@@ -248,7 +268,7 @@ def locate(file: h5py.File, name: str, path: str, depth: int = 0) -> list[Datase
             )
         filters.require(steps, str(found))
         raw = filters.can_decode(steps) and _has_raw_chunks(dataset)
-        raw = raw and _is_as_numpy_holds_it(dataset)
+        raw = raw and size <= MAX_CHUNK_BYTES and _is_as_numpy_holds_it(dataset)
         return [dataclasses.replace(found, chunks=chunks, filters=steps, raw_chunks=raw)]
     if creation.get_external_count():
         return [dataclasses.replace(found, others=_external_files(found, creation))]

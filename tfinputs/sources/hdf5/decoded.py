@@ -1,7 +1,8 @@
-"""Readers for tall chunks, which decode each once and keep the rows: in memory or on disk."""
+"""Readers that decode each slab of tall chunks once and keep the rows: in memory or on disk."""
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Iterator
 
@@ -20,6 +21,7 @@ PASS_BYTES = 2**28
 
 _STEP_BYTES = 2**23  # Small slabs are decoded this much at a time,
 _STEP_ROWS = 2**20  # and no more rows than this, whose indices take memory too.
+_OBJECT_ROWS = 4096
 
 
 class _Slabs:
@@ -97,6 +99,30 @@ class InMemory:
                     tried[first:end] = True
         self._slabs.check(slabs)
         return take_rows(rows, indices)
+
+
+class Objects:
+    """Keeps rows of varying length. They lie in heaps, which HDF5 parses whole to get at one."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._state: PerProcess[tuple[np.ndarray, np.ndarray, set[int]]] = PerProcess()
+
+    def _allocate(self) -> tuple[np.ndarray, np.ndarray, set[int]]:
+        count, entry = self._reader.count, self._reader.entry
+        return np.empty((count, *entry.shape[1:]), entry.dtype), np.zeros(count, bool), set()
+
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        rows, known, tried = self._state.get(self._allocate)
+        for start in np.unique(indices[~known[indices]] // _OBJECT_ROWS * _OBJECT_ROWS).tolist():
+            if start not in tried:
+                tried.add(start)
+                block = np.arange(start, min(start + _OBJECT_ROWS, len(rows)))
+                with contextlib.suppress(DamageError):  # Below, only the damaged rows fail.
+                    rows[block], known[block] = self._reader.read(block), True
+        if len(rest := indices[~known[indices]]):
+            rows[rest], known[rest] = self._reader.read(rest), True
+        return rows[indices]
 
 
 class OnDisk:

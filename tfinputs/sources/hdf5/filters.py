@@ -87,21 +87,30 @@ def can_decode(steps: Sequence[Filter]) -> bool:
     )
 
 
-def _verified(chunk: Any) -> Any:
-    """Returns `chunk` less its Fletcher-32 checksum, which must be right."""
-    data = np.frombuffer(chunk, np.uint8)[:-4]
-    words = (np.append(data, np.uint8(0)) if len(data) % 2 else data).view(">u2")
-    low = high = 0
-    for start in range(0, len(words), _WORDS):
-        sums = words[start : start + _WORDS].cumsum(dtype=np.uint64)
-        high += low * len(sums) + int(sums.sum())
-        low += int(sums[-1])
-    stored = bytes(chunk[-4:])
-    for order in ("little", "big"):  # HDF5 before 1.6.3 swapped the bytes of each half.
-        halves = (int.from_bytes(stored[:2], order), int.from_bytes(stored[2:], order))  # type: ignore[arg-type]
-        if len(stored) == 4 and (halves[0] - low) % 65535 == (halves[1] - high) % 65535 == 0:
-            return chunk[:-4]
-    raise BadChunkError("its Fletcher-32 checksum is wrong")
+def _verified(raw: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Returns chunks that lie end to end less their Fletcher-32 checksums, which must be right."""
+    if sizes.min() < 4:
+        raise BadChunkError("it is too short to hold its checksum")
+    tails = (np.cumsum(sizes)[:, None] + np.arange(-4, 0)).ravel()
+    data, lengths = np.delete(raw, tails), sizes - 4
+    longest = int(lengths.max())
+    padded = np.zeros((len(sizes), longest + longest % 2), np.uint8)
+    if lengths.min() == longest:
+        padded[:, :longest] = data.reshape(len(sizes), longest)
+    else:
+        padded[np.arange(padded.shape[1]) < lengths[:, None]] = data
+    words, low, moment = padded.view(">u2"), 0, 0
+    for start in range(0, words.shape[1], _WORDS):
+        block = words[:, start : start + _WORDS].astype(np.int64)
+        low = (low + block.sum(axis=1)) % 65535
+        moment = (moment + block @ (np.arange(start, start + block.shape[1]) % 65535)) % 65535
+    # The sum of the running sums counts word i of n words n - i times.
+    sums = np.stack(np.broadcast_arrays(low, ((lengths + 1) // 2 * low - moment) % 65535), axis=1)
+    # HDF5 before 1.6.3 swapped the bytes of each half.
+    usual, early = (raw[tails].view(order).reshape(-1, 2) % 65535 for order in ("<u2", ">u2"))
+    if not ((sums == usual).all(axis=1) | (sums == early).all(axis=1)).all():
+        raise BadChunkError("its Fletcher-32 checksum is wrong")
+    return data
 
 
 def _unshuffled(chunks: np.ndarray, width: int) -> np.ndarray:
@@ -127,10 +136,10 @@ def decode(raw: np.ndarray, sizes: np.ndarray, steps: Sequence[Filter], size: in
     before, after = _split(steps)
     size += 4 * sum(step.number == FLETCHER32 for step in before)
     if after:
+        for _ in after[1:]:
+            raw, sizes = _verified(raw, sizes), sizes - 4
         ends = np.cumsum(sizes).tolist()
         chunks = list(map(raw.data.__getitem__, map(slice, [0, *ends], ends)))
-        for _ in after[1:]:
-            chunks = list(map(_verified, chunks))
         chunks = _inflated(chunks, size)
         lengths = set(map(len, chunks))
         raw = np.frombuffer(chunks[0] if len(chunks) == 1 else bytearray().join(chunks), np.uint8)
@@ -143,5 +152,6 @@ def decode(raw: np.ndarray, sizes: np.ndarray, steps: Sequence[Filter], size: in
         if step.number == SHUFFLE:
             decoded = _unshuffled(decoded, step.width)
         else:
-            decoded = np.stack(list(map(_verified, decoded)))
+            decoded = _verified(decoded.ravel(), np.full(len(sizes), decoded.shape[1]))
+            decoded = decoded.reshape(len(sizes), -1)
     return decoded

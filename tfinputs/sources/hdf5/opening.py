@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import h5py
 from h5py._objects import phil
 
-from tfinputs.errors import DamageError, DataError
+from tfinputs.errors import DamageError, DataError, Error
 
 # What h5py turns the library's failures into.
 FAILURES = (OSError, RuntimeError, KeyError, ValueError, TypeError)
@@ -92,7 +92,7 @@ def opened(path: str) -> Iterator[h5py.File]:
         try:
             yield file
         except FAILURES as error:
-            if type(error).__module__ != "builtins":  # Ours.
+            if isinstance(error, Error):
                 raise
             raise DamageError(
                 f"{path} is damaged ({cause(error)}). Copy or write it again."

@@ -18,6 +18,8 @@ from tfinputs.storage.files import Files, take_rows
 
 FEW_ROWS = 8  # In a chunk that is decoded anew for each row.
 
+_OBJECT_OVERHEAD = 16  # A small array takes this many times the bytes of a pointer to it.
+
 
 @dataclasses.dataclass
 class Plan:
@@ -75,7 +77,7 @@ def _is_tall(plan: Plan) -> bool:
 
 
 def _spend(plans: list[Plan], resources: Resources) -> None:
-    """Gives the budgets to the plans with tall chunks, smallest first."""
+    """Gives the budgets to the plans with tall chunks, smallest first, and the rest to objects."""
     memory, disk = resources.memory, resources.disk
     for plan in sorted(filter(_is_tall, plans), key=lambda plan: plan.size):
         stored = plan.stored
@@ -98,6 +100,14 @@ def _spend(plans: list[Plan], resources: Resources) -> None:
                 "bytes fit neither budget, so a full shuffle is slow. Raise Resources(disk=...), "
                 f"or train with shuffle=tfinputs.Blocks({height})."
             )
+    for plan in plans:
+        stored = plan.stored
+        if stored.entry.dtype.hasobject:
+            # Their bytes are not recorded, but heaps are never compressed: the files bound them.
+            size = stored.stored_bytes() + plan.size * _OBJECT_OVERHEAD
+            if size <= memory and not any(dataset.others for dataset in stored.datasets):
+                memory -= size
+                plan.name, plan.reader, plan.memory = "memory", decoded.Objects(stored), size
 
 
 class Joined:

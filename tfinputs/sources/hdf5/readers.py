@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,9 +16,12 @@ import numpy as np
 from tfinputs.errors import DamageError, DataError
 from tfinputs.sources.columns import as_rows
 from tfinputs.sources.hdf5 import filters
-from tfinputs.sources.hdf5.datasets import Dataset
-from tfinputs.sources.hdf5.opening import FAILURES, cause, opened
+from tfinputs.sources.hdf5.datasets import Dataset, check_links
+from tfinputs.sources.hdf5.opening import FAILURES, cause, opened, phil
 from tfinputs.storage.files import Files, take_rows
+
+_POINTS = 16  # Rows of up to this many elements are selected as one list of points.
+_RUNS = 256  # In one selection.
 
 
 def starts_of(sizes: Sequence[int]) -> np.ndarray:
@@ -66,6 +71,10 @@ class Reader(abc.ABC):
             for dataset in self.datasets
         ]
 
+    def stored_bytes(self) -> int:
+        """Returns the size of the files that hold the datasets."""
+        return sum(self.files.sizes[holder] for holder in self._holders)
+
     def _place(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the dataset of each row, and its number there."""
         which = np.searchsorted(self.starts, indices, side="right") - 1
@@ -82,6 +91,7 @@ class Reader(abc.ABC):
         self._check_unchanged(dataset)
         try:
             with opened(dataset.file) as file:
+                check_links(file, dataset)
                 yield file[dataset.path.encode("utf-8", "surrogateescape")]
         finally:  # Also after an error: a change is not damage, and must not be skipped.
             self._check_unchanged(dataset)
@@ -123,7 +133,28 @@ class ThroughH5py(Reader):
                     _read_sorted(stored, rows[run], out[run])
                 except FAILURES as error:
                     raise _damage(dataset, stored, rows[run], error) from None
+        _mend_byte_order(out, self.entry.dtype.base)
         return out if np.array_equal(ascending, indices) else take_rows(out, back)
+
+
+@functools.cache
+def _mislabels_lists() -> bool:
+    """Returns whether h5py gives lists stored in the other byte order unswapped, as native."""
+    with h5py.File("tfinputs-probe", "w", driver="core", backing_store=False) as file:
+        swapped = np.dtype(np.int32).newbyteorder()
+        dataset = file.create_dataset("lists", (1,), h5py.vlen_dtype(swapped))
+        dataset[0] = np.array([1, 2], swapped)
+        return dataset[0][0] != 1
+
+
+def _mend_byte_order(rows: np.ndarray, dtype: np.dtype) -> None:
+    for name in dtype.names or ():
+        _mend_byte_order(rows[name], dtype[name].base)
+    inner = h5py.check_vlen_dtype(dtype)
+    if isinstance(inner, np.dtype) and not inner.isnative and rows.ndim == 1:
+        with phil:  # Two probes at once would clash.
+            if _mislabels_lists():
+                rows[:] = np.fromiter((row.view(inner) for row in rows), object, len(rows))
 
 
 def _read_sorted(dataset: h5py.Dataset, rows: np.ndarray, out: np.ndarray) -> None:
@@ -134,20 +165,23 @@ def _read_sorted(dataset: h5py.Dataset, rows: np.ndarray, out: np.ndarray) -> No
         memory = h5py.h5s.create_simple((len(target), *row_shape))
         dataset.id.read(memory, space, target, memory_type)
 
-    if not row_shape and len(spans) > 1 and not dataset.is_virtual:
-        space.select_elements(rows[:, None].astype(np.uint64))
+    if math.prod(row_shape) <= _POINTS and len(spans) > 1 and not dataset.is_virtual:
+        points = np.indices((len(rows), *row_shape), np.uint64).reshape(dataset.ndim, -1).T.copy()
+        points[:, 0] = rows[points[:, 0]]
+        space.select_elements(points)
         read(out)
         return
-    # For one selection, HDF5 visits every chunk between its ends. So only near runs share one.
-    reach = 256 * dataset.chunks[0] if dataset.chunks else len(dataset)
+    # One selection costs time for each chunk between its ends, and for each pair of its runs. So
+    # runs share one only within a slab, whose chunks would otherwise be decoded again for each.
+    height = dataset.chunks[0] if dataset.chunks else len(dataset)
     numbers, origin = rows.tolist(), (0,) * len(row_shape)
-    for _, group in itertools.groupby(spans, lambda span: numbers[span.start] // reach):
-        near = list(group)
-        space.select_none()
-        for span in near:
-            shape = (span.stop - span.start, *row_shape)
-            space.select_hyperslab((numbers[span.start], *origin), shape, op=h5py.h5s.SELECT_OR)
-        read(out[near[0].start : near[-1].stop])
+    for _, group in itertools.groupby(spans, lambda span: numbers[span.start] // height):
+        while near := list(itertools.islice(group, _RUNS)):
+            space.select_none()
+            for span in near:
+                start, shape = (numbers[span.start], *origin), (span.stop - span.start, *row_shape)
+                space.select_hyperslab(start, (1,) * len(shape), None, shape, h5py.h5s.SELECT_OR)
+            read(out[near[0].start : near[-1].stop])
 
 
 def _damage(

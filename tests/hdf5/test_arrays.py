@@ -1,0 +1,229 @@
+"""Arrays in memory, .npy and .npz files."""
+
+import io
+import os
+import pickle
+import zipfile
+
+import numpy as np
+import pytest
+
+from tests.hdf5.support import BUDGETS, assert_rows, cached_copies, flip, noise, plans, read
+from tfinputs import Arrays, ConfigError, DamageError, DataError, Feature, InputFn, Resources
+from tfinputs.sources import npy
+from tfinputs.sources.arrays import recognises
+
+
+def test_lists_text_and_scalars():
+    source = Arrays(
+        {
+            "number": [1, 2, 3],
+            "text": ["", "é", b"zero\0"],
+            "words": np.array([["a", "é"]] * 3),
+            "pairs": [["a", "b"]] * 3,
+            "ids": [[1, 2], [], [3]],
+            "tokens": [["a"], ["b", "c"], []],
+            "boxes": [np.ones((size, 4), ">f4") for size in (2, 0, 1)],
+            "title": "Three",
+        }
+    )
+    assert source.spec == {
+        "number": Feature((), "int64"),
+        "text": Feature((), "string"),
+        "words": Feature((2,), "string"),
+        "pairs": Feature((2,), "string"),
+        "ids": Feature((None,), "int64"),
+        "tokens": Feature((None,), "string"),
+        "boxes": Feature((None, 4), "float32"),
+    }
+    assert {name: rows.tolist() for name, rows in read(source, [2, 1]).items()} == {
+        "number": [3, 2],
+        "text": [b"zero\0", "é".encode()],
+        "words": [[b"a", "é".encode()]] * 2,
+        "pairs": [[b"a", b"b"]] * 2,
+        "ids": [[3], [0]],
+        "_length_ids": [1, 0],
+        "tokens": [[b"", b""], [b"b", b"c"]],
+        "_length_tokens": [0, 2],
+        "boxes": [[[1] * 4], [[0] * 4]],
+        "_length_boxes": [1, 0],
+    }
+    assert source.metadata == {"title": "Three"}
+    assert source._is_in_memory() and source._identity() is None
+
+
+def test_one_array_views_and_renaming():
+    data = noise(6, 4, dtype=">i2")
+    assert Arrays(data[::2, ::-1])[1]["data"].tolist() == data[2, ::-1].tolist()
+    assert list(Arrays({"x": data, "y": [1]}, features={"image": "x"}).spec) == ["image"]
+    assert Arrays(np.array([1, 2.5], object))[1] == {"data": 2.5}
+    assert len(repr(Arrays({"x": list(range(10_000))}))) < 100
+
+
+def test_bfloat16_stays_itself():
+    values = np.array([1.5, 2], pytest.importorskip("ml_dtypes").bfloat16)
+    source = Arrays({"x": values})
+    assert source.spec == {"x": Feature((), "bfloat16")}
+    assert_rows(source, read(source), "x", values)
+
+
+@pytest.mark.parametrize(
+    ("data", "error", "message"),
+    [
+        ({"x": [1, 2], "y": [1, 2], "z": [1]}, DataError, "unequal lengths: 2 in 'x', 'y'; 1 in"),
+        ({}, DataError, "no array of examples"),
+        ({"x": []}, DataError, "is empty"),
+        ({"x": 3}, DataError, "no array of examples"),
+        ({"x": [1, None]}, DataError, "Row 1 of 'x' is None"),
+        ({"x": [1, "a"]}, DataError, "mixes text and numbers"),
+        ({"x": [[1], 2]}, DataError, "Row 1 of 'x'"),
+        ({"x": [{"a": 1}]}, DataError, "Row 0 of 'x'"),
+        ({"x": [1], "nested": {"y": [1]}}, ConfigError, "'nested' is a dict"),
+        ({"x": np.zeros(2, "datetime64[s]")}, DataError, "datetime64.*int64"),
+        ({"_x": [1]}, ConfigError, "reserved"),
+        ({0: [1]}, ConfigError, "key 0"),
+        (([1], [2]), ConfigError, "given a tuple"),
+        ("missing.npz", DataError, "does not exist"),
+    ],
+)
+def test_bad_data(data, error, message):
+    with pytest.raises(error, match=message):
+        Arrays(data)
+
+
+def test_a_large_array_stays_out_of_the_graph():
+    import tensorflow as tf
+
+    with tf.Graph().as_default() as graph:
+        InputFn(Arrays(np.zeros((50_000, 1000), "u1")), batch_size=8, training=True)()
+    assert graph.as_graph_def().ByteSize() < 10**6
+
+
+DTYPES = ["u1", ">i2", "<f2", ">f8", "?", "c8", "S3", "<U2", ">U2", "i1,(2,)>f4"]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_files_read_as_in_numpy(tmp_path, monkeypatch, seed):
+    if seed % 2:  # Many blocks and passes, as large files have.
+        monkeypatch.setattr(npy, "_BLOCK_BYTES", 50)
+        monkeypatch.setattr(npy, "PASS_BYTES", 300)
+        monkeypatch.setattr(npy, "_SMALL_BYTES", 0)
+    rng, seen = np.random.default_rng(seed), set()
+    for case, dtype in enumerate(DTYPES):
+        shape = (rng.integers(1, 30), *rng.integers(1, 5, rng.integers(0, 4)))
+        data = rng.integers(0, 100, shape).astype(dtype, order=rng.choice(["C", "F"]))
+        paths = [tmp_path / f"{case}{end}" for end in (".npy", ".npz", "-packed.npz")]
+        np.save(paths[0], data)
+        np.savez(paths[1], data=data)
+        np.savez_compressed(paths[2], data=data)
+        indices = rng.integers(0, len(data), 40)
+        sources = [Arrays(p, resources=BUDGETS[b]) for p in paths for b in ("memory", "disk")]
+        for source in [Arrays(data), *sources]:
+            seen.update(plans(source))
+            batch = read(pickle.loads(pickle.dumps(source)), indices)
+            for name in source.spec:
+                expected = (data[name[5:]] if data.dtype.names else data)[indices]
+                text = expected.dtype.kind == "U"
+                assert_rows(source, batch, name, expected.astype("S") if text else expected)
+        assert len({source.fingerprint() for source in sources}) == 1
+        assert all(map(recognises, paths))
+    assert seen == {"contiguous", "memory", "disk"}
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_pickled_member_runs_no_code_and_the_others_load(tmp_path, save):
+    trap, path = tmp_path / "ran", tmp_path / "a.npz"
+    save(path, x=[1, 2], meta=np.array(Trap(trap)), title="é", rate=0.5, none=np.zeros((2, 0)))
+    source = Arrays(path)
+    assert {name: rows.tolist() for name, rows in read(source).items()} == {
+        "x": [1, 2],
+        "none": [[], []],
+    }
+    assert source.metadata == {"title": "é", "rate": 0.5}
+    assert "'meta' is left out: it is pickled" in source._layout()["notes"][0]
+    with pytest.raises(DataError, match="'meta'.*is pickled"):
+        Arrays(path, features=["meta"])
+    np.save(tmp_path / "a.npy", np.array([Trap(trap)]))
+    with pytest.raises(DataError, match="is pickled"):
+        Arrays(tmp_path / "a.npy")
+    assert not trap.exists()
+
+
+def test_headers_of_python_2_and_in_utf8(tmp_path):
+    header = b"{'descr': '<i2', 'fortran_order': False, 'shape': (2L, 1L), }\n"
+    path = tmp_path / "a.npy"
+    path.write_bytes(b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little") + header + b"\5\0\6\0")
+    assert read(Arrays(path))["data"].tolist() == [[5], [6]]
+    with open(path, "wb") as file:
+        np.lib.format.write_array(file, np.array([(7,)], [("年", "i4")]), version=(3, 0))
+    assert Arrays(path)[0] == {"data/年": 7}
+
+
+def test_what_else_an_archive_holds_is_ignored(tmp_path):
+    np.save(member := io.BytesIO(), [1, 2])
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("README", "Two numbers.")
+        archive.writestr("set/x.npy", member.getvalue())
+        archive.writestr("__MACOSX/set/._x.npy", "Not an array.")
+    assert recognises(tmp_path / "a.zip") and not recognises(__file__)
+    assert Arrays(tmp_path / "a.zip")[1] == {"set/x": 2}
+    with pytest.raises(DataError, match="not a .npy or .npz file"):
+        Arrays(__file__)
+
+
+def test_a_member_is_unpacked_once_if_it_fits_a_budget(tmp_path):
+    path, resources = tmp_path / "a.npz", Resources(memory=100, cache_dir=tmp_path)
+    np.savez_compressed(path, x=noise(100, 8), y=noise(100))
+    source = Arrays(path, resources=resources)
+    assert (plans(source), cached_copies(tmp_path)) == (["disk", "memory"], [])
+    read(source, [5])
+    (copy,) = cached_copies(tmp_path)
+    built = copy.stat().st_mtime_ns
+    np.testing.assert_array_equal(read(Arrays(path, resources=resources))["x"], noise(100, 8))
+    assert copy.stat().st_mtime_ns == built
+    with pytest.raises(DataError, match=r"fit neither budget.*Resources\(disk"):
+        Arrays(path, resources=BUDGETS["neither"])
+
+
+@pytest.mark.parametrize("budget", ["memory", "disk"])
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_fuzzed_archives_give_an_error_or_the_right_values(tmp_path, save, budget):
+    # Longer than what zipfile reads ahead, so that opening does not check the CRC.
+    data, path, rng = noise(80, 100), tmp_path / "a.npz", np.random.default_rng(0)
+    save(path, x=data)
+    whole, failures = path.read_bytes(), 0
+    positions = np.r_[0:200:3, -90:0:2, rng.integers(0, len(whole), 20)] % len(whole)
+    for position in positions:
+        path.write_bytes(whole)
+        if rng.random() < 0.2:
+            os.truncate(path, position)
+        else:
+            flip(path, position, int(rng.integers(1, 256)))
+        try:
+            batch = read(Arrays(path, resources=BUDGETS[budget]))
+        except DataError as error:
+            assert "a.npz" in str(error)
+            failures += 1
+        else:
+            np.testing.assert_equal(batch, {"x": data})
+    assert failures > len(positions) / 2
+
+
+def test_a_cut_file_is_refused_and_one_that_shrinks_is_an_error(tmp_path):
+    path = tmp_path / "a.npy"
+    np.save(path, noise(100, 100))
+    source = Arrays(path)
+    read(source, [0])
+    os.truncate(path, 5000)
+    with pytest.raises(DataError, match="changed while it was being read"):
+        read(source, [99])
+    with pytest.raises(DamageError, match="needs 10,128 bytes, and it ends at offset 5,000"):
+        Arrays(path)
