@@ -17,7 +17,7 @@ from tfinputs.sources.tfrecord import columns, framing, schema, wire
 from tfinputs.sources.tfrecord.records import Payloads, Records
 from tfinputs.sources.tfrecord.schema import Field
 from tfinputs.sources.tfrecord.shards import Shard
-from tfinputs.spec import Feature
+from tfinputs.spec import Arrays, Feature
 
 Wanted = Mapping[str, Feature | None]
 
@@ -160,6 +160,13 @@ def _fitting_most(samples: _Samples, wanted: Wanted | None, owner: str) -> list[
             errors.append(error)
             samples = samples[np.delete(np.arange(len(samples.places)), error.row)]
     raise DataError(str(errors[0]))
+
+
+def parsed(records: Records, fields: Sequence[Field]) -> tuple[Arrays, Sequence[str]]:
+    """Returns the samples as a dense batch, and the file and record of each."""
+    samples = _samples(records, *_SAMPLE)
+    places = samples.places
+    return columns.parse(samples.payloads, fields, places.__getitem__, closed=False), places
 
 
 def fields_of(records: Records, wanted: Wanted | None) -> list[Field]:

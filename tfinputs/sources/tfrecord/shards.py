@@ -176,10 +176,27 @@ def _pinned(path: str) -> Shard:
     return Shard(path, status.length, (status.mtime_nsec,))
 
 
+def _first_frame_shows(shard: Shard, block: bytes) -> bool:
+    """Returns whether the first header is one byte away from that of a frame that fits the file."""
+    head = block[: framing.HEADER]
+    if len(head) < framing.HEADER:
+        return False
+    lengths = {
+        framing.claimed_length(head[:i] + bytes([value]) + head[i + 1 :])
+        for i in range(8)
+        for value in range(256)
+    }
+    return any(
+        sum(a != b for a, b in zip(head, framing.header(length), strict=True)) == 1
+        for length in lengths
+        if length + framing.OVERHEAD <= shard.size
+    )
+
+
 def _starts_with_frames(shard: Shard) -> bool:
     """Returns whether a file whose first header is corrupt is still one of records."""
     block = shard.start(framing.SEARCH_BYTES)
-    if not shard.compression and framing.half_matches(block, shard.size):
+    if not shard.compression and _first_frame_shows(shard, block):
         return True
     found = [*framing.header_positions(block), len(block)]
     # Frames further in prove little by themselves: a tar archive of shards has them too.

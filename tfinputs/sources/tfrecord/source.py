@@ -95,6 +95,10 @@ class TFRecords(Source):
     def fingerprint(self) -> str:
         return self._records.fingerprint()
 
+    def _samples(self) -> tuple[Arrays, Sequence[str]]:
+        """Returns some rows as `read` would, and their places, without unpacking any file."""
+        return sampling.parsed(self._records, self._fields)
+
     def _decodes(self) -> bool:
         return any(field.feature.encoding == "image" for field in self._fields)
 
