@@ -246,3 +246,32 @@ def test_open_knows_a_problem_by_its_folder(tmp_path, pairs):
     assert json.loads(json.dumps(source._layout()))["files"] == [
         str(tmp_path / "toy-dev-00000-of-00001")
     ]
+
+
+def test_a_remote_folder_is_streamed_with_its_vocabulary(tmp_path, pairs):
+    (tmp_path / "vocab.toy.tokens").write_text("".join(f"w{i}\n" for i in range(600)))
+    remote = f"ram://{tmp_path.name}"
+    tf.io.gfile.makedirs(remote)
+    for path in tmp_path.iterdir():
+        with tf.io.gfile.GFile(f"{remote}/{path.name}", "wb") as file:
+            file.write(path.read_bytes())
+    source = tfinputs.T2T("toy", data_dir=remote)
+    assert source._prefers_streaming()
+    assert source.metadata["n_classes"] == {"inputs": 600, "targets": 600}
+    rows = real_rows(tfinputs.InputFn(source, batch_size=6, training=False))
+    assert rows["inputs"][:, 0].tolist() == [2, 3, 4, 5, 6]
+
+
+def test_a_video_with_a_damaged_first_frame_keeps_its_place(tmp_path):
+    frames = made.frames(3, 3, 3)
+    shard = (
+        made.write(tmp_path, "video", "train", frames[:4], frames[4:])
+        / "video-train-00000-of-00002"
+    )
+    data = bytearray(shard.read_bytes())
+    data[-6] ^= 1
+    shard.write_bytes(data)
+    source = tfinputs.T2T("video", data_dir=tmp_path, target_frames=2)
+    assert [source[i]["inputs"].max() for i in (0, 2)] == [0, 80]
+    with pytest.raises(tfinputs.DamageError, match="record 3"):
+        source[1]

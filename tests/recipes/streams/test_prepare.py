@@ -1,12 +1,16 @@
 import concurrent.futures
 import io
+import os
+import signal
 import socket
+import subprocess
 import sys
 
 import pytest
 import tensorflow_datasets as tfds
 
 import tfinputs
+from tests.helpers import ROOT
 from tests.t2t import made
 from tfinputs.cli import main
 from tfinputs.recipes import streams
@@ -164,3 +168,43 @@ def test_a_wrong_name_is_refused_before_anything_is_made(tmp_path, server, name,
     with pytest.raises(tfinputs.ConfigError, match=message):
         streams.prepare(name, data_dir=tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+KILLED_ONCE = """
+import os, signal
+import numpy as np
+import tensorflow_datasets as tfds
+
+class StreamsKilled(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        features = tfds.features.FeaturesDict({{"n": np.int64}})
+        return tfds.core.DatasetInfo(builder=self, features=features)
+
+    def _split_generators(self, dl_manager):
+        dl_manager.download({url!r})
+        return {{"train": self._generate_examples(3), "test": self._generate_examples(5)}}
+
+    def _generate_examples(self, size):
+        for n in range(size):
+            if n == 4 and os.getpid() != {survivor}:
+                os.kill(os.getpid(), signal.SIGKILL)
+            yield n, {{"n": n}}
+"""
+
+
+@pytest.mark.slow
+def test_the_command_goes_on_after_being_killed(tmp_path, server, builder, monkeypatch):
+    code = KILLED_ONCE.format(url=builder.url, survivor=os.getpid())
+    (tmp_path / "killed_once.py").write_text(code)
+    monkeypatch.chdir(tmp_path)
+    command = ["prepare", "--dataset_name=streams_killed", "--data_dir=d", "--imports=killed_once"]
+    before, environment = server.requests, {**os.environ, "PYTHONPATH": str(ROOT)}
+    killed = subprocess.run([sys.executable, "-m", "tfinputs", *command], env=environment)
+    assert killed.returncode == -signal.SIGKILL
+    assert list(tmp_path.glob("d/streams_killed/*incomplete*/*train*"))
+    assert main.run(command) == 0
+    assert server.requests == before + 1
+    assert os.listdir("d/streams_killed") == ["1.0.0"]
+    assert len(tfinputs.TFDS("streams_killed", split="test", data_dir="d")) == 5

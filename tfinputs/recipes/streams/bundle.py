@@ -64,7 +64,7 @@ class _Part:
                 f"n_chunks is {n_chunks}, but {name!r} is one value for each example and has no "
                 "length to split. Use n_chunks=0."
             )
-        for length in bucket_lengths if self._shape[0] is None else self._shape[:1]:
+        for length in bucket_lengths if self._shape[0] is None else [self._shape[0]]:
             if length % n_chunks:
                 raise ConfigError(
                     f"n_chunks is {n_chunks}, which does not divide the length {length} of "
@@ -121,9 +121,9 @@ class _Stream:
         has_mask = batching.MASK in features
         self._mask = part(batching.MASK, self.target.squeezed) if has_mask else None
 
-    def _position_weights(self, batch: Mapping[str, np.ndarray], shape: Shape) -> np.ndarray:
+    def _position_weights(self, batch: Mapping[str, np.ndarray], shape: Any) -> np.ndarray:
         """Returns 1 at the real positions of the target, and 0 at its padding."""
-        weights = np.ones(shape, np.float32)  # type: ignore[type-var]
+        weights = np.ones(shape, np.float32)
         lengths = batch.get(length_name(self.target.name))
         if lengths is not None:
             stored = self._spec.get(self.target.name)
