@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
-from etils.epath import gpath
 from tensorflow_datasets.core.utils import gcs_utils
 
 import tfinputs
@@ -141,7 +140,14 @@ def test_the_default_config_is_the_one_noted_on_disk(home, tmp_path):
 
 @pytest.mark.parametrize(
     "split",
-    ["all", "train[2:-2]", "train[:55%]", "test+train[7:]+train[1:8]", "train[1shard]", tfds.even_splits("train+test", 3)[1]],
+    [
+        "all",
+        "train[2:-2]",
+        "train[:55%]",
+        "test+train[7:]+train[1:8]",
+        "train[1shard]",
+        tfds.even_splits("train+test", 3)[1],
+    ],
 )
 def test_slices_and_unions_equal_those_of_tfds(home, split):
     folder = home / "numbered/1.1.0"
@@ -164,13 +170,11 @@ def test_a_streamed_union_is_shared_out_among_hosts(home):
     assert sorted(epoch["n"]) == [2, 3, 4, 5, 6, 7, 102, 103]
 
 
-def test_another_file_system_is_streamed(home, monkeypatch):
-    # TFDS takes only the schemes of clouds. TensorFlow's in-memory one then goes the same way.
-    monkeypatch.setitem(gpath._PREFIX_TO_BACKEND, "ram://", gpath._PREFIX_TO_BACKEND["gs"])
-    tf.io.gfile.makedirs("ram://tfds/numbered/1.1.0")
+def test_another_file_system_is_streamed(home, remote):
+    tf.io.gfile.makedirs(f"{remote}/numbered/1.1.0")
     for file in (home / "numbered/1.1.0").iterdir():
-        tf.io.gfile.copy(file, f"ram://tfds/numbered/1.1.0/{file.name}", overwrite=True)
-    evaluation = InputFn(TFDS("numbered", data_dir="ram://tfds"), batch_size=4, training=False)
+        tf.io.gfile.copy(file, f"{remote}/numbered/1.1.0/{file.name}", overwrite=True)
+    evaluation = InputFn(TFDS("numbered", data_dir=remote), batch_size=4, training=False)
     assert evaluation._way == "streamed"
     assert real_rows(evaluation)["n"].tolist() == list(range(10))
 

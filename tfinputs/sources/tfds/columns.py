@@ -200,7 +200,7 @@ class Column:
             default = infos[key].default_value if self.kind != RAW else None
             if default is not None:
                 with np.errstate(over="ignore"):
-                    default = np.broadcast_to(default, shape)
+                    default = np.broadcast_to(default, [size or 0 for size in shape])
                     default = as_strings(default) if listed == STRING else default.astype(listed)
             wanted[key] = tf.io.FixedLenFeature(shape, tf.as_dtype(listed), default)
         return wanted

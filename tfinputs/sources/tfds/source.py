@@ -268,7 +268,11 @@ class TFDS(Source):
         """Returns this source with its images left as bytes, and what those decode to."""
         images, picks = {}, dict(self._picks)
         for name, (column, key) in self._picks.items():
-            if column.kind == columns.IMAGE and len(column.outer) < 2 and len(column.connector.shape) == 3:
+            if (
+                column.kind == columns.IMAGE
+                and len(column.outer) < 2
+                and len(column.connector.shape) == 3
+            ):
                 images[name], picks[name] = column.spec[key], (column.skipped(), key)
         return self._with(picks), images
 

@@ -1,0 +1,256 @@
+"""convert: any source as shuffled, evenly sized TFRecord shards with TFDS metadata."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import tfinputs
+from tfinputs._process import log, progress
+from tfinputs._tf import tf
+from tfinputs.conversion import encoding, folders, metadata, on_beam
+from tfinputs.conversion import workers as local
+from tfinputs.conversion.jobs import Job, Rows, Shards, Spill
+from tfinputs.conversion.metadata import Description
+from tfinputs.errors import ConfigError, DataError, check_int
+from tfinputs.resources import thread_count
+from tfinputs.sources.base import Derived, Source
+from tfinputs.sources.mapped import require_unweighted
+from tfinputs.sources.tfds import prepared
+from tfinputs.sources.tfrecord.records import Records
+from tfinputs.spec import Spec
+from tfinputs.storage.paths import Path
+
+__all__ = ["convert"]
+
+_SHARD_BYTES = 2**26
+_WORTH_WORKERS_SECONDS = 10  # A worker takes a few to import TensorFlow.
+_MOST_SHARDS = 99_999  # A shard's name has five digits.
+
+
+def convert(
+    source: Source | Mapping[str, Source],
+    out: Path,
+    *,
+    split: str | None = None,
+    shards: int | None = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    workers: int | None = None,
+    beam_options: Sequence[str] | str | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Writes `source` into the folder `out`, which `tfinputs.TFDS` and TFDS itself then read.
+
+    The files depend only on the source, `shards`, `shuffle` and `seed`. If the work is cut short,
+    the folder does not open, and the same call goes on from the shards that were finished.
+
+    Args:
+        source: The examples, or a dict of them by the name of their split.
+        out: A folder, local or remote. One from an earlier conversion gains the new splits.
+        split: The name of the split. None: the source's own, else "train".
+        shards: The files of each split. None: one for about every 64 MiB.
+        shuffle: False keeps the stored order.
+        seed: Decides the order, and whatever the source draws at random.
+        workers: Local processes. None: one for each core, or none if the work is brief.
+        beam_options: Apache Beam's flags, to run there instead. An empty list runs Beam locally.
+        overwrite: Replaces splits that `out` has already.
+    """
+    sources = splits_of(source, split)
+    if not isinstance(out, (str, os.PathLike)) or not os.fspath(out):
+        raise ConfigError(f"out is {out!r}; give a folder.")
+    for name, switch in (("shuffle", shuffle), ("overwrite", overwrite)):
+        if not isinstance(switch, bool):
+            raise ConfigError(f"{name} is {switch!r}; give True or False.")
+    if shards is not None and (shards := check_int("shards", shards)) > _MOST_SHARDS:
+        raise ConfigError(f"shards is {shards:,}; give at most {_MOST_SHARDS:,}.")
+    seed = check_int("seed", seed, least=-(2**63))
+    run = _runner(next(iter(sources.values())), workers, beam_options)
+    folder = prepared.absolute(out)
+    with folders.held(folder):
+        _Conversion(folder, shards, shuffle, seed, overwrite, run).write(sources)
+
+
+def _own_split(source: Source) -> str:
+    while isinstance(source, Derived):
+        source = source.source
+    named = re.fullmatch(r"([\w-]+)(\[[^+]*\])?", str(getattr(source, "split", "")))
+    return named[1] if named and named[1] != "all" else "train"
+
+
+def splits_of(source: Any, split: Any) -> dict[str, Source]:
+    """Returns the sources to convert, checked, by the name of their split."""
+    if isinstance(source, Source):
+        source = {_own_split(source) if split is None else split: source}
+    elif isinstance(source, Mapping) and split is not None:
+        raise ConfigError("A dict of sources names its own splits. Leave `split` out.")
+    sources = dict(source) if isinstance(source, Mapping) else {}
+    if not sources or not all(isinstance(each, Source) for each in sources.values()):
+        raise ConfigError(
+            f"convert was given {source!r:.80}; give a source, such as tfinputs.open(path), or a "
+            "dict of sources by split."
+        )
+    for name, each in sources.items():
+        if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name, re.A) or name == "all":
+            raise ConfigError(
+                f"{name!r} cannot name a split. Use letters, digits, '_' and '-', and not 'all'."
+            )
+        require_unweighted(each, "convert")
+    return sources
+
+
+Runner = Callable[[str, Sequence[Job]], None]
+
+
+def _runner(source: Source, workers: int | None, beam_options: Any) -> Runner:
+    if workers is not None and beam_options is not None:
+        raise ConfigError("Beam chooses its own workers. Give workers or beam_options, not both.")
+    if workers is not None:
+        check_int("workers", workers)
+    options = None if beam_options is None else on_beam.options_of(beam_options)
+
+    def run(what: str, jobs: Sequence[Job]) -> None:
+        tasks = _left(jobs)
+        if done := sum(len(job.paths()) for job in jobs) - len(tasks):
+            log.info("%s: going on after %d finished files.", what, done)
+        if tasks and options is not None:
+            on_beam.run(jobs, tasks, options)
+        elif tasks:
+            count = workers or 1
+            if not workers and sum(job.seconds() for job in jobs) > _WORTH_WORKERS_SECONDS:
+                count = thread_count(source._resources)
+            with progress(what, _rows(jobs, tasks)) as bar:
+                local.run(jobs, tasks, count, bar.update)
+        for job, task in _left(jobs)[:1]:
+            raise DataError(
+                f"{jobs[job].paths()[task]} has not appeared. Give an output folder that the "
+                "workers and this machine share."
+            )
+
+    return run
+
+
+def _left(jobs: Sequence[Job]) -> list[tuple[int, int]]:
+    """Returns the tasks whose files are missing."""
+    tasks = []
+    for place, job in enumerate(jobs):
+        paths = job.paths()
+        done = set(prepared.children(os.path.dirname(paths[0])))
+        tasks += [(place, i) for i, path in enumerate(paths) if os.path.basename(path) not in done]
+    return tasks
+
+
+def _rows(jobs: Sequence[Job], tasks: Sequence[tuple[int, int]]) -> int | None:
+    lengths = [np.diff(job.bounds()) for job in jobs if isinstance(job, Shards)]
+    return sum(int(lengths[job][task]) for job, task in tasks) if lengths else None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Conversion:
+    out: str
+    shards: int | None
+    shuffle: bool
+    seed: int
+    overwrite: bool
+    run: Runner
+
+    def write(self, given: Mapping[str, Source]) -> None:
+        completed = folders.complete(self.out)
+        folders.check_ours(self.out)
+        before = Description.of(self.out)
+        if completed.keys() != given.keys():
+            self._check_new(given, before)
+        encoded = {split: encoding.with_encoded_images(source) for split, source in given.items()}
+        sources = {split: pair[0] for split, pair in encoded.items()}
+        kept = {split: sizes for split, sizes in before.splits.items() if split not in given}
+        spec = encoding.joined(
+            {**dict.fromkeys(kept, before.spec), **{s: pair[1] for s, pair in encoded.items()}}
+        )
+        if kept and spec != before.spec:
+            raise ConfigError(
+                f"{self.out} holds {', '.join(kept)} with the features {before.spec}, and the new "
+                f"data needs {spec}. Convert all splits in one call, or declare the axes that vary."
+            )
+        keys = {split: self._key(source, spec, before) for split, source in sources.items()}
+        if completed == keys:  # This very call, killed while it was publishing.
+            return
+        self._check_new(given, before)
+        jobs = self._write_shards(sources, spec, keys, before.name)
+        with folders.writing(self.out):
+            splits = {**kept, **{split: _sizes(job) for split, job in jobs.items()}}
+        noted = (
+            before.metadata if kept else metadata.kept(next(iter(given.values())).metadata, spec)
+        )
+        after = dataclasses.replace(before, spec=spec, metadata=noted, splits=splits)
+        folders.publish(self.out, keys, after.write)
+
+    def _check_new(self, splits: Mapping[str, Source], before: Description) -> None:
+        for split in () if self.overwrite else splits:
+            if split in before.splits:
+                raise ConfigError(
+                    f"{self.out} has the split {split!r} already. Name another split or folder, or "
+                    "replace it with --overwrite (in Python, overwrite=True)."
+                )
+
+    def _key(self, source: Source, spec: Spec, before: Description) -> str:
+        """Returns a hash of all that decides the files, so that no older work gets mixed in."""
+        facts: list[Any] = [tfinputs.__version__, before.name, self.shards, self.shuffle, self.seed]
+        facts += [encoding.as_json(spec), source._identity()]
+        if _streams(source):
+            facts.append(source._identity() or source.fingerprint())
+        else:
+            source._check_whole()
+            self._check_size(source)
+            # Samples show a changed function, which a fingerprint does not.
+            facts += [len(source), source.fingerprint(), Rows(source, spec, self.seed).sample()]
+        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
+
+    def _check_size(self, source: Source) -> None:
+        if len(source) == 0:
+            raise DataError(f"{source._describe()} has no examples. Check the data.")
+        if len(source) < (self.shards or 1):
+            raise ConfigError(
+                f"{len(source):,} examples cannot fill {self.shards:,} shards. Ask for fewer."
+            )
+
+    def _write_shards(
+        self, sources: Mapping[str, Source], spec: Spec, keys: Mapping[str, str], name: str
+    ) -> dict[str, Shards]:
+        works = {split: folders.work_folder(self.out, split, key) for split, key in keys.items()}
+        for split, key in keys.items():
+            folders.start(self.out, split, key)
+        spills = {
+            split: Spill(source, spec, os.path.join(works[split], folders.SPILL))
+            for split, source in sources.items()
+            if _streams(source)
+        }
+        self.run("Copying the stream", list(spills.values()))
+        jobs = {}
+        for split, source in sources.items():
+            rows = Rows(source, spec, self.seed)
+            if split in spills:
+                spilled = Records(spills[split].paths(), resources=source._resources)
+                self._check_size(spilled)
+                rows = Rows(spilled, None, self.seed)
+            size, record_bytes = len(rows.source), rows.sample()[1]
+            count = self.shards or min(-(-size * record_bytes // _SHARD_BYTES), size, _MOST_SHARDS)
+            prefix = os.path.join(works[split], f"{name}-{split}.tfrecord-")
+            jobs[split] = Shards(rows, self.shuffle, record_bytes, count, prefix)
+        self.run("Writing shards", list(jobs.values()))
+        return jobs
+
+
+def _streams(source: Source) -> bool:
+    return source._prefers_streaming() and source._parts() is not None
+
+
+def _sizes(job: Shards) -> tuple[list[int], int]:
+    size = sum(tf.io.gfile.stat(path).length for path in job.paths())
+    return np.diff(job.bounds()).tolist(), size

@@ -1,0 +1,155 @@
+"""How each feature is stored, so that TFDS reads it and no value changes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs.errors import ConfigError
+from tfinputs.sources.base import Source
+from tfinputs.sources.mixture import Mixture
+from tfinputs.sources.subset import Subset
+from tfinputs.sources.tfds.source import TFDS
+from tfinputs.sources.tfrecord.source import TFRecords
+from tfinputs.sources.tfrecord.writing import serialize_example
+from tfinputs.spec import STRING, Arrays, Feature, Spec, dtype_name, unstack
+
+# A Spec here describes the converted data. Its `encoding` is "image" or None.
+
+
+def _records_encoded(source: TFRecords) -> tuple[Source, Spec]:
+    declared = source.features if isinstance(source.features, Mapping) else {}
+    images = {
+        name: feature
+        for name, feature in declared.items()
+        if feature is not None and feature.encoding == "image" and name in source.spec
+        if len(feature.shape) > 2 and feature.dtype.kind == "u"  # What a TFDS image can be.
+    }
+    if not images:
+        return source, {}
+    strings = {name: Feature(image.shape[:-3], STRING) for name, image in images.items()}
+    return dataclasses.replace(source, features={**declared, **strings}), images
+
+
+def _encoded(source: Source) -> tuple[Source, Spec]:
+    if isinstance(source, TFDS):
+        return source._encoded()
+    if isinstance(source, TFRecords):
+        return _records_encoded(source)
+    if isinstance(source, Subset):
+        inner, images = _encoded(source.source)
+        return source._over(inner), images
+    if isinstance(source, Mixture):
+        sources, found = zip(*map(_encoded, source.sources), strict=True)
+        if found[0] and all(images.keys() == found[0].keys() for images in found):
+            return dataclasses.replace(source, sources=sources), found[0]
+    return source, {}
+
+
+def with_encoded_images(source: Source) -> tuple[Source, Spec]:
+    """Returns `source` with stored JPEGs and PNGs left as bytes, and the spec to convert it to."""
+    encoded, images = _encoded(source)
+    return encoded, {
+        name: Feature(f.shape, f.dtype, encoding="image" if name in images else None)
+        for name, f in source.spec.items()
+    }
+
+
+def joined(specs: Mapping[str, Spec]) -> Spec:
+    """Returns the one spec that fits those of all splits: axes that differ become None."""
+
+    def outline(spec: Spec) -> dict[str, Any]:
+        return {name: (len(f.shape), f.dtype, f.encoding) for name, f in spec.items()}
+
+    (first, model), *others = specs.items()
+    for split, spec in others:
+        if outline(spec) != outline(model):
+            raise ConfigError(
+                f"A folder's splits share their features, but {first!r} has {model} and {split!r} "
+                f"has {spec}. Align them with `features` or source.map, or use another folder."
+            )
+    whole = {}
+    for name, feature in model.items():
+        axes = zip(*(spec[name].shape for spec in specs.values()), strict=True)
+        shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in axes]
+        whole[name] = Feature(shape, feature.dtype, encoding=feature.encoding)
+    for name, feature in whole.items():
+        for key in (f"{name}/value", f"{name}/shape") if _has_shape(feature) else ():
+            if key in whole:
+                raise ConfigError(f"To store {name!r} takes the name {key!r}. Rename that feature.")
+    return whole
+
+
+def as_json(spec: Spec) -> dict[str, Any]:
+    return {
+        name: {"shape": list(f.shape), "dtype": dtype_name(f.dtype), "encoding": f.encoding}
+        for name, f in spec.items()
+    }
+
+
+def from_json(features: Mapping[str, Any]) -> Spec:
+    return {name: Feature(**fields) for name, fields in features.items()}
+
+
+def _is_list(feature: Feature) -> bool:
+    """Returns whether a feature is stored as an Example's list of values, and not as bytes."""
+    if feature.dtype in (STRING, np.uint32):  # TFDS cannot read uint32 from bytes.
+        return True
+    exact = feature.dtype.kind in "biu" or feature.dtype in (np.float16, np.float32)
+    return not feature.shape and exact and feature.dtype != np.uint64
+
+
+def _has_shape(feature: Feature) -> bool:
+    """Returns whether a shape is stored, since the number of values does not tell it."""
+    open_axes = feature.shape.count(None)
+    return feature.encoding is None and (open_axes > 1 or (open_axes == 1 and 0 in feature.shape))
+
+
+def is_flattened(feature: Feature) -> bool:
+    """Returns whether TFDS has no such feature, and so reads a flat "value" and its "shape"."""
+    return _has_shape(feature) and (_is_list(feature) or feature.shape.count(None) == 1)
+
+
+def _connector(feature: Feature, class_names: Sequence[str]) -> Any:
+    import tensorflow_datasets as tfds
+
+    features, shape = tfds.features, feature.shape
+    dtype = np.object_ if feature.dtype == STRING else feature.dtype.type
+    if feature.encoding == "image":
+        image = features.Image(shape=shape[-3:], dtype=dtype)
+        return image if len(shape) == 3 else features.Sequence(image, length=shape[0])
+    if is_flattened(feature):
+        return {
+            "value": features.Tensor(shape=(None,), dtype=dtype),
+            "shape": features.Tensor(shape=(len(shape),), dtype=np.int32),
+        }
+    # TFDS keeps the names as lines of a file.
+    lines = {name.strip() for name in class_names if name.strip() and name.isprintable()}
+    if feature == Feature((), np.int64) and lines and sorted(lines) == sorted(class_names):
+        return features.ClassLabel(names=class_names)
+    encoding = "none" if _is_list(feature) else "bytes"
+    return features.Tensor(shape=shape, dtype=dtype, encoding=encoding)
+
+
+def tfds_features(spec: Spec, class_names: Mapping[str, Sequence[str]]) -> Any:
+    import tensorflow_datasets as tfds
+
+    return tfds.features.FeaturesDict(
+        {name: _connector(feature, class_names.get(name, ())) for name, feature in spec.items()}
+    )
+
+
+def serialized(batch: Arrays, read_as: Spec, spec: Spec) -> list[bytes]:
+    """Returns the rows of a dense batch of `read_as` as Examples of `spec`."""
+    lists: dict[str, list[Any]] = {}
+    for name, feature in spec.items():
+        rows, key = unstack(name, read_as[name], batch), name
+        if _has_shape(feature):
+            lists[f"{name}/shape"], key = [row.shape for row in rows], f"{name}/value"
+        as_they_are = feature.encoding or _is_list(feature) or is_flattened(feature)
+        lists[key] = rows if as_they_are else [np.asarray(row).tobytes() for row in rows]
+    examples = zip(*lists.values(), strict=True)
+    return [serialize_example(dict(zip(lists, row, strict=True))) for row in examples]

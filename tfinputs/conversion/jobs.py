@@ -1,0 +1,157 @@
+"""The work of a conversion, as numbered tasks that each write one file.
+
+What a task writes depends only on its job and its number. So any process may run it, running it
+twice does no harm, and a file that exists is done.
+"""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from tfinputs import hashing, order
+from tfinputs._tf import as_error, tf
+from tfinputs.conversion import encoding, folders
+from tfinputs.reading.streamed import plain
+from tfinputs.sources import base, inference
+from tfinputs.sources.base import Parts, Source
+from tfinputs.sources.tfrecord.streaming import RECORD
+from tfinputs.sources.tfrecord.writing import RecordWriter
+from tfinputs.spec import Spec
+
+_BATCH_BYTES = 2**24
+_BATCH_ROWS = 1024
+_SAMPLES_AT_ONCE = 8
+_STREAMED_BYTES_PER_SECOND = 10**7
+
+
+class Job(abc.ABC):
+    @abc.abstractmethod
+    def paths(self) -> list[str]:
+        """Returns the file of each task."""
+
+    @abc.abstractmethod
+    def batches(self, task: int) -> Iterator[list[bytes]]:
+        """Yields a task's records."""
+
+    @abc.abstractmethod
+    def seconds(self) -> float:
+        """Returns a rough guess at the time that all tasks take in one process."""
+
+    def digest(self) -> str:
+        """Returns a hash of a few records, which tells whether another process would agree."""
+        return ""
+
+    def run(self, task: int, report: Callable[[int], object] = lambda rows: None) -> int:
+        """Writes a task's file, and returns the number of its records."""
+        path = self.paths()[task]
+        # A name for each attempt: Beam may run a task twice at once.
+        attempt = os.path.join(os.path.dirname(path), f"{folders.ATTEMPT}{os.urandom(8).hex()}")
+        with RecordWriter(attempt) as writer:
+            for records in self.batches(task):
+                for record in records:
+                    writer.write(record)
+                report(len(records))
+        with folders.writing(path):
+            tf.io.gfile.rename(attempt, path, overwrite=True)
+        return writer.count
+
+
+@dataclasses.dataclass(frozen=True)
+class Spill(Job):
+    """Copies each part of a streamed source to a file that can be read by index."""
+
+    source: Source
+    spec: Spec
+    folder: str
+
+    def _parts(self) -> Parts:
+        parts = self.source._parts()
+        assert parts is not None
+        return parts
+
+    def paths(self) -> list[str]:
+        return [os.path.join(self.folder, f"part-{i}") for i in range(len(self._parts().sizes))]
+
+    def seconds(self) -> float:
+        return sum(self._parts().sizes) / _STREAMED_BYTES_PER_SECOND
+
+    def batches(self, task: int) -> Iterator[list[bytes]]:
+        source, parts = self.source, self._parts()
+        with tf.__internal__.eager_context.eager_mode():
+            piece = tf.data.Dataset.from_tensors(tuple(np.array([task, 0, -1], np.int64)))
+            chunks = piece.flat_map(plain(parts.rows))
+            decoded = chunks.map(plain(lambda rows: source.decode(parts.parse(rows))))
+            try:
+                for batch in decoded.as_numpy_iterator():
+                    yield encoding.serialized(batch, source.spec, self.spec)
+            except tf.errors.OpError as error:
+                raise as_error(error) from None
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """An indexed source as records. Without `spec`, it is a spill and holds them already."""
+
+    source: Source
+    spec: Spec | None
+    seed: int
+
+    def at(self, indices: np.ndarray) -> list[bytes]:
+        batch = base.load(self.source, indices, hashing.fold(self.seed, 1, indices))
+        if self.spec is None:
+            return batch[RECORD].tolist()
+        return encoding.serialized(batch, self.source.spec, self.spec)
+
+    def sample(self) -> tuple[str, int]:
+        """Returns a hash of records from all over the source, and their mean size."""
+        indices = inference.sample_indices(len(self.source))
+        digest, size = hashlib.sha256(), 0
+        for start in range(0, len(indices), _SAMPLES_AT_ONCE):
+            for record in self.at(indices[start : start + _SAMPLES_AT_ONCE]):
+                digest.update(record)
+                size += len(record)
+        return digest.hexdigest(), max(size // len(indices), 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shards(Job):
+    """Cuts one permutation of all rows into `count` files, whose lengths differ by at most 1."""
+
+    rows: Rows
+    shuffle: bool
+    record_bytes: int
+    count: int
+    prefix: str
+
+    def paths(self) -> list[str]:
+        return [f"{self.prefix}{task:05d}-of-{self.count:05d}" for task in range(self.count)]
+
+    def bounds(self) -> list[int]:
+        size = len(self.rows.source)
+        return [size * task // self.count for task in range(self.count + 1)]
+
+    def seconds(self) -> float:
+        start = time.perf_counter()
+        rows = len(next(self.batches(0, most=inference.SAMPLES)))
+        return (time.perf_counter() - start) * len(self.rows.source) / rows
+
+    def digest(self) -> str:
+        return self.rows.sample()[0]
+
+    def batches(self, task: int, most: int = _BATCH_ROWS) -> Iterator[list[bytes]]:
+        start, end = self.bounds()[task : task + 2]
+        step = min(max(_BATCH_BYTES // self.record_bytes, 1), most)
+        size, key = len(self.rows.source), hashing.fold(self.rows.seed, 0)
+        for first in range(start, end, step):
+            positions = np.arange(first, min(first + step, end))
+            yield self.rows.at(order.permute(positions, size, key) if self.shuffle else positions)
+
+
+Task = tuple[int, int]  # A job's place in a list, and a task's number in that job.
