@@ -229,3 +229,43 @@ def test_the_text_gives_one_verdict_and_says_what_was_not_checked(tmp_path):
     assert result.out.endswith("FAIL: 2 findings (3 examples scanned)\n")
     result = tfinputs_command("check", corpus("tfrecord/tfx_taxi"))
     assert result.status == 0 and result.out.splitlines()[-1].startswith("PASS")
+
+
+def test_compressed_shards_are_scanned_without_a_copy(tmp_path):
+    for shard in range(3):
+        examples = [{"x": [1.0, 2.0]}] * 3000
+        examples[1237] = {"x": [1.0, 2.0, 3.0]} if shard == 1 else examples[0]
+        path = write_records(tmp_path / f"part-{shard}", examples)
+        path.write_bytes(gzip.compress(path.read_bytes()))
+    no_room = "--set=source.resources.disk=0"
+    [problem] = findings("schema", tmp_path, no_room)
+    assert problem.startswith("1 of 9,000 examples") and "part-1, record 1237" in problem
+    assert findings("schema", tmp_path / "part-[02]", no_room) == []
+
+
+def test_files_that_make_no_source_are_a_finding(tmp_path):
+    write_hdf5(tmp_path / "a.h5", x=images(2))
+    assert findings("open", tmp_path) == []
+    write_hdf5(tmp_path / "b.h5", x=images(2, (8, 9)))
+    assert "The files disagree" in findings("open", tmp_path)[0]
+
+
+def test_token_ids_beyond_the_vocabulary(tmp_path):
+    (tmp_path / "vocab.tiny.tokens").write_text("<pad>\n<EOS>\nyes\nno\n")
+    shard = tmp_path / "tiny-train-00000-of-00001"
+    write_records(shard, [{"targets": [3, 1]}, {"targets": [2, 2, 1]}])
+    assert findings("labels", tmp_path) == []
+    write_records(shard, [{"targets": [3, 1]}, {"targets": [2, 4, 1]}])
+    assert "first 4 in example 1" in findings("labels", tmp_path)[0]
+
+
+def test_a_recipe_is_checked_like_any_input_function(tmp_path):
+    examples = [{"image_raw": bytes(12), "label": label} for label in (0, 1, 7)]
+    write_records(tmp_path / "train.tfrecords", examples)
+    config = tmp_path / "gan.toml"
+    config.write_text(
+        'version = 1\n[recipe]\ntype = "gan.InputFunction"\nis_training = true\nnoise_dim = 4\n'
+        'dataset_name = "tiny"\nnum_classes = 8\ndata_dir = "."\nimage_size = 2\n'
+    )
+    assert findings("tpu", config, "--tpu") == []
+    assert "has the label 7" in findings("open", config, "--set=recipe.num_classes=7")[0]

@@ -114,7 +114,7 @@ def test_the_tfrecords_config_runs_on_real_shards():
         ("input.label=[1]", "input.label.0 is 1; give text"),
         ("source.paths=3", "source.paths is 3; give a path or a list"),
         ("source.features.image=1", "source.features.image is 1; give text"),
-        ("ops.0.from_range=[1]", r"ops.0.from_range is \[1\]; give a list of 2"),
+        ("ops.0.from_range=[1]", r"ops.0.*from_range is \[1\]; give"),
         ("input.shuffle.size=0", "input.shuffle: Blocks.size is 0"),
         ("input=3", "input is 3; give a table"),
         ("ops={type='Cast'}", r"give a list of tables, each \[\[ops\]\]"),

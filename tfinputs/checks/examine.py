@@ -10,7 +10,7 @@ from tfinputs.checks import machines, overlap, shuffle, values
 from tfinputs.checks.labels import label_names
 from tfinputs.checks.report import CHECKS, Job, Report
 from tfinputs.checks.scan import Scan
-from tfinputs.errors import DamageError, Error
+from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.input_fn import InputFn
 from tfinputs.sources.base import Source, require_feature
 
@@ -43,7 +43,14 @@ def examine(
     except Error as error:
         refusal = error
         report.skip("the input function cannot be made", *_OF_THE_INPUT_FN)
-    columns = _scan(source, input_fn, evaluation, job, report)
+    try:
+        columns = _scan(source, input_fn, evaluation, job, report)
+    except (
+        DamageError
+    ) as error:  # Compressed shards are counted, and so checked, before any is read.
+        report.add_error("damage", error)
+        report.skip("the damage stops the scan", *CHECKS[1:])
+        return report
     if input_fn is not None:
         _try_out(input_fn, columns, job, report)
     elif refusal is not None and not (isinstance(refusal, DamageError) and report.has("damage")):
@@ -52,14 +59,12 @@ def examine(
 
 
 def _opened(get: Callable[[], Source], report: Report) -> Source | None:
-    """Returns a source that has been counted, or reports the damage that prevents it."""
+    """Returns a source, or reports the fault in the data that prevents it."""
     try:
-        source = get()
-        len(source), source.spec
-    except DamageError as error:
-        report.add_error("damage", error)
+        return get()
+    except DataError as error:
+        report.add_error("open", error)
         return None
-    return source
 
 
 def _scan(
@@ -76,7 +81,11 @@ def _scan(
     watchers = [*judges]
     if input_fn is not None and shuffle.needs_measuring(input_fn):
         watchers.append(columns)
-    content = overlap.content_names(source.spec, evaluation.spec, labels) if evaluation else []
+    content = (
+        overlap.content_names(source.spec, evaluation.spec, labels)
+        if evaluation is not None
+        else []
+    )
     trained = overlap.Digests(source.spec, content)
     scan = Scan(source, ops, report, source._describe())
     for rows in scan:
@@ -84,7 +93,6 @@ def _scan(
             watcher.see(rows)
     for judge in judges:
         judge.conclude(report)
-    _check_whole(source, report)
     if not scan.whole:
         report.skip("the scan gave up early", "damage", "schema", "nan", "labels", "overlap")
     if evaluation is not None:
@@ -93,20 +101,10 @@ def _scan(
         for rows in Scan(evaluation, (), report, f"the evaluation data, {evaluation._describe()},"):
             if content:
                 evaluated.see(rows)
-        _check_whole(evaluation, report)
         overlap.compare(trained, evaluated, report)
     if not content:
-        report.skip("there is nothing in common to compare", "overlap")
+        report.skip("no evaluation data with the same features", "overlap")
     return columns
-
-
-def _check_whole(source: Source, report: Report) -> None:
-    """Reports damage that belongs to no row, such as the lost end of a file."""
-    try:
-        source._check_whole()
-    except DamageError as error:
-        if not any(str(error) in finding.problem for finding in report.findings):
-            report.add_error("damage", error)
 
 
 def _try_out(input_fn: InputFn, columns: shuffle.Columns, job: Job, report: Report) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 
 from tfinputs.sources.base import Source
 
@@ -24,3 +24,15 @@ def label_names(source: Source, label: str | Sequence[str] | None = None) -> lis
 def class_names(source: Source) -> Mapping[str, Sequence[str]]:
     names = source.metadata.get("class_names")
     return names if isinstance(names, Mapping) else {}
+
+
+def vocabulary_sizes(source: Source) -> dict[str, int]:
+    """Returns the number of ids of each feature that has a vocabulary of known size."""
+    vocabularies = source.metadata.get("vocabularies")
+    if not isinstance(vocabularies, Mapping):
+        return {}
+    return {
+        name: len(known) if isinstance(known, Sized) else known.vocab_size
+        for name, known in vocabularies.items()
+        if isinstance(known, Sized) or hasattr(known, "vocab_size")  # The second is TFDS's.
+    }

@@ -7,6 +7,7 @@ import dataclasses
 from tfinputs.errors import DamageError, Error
 
 CHECKS = (
+    "open",
     "damage",
     "schema",
     "nan",

@@ -14,6 +14,7 @@ from tfinputs import hashing
 from tfinputs._process import progress
 from tfinputs._tf import as_error, tf
 from tfinputs.checks.report import Report, counted
+from tfinputs.checks.streaming import Window
 from tfinputs.errors import DamageError, DataError
 from tfinputs.ops.run import run_ops
 from tfinputs.sources import base
@@ -23,6 +24,17 @@ from tfinputs.spec import STRING, Arrays, with_lengths
 MOST_BAD_ROWS = 1000  # Each takes a read of its own to find, so the scan gives up after these.
 _BATCH_BYTES = 16 * 2**20
 _UNKNOWN_ROW_BYTES = 2**16
+_FAULTS = {
+    "damage": (
+        "cannot be read",
+        'Copy or write the data again. To go on without them, set on_error = "skip".',
+    ),
+    "schema": (
+        "cannot be decoded as the others are",
+        "Write those examples again, or give `features` a schema that all of them fit.",
+    ),
+    "pipeline": ("cannot pass the ops", "Correct those examples, or the op."),
+}
 
 
 class _Refused(DamageError):
@@ -94,24 +106,58 @@ class Scan:
     """Iterates over a source's sound rows. `whole` then says whether it came to the end."""
 
     def __init__(self, source: base.Source, ops: Sequence[Any], report: Report, what: str) -> None:
-        self._source = _Through(source.for_evaluation(), ops)
+        source = source.for_evaluation()
+        self._rows = _rows_at_a_time(source)
+        parts = source._parts() if source._prefers_streaming() else None
+        self._window = None if parts is None else Window(source, parts, self._rows)
+        self._source = _Through(source if self._window is None else self._window, ops)
         self._report, self._what = report, what
         self._bad: dict[str, list[tuple[int, str]]] = {}
-        self.whole = False
+        self.whole = True
 
     def __iter__(self) -> Iterator[Rows]:
-        source, reached = self._source, 0
-        with progress(f"Scanning {self._what}", len(source)) as bar:
-            for indices in base.index_batches(len(source), _rows_at_a_time(source)):
-                if sum(map(len, self._bad.values())) >= MOST_BAD_ROWS:
-                    break
-                yield from self._sound(indices)
-                reached += len(indices)
-                bar.update(len(indices))
-        self.whole = reached == len(source)
+        reached = 0
+        for indices in self._by_index() if self._window is None else self._by_shard(self._window):
+            if sum(map(len, self._bad.values())) >= MOST_BAD_ROWS:
+                self.whole = False
+                break
+            yield from self._sound(indices)
+            reached += len(indices)
         self._report.examples += reached
         for check, bad in self._bad.items():
             self._add(check, bad, reached)
+        if self._window is None and "damage" not in self._bad:
+            try:
+                self._source._check_whole()  # For damage that belongs to no row.
+            except DamageError as error:
+                self._report.add_error("damage", error)
+
+    def _by_index(self) -> Iterator[np.ndarray]:
+        with progress("Scanning", len(self._source)) as bar:
+            for indices in base.index_batches(len(self._source), self._rows):
+                yield indices
+                bar.update(len(indices))
+
+    def _by_shard(self, window: Window) -> Iterator[np.ndarray]:
+        """A stream cannot go past damage, so this reports the first in each shard."""
+        errors = []
+        with progress("Scanning", sum(window.sizes), "B") as bar:
+            for part, size in enumerate(window.sizes):
+                try:
+                    for indices in window.advance(part):
+                        yield indices
+                        bar.set_postfix_str(counted(len(window)), refresh=False)
+                        bar.update(0)
+                except tf.errors.OpError as error:
+                    errors.append(as_error(error))
+                bar.update(size)
+        if errors:
+            self._report.add(
+                "damage",
+                f"{len(errors):,} of {counted(len(window.sizes), 'shard')} in {self._what} cannot "
+                f"be read to the end. The first: {errors[0]}",
+                _FAULTS["damage"][1],
+            )
 
     def _sound(self, indices: np.ndarray) -> Iterator[Rows]:
         seeds = hashing.fold(0, indices)
@@ -131,17 +177,7 @@ class Scan:
             yield rows
 
     def _add(self, check: str, bad: list[tuple[int, str]], reached: int) -> None:
-        fault, remedy = {
-            "damage": (
-                "cannot be read",
-                'Copy or write the data again. To go on without them, set on_error = "skip".',
-            ),
-            "schema": (
-                "cannot be decoded as the others are",
-                "Write those examples again, or give `features` a schema that all of them fit.",
-            ),
-            "pipeline": ("cannot pass the ops", "Correct those examples, or the op."),
-        }[check]
+        fault, remedy = _FAULTS[check]
         among = f"{'' if self.whole else 'the first '}{counted(reached)}"
         self._report.add(
             check,

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tfinputs.checks.report import Report
 from tfinputs.checks.scan import Rows
-from tfinputs.finish import Finish
+from tfinputs.finish import Finish, pick
 from tfinputs.input_fn import InputFn
 from tfinputs.order import Blocks
+from tfinputs.reading.streamed import plain
 from tfinputs.share import Share
 from tfinputs.sources.base import Source
-from tfinputs.spec import STRING
+from tfinputs.spec import STRING, Batch
 
 _MOST_COLUMNS = 16  # Of one feature, such as the factors of dSprites.
 _MOST_CLASSES = 100_000
@@ -42,9 +43,11 @@ class Columns:
             and feature.dtype.kind in "biufO"
         ]
         self.labels = [name for name in labels if name in small]
+        self.rows = 0
         self.parts: dict[str, list[np.ndarray]] = {name: [] for name in self.labels or small}
 
     def see(self, rows: Rows) -> None:
+        self.rows += len(rows.indices)
         for name in list(self.parts):
             values = rows.decoded[name]
             if values.dtype == STRING and max(map(len, values.flat)) > _LONGEST_CLASS_NAME:
@@ -58,12 +61,13 @@ def _delivered(input_fn: InputFn, names: Sequence[str], rows: int) -> dict[str, 
     size = input_fn._batch_size(None) or _FEWEST_ROWS
     share, source = Share(size, 0, 1, size), input_fn.source._only(names)
     finish = Finish(source, (), True, None, False, False, ())
+    stored: Callable[..., Batch] = dict
     if input_fn._streams:
         stream = input_fn._stream(source, share, "train", 0)
-        dataset = stream.batches.map(lambda *read: finish(stream.stored(*read)))
+        dataset, stored = stream.batches, stream.stored
     else:
-        dataset = input_fn._reader(source, share, "train", 0).dataset().map(lambda b: finish(b))
-    dataset = dataset.map(lambda batch: {name: batch[name] for name in names})
+        dataset = input_fn._reader(source, share, "train", 0).dataset()
+    dataset = dataset.map(plain(lambda *read: pick(finish(stored(*read)), names, "label")))
     batches = list(itertools.islice(dataset.as_numpy_iterator(), -(-rows // size)))
     return {name: np.concatenate([batch[name] for batch in batches]) for name in names}
 
@@ -105,7 +109,7 @@ def too_alike(stored: np.ndarray, batches: np.ndarray) -> tuple[float, float] | 
 
 def measure(input_fn: InputFn, columns: Columns, report: Report) -> None:
     size = max(input_fn._batch_size(None) or 0, _FEWEST_ROWS)
-    steps = min(_STEPS, max(len(input_fn.source) // size, 1))
+    steps = min(_STEPS, max(columns.rows // size, 1))
     delivered = _delivered(input_fn, list(columns.parts), steps * size) if columns.parts else {}
     measured, weak = 0, []
     for name, values in delivered.items():

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tfinputs.checks.labels import class_names
+from tfinputs.checks.labels import class_names, vocabulary_sizes
 from tfinputs.checks.report import Job, Report, counted
 from tfinputs.checks.scan import Rows
 from tfinputs.errors import ConfigError
@@ -69,6 +69,7 @@ class LabelRange:
 
     def __init__(self, source: Source, labels: Sequence[str], job: Job) -> None:
         self._classes = {name: len(known) for name, known in class_names(source).items() if known}
+        self._classes.update(vocabulary_sizes(source))
         if job.num_classes is not None:
             if not labels:
                 raise ConfigError("--num_classes needs to know the label. Name it with --label.")

@@ -8,6 +8,7 @@ makes no source.
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -119,7 +120,7 @@ def _count(source: Source, everything: bool) -> int | None:
 
 def _sections(report: dict[str, Any], everything: bool) -> Iterator[str]:
     def text(value: Any) -> str:
-        whole = _as_text(value)
+        whole = re.sub(r" *\r?\n\s*", " ", _as_text(value))
         is_long = len(whole) > _MOST_CHARACTERS and not everything
         count = f"{len(value):,} in all; " if isinstance(value, (list, dict)) else ""
         return f"{whole[:_MOST_CHARACTERS]}... ({count}--all shows it)" if is_long else whole

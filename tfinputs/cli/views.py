@@ -74,7 +74,11 @@ def _decoded(vocabulary: Any, ids: np.ndarray, segments: np.ndarray | None) -> s
     parts = [np.trim_zeros(ids, "b")]
     if segments is not None and segments.shape == ids.shape:
         parts = [ids[segments == number] for number in np.unique(segments) if number]
-    return " | ".join(vocabulary.decode(part.tolist()) for part in parts)[:_MOST_CHARACTERS]
+    return _short(" | ".join(vocabulary.decode(part.tolist()) for part in parts))
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
 
 
 def as_frames(row: np.ndarray) -> np.ndarray | None:
@@ -124,6 +128,8 @@ def _pictures(name: str, rows: Sequence[np.ndarray]) -> View | None:
     black, white = value_range(low, high)
     frames = [[] if clip is None else [_image(f, black, white) for f in clip] for clip in clips]
     note = f"{_about(rows)}, from {low:.4g} to {high:.4g}; black is {black:.4g}, white {white:.4g}"
+    if any(len(clip) == MOST_FRAMES for clip in frames):
+        note += f"; {MOST_FRAMES} frames, evenly spaced"
     if not all(np.isfinite(clip).all() for clip in clips if clip is not None):
         note += "; NaN and infinity are magenta"
     return View(name, note, frames=frames)
@@ -170,7 +176,7 @@ def _text(row: np.ndarray, names: Sequence[str]) -> str:
 
 def _word(value: Any, names: Sequence[str]) -> str:
     if isinstance(value, bytes):
-        text = value[: 4 * _MOST_CHARACTERS].decode(errors="replace")[:_MOST_CHARACTERS]
+        text = _short(value[: 8 * _MOST_CHARACTERS].decode(errors="replace"))
         odd = sum(c == "\ufffd" or not (c.isprintable() or c.isspace()) for c in text)
         return f"<{len(value):,} bytes>" if odd > len(text) / 4 else text
     if isinstance(value, np.integer) and 0 <= value < len(names):

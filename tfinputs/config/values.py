@@ -50,7 +50,7 @@ def _built(value: Any) -> Any:
     return value
 
 
-def _derive(source: Source, step: catalog.Factory, side: int | None, **arguments: Any) -> Source:
+def _derive(source: Source, step: catalog.Factory, side: int | None, arguments: Table) -> Source:
     made = step(source, **arguments)
     return made if side is None else made[side]
 
@@ -123,7 +123,7 @@ class Reader:
                 raise ConfigError(f'{key}.side is {found}; give "first" (the fraction) or "rest".')
             side, also = _SIDES.index(word), ["type", "side"]
         arguments = self.arguments(step, rest, key, also=also, given=("self", "source"))
-        return Call(_derive, {"source": source, "step": step, "side": side, **arguments})
+        return Call(_derive, {"source": source, "step": step, "side": side, "arguments": arguments})
 
     def recipe(self, table: Any, key: str) -> Call:
         factory, rest = self._typed("recipe", table, key)

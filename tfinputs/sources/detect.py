@@ -47,8 +47,11 @@ def identify(target: paths.Paths, *, named: bool = False) -> tuple[str, Any, dic
     if isinstance(target, str) and looks_like_tfds_name(target):
         is_path = os.path.exists(target) or os.path.isdir(os.path.dirname(target))
         if named or not is_path:
-            problem = target.removeprefix("t2t_")
-            return "TFDS" if problem == target else "T2T", problem, {}
+            if not target.startswith("t2t_"):
+                return "TFDS", target, {}
+            from tfinputs.sources.tfds.prepared import default_data_dir
+
+            return "T2T", target.removeprefix("t2t_"), {"data_dir": default_data_dir()}
     if isinstance(target, (str, os.PathLike)):
         path = os.path.expanduser(os.fspath(target))
         if paths._is_folder(path):
