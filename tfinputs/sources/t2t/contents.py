@@ -48,7 +48,7 @@ class Contents:
 
 def _values(records: Records, fields: Sequence[Field]) -> dict[str, list[Any]]:
     """Returns the values of `fields` in sample records. Faults are left for the job to report."""
-    samples = sampling._samples(records, *_SAMPLE)
+    samples = sampling.samples_of(records, *_SAMPLE)
     places = samples.places.__getitem__
     try:
         batches = [columns.parse(samples.payloads, fields, places, closed=False)]

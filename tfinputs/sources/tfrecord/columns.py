@@ -155,14 +155,27 @@ def _ragged(field: Field, values: np.ndarray, widths: np.ndarray, steps: np.ndar
     return {**batch, length_key(field.name): both, length_key(field.step_lengths): counted}
 
 
-def parse(payloads: Payloads, fields: Sequence[Field], where: Where, *, closed: bool) -> Arrays:
-    """Returns `fields` as a dense batch. With `closed`, any other feature is an error."""
+def parse(
+    payloads: Payloads,
+    fields: Sequence[Field],
+    where: Where,
+    *,
+    closed: bool,
+    offsets: Arrays | None = None,
+) -> Arrays:
+    """Returns `fields` as a dense batch, perhaps overwriting `payloads`.
+
+    With `closed`, any other feature is an error. `offsets` gets the place in each record of
+    every feature that is in one piece in all of them.
+    """
     keys = sorted(field.name.encode() for field in fields)
     numbers = {key.decode(): number for number, key in enumerate(keys)}
     ordered = sorted(fields, key=lambda field: field.unit if field.is_raw else 0)
 
     def use(entries: wire.Entries) -> Arrays:
         found, batch = entries.numbered(keys), {}
+        if offsets:  # Of an attempt that met an irregular record.
+            offsets.clear()
         for entry in (found < 0).nonzero()[0][:1] if closed else ():
             name = entries.key(entry).decode(errors="replace")
             raise schema.error(schema.stranger(where(entries.rows[entry]), name))
@@ -171,6 +184,9 @@ def parse(payloads: Payloads, fields: Sequence[Field], where: Where, *, closed: 
             column = entries.column(which, field.in_list)
             last = field is ordered[-1]
             batch.update(_dense(field, column, len(payloads.starts), where, last=last))
+            whole = column.data is payloads.data and len(column.pieces) == len(payloads.starts)
+            if offsets is not None and whole and not field.varies:
+                offsets[field.name] = column.pieces.starts - payloads.starts
         return batch
 
     return with_entries(payloads, where, use)

@@ -132,30 +132,46 @@ class Records(Source):
 
     def payloads(self, indices: np.ndarray) -> Payloads:
         """Like `read`, but in one buffer, which the caller may overwrite."""
-        indices = check_indices(self, indices)
-        files = self._in_place or self._copy.get(self._unpack)
+        indices = self.checked(indices)
         index = self.index
         if len(index.damaged) and (damaged := np.isin(indices, index.damaged)).any():
             raise index.error(self.shards, int(indices[damaged][0]))
-        offsets = index.bounds[indices]
-        sizes = index.bounds[indices + 1] - offsets
-        if len(files.paths) == 1:
-            data = files.gather(0, offsets, sizes)
-        else:
-            numbers = index.files_of(indices)
-            data = files.gather(numbers, offsets - index.bounds[index.firsts[numbers]], sizes)
+        sizes = index.bounds[indices + 1] - index.bounds[indices]
         ends = np.cumsum(sizes)
+        data = self._gather(indices, 0, sizes)
         payloads = Payloads(data, ends - sizes + framing.HEADER, ends - framing.FOOTER)
-        self._verify(indices, payloads, files)
+        self._verify(indices, payloads)
         return payloads
 
-    def _verify(self, indices: np.ndarray, payloads: Payloads, files: Files) -> None:
-        # Once is enough, since `files` refuses a file that has been written to since.
+    def excerpts(self, indices: np.ndarray, offsets: np.ndarray, size: int) -> np.ndarray:
+        """Returns `size` bytes of each record, end to end, for records that were read before."""
+        return self._gather(indices, offsets + framing.HEADER, size)
+
+    def checked(self, indices: Any) -> np.ndarray:
+        """Returns `indices` as int64, once they are known to be in range and the files readable."""
+        self._readable()  # First: it may refuse at once, where counting would take a scan.
+        return check_indices(self, indices)
+
+    def _readable(self) -> Files:
+        return self._in_place or self._copy.get(self._unpack)
+
+    def _gather(self, indices: np.ndarray, within: Any, sizes: Any) -> np.ndarray:
+        files, index = self._readable(), self.index
+        offsets = index.bounds[indices] + within
+        if len(files.paths) == 1:
+            return files.gather(0, offsets, sizes)
+        numbers = index.files_of(indices)
+        return files.gather(numbers, offsets - index.bounds[index.firsts[numbers]], sizes)
+
+    def _verify(self, indices: np.ndarray, payloads: Payloads) -> None:
+        # Once is enough, since `Files` refuses a file that has been written to since.
         verified = self._verified.get(lambda: np.zeros(len(self), bool))
         new = np.flatnonzero(~verified[indices])
         if len(new):
             for row in payloads.corrupt(new)[:1]:
-                copy = "" if self._in_place else f" (in the cached copy {files.paths[0]})"
+                copy = (
+                    "" if self._in_place else f" (in the cached copy {self._readable().paths[0]})"
+                )
                 cause = f"it does not match its checksum{copy}"
                 raise self.index.error(self.shards, int(indices[row]), cause)
             verified[indices[new]] = True

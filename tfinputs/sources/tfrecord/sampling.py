@@ -30,14 +30,16 @@ _STREAMED_FACTOR = 4  # More bytes are read from streams, since only their start
 
 
 @dataclasses.dataclass(frozen=True)
-class _Samples:
+class Samples:
+    """Some records, and the file and number of each in words."""
+
     payloads: Payloads
     places: Sequence[str]
 
-    def __getitem__(self, rows: np.ndarray) -> _Samples:
+    def __getitem__(self, rows: np.ndarray) -> Samples:
         data = self.payloads
         places = [self.places[row] for row in rows.tolist()]
-        return _Samples(Payloads(data.data, data.starts[rows], data.ends[rows]), places)
+        return Samples(Payloads(data.data, data.starts[rows], data.ends[rows]), places)
 
 
 def _spread(size: int, count: int) -> np.ndarray:
@@ -48,7 +50,7 @@ def _spread(size: int, count: int) -> np.ndarray:
     return np.unique((starts[:, None] + np.arange(max(count // len(starts), 1))) % size)
 
 
-def _by_index(records: Records, count: int, size: int) -> _Samples:
+def _by_index(records: Records, count: int, size: int) -> Samples:
     index = records.index
     indices = _spread(len(records), min(count, size * len(records) // int(index.bounds[-1])))
     indices = np.setdiff1d(indices, index.damaged)
@@ -60,16 +62,16 @@ def _by_index(records: Records, count: int, size: int) -> _Samples:
         payloads = records.payloads(indices)
     files, numbers = (part.tolist() for part in records.locate(indices))
     paths = records.files
-    return _Samples(
+    return Samples(
         payloads, [f"{paths[f]}, record {n}" for f, n in zip(files, numbers, strict=True)]
     )
 
 
-def _from_starts(records: Records, count: int, size: int) -> _Samples:
+def _from_starts(records: Records, count: int, size: int) -> Samples:
     shards = [shard for shard in records.shards if not shard.empty]
     chosen = np.unique(np.linspace(0, len(shards) - 1, _STREAMED_FILES).astype(int))
 
-    def of_one(shard: Shard) -> _Samples:
+    def of_one(shard: Shard) -> Samples:
         block = shard.start(_STREAMED_FACTOR * size // len(chosen))
         first = framing.claimed_length(block) + framing.OVERHEAD
         if framing.is_header(block) and len(block) < first <= framing.MAX_RECORD:
@@ -79,16 +81,17 @@ def _from_starts(records: Records, count: int, size: int) -> _Samples:
         bounds = np.concatenate([[0], frames.ends])
         starts, ends = bounds[numbers] + framing.HEADER, bounds[numbers + 1] - framing.FOOTER
         payloads = Payloads(np.frombuffer(block, np.uint8), starts, ends)
-        samples = _Samples(payloads, [f"{shard.path}, record {number}" for number in numbers])
+        samples = Samples(payloads, [f"{shard.path}, record {number}" for number in numbers])
         rows = np.arange(len(numbers))
         return samples[np.setdiff1d(rows, payloads.corrupt(rows))]
 
     parts = parallel_map(of_one, [shards[i] for i in chosen], len(chosen))
     payloads = Payloads.of([record for part in parts for record in part.payloads.as_bytes()])
-    return _Samples(payloads, [place for part in parts for place in part.places])
+    return Samples(payloads, [place for part in parts for place in part.places])
 
 
-def _samples(records: Records, count: int, size: int) -> _Samples:
+def samples_of(records: Records, count: int, size: int) -> Samples:
+    """Returns about `count` sound records, or fewer if they would take far over `size` bytes."""
     samples = (_from_starts if records._prefers_streaming() else _by_index)(records, count, size)
     if not samples.places:
         records._check_whole()
@@ -139,7 +142,7 @@ def _fields(
     return fields
 
 
-def _fitting(samples: _Samples, wanted: Wanted | None, owner: str) -> list[Field]:
+def _fitting(samples: Samples, wanted: Wanted | None, owner: str) -> list[Field]:
     """Returns the fields, having tried them on the samples so that a wrong one fails now."""
     payloads, places = samples.payloads, samples.places
     fields = columns.with_entries(
@@ -150,7 +153,7 @@ def _fitting(samples: _Samples, wanted: Wanted | None, owner: str) -> list[Field
     return fields
 
 
-def _fitting_most(samples: _Samples, wanted: Wanted | None, owner: str) -> list[Field]:
+def _fitting_most(samples: Samples, wanted: Wanted | None, owner: str) -> list[Field]:
     """Like `_fitting`, but leaves a few records that are no Examples to the job to report."""
     errors: list[columns.NotAnExample] = []
     while len(errors) <= _BAD_SAMPLES and samples.places:
@@ -164,7 +167,7 @@ def _fitting_most(samples: _Samples, wanted: Wanted | None, owner: str) -> list[
 
 def parsed(records: Records, fields: Sequence[Field]) -> tuple[Arrays, Sequence[str]]:
     """Returns the samples as a dense batch, and the file and record of each."""
-    samples = _samples(records, *_SAMPLE)
+    samples = samples_of(records, *_SAMPLE)
     places = samples.places
     return columns.parse(samples.payloads, fields, places.__getitem__, closed=False), places
 
@@ -172,8 +175,8 @@ def parsed(records: Records, fields: Sequence[Field]) -> tuple[Arrays, Sequence[
 def fields_of(records: Records, wanted: Wanted | None) -> list[Field]:
     """Returns how each of the `wanted` features (None: all) is stored in `records`."""
     with contextlib.suppress(_Missing):
-        return _fitting_most(_samples(records, *_SAMPLE), wanted, records._describe())
+        return _fitting_most(samples_of(records, *_SAMPLE), wanted, records._describe())
     try:
-        return _fitting_most(_samples(records, *_SEARCH), wanted, records._describe())
+        return _fitting_most(samples_of(records, *_SEARCH), wanted, records._describe())
     except _Missing as missing:
         raise ConfigError(str(missing)) from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,42 +26,42 @@ class Field:
     in_list: bool  # Among a SequenceExample's feature lists.
     inferred: bool
 
-    @property
+    @functools.cached_property
     def kind(self) -> int:
         if self.feature.encoding or self.feature.dtype == STRING:
             return wire.BYTES
         return wire.INT64 if self.feature.dtype.kind in "biu" else wire.FLOAT
 
-    @property
+    @functools.cached_property
     def is_raw(self) -> bool:
         return self.feature.encoding == "raw"
 
-    @property
+    @functools.cached_property
     def stored(self) -> Feature:
         """The feature after parsing, when images are still bytes."""
         if self.feature.encoding == "image":
             return Feature(self.feature.shape[:-3], STRING)
         return Feature(self.feature.shape, self.feature.dtype)
 
-    @property
+    @functools.cached_property
     def varies(self) -> bool:
         """Whether the first axis varies."""
         return self.stored.shape[:1] == (None,)
 
-    @property
+    @functools.cached_property
     def unit(self) -> int:
         """The values (if raw, the bytes) of an example, or of one index of a varying first axis."""
         count = math.prod(size for size in self.stored.shape if size is not None)
         return count * self.feature.dtype.itemsize if self.is_raw else count
 
-    @property
+    @functools.cached_property
     def width(self) -> int | None:
         """The values in each step of a feature list, if that is fixed."""
         if not self.in_list or self.is_raw or self.step_lengths:
             return None
         return math.prod(size or 0 for size in self.stored.shape[1:])
 
-    @property
+    @functools.cached_property
     def step_lengths(self) -> str | None:
         """The name of the feature that counts each step's values, if they vary."""
         return f"{self.name}_step_lengths" if None in self.stored.shape[1:] else None

@@ -10,10 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from tfinputs._process import PerProcess
 from tfinputs.errors import DataError
 from tfinputs.resources import Resources
-from tfinputs.sources.base import Parts, Source, check_indices
-from tfinputs.sources.tfrecord import columns, images, parsing, sampling, schema, shards, streaming
+from tfinputs.sources.base import Parts, Source
+from tfinputs.sources.tfrecord import (
+    columns,
+    images,
+    parsing,
+    sampling,
+    schema,
+    shards,
+    shortcuts,
+    streaming,
+)
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.tfrecord.schema import Field
 from tfinputs.sources.tfrecord.streaming import PLACE, RECORD
@@ -50,6 +60,9 @@ class TFRecords(Source):
     _fields: tuple[Field, ...] = dataclasses.field(init=False, repr=False)
     # Whether all features were asked for, so that one which the samples lacked must not be lost.
     _closed: bool = dataclasses.field(init=False, repr=False)
+    _shortcuts: PerProcess[shortcuts.Shortcuts | None] = dataclasses.field(
+        default_factory=PerProcess, init=False, repr=False
+    )
 
     def __post_init__(self) -> None:
         wanted = schema.wanted(self.features)
@@ -70,17 +83,27 @@ class TFRecords(Source):
         return {**spec, PLACE: Feature((), np.int64)} if self._decodes() else spec
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        payloads = self._records.payloads(indices)  # First, as it may refuse without a scan.
-        indices = check_indices(self, indices)
+        indices = self._records.checked(indices)
+        known = self._shortcuts.get(self._new_shortcuts)
+        if known is not None and (batch := known.read(indices)) is not None:
+            return batch
+        offsets: Arrays = {}
         batch = columns.parse(
-            payloads,
+            self._records.payloads(indices),
             self._fields,
             lambda row: self._records.where(indices[row]),
             closed=self._closed,
+            offsets=offsets,
         )
+        if known is not None:
+            known.note(indices, batch, offsets)
         if self._decodes():
             batch[PLACE] = streaming.place(*self._records.locate(indices))
         return batch
+
+    def _new_shortcuts(self) -> shortcuts.Shortcuts | None:
+        apply = shortcuts.apply_to(self._fields)
+        return shortcuts.Shortcuts(self._records, self._fields) if apply else None
 
     def decode(self, batch: Batch) -> Batch:
         if not self._decodes():
@@ -118,7 +141,7 @@ class TFRecords(Source):
     def _with(self, fields: Sequence[Field]) -> TFRecords:
         twin = copy.copy(self)
         closed = self._closed and len(fields) == len(self._fields)
-        vars(twin).update(_fields=tuple(fields), _closed=closed)
+        vars(twin).update(_fields=tuple(fields), _closed=closed, _shortcuts=PerProcess())
         return twin
 
     def _only(self, names: Sequence[str]) -> Source:

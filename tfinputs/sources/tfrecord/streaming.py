@@ -39,8 +39,13 @@ def _sound_records(path: tf.Tensor, compression: tf.Tensor, size: tf.Tensor) -> 
     """Returns a file's records up to the first that cannot be read."""
     # This reads and yields nothing, but raises if the file has another size or cannot be opened.
     # After that one error the reader below does not move on, so ignoring it would never end.
-    opened = tf.raw_ops.FixedLengthRecordDataset(
-        filenames=path, header_bytes=0, record_bytes=2**62, footer_bytes=size, buffer_size=1
+    opened = tf.raw_ops.FixedLengthRecordDatasetV2(
+        filenames=path,
+        header_bytes=0,
+        record_bytes=2**62,
+        footer_bytes=size,
+        buffer_size=1,
+        compression_type="",
     )
     records = tf.raw_ops.TFRecordDataset(
         filenames=path, compression_type=compression, buffer_size=_BUFFER_BYTES
