@@ -45,7 +45,7 @@ def _npz(folder):
     return _of(tfinputs.Arrays(folder / "data.npz"))
 
 
-def _prepare_tfds(folder):
+def prepare_tfds(folder):
     from tests.tfds import datasets
 
     features = {"image": datasets.F.Image(shape=(4, 4, 3)), "label": np.int64}
@@ -55,7 +55,7 @@ def _prepare_tfds(folder):
 
 
 def _tfds(folder, read):
-    _prepare_tfds(folder)
+    prepare_tfds(folder)
     return _of(tfinputs.TFDS("squares", data_dir=folder), read=read, label="label")
 
 
@@ -94,7 +94,7 @@ def _streams(name, folder, **settings):
 
 
 def _tfds_streams(folder):
-    _prepare_tfds(folder)
+    prepare_tfds(folder)
     return Case(*_streams("squares", folder))
 
 

@@ -1,5 +1,6 @@
 """What the tests run in processes of their own. Each waits on stdin, so none outlives its test."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -60,6 +61,7 @@ def service_client(pattern):
         steps, key = request.pop("steps"), json.dumps(request)
         if key not in streams:
             shard, high = request.pop("shard"), request.pop("high", 1)
+            graph = request.pop("graph", False)
             train = tfinputs.InputFn(
                 tfinputs.TFRecords(pattern),
                 batch_size=20,
@@ -69,7 +71,8 @@ def service_client(pattern):
                 ops=[keep_seeds, lambda batch, _, high=high: {**batch, "high": batch["id"] * high}],
                 **request,
             )
-            streams[key] = train.numpy(shard=shard)
+            with tf.Graph().as_default() if graph else contextlib.nullcontext():
+                streams[key] = train.numpy(shard=shard)
         say(batches=list(itertools.islice(streams[key], steps)))
 
 
@@ -179,11 +182,14 @@ def devices_started_by_construction(folder):
     for name, make in {**catalogue.ALL, "service": served, "per example": per_example}.items():
         own = pathlib.Path(folder, name)
         own.mkdir()
+        if "tfds" in name:
+            catalogue.prepare_tfds(own)  # TFDS encodes images with TensorFlow.
+        context._reset_context()
         make(own)
-        if context.context()._initialized:
+        try:
+            use_devices(2)
+        except RuntimeError:
             guilty.append(name)
-            context._reset_context()
-    use_devices(2)  # It raises once they have started.
     say(by=guilty)
 
 

@@ -35,7 +35,7 @@ def test_trains_evaluates_and_predicts_from(name, tmp_path):
         seen, take(case.train(catalogue.PARAMS, "train").as_numpy_iterator(), 3)
     )
     assert model.evaluate(case.test)["examples"] == case.examples
-    in_order = dataclasses.replace(case.test, buckets=None) if case.test.buckets else case.test
+    in_order = dataclasses.replace(case.test, buckets=None, batch_size=None)
     assert len(list(model.predict(in_order))) == case.examples
 
 
@@ -140,16 +140,21 @@ def pod_batches(input_fn, folder, mode, steps, **tpu_config):
         # TPUEstimator takes no dataset when it calls once for each core.
         return elements[-1] if ctx.is_input_sharded_per_core() else dataset
 
-    with tf.Graph().as_default(), model._ctx.with_mode(mode) as ctx:
+    with tf.Graph().as_default() as graph, model._ctx.with_mode(mode) as ctx:
         v1.train.create_global_step()
         pipeline = tpu_estimator._InputPipeline(model._call_input_fn(watched, mode), None, ctx)
         pipeline.generate_infeed_enqueue_ops_and_dequeue_fn()
-        with v1.Session(config=v1.ConfigProto(allow_soft_placement=True)) as session:
-            draws = 4 if ctx.is_input_per_host_with_iterators() and len(elements) > 1 else 1
-            return [
-                [session.run(element) for element in elements for _ in range(draws)]
-                for _ in range(steps)
-            ]
+        draws = 4 if ctx.is_input_per_host_with_iterators() and len(elements) > 1 else 1
+
+    definition = graph.as_graph_def()
+    for nodes in (definition.node, *(f.node_def for f in definition.library.function)):
+        for node in nodes:
+            node.device = ""
+    without_infeed = v1.ConfigProto(graph_options={"place_pruned_graph": True})
+    names = tf.nest.map_structure(lambda tensor: tensor.name, elements)
+    with v1.Session(graph=tf.Graph(), config=without_infeed) as session:
+        v1.import_graph_def(definition, name="")
+        return [[session.run(call) for call in names for _ in range(draws)] for _ in range(steps)]
 
 
 def pod_input(**arguments):

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import tfinputs
 from tests.helpers import take
+from tests.jobs import catalogue
 from tests.jobs.support import keep_seeds, numbered, write_shards
 from tfinputs import ConfigError, DataError, InputFn, ResumeState, ops, order
 
@@ -193,6 +194,19 @@ def test_moved_files_are_no_change_but_rewritten_ones_are(tmp_path, read):
     assert from_files(tmp_path / "new").resume(state).start_step == 7
     with pytest.raises(ConfigError, match="the fingerprint of the data"):
         from_files(write_shards(tmp_path / "new", [4, 7])).resume(state)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", catalogue.ALL)
+def test_every_source_and_recipe_resumes_in_another_folder(tmp_path, name):
+    made = []
+    for folder in (tmp_path / "old", tmp_path / "new"):
+        folder.mkdir()
+        made.append(catalogue.ALL[name](folder).train)
+    state = ResumeState.from_json(made[0].state(2, batch_size=catalogue.BATCH).to_json())
+    resumed = made[1].resume(state, batch_size=catalogue.BATCH)
+    whole, rest = (fn(catalogue.PARAMS, "train").as_numpy_iterator() for fn in (made[0], resumed))
+    np.testing.assert_equal(take(rest, 2), take(whole, 4)[2:])
 
 
 def test_a_stream_depends_on_its_hosts_and_its_shuffle(tmp_path):

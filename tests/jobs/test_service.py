@@ -98,7 +98,8 @@ def test_two_hosts_share_a_job_that_outlives_a_killed_worker(pattern, start_conf
     assert np.diff(stored_order[0]["id"]).tolist() == [1] * 19
 
     def both(steps):
-        return [row for i in (0, 1) for row in read(hosts[i], steps, shard=[i, 2])]
+        first = read(hosts[0], steps, shard=[0, 2])
+        return first + read(hosts[1], steps, shard=[1, 2], graph=True)
 
     before = both(50) + both(50)
     servers[1].kill()

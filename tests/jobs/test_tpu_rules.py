@@ -23,7 +23,7 @@ def compilations():
 
 
 def run_steps(name, folder, mode):
-    """Returns the real rows of each step, what was fed, and the compilations on each device."""
+    """Returns the real rows of each step, what was fed, and the number of compilations."""
     case = catalogue.RECIPES[name](folder)
     input_fn = dataclasses.replace(case.train if mode == "train" else case.test, tpu=True)
     strategy = tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(8)])
@@ -50,7 +50,7 @@ def run_steps(name, folder, mode):
         "rows": rows,
         "dtypes": {spec.dtype.name for spec in specs},
         "static": all(spec.shape.is_fully_defined() for spec in specs),
-        "compilations": (compilations() - before) / 8,
+        "compilations": compilations() - before,
         "examples": case.examples,
         "shapes": case.shapes,
     }
