@@ -255,8 +255,10 @@ def test_token_ids_beyond_the_vocabulary(tmp_path):
     shard = tmp_path / "tiny-train-00000-of-00001"
     write_records(shard, [{"targets": [3, 1]}, {"targets": [2, 2, 1]}])
     assert findings("labels", tmp_path) == []
-    write_records(shard, [{"targets": [3, 1]}, {"targets": [2, 4, 1]}])
-    assert "first 4 in example 1" in findings("labels", tmp_path)[0]
+    examples = [{"targets": [3, 1]}] * 5000
+    examples[1237] = {"targets": [2, 4, 1]}
+    write_records(shard, examples)
+    assert "first 4 in example 1237" in findings("labels", tmp_path)[0]
 
 
 def test_a_recipe_is_checked_like_any_input_function(tmp_path):

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import tfinputs
-from tests.cli.support import write_hdf5, write_records
+from tests.cli.support import tfinputs_command, write_hdf5, write_records
 from tests.helpers import corpus
+from tfinputs._tf import tf
 
 EXAMPLES = [{"x": np.int64(value)} for value in range(3)]
 
@@ -104,3 +105,15 @@ def test_a_pipe_is_refused_and_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(tfinputs.DataError, match="not a regular file"):
         tfinputs.open(tmp_path / "pipe")
+
+
+def test_remote_files(tmp_path):
+    folder = f"ram://{tmp_path.name}"
+    tf.io.gfile.makedirs(folder)
+    tf.io.gfile.copy(write_records(tmp_path / "a", EXAMPLES), f"{folder}/part-0")
+    tf.io.gfile.copy(write_hdf5(tmp_path / "b", x=np.arange(3)), f"{folder}/b.h5")
+    assert len(tfinputs.open(f"{folder}/part-*")) == 3
+    with pytest.raises(tfinputs.DataError, match="Copy or mount HDF5"):
+        tfinputs.open(f"{folder}/b.h5")
+    assert tfinputs_command("check", f"{folder}/part-*", "--batch_size=2").status == 0
+    tf.io.gfile.rmtree(folder)

@@ -27,7 +27,7 @@ _UNKNOWN_ROW_BYTES = 2**16
 _FAULTS = {
     "damage": (
         "cannot be read",
-        'Copy or write the data again. To go on without them, set on_error = "skip".',
+        'Copy or write the data again. Until then, on_error = "skip" takes a job past them.',
     ),
     "schema": (
         "cannot be decoded as the others are",
@@ -96,7 +96,7 @@ def _rows_at_a_time(source: base.Source) -> int:
     row_bytes = sum(
         _UNKNOWN_ROW_BYTES
         if None in feature.shape or feature.dtype == STRING
-        else math.prod(feature.shape) * feature.dtype.itemsize  # type: ignore[arg-type]
+        else math.prod(size or 0 for size in feature.shape) * feature.dtype.itemsize
         for feature in source.spec.values()
     )
     return min(max(_BATCH_BYTES // max(row_bytes, 1), 64 if row_bytes < 2**22 else 1), 4096)

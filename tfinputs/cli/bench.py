@@ -7,6 +7,7 @@ that takes so long for a step would wait for its input.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import resource
@@ -121,6 +122,9 @@ def batches_a_second(batches: Iterator[Any], seconds: float) -> float:
 
 
 def _peak_memory() -> int:
+    # On Linux, getrusage also counts the peak of whatever program started this one.
+    with contextlib.suppress(OSError, IndexError), open("/proc/self/status") as status:
+        return int(status.read().split("VmHWM:")[1].split()[0]) * 1024
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
@@ -134,7 +138,7 @@ def _stages(input_fn: InputFn, share: Share, mode: str, seconds: float) -> dict[
     finish = input_fn._finish(mode == "train", tpu=False)
     costs = {}
 
-    def timed(name: str, stage: Callable[[Any], Any], given: Any) -> Any:
+    def timed(name: str, stage: Callable[..., Any], given: Any) -> Any:
         # Inside a dataset, as in the pipeline: a call from Python would cost more than most ops.
         results = tf.data.Dataset.from_tensors(given).repeat().map(plain(stage))
         costs[name] = _seconds_each(results, seconds)

@@ -47,7 +47,8 @@ def _drawable(text: str) -> str:
 
 def _lines(text: str, width: int, most: int = _MOST_LINES) -> list[str]:
     """Returns `text` folded to `width` pixels, at spaces where it can be."""
-    lines, rest = [], _drawable(text)
+    lines: list[str] = []
+    rest = _drawable(text)
     while rest and len(lines) < most:
         end = min(len(rest), width // 3)
         while end > 1 and (length := _font().getlength(rest[:end])) > width:

@@ -10,8 +10,6 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TextIO
 
-import numpy as np
-
 _WIDEST_COLUMN = 40
 
 
@@ -52,7 +50,7 @@ def table(rows: Iterable[Sequence[Any]], *, indent: int = 2, wrap: int | None = 
 
 def jsonable(value: Any) -> Any:
     """Returns `value` in the types of strict JSON, where NaN and infinities are strings."""
-    if isinstance(value, (np.ndarray, np.generic)):
+    if hasattr(value, "tolist"):  # NumPy's, which `--help` need not wait for.
         value = value.tolist()
     if isinstance(value, Mapping):
         return {str(jsonable(key)): jsonable(item) for key, item in value.items()}

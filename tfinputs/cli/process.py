@@ -25,6 +25,7 @@ NOISE = "|".join(
         r"^I\d{4} [\d:.]+ +\d+ \S+:\d+\]",
         r"^\d{4}-\d\d-\d\d [\d:.]+: I ",
         r"\] Unable to register cu\w+ factory",
+        r"\] oneDNN supports \w+ only on platforms with",
         r"\] computation placer already registered",
         r"failed call to cuInit: .*(CUDA_ERROR_NO_DEVICE|UNKNOWN ERROR \(303\))",
     ]

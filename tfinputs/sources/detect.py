@@ -135,7 +135,12 @@ def _unknown(files: list[str], target: Any) -> DataError:
         return DataError(f"{what} empty. Copy or write the data again.")
     if one and files[0].lower().endswith(".toml"):
         return DataError(f"{files[0]} is a config, not data. Use tfinputs.load_config.")
-    if one and not paths.is_remote(files[0]):
+    if paths.is_remote(files[0]):
+        return DataError(
+            f"{target} is not TFRecord, the one format that is read remotely. Copy or mount HDF5 "
+            "and NumPy files."
+        )
+    if one:
         with builtins.open(files[0], "rb") as file:
             if file.read(64).startswith((b"version https://git-lfs", b"/annex/objects/")):
                 return DataError(f"{files[0]} is a Git pointer to the data. Fetch the data itself.")
