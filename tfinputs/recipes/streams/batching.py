@@ -43,7 +43,7 @@ class Settings:
         ops: tfinputs ops for each batch, after `preprocess_fun`.
         seed: Decides the order, and what `ops` draw. The same in all processes.
         shard: (this process's number, how many there are), so that each gets its own examples.
-        start_step: The first step of the training stream.
+        start_step: The first step of the training stream. None: an Estimator's own, else 0.
         repeat_eval: Makes the evaluation streams start again when they end.
         weights: Makes every batch (input, target, weights), with 0 for all padding.
     """
@@ -68,7 +68,7 @@ class Settings:
     ops: Sequence[Callable[..., Any]] = ()
     seed: int = 0
     shard: tuple[int, int] | None = None
-    start_step: int = 0
+    start_step: int | None = None
     repeat_eval: bool = False
     weights: bool = False
 
