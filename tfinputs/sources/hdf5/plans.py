@@ -98,7 +98,7 @@ def _spend(plans: list[Plan], resources: Resources) -> None:
             plan.note = (
                 f"{stored.datasets[0].path!r} has chunks of {height:,} rows, and its {plan.size:,} "
                 "bytes fit neither budget, so a full shuffle is slow. Raise Resources(disk=...), "
-                f"or train with shuffle=tfinputs.Blocks({height})."
+                f"or train with shuffle=tfinputs.Blocks({height}) and a window that fits memory."
             )
     for plan in plans:
         stored = plan.stored
