@@ -227,6 +227,17 @@ def test_splits_whose_lengths_differ_share_a_varying_axis(tmp_path):
         convert(long, tmp_path / "one", split="test")
 
 
+def test_splits_must_agree_on_class_names(tmp_path):
+    def named(*names):
+        return type("Named", (Arrays,), {"metadata": {"class_names": {"n": names}}})({"n": [0, 1]})
+
+    convert(named("cat", " dog\n"), tmp_path)
+    convert(counting(2), tmp_path, split="test")
+    assert TFDS(tmp_path).metadata["class_names"] == {"n": ["cat", " dog\n"]}
+    with pytest.raises(ConfigError, match="different names"):
+        convert(named("dog", "cat"), tmp_path, split="dev")
+
+
 def test_a_dataset_of_others_is_never_replaced(tmp_path):
     builder = prepare(tmp_path, "theirs", {"n": np.int64}, {"train": [{"n": 1}]})
     with pytest.raises(ConfigError, match="convert did not write"):
@@ -275,7 +286,7 @@ def test_an_interrupted_conversion_goes_on_unless_the_data_changed(tmp_path, off
     assert contents(tmp_path / "a/x") == contents(tmp_path / "b/x")
 
 
-@pytest.mark.parametrize("replacing", [False, True])
+@pytest.mark.parametrize("replacing", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_an_interruption_at_any_step_leaves_old_data_new_data_or_none(
     tmp_path, monkeypatch, replacing
 ):

@@ -133,7 +133,7 @@ def test_plain_numbers_are_gathered_without_decoding(rich, expected):
 
 
 def test_training_in_graph_mode_sees_each_example_once_an_epoch(rich, expected):
-    source = TFDS(rich, features=["png", "meta"])
+    source = TFDS(rich, features=["png", "jpeg", "video", "meta"])
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         dataset = InputFn(source, batch_size=8, training=True)()
         batch = tf.compat.v1.data.make_one_shot_iterator(dataset).get_next()
@@ -216,6 +216,42 @@ def test_png_batches_equal_the_pixels_that_were_encoded(channels):
     np.testing.assert_equal(png.decode(files, 90, 70, channels), images * 2)
     assert png.decode([*files, files[0][:50] + files[0][-12:]], 90, 70, channels) is None
     assert png.decode(files, 70, 90, channels) is None
+
+
+def test_damaged_pngs_give_the_right_pixels_or_are_left_to_tensorflow():
+    image = pixels(np.random.default_rng(0), 5, 4, 3)
+    file = encoded(image)
+    cuts = [file[:at] + file[-12:] for at in range(len(file))]
+    flips = [file[:at] + bytes([file[at] ^ 129]) + file[at + 1 :] for at in range(len(file))]
+    results = [png.decode([file, damaged], 5, 4, 3) for damaged in cuts + flips]
+    assert sum(result is None for result in results) > len(results) * 0.9
+    assert all(result is None or (result == image).all() for result in results)
+
+
+class Span(F.FeatureConnector):
+    """Stores two numbers, and decodes to a dict with all that lie between them."""
+
+    def get_tensor_info(self):
+        return {"all": F.TensorInfo((None,), np.int64)}
+
+    def get_serialized_info(self):
+        return {end: F.TensorInfo((), np.int64) for end in ("start", "stop")}
+
+    def encode_example(self, ends):
+        return {"start": ends[0], "stop": ends[1]}
+
+    def decode_example(self, stored):
+        return {"all": tf.range(stored["start"], stored["stop"])}
+
+
+def test_a_feature_class_of_the_user_and_a_text_encoder(tmp_path):
+    features = {"span": Span(), "text": F.Text(encoder=tfds.deprecated.text.ByteTextEncoder())}
+    rows = [{"span": (n, 2 * n), "text": "ab" * n} for n in range(3)]
+    builder = prepare(tmp_path, "own", features, {"train": rows})
+    source = TFDS(builder)
+    assert_same(delivered(InputFn(source, batch_size=2, training=False)), reference(builder))
+    assert source[2]["span/all"].tolist() == [2, 3]
+    assert source.metadata["vocabularies"]["text"].decode(source[2]["text"].tolist()) == "abab"
 
 
 def test_unusual_images_are_decoded_as_tfds_does_and_a_wrong_one_is_named(tmp_path):

@@ -118,7 +118,7 @@ def _runner(source: Source, workers: int | None, beam_options: Any) -> Runner:
 
     def run(what: str, jobs: Sequence[Job]) -> None:
         tasks = _left(jobs)
-        if done := sum(len(job.paths()) for job in jobs) - len(tasks):
+        if done := sum(len(job.paths) for job in jobs) - len(tasks):
             log.info("%s: going on after %d finished files.", what, done)
         if tasks and options is not None:
             on_beam.run(jobs, tasks, options)
@@ -130,7 +130,7 @@ def _runner(source: Source, workers: int | None, beam_options: Any) -> Runner:
                 local.run(jobs, tasks, count, bar.update)
         for job, task in _left(jobs)[:1]:
             raise DataError(
-                f"{jobs[job].paths()[task]} has not appeared. Give an output folder that the "
+                f"{jobs[job].paths[task]} has not appeared. Give an output folder that the "
                 "workers and this machine share."
             )
 
@@ -141,14 +141,14 @@ def _left(jobs: Sequence[Job]) -> list[tuple[int, int]]:
     """Returns the tasks whose files are missing."""
     tasks = []
     for place, job in enumerate(jobs):
-        paths = job.paths()
+        paths = job.paths
         done = set(prepared.children(os.path.dirname(paths[0])))
         tasks += [(place, i) for i, path in enumerate(paths) if os.path.basename(path) not in done]
     return tasks
 
 
 def _rows(jobs: Sequence[Job], tasks: Sequence[tuple[int, int]]) -> int | None:
-    lengths = [np.diff(job.bounds()) for job in jobs if isinstance(job, Shards)]
+    lengths = [np.diff(job.bounds) for job in jobs if isinstance(job, Shards)]
     return sum(int(lengths[job][task]) for job, task in tasks) if lengths else None
 
 
@@ -178,6 +178,10 @@ class _Conversion:
                 f"{self.out} holds {', '.join(kept)} with the features {before.spec}, and the new "
                 f"data needs {spec}. Convert all splits in one call, or declare the axes that vary."
             )
+        noted = metadata.joined(
+            [*([before.metadata] if kept else []), *(each.metadata for each in given.values())],
+            spec,
+        )
         keys = {split: self._key(source, spec, before) for split, source in sources.items()}
         if completed == keys:  # This very call, killed while it was publishing.
             return
@@ -185,9 +189,6 @@ class _Conversion:
         jobs = self._write_shards(sources, spec, keys, before.name)
         with folders.writing(self.out):
             splits = {**kept, **{split: _sizes(job) for split, job in jobs.items()}}
-        noted = (
-            before.metadata if kept else metadata.kept(next(iter(given.values())).metadata, spec)
-        )
         after = dataclasses.replace(before, spec=spec, metadata=noted, splits=splits)
         folders.publish(self.out, keys, after.write)
 
@@ -236,7 +237,7 @@ class _Conversion:
         for split, source in sources.items():
             rows = Rows(source, spec, self.seed)
             if split in spills:
-                spilled = Records(spills[split].paths(), resources=source._resources)
+                spilled = Records(spills[split].paths, resources=source._resources)
                 self._check_size(spilled)
                 rows = Rows(spilled, None, self.seed)
             size, record_bytes = len(rows.source), rows.sample()[1]
@@ -252,5 +253,5 @@ def _streams(source: Source) -> bool:
 
 
 def _sizes(job: Shards) -> tuple[list[int], int]:
-    size = sum(tf.io.gfile.stat(path).length for path in job.paths())
-    return np.diff(job.bounds()).tolist(), size
+    size = sum(tf.io.gfile.stat(path).length for path in job.paths)
+    return np.diff(job.bounds).tolist(), size

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import functools
 import hashlib
 import os
 import time
@@ -32,6 +33,7 @@ _STREAMED_BYTES_PER_SECOND = 10**7
 
 
 class Job(abc.ABC):
+    @property
     @abc.abstractmethod
     def paths(self) -> list[str]:
         """Returns the file of each task."""
@@ -50,7 +52,7 @@ class Job(abc.ABC):
 
     def run(self, task: int, report: Callable[[int], object] = lambda rows: None) -> int:
         """Writes a task's file, and returns the number of its records."""
-        path = self.paths()[task]
+        path = self.paths[task]
         # A name for each attempt: Beam may run a task twice at once.
         attempt = os.path.join(os.path.dirname(path), f"{folders.ATTEMPT}{os.urandom(8).hex()}")
         with RecordWriter(attempt) as writer:
@@ -76,6 +78,7 @@ class Spill(Job):
         assert parts is not None
         return parts
 
+    @functools.cached_property
     def paths(self) -> list[str]:
         return [os.path.join(self.folder, f"part-{i}") for i in range(len(self._parts().sizes))]
 
@@ -130,9 +133,11 @@ class Shards(Job):
     count: int
     prefix: str
 
+    @functools.cached_property
     def paths(self) -> list[str]:
         return [f"{self.prefix}{task:05d}-of-{self.count:05d}" for task in range(self.count)]
 
+    @functools.cached_property
     def bounds(self) -> list[int]:
         size = len(self.rows.source)
         return [size * task // self.count for task in range(self.count + 1)]
@@ -146,7 +151,7 @@ class Shards(Job):
         return self.rows.sample()[0]
 
     def batches(self, task: int, most: int = _BATCH_ROWS) -> Iterator[list[bytes]]:
-        start, end = self.bounds()[task : task + 2]
+        start, end = self.bounds[task : task + 2]
         step = min(max(_BATCH_BYTES // self.record_bytes, 1), most)
         size, key = len(self.rows.source), hashing.fold(self.rows.seed, 0)
         for first in range(start, end, step):

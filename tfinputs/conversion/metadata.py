@@ -6,11 +6,11 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tfinputs.conversion import encoding
-from tfinputs.errors import DataError
+from tfinputs.errors import ConfigError, DataError
 from tfinputs.sources.tfds import prepared
 from tfinputs.sources.tfds.columns import flat
 from tfinputs.spec import Spec
@@ -72,7 +72,22 @@ class Description:
             json.dump(notes, file, indent=2)
 
 
-def kept(metadata: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
+def joined(given: Sequence[Mapping[str, Any]], spec: Spec) -> dict[str, Any]:
+    """Returns the metadata of a folder from that of its splits. The earlier ones count first."""
+    result: dict[str, Any] = {}
+    class_names: dict[str, list[str]] = {}
+    for metadata in (_kept(each, spec) for each in given):
+        result = {**metadata, **result}
+        for name, names in metadata["class_names"].items():
+            if class_names.setdefault(name, names) != names:
+                raise ConfigError(
+                    f"The splits give the classes of {name!r} different names, so one label would "
+                    "mean two things. Align the labels, or use another folder."
+                )
+    return {**result, "class_names": class_names}
+
+
+def _kept(metadata: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
     """Returns the part of a source's metadata that goes with its converted data, as JSON."""
     given = metadata.get("class_names")
     result: dict[str, Any] = {
