@@ -34,7 +34,7 @@ def _encoded(value: Any) -> bytes:
 def as_strings(values: Any) -> np.ndarray:
     """Returns text or bytes, in any nesting of lists and arrays, as an array of `bytes`."""
     objects = np.array(values, object)  # NumPy's own string types would cut trailing zero bytes.
-    objects.flat = [_encoded(value) for value in objects.flat]
+    objects.flat[:] = [_encoded(value) for value in objects.flat]
     return objects
 
 

@@ -99,7 +99,7 @@ class Packed(Computed):
         kept, overlong = np.flatnonzero(fits), np.flatnonzero(~fits)
         if len(overlong):
             what = (
-                f"{len(overlong):,} of the {len(fits):,} examples of {self.source._describe()} are "
+                f"{len(overlong):,} of the {fits.size:,} examples of {self.source._describe()} are "
                 f"longer than a row of {self.lengths}, first example {overlong[0]}"
             )
             if self.overlong == "error":
