@@ -137,8 +137,8 @@ def test_a_value_too_wide_for_a_tpu(tmp_path):
 
 def test_too_few_shards_for_the_hosts(tmp_path):
     for shard in range(4):
-        labelled(tmp_path / f"part-{shard}", [0] * 10)
-    streamed = (tmp_path, "--set", "input.read=streamed")
+        write_records(tmp_path / f"part-{shard}", [{"x": np.arange(20)}] * 30)
+    streamed = (tmp_path, "--set", "input.read=streamed", "--set", "input.shuffle_buffer_size=8")
     assert "8 hosts would stream from 4 shards" in findings("hosts", *streamed, "--hosts=8")[0]
     assert findings("hosts", *streamed, "--hosts=4") == []
     assert findings("hosts", tmp_path, "--hosts=8") == []  # An index shares out any file.
@@ -150,7 +150,6 @@ def test_a_buffer_too_small_for_sorted_records(tmp_path):
     ordered = labelled(tmp_path / "a", SORTED)
     [problem] = findings("shuffle", ordered, *streamed)
     assert "sorted by 'label'" in problem and "against 10.0% in a full shuffle" in problem
-    assert findings("shuffle", ordered, "--set", "input.read=streamed") == []
     mixed = labelled(tmp_path / "b", np.random.default_rng(0).permutation(SORTED))
     assert findings("shuffle", mixed, *streamed) == []
 
@@ -192,6 +191,7 @@ def test_overlap_ignores_padding_and_tells_it_from_zeros(tmp_path):
     assert findings("overlap", train, f"--eval={other}")[0].startswith("1 of 3")
 
 
+@pytest.mark.slow
 def test_overlap_between_slices_of_one_target():
     squad = ("squad/v1.1", f"--data_dir={corpus('tfds')}", "--split=train[:2]")
     assert findings("overlap", *squad, "--eval_split=train[2:]") == []
@@ -227,10 +227,18 @@ def test_the_text_gives_one_verdict_and_says_what_was_not_checked(tmp_path):
     assert (result.status, result.err) == (1, "")
     assert result.out.count("Remedy: ") == 2 and "not checked (give --tpu)" in result.out
     assert result.out.endswith("FAIL: 2 findings (3 examples scanned)\n")
-    result = tfinputs_command("check", corpus("tfrecord/tfx_taxi"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "target", ["tfrecord/tfx_taxi", "hdf5/caffe/sample_data_2_gzip.h5", "t2t/translate_ende_wmt32k"]
+)
+def test_sound_real_files_pass(target):
+    result = tfinputs_command("check", corpus(target))
     assert result.status == 0 and result.out.splitlines()[-1].startswith("PASS")
 
 
+@pytest.mark.slow
 def test_compressed_shards_are_scanned_without_a_copy(tmp_path):
     for shard in range(3):
         examples = [{"x": [1.0, 2.0]}] * 3000

@@ -23,6 +23,7 @@ def test_reports_each_stage_and_whether_the_accelerator_waits(tmp_path):
     assert "would not wait" in tfinputs_command(*words, "--step_time=1000").out
 
 
+@pytest.mark.slow
 def test_streamed_evaluation_and_buckets(tmp_path):
     path = write_records(tmp_path / "a", [{"ids": np.arange(i % 4 + 1)} for i in range(20)])
     streamed = ["--set=input.read=streamed", "--set=input.training=false"]
@@ -50,6 +51,7 @@ def slow_op(batch, seeds):
     return {"x": tf.numpy_function(slowly, [batch["x"]], tf.int64)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slow", ["read", "op 1: slow_op"])
 def test_a_planted_delay_is_charged_to_its_stage(slow):
     source = Indexable(SlowRows()) if slow == "read" else Arrays({"x": np.arange(4)})

@@ -176,7 +176,7 @@ def test_the_demo_learns_resumes_says_nothing_else_and_leaves_nothing(tmp_path, 
     program = start("demo", cwd=tmp_path)
     out, err = program.communicate()
     assert (program.returncode, err) == (0, "")
-    assert float(re.search(r"accuracy ([\d.]+)% on 972 examples", out)[1]) > 95
+    assert float(re.search(r"accuracy ([\d.]+)% on 1,069 examples", out)[1]) > 95
     assert "equal those of an uninterrupted run" in out and "examples a second" in out
     assert list(tmp_path.iterdir()) == []
 
@@ -200,6 +200,7 @@ def test_the_sprites_are_where_their_factors_say(tmp_path):
         sizes, classes = file["latents"].attrs["sizes"], file["latents/classes"][:]
         drawn = file["imgs"][:]
     np.testing.assert_array_equal(np.ravel_multi_index(classes.T, sizes), np.arange(len(drawn)))
+    assert len({image.tobytes() for image in drawn}) == len(drawn)
     # An upright square of scale 1 is 20 pixels wide. Here it is leftmost and lowest.
     square = np.zeros((64, 64), np.uint8)
     square[38:58, 6:26] = 1

@@ -98,6 +98,7 @@ def test_a_table_shows_every_column_whatever_the_texts():
     assert wide.width <= 1320 and wide.height > 2 * narrow.height
 
 
+@pytest.mark.slow
 def test_real_tables_are_drawn(tmp_path):
     result = tfinputs_command("preview", corpus("tfrecord/tfx_taxi"), f"--out={tmp_path}/a.png")
     assert "fare" in result.out

@@ -107,6 +107,7 @@ def test_a_pipe_is_refused_and_not_waited_for(tmp_path):
         tfinputs.open(tmp_path / "pipe")
 
 
+@pytest.mark.slow
 def test_remote_files(tmp_path):
     folder = f"ram://{tmp_path.name}"
     tf.io.gfile.makedirs(folder)

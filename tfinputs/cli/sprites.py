@@ -13,7 +13,8 @@ FACTORS = {
     "color": np.array([1.0]),
     "shape": np.array([1.0, 2.0, 3.0]),
     "scale": np.linspace(0.7, 1.0, 4),
-    "orientation": np.linspace(0, 2 * np.pi, 10, endpoint=False),
+    # An odd number, or symmetric shapes would repeat, and be on both sides of a split.
+    "orientation": np.linspace(0, 2 * np.pi, 11, endpoint=False),
     "posX": np.linspace(0, 1, 9),
     "posY": np.linspace(0, 1, 9),
 }
