@@ -81,6 +81,13 @@ def test_rescale_hits_both_ends(dtype, ends):
     np.testing.assert_allclose(result, np.linspace(*ends, 256), atol=2e-7)
 
 
+def test_a_byte_is_scaled_alike_wherever_it_lies_in_the_batch():
+    batch = {"x": np.tile(np.arange(256, dtype=np.uint8), (3, 1))[:, 3:]}
+    rows = run([ops.Normalize("x", 33.3, 78.6)], batch)["x"]
+    equal(rows, rows[[0, 0, 0]])
+    equal(run([ops.Normalize("x", 33.3, 78.6)], {"x": batch["x"][:1, :3]})["x"], rows[:1, :3])
+
+
 def test_scaling_takes_other_ranges_and_channels_and_keeps_padding_zero():
     equal(run([ops.Rescale("x", -1, 1, (0, 2))], TEXT)["x"], [[0, -1, 1], [2, 0, 0]])
     equal(run([ops.Rescale("x", -1, 1, (0, 1))], {"x": [True, False]})["x"], [1, -1])

@@ -120,6 +120,12 @@ def test_the_short_side_is_resized_in_integer_arithmetic():
     close(result["x"], padded(x=expected)["x"], atol=1e-2)
 
 
+def test_a_strip_that_would_take_gigabytes_is_refused():
+    files = strings(encode(picture(9, 9), "PNG"), encode(picture(1, 10_000), "PNG"))
+    with pytest.raises(DataError, match="'x' is 1 x 10000, and would become over 65,536 long"):
+        run([ops.ResizeShortSide("x", 256, crop=224)], {"x": files})
+
+
 def test_short_side_with_a_crop_is_the_same_for_arrays_padded_arrays_and_files():
     image, resize = picture(240, 320), [ops.ResizeShortSide("x", 64, crop=64)]
     expected = bilinear(image, 64, 86)[:, 11:75]

@@ -69,6 +69,21 @@ def test_a_function_per_example_sees_no_padding_and_its_results_are_padded():
     equal(result, {"twice": [[1, 0, 1, 0], [3, 3, 0, 0]], "_length_twice": [4, 2], "last": [0, 3]})
 
 
+def test_ops_keep_the_shapes_of_buckets():
+    rows = [{"x": np.ones(n, np.int64), "y": np.ones(n, np.int64)} for n in (2, 4, 10)]
+    steps = [
+        ops.Select("x"),
+        ops.Reshape("x", [-1, 2]),
+        ops.ApplyPerExample(lambda example: {**example, "sum": tf.reduce_sum(example["x"])}),
+    ]
+    buckets = tfinputs.Buckets([8, 16])
+    test = InputFn(
+        tfinputs.Indexable(rows), batch_size=2, training=False, buckets=buckets, ops=steps
+    )
+    batches = [(b["x"].shape, b["sum"][b["_mask"]].tolist()) for b in test.numpy()]
+    assert batches == [((2, 4, 2), [2, 4]), ((2, 8, 2), [10])]
+
+
 def test_your_own_op_may_stand_down_in_evaluation():
     class Negate:
         def __call__(self, batch, seeds):

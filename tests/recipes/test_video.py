@@ -259,7 +259,7 @@ def test_the_writer_refuses_bad_folders_and_leaves_no_partial_file(tmp_path):
     refused("train/0.png is in no video")
     (folder / "train/0.png").unlink()
     (folder / "train/a/1.png").write_bytes((folder / "train/a/0.png").read_bytes()[:50])
-    refused("Cannot read the frame .*a/1.png")
+    refused("Cannot read the image .*a/1.png")
     draw(folder, "train/a/1.png", picture(8, 12))
     refused("1.png is 8 x 12, but .*0.png is 4 x 4.*resolution")
     write_videos(folder, path, resolution=4)

@@ -115,29 +115,34 @@ class ApplyPerExample(_Function):
         ranks = {name: self._ranked(batch, name).shape.rank for name in names}
         sizes = {name: padding.real_sizes(batch, name) for name in names}
 
-        def one(row: tf.Tensor) -> Batch:
+        def example_at(row: tf.Tensor) -> Batch:
             example = {}
             for name, rank in ranks.items():
                 ends = {axis: size[row] for axis, size in sizes[name].items()}
                 example[name] = batch[name][(row, *(slice(ends.get(a)) for a in range(1, rank)))]
-            return features_from(self, self._call(example, seeds[row]))
+            return example
 
         # A loop must know its results' types before it is built, so trace once on the side.
         with tf.__internal__.FuncGraph(REHEARSAL).as_default():
-            sample = one(tf.raw_ops.Placeholder(dtype=tf.int32, shape=[]))
+            given = example_at(row := tf.raw_ops.Placeholder(dtype=tf.int32, shape=[]))
+            sample = features_from(self, self._call(given, seeds[row]))
+        result: Batch = {}
+        for name in names:
+            if sample.get(name) is given[name]:  # Untouched, so it stays out of the loop.
+                del sample[name]
+                result = padding.put(result, name, batch[name], sizes[name])
         varying = [
             name for name in sample if not self._ranked(sample, name).shape.is_fully_defined()
         ]
 
         def results(row: tf.Tensor) -> list[tf.Tensor]:
-            example = one(row)
+            example = features_from(self, self._call(example_at(row), seeds[row]))
             return [example[name] for name in sample] + [tf.shape(example[n]) for n in varying]
 
         rows = row_count(seeds)
         dtypes = [value.dtype for value in sample.values()] + [tf.int32] * len(varying)
         arrays = padding.collected(results, rows, dtypes)
         shapes = dict(zip(varying, arrays[len(sample) :], strict=True))
-        result: Batch = {}
         for (name, value), array in zip(sample.items(), arrays, strict=False):
             if name in shapes:
                 result = padding.put(result, name, *_padded(array, shapes[name], rows, value))

@@ -107,7 +107,7 @@ class Pixels(Images):
         return padding.put(batch, self.key, value, sizes)
 
 
-class Files(Images):
+class Encoded(Images):
     """One JPEG, PNG, GIF or BMP file for each example, told by content and decoded on demand."""
 
     def __init__(self, op: BuiltIn, batch: Batch, key: str, channels: int) -> None:
@@ -130,7 +130,7 @@ class Files(Images):
         self.key, self.dtype, self.channels = key, tf.uint8, channels
         self.rows, self.frames = row_count(files), 1
 
-    def measured(self) -> Files:
+    def measured(self) -> Encoded:
         """Sets `sides`, from the headers. Rare formats are decoded for it."""
 
         def of_other(row: tf.Tensor, file: tf.Tensor) -> tf.Tensor:

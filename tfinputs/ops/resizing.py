@@ -11,10 +11,11 @@ import numpy as np
 from tfinputs._tf import tf
 from tfinputs.ops import draws, padding
 from tfinputs.ops.base import BuiltIn, Keys, Op, Size
-from tfinputs.ops.images import Files, Images, Pixels, at, require_aligned
+from tfinputs.ops.images import Encoded, Images, Pixels, at, require_aligned
 from tfinputs.spec import Batch
 
 _ATTEMPTS = 10  # At a box that fits, before the central one is taken.
+_LONGEST = 2**16  # A resized side. A 1 x 10,000 strip would otherwise take gigabytes.
 _RATIOS = 1024  # A table of aspect ratios: exp() may round differently from row to row.
 
 
@@ -91,7 +92,7 @@ class _Resizing(BuiltIn):
 
     def _images(self, batch: Batch, key: str) -> Images:
         if self._get(batch, key).dtype == tf.string:
-            return Files(self, batch, key, self.channels).measured()
+            return Encoded(self, batch, key, self.channels).measured()
         return self._pixels(batch, key)
 
 
@@ -114,7 +115,7 @@ class DecodeImage(_Resizing):
             self._set(size=self._size("size", self.size))
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        files = Files(self, batch, self.key, self.channels)
+        files = Encoded(self, batch, self.key, self.channels)
         if self.size is not None:
             return files.put(batch, _resampled(files, False, self._size("size", self.size)))
         height, width = map(tf.reduce_max, files.measured().sides)
@@ -179,15 +180,21 @@ class ResizeShortSide(_Resizing):
         crop = None if self.crop is None else self._size("crop", self.crop)
         for key in self.keys:
             images = self._images(batch, key)
-            varies = any(map(tf.is_tensor, images.sides))
-            old = [tf.cast(side, tf.int64) if varies else side for side in images.sides]
-            short = tf.maximum(tf.minimum(*old), 1) if varies else min(old)
-            # In integers: in floats, 187 * (48 / 187) is above 48.
-            sides = [(side * self.size + short - 1) // short for side in old]
-            sides = [tf.cast(side, tf.int32) if varies else side for side in sides]
+            remedy = f", and would become over {_LONGEST:,} long. Leave it out with source.filter."
+            height, width = self._sides(images)
+            images.require(self, (height > _LONGEST) | (width > _LONGEST), [remedy])
+            # Anew, from the checked sides, so that nothing is allocated before the check.
+            sides = [tf.cast(n, tf.int32) if tf.is_tensor(n) else n for n in self._sides(images)]
             value = _resampled(images, key in self.nearest, sides, crop=crop)
             batch = images.put(batch, value, (None, None) if crop else sides)
         return batch
+
+    def _sides(self, images: Images) -> list[Any]:
+        varies = any(map(tf.is_tensor, images.sides))
+        old = [tf.cast(side, tf.int64) if varies else side for side in images.sides]
+        short = tf.maximum(tf.minimum(*old), 1) if varies else min(old)
+        # In integers: in floats, 187 * (48 / 187) is above 48.
+        return [(side * self.size + short - 1) // short for side in old]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ from tfinputs.spec import Batch, Feature
 
 def push_down(source: Source, ops: Sequence[Any]) -> tuple[Source, Sequence[Any]]:
     """Returns a source and ops with the same result and the same places, but faster."""
-    ops, needed = list(ops), []
+    ops, needed = list(ops), list[str]()
     for place, op in enumerate(ops):
         if type(op) is Select:
             names = list(dict.fromkeys([*op.keys, *needed]))

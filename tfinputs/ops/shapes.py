@@ -106,7 +106,7 @@ class Reshape(BuiltIn):
         )
         lengths = counts // given
         value = tf.reshape(value, [row_count(value), tf.shape(value)[1] * math.prod(old[1:])])
-        longest = tf.reduce_max(lengths)
+        longest = tf.shape(value)[1] // given  # Not that of the rows: a bucket's shape is fixed.
         value = tf.reshape(
             value[:, : longest * given], [row_count(value), longest, *self.shape[1:]]
         )

@@ -8,10 +8,10 @@ import pathlib
 
 import h5py
 import numpy as np
-from PIL import Image, ImageOps
 
 from tfinputs._process import parallel_map, progress
 from tfinputs.errors import ConfigError, DataError, check_int
+from tfinputs.recipes._images import read_rgb
 from tfinputs.recipes.video._clips import VERSION, VERSION_ATTRIBUTE
 from tfinputs.recipes.video._frames import square
 from tfinputs.resources import Resources, thread_count
@@ -85,14 +85,7 @@ def _videos(folder: pathlib.Path) -> dict[str, list[str]]:
 
 
 def _frame(path: str, resolution: int | None) -> np.ndarray:
-    try:
-        with Image.open(path) as image:
-            upright = ImageOps.exif_transpose(image)
-            if upright.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip.
-                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            frame = np.asarray(upright.convert("RGB"))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise DataError(f"Cannot read the frame {path}: {error}. Replace or remove it.") from None
+    frame = np.asarray(read_rgb(path))
     if resolution is None:
         return frame
     return square(frame[None], resolution)[0].round().astype(np.uint8)
