@@ -9,13 +9,13 @@ from tfinputs.errors import DataError
 from tfinputs.storage.paths import Path
 
 # Not all that Pillow knows: for some, such as EPS, it would run another program.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 
 
 def read_rgb(path: Path) -> Image.Image:
     """Returns an image, told by content, upright and as 8-bit RGB."""
     try:
-        with Image.open(path, formats=_FORMATS) as file:
+        with Image.open(path, formats=FORMATS) as file:
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white.
                 image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
