@@ -67,7 +67,7 @@ def test_evaluation_reads_the_test_files_once_in_order_and_masks_the_padding(dat
     np.testing.assert_allclose(features["real_images"][4], pixels(4) / 127.5 - 1, atol=1e-6)
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["indexed", pytest.param("streamed", marks=pytest.mark.slow)])
 def test_hosts_share_one_file_and_draw_their_own_noise_which_resumes(data, way):
     train = InputFunction(True, 2, "imagenet", 1000, data, batch_size=4, read=way)
     steps = global_batches(train, hosts=2, steps=6)
@@ -244,3 +244,24 @@ def test_the_writer_replaces_a_split_only_on_request_and_only_with_a_whole_one(t
     write_shards(tmp_path / "in", overwrite=True, **out)
     assert sorted(stored_labels(InputFunction(True, 2, "a", 2, tmp_path / "out"))) == [0, 1]
     assert json.loads((tmp_path / "out/a_classes.json").read_text())["class_names"] == ["w", "x"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not tf.__version__.startswith("2.15."), reason="needs Estimator")
+@pytest.mark.parametrize("way", WAYS)
+def test_estimator_trains_from_it_and_goes_on_where_it_stopped(data, tmp_path, way):
+    seen = []
+
+    def model_fn(features, labels, mode, params):
+        record = tf.numpy_function(
+            lambda *a: seen.append(a), [labels, features["random_noise"]], []
+        )
+        step = tf.compat.v1.train.get_global_step().assign_add(1)
+        loss = tf.reduce_mean(features["real_images"])
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=tf.group(record, step))
+
+    train = InputFunction(True, 2, "imagenet", 1000, data, read=way)
+    estimator = tf.estimator.Estimator(model_fn, tmp_path / "model", params={"batch_size": 4})
+    estimator.train(train, steps=2).train(train, steps=2)
+    batches = take(train({"batch_size": 4}).as_numpy_iterator(), 4)
+    np.testing.assert_equal(seen, [(labels, x["random_noise"]) for x, labels in batches])

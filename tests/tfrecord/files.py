@@ -30,7 +30,7 @@ def sequence_example(context, **lists):
         context={"feature": {name: feature(values) for name, values in context.items()}},
         feature_lists={
             "feature_list": {
-                name: {"feature": [feature(step) for step in steps]}
+                name: tf.train.FeatureList(feature=map(feature, steps))
                 for name, steps in lists.items()
             }
         },

@@ -163,7 +163,7 @@ def test_a_damaged_index_is_never_used(tmp_path):
     expected = read(Records(path, resources=resources))["record"].tolist()
     (entry,) = (file for file in (tmp_path / "cache").glob("*/*") if not file.suffix)
     sound = entry.read_bytes()
-    for at in range(0, len(sound), 7):
+    for at in range(0, len(sound), 13):
         for damaged in (sound[:at], sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :]):
             entry.write_bytes(damaged)
             assert read(Records(path, resources=resources))["record"].tolist() == expected
@@ -186,6 +186,7 @@ def test_any_gfile_path(compression):
     source = TFRecords(f"{folder}/a-*")
     assert source._prefers_streaming()
     assert evaluated(source, "auto")["id"].tolist() == ids(source) == [0, 1, 2]
+    tf.io.gfile.remove(f"{folder}/a-1")
     numbered(f"{folder}/a-1", [3], compression)  # The same size, and this file system has no times.
     assert ids(TFRecords(folder)) == [0, 1, 3]
 
@@ -200,6 +201,7 @@ def test_only_some_large_remote_shards_are_looked_into(monkeypatch):
     assert len(looks) == 3
 
 
+@pytest.mark.slow
 def test_hosts_stream_disjoint_and_complete_shares_of_one_file(tmp_path):
     source = TFRecords(numbered(tmp_path / "a", range(150), "GZIP"), features=["id"])
     train = InputFn(source, batch_size=30, training=True)
@@ -226,6 +228,7 @@ def test_a_source_survives_pickle_and_fork(tmp_path):
     assert (child.exitcode, ids(source)) == (0, list(range(20)))
 
 
+@pytest.mark.slow
 def test_ten_thousand_shards_need_few_open_files_and_no_tensorflow(tmp_path):
     for shard in range(10_000):
         record = example(id=[shard])

@@ -11,6 +11,8 @@ import tfinputs
 from tests.helpers import corpus
 from tests.tfrecord.files import WAYS, evaluated, example, read, sequence_example, write
 from tfinputs import ConfigError, DamageError, DataError, Feature, TFRecords, ops
+from tfinputs.sources.tfrecord import columns
+from tfinputs.sources.tfrecord.records import Payloads
 
 both_ways = pytest.mark.parametrize("way", WAYS)
 
@@ -112,15 +114,13 @@ def test_garbled_examples_are_refused_or_read_as_protobuf_reads_them(tmp_path):
     garbled = [sound[:size] for size in range(1, len(sound))]
     for at in range(len(sound)):
         garbled += [sound[:at] + bytes([sound[at] ^ bit]) + sound[at + 1 :] for bit in (1, 8, 128)]
-    path = write(tmp_path / "a", [sound] * 5000)
+    path = write(tmp_path / "a", [sound])
     kinds = {"i": "int64", "f": "float32", "s": "string"}
     fields = TFRecords(path, features={n: Feature((None,), k) for n, k in kinds.items()})._fields
-    from tfinputs.sources.tfrecord import columns, records
-
     refused = 0
     for record in garbled:
         try:
-            batch = columns.parse(records.Payloads.of([record]), fields, str, closed=True)
+            batch = columns.parse(Payloads.of([record]), fields, str, closed=True)
         except DataError:
             refused += 1
         else:
@@ -246,6 +246,31 @@ def test_decode_raw_becomes_a_gather(tmp_path, way):
     assert batch["x"].ctypes.data % 64 == 0
     decode = [ops.DecodeRaw("x", "uint8", (64, 64, 3))]
     np.testing.assert_equal(evaluated(source, way, 2, ops=decode)["x"], images)
+
+
+def test_later_visits_give_the_same_rows_without_parsing(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    raw, floats = rng.integers(0, 999, (9, 200), np.int16), rng.random((9, 64), np.float32)
+    records = []
+    for row in range(9):
+        parts = [example(r=[raw[row].tobytes()]), example(f=floats[row].tolist(), y=[9**row])]
+        records.append(b"".join(parts[:: 1 if row % 2 else -1]))
+    records[7] += b"\x78\x01"  # An unknown field: offsets in its rewritten form are of no use.
+    halves = [half.tobytes() for half in np.split(raw[8], 2)]
+    records[8] = example(r=halves, f=floats[8].tolist(), y=[9**8])
+    write(tmp_path / "a-0", records[:4])
+    write(tmp_path / "a-1", records[4:])
+    features = {"r": Feature((200,), "int16", encoding="raw"), "f": None, "y": None}
+    source = TFRecords(tmp_path, features=features)
+    parsed, parse = [], columns.parse
+    monkeypatch.setattr(columns, "parse", lambda *a, **k: parsed.append(1) or parse(*a, **k))
+    for rows, parses in [(range(7), 1), ([6, 0, 3, 6], 0), ([7], 1), ([7], 1), ([8], 1), ([8], 1)]:
+        parsed.clear()
+        rows = np.array(rows)
+        np.testing.assert_equal(
+            read(source, rows), {"r": raw[rows], "f": floats[rows], "y": 9**rows}
+        )
+        assert len(parsed) == parses
 
 
 @both_ways
@@ -382,3 +407,5 @@ def test_one_record_that_is_no_example_is_a_damaged_row(tmp_path):
     assert read(source, [0, 2])["x"].tolist() == [1, 3]
     with pytest.raises(DamageError, match="record 1 is not a tf.train.Example"):
         read(source)
+    with pytest.raises(DataError, match="record 1 is not a tf.train.Example"):
+        evaluated(source, "streamed")

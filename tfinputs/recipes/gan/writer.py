@@ -15,12 +15,12 @@ from PIL import Image, ImageOps
 from tfinputs import Resources, hashing
 from tfinputs._process import log, parallel_map, progress
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int, choices
+from tfinputs.recipes._images import FORMATS, read_rgb
 from tfinputs.recipes.gan import layout
 from tfinputs.resources import thread_count
 from tfinputs.sources.tfrecord.writing import RecordWriter, serialize_example
 from tfinputs.storage.paths import Path, is_remote
 
-_FORMATS = "JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP"
 _SHARD_BYTES = 2**27
 _IMAGES_AT_ONCE = 256
 _CLASSES_VERSION = 1
@@ -39,7 +39,7 @@ def _images_in(folder: pathlib.Path, above: frozenset[pathlib.Path]) -> list[pat
     for path in _visible(folder):
         if path.is_dir():
             images += _images_in(path, above | {folder.resolve()})
-        elif suffixes.get(path.suffix.lower()) in _FORMATS:
+        elif suffixes.get(path.suffix.lower()) in FORMATS:
             images.append(path)
         else:
             log.warning("Passing over %s, which is not named like an image.", path)
@@ -67,15 +67,7 @@ def _class_names(stored: pathlib.Path, found: Sequence[str], reuse: bool) -> lis
 
 
 def _pixels(path: pathlib.Path, height: int, width: int) -> bytes:
-    try:
-        with Image.open(path, formats=_FORMATS) as file:
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white.
-                image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-            fitted = ImageOps.fit(image.convert("RGB"), (width, height), Image.Resampling.BILINEAR)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise DataError(f"Cannot read the image {path}: {error}. Mend it or remove it.") from None
-    return fitted.tobytes()
+    return ImageOps.fit(read_rgb(path), (width, height), Image.Resampling.BILINEAR).tobytes()
 
 
 def _write(

@@ -21,15 +21,11 @@ _LARGE_ROW = 2**13  # From this many bytes, moving rows one by one beats one mor
 
 
 class NotAnExample(DamageError):
-    def __init__(self, where: str, row: int = 0) -> None:
-        super().__init__(where)
-        self.row = row
+    """A record whose checksum is right, but which protobuf cannot read."""
 
-    def __str__(self) -> str:
-        return (
-            f"{self.args[0]} is not a tf.train.Example or SequenceExample. Write it again as one, "
-            "or read records of another kind with a Source of your own."
-        )
+    def __init__(self, message: str, row: int = 0) -> None:
+        super().__init__(message)
+        self.row = row
 
 
 def _rewritten(record: bytes) -> bytes | None:
@@ -57,7 +53,7 @@ def with_entries(payloads: Payloads, where: Where, use: Callable[[wire.Entries],
             for row in irregular.rows.tolist():
                 records[row] = None if row in rewritten else _rewritten(records[row])
                 if records[row] is None:
-                    raise NotAnExample(where(row), row) from None
+                    raise NotAnExample("".join(schema.no_example(where(row))), row) from None
                 rewritten.add(row)
             payloads = Payloads.of(records.tolist())
 
@@ -136,9 +132,9 @@ def _dense(field: Field, column: wire.Column, rows: int, where: Where, *, last: 
     if field.step_lengths:
         return _ragged(field, values, widths, steps)
     if not field.varies:
-        return {field.name: values.reshape(rows, *stored.shape)}  # type: ignore[arg-type]
+        return {field.name: values.reshape(rows, *stored.shape)}
     lengths = totals // field.unit
-    dense = _padded(values.reshape(-1, *stored.shape[1:]), lengths)  # type: ignore[arg-type]
+    dense = _padded(values.reshape(-1, *stored.shape[1:]), lengths)
     return {field.name: dense, length_key(field.name): lengths.astype(np.int32)}
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from tfinputs._tf import check, tf
 from tfinputs.sources.tfrecord.schema import Field
 from tfinputs.spec import Batch, length_key, varying_axes
@@ -33,6 +35,17 @@ def _of_one_size(field: Field, encoded: tf.Tensor, places: tf.Tensor) -> tf.Tens
     # Eagerly, map_fn cannot shape a result of no rows, and warns about running in parallel.
     if tf.executing_eagerly() and not len(encoded):
         return tf.zeros([0, *spec.shape], spec.dtype)
+    if not tf.executing_eagerly() and len(field.feature.shape) < 4:  # Frames may number 0.
+        # One kernel for the batch: for small images, the loop below costs as much as decoding.
+        one = tf.function(functools.partial(_decoded, field), autograph=False)
+        body = one.get_concrete_function(*[tf.TensorSpec((), tf.string)] * 2)
+        return tf.raw_ops.MapDefun(
+            arguments=[encoded, places],
+            captured_inputs=[],
+            output_types=[spec.dtype],
+            output_shapes=[spec.shape],
+            f=body,
+        )[0]
     return tf.map_fn(
         lambda pair: _decoded(field, *pair), (encoded, places), fn_output_signature=spec
     )

@@ -15,132 +15,130 @@ from tfinputs.spec import Batch, length_key
 _DTYPES = {wire.BYTES: "string", wire.FLOAT: "float32", wire.INT64: "int64"}
 
 
-def refuse(wrong: tf.Tensor, message: Callable[[Callable[[tf.Tensor], tf.Tensor]], Any]) -> Any:
+def _refuse(wrong: tf.Tensor, message: Callable[[tf.Tensor], Sequence[Any]]) -> Any:
     """Returns an op that fails if any of the vector `wrong` is true.
 
-    `message` gives the parts of the text, with a function that picks the culprit from a vector.
+    `message` gives the parts of the text from a vector of the first such position, or of none.
     """
     first = tf.reshape(tf.where(wrong), [-1])[:1]
-    return check(tf.size(first) < 1, *message(lambda vector: tf.gather(vector, first)))
+    return check(tf.size(first) < 1, *message(first))
 
 
-def _checks(field: Field, parsed: tf.RaggedTensor, places: tf.Tensor) -> list[Any]:
-    lengths, checks = parsed.row_lengths(), []
-    if field.in_list and not field.is_raw:
-        widths = parsed.values.row_lengths()
-        rows = parsed.value_rowids()
-        if field.width is not None:
-            at, steps = tf.gather(places, rows), tf.gather(lengths, rows)
-            checks.append(
-                refuse(
-                    tf.not_equal(widths, field.width),
-                    lambda of: field.list_misfit(of(at), of(steps), of(widths)),
-                )
-            )
-        if not field.varies:
-            widest = tf.maximum(tf.math.unsorted_segment_max(widths, rows, parsed.nrows()), 0)
-            checks.append(
-                refuse(
-                    tf.not_equal(lengths, field.stored.shape[0]),
-                    lambda of: field.list_misfit(of(places), of(lengths), of(widest)),
-                )
-            )
-    else:
-        totals = _totals(field, parsed)
-        wrong = totals % field.unit > 0 if field.varies else tf.not_equal(totals, field.unit)
-        checks.append(refuse(wrong, lambda of: field.count_misfit(of(places), of(totals))))
-    dtype = field.stored.dtype
-    if field.kind == wire.INT64 and dtype != np.int64:
-        low, high = (0, 1) if dtype == bool else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        flat = parsed.merge_dims(1, -1)
-        values, owners = flat.values, tf.gather(places, flat.value_rowids())
-        checks.append(
-            refuse(
-                (values < low) | (values > min(high, 2**63 - 1)),
-                lambda of: field.misfit(of(owners), "the value ", of(values)),
-            )
-        )
-    return checks
+def _lengths(splits: tf.Tensor) -> tf.Tensor:
+    return splits[1:] - splits[:-1]
 
 
-def _totals(field: Field, parsed: tf.RaggedTensor) -> tf.Tensor:
-    """Returns the values, or the raw bytes, of each row."""
-    flat = parsed.merge_dims(1, -1)
-    if not field.is_raw:
-        return flat.row_lengths()
-    sizes = tf.cast(tf.strings.length(flat.values), tf.int64)
-    return tf.math.unsorted_segment_sum(sizes, flat.value_rowids(), flat.nrows())
+def _owner(splits: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+    return tf.searchsorted(splits, positions, side="right") - 1
 
 
-def _raw(field: Field, parsed: tf.RaggedTensor, totals: tf.Tensor) -> tf.Tensor:
-    flat = parsed.merge_dims(1, -1)
-    strings = tf.cond(
-        tf.reduce_all(tf.equal(flat.row_lengths(), 1)),
-        lambda: flat.values,
-        lambda: tf.strings.unsorted_segment_join(flat.values, flat.value_rowids(), flat.nrows()),
-    )
-    dtype = tf.as_dtype(field.stored.dtype)
-    if field.varies:  # The op refuses a length of 0.
-        longest = tf.maximum(tf.reduce_max(totals), 0)
-        size = tf.cast(tf.maximum(longest, 1), tf.int32)
-        data = tf.raw_ops.DecodePaddedRaw(input_bytes=strings, fixed_length=size, out_type=tf.uint8)
-        data, shape = data[:, :longest], [longest // field.unit, *field.stored.shape[1:]]
-    else:
-        data, shape = tf.io.decode_raw(strings, tf.uint8), list(field.stored.shape)
-    data = tf.reshape(data, [flat.nrows(), *shape, *([dtype.size] if dtype.size > 1 else [])])
-    return tf.not_equal(data, 0) if dtype == tf.bool else tf.bitcast(data, dtype)
+def _check_steps(field: Field, parsed: tf.RaggedTensor, places: tf.Tensor) -> list[Any]:
+    splits = parsed.row_splits
+    steps, widths = _lengths(splits), _lengths(parsed.values.row_splits)
 
+    def misfit(row: tf.Tensor, step: tf.Tensor) -> Sequence[Any]:
+        width = tf.gather(tf.pad(widths, [[0, 1]]), step)  # The last row may have no step.
+        return field.list_misfit(tf.gather(places, row), tf.gather(steps, row), width)
 
-def _dense(field: Field, parsed: tf.RaggedTensor) -> Batch:
-    shape, totals = field.stored.shape, _totals(field, parsed)
-    if not field.is_raw:
-        parsed = tf.cast(parsed, tf.as_dtype(field.stored.dtype))
-    if field.step_lengths:
-        lengths = tf.cast(parsed.row_lengths(axis=2), tf.int32).to_tensor()
-        steps = tf.cast(parsed.row_lengths(), tf.int32)
-        widest = tf.maximum(tf.reduce_max(lengths, axis=1), 0)
-        batch = {field.name: parsed.to_tensor(), field.step_lengths: lengths}
-        if not field.varies:
-            return {**batch, length_key(field.name): widest}
-        both = tf.stack([steps, widest], axis=1)
-        return {**batch, length_key(field.name): both, length_key(field.step_lengths): steps}
-    lengths = totals // field.unit
-    if field.is_raw:
-        dense = _raw(field, parsed, totals)
-    elif field.varies:
-        values = tf.reshape(parsed.flat_values, [-1, *shape[1:]])
-        dense = tf.RaggedTensor.from_row_lengths(values, lengths, validate=False).to_tensor()
-    else:
-        dense = tf.reshape(parsed.flat_values, [-1, *shape])
+    checks = []
+    if field.width is not None:
+        wrong = tf.not_equal(widths, field.width)
+        checks.append(_refuse(wrong, lambda step: misfit(_owner(splits, step), step)))
     if not field.varies:
-        return {field.name: dense}
-    return {field.name: dense, length_key(field.name): tf.cast(lengths, tf.int32)}
-
-
-def _check_keys(records: tf.Tensor, fields: Sequence[Field], places: tf.Tensor) -> list[Any]:
-    """Returns ops that fail on a feature that is not among `fields`."""
-
-    def inner(messages: tf.Tensor, kind: str, name: str) -> tuple[tf.Tensor, tf.Tensor]:
-        sizes, (values,) = tf.io.decode_proto(messages, f"tensorflow.{kind}", [name], [tf.string])
-        return sizes[:, 0], values
-
-    known, checks = tf.constant([field.name for field in fields]), []
-    for outer, kind, name, entry in (
-        ("context", "Features", "feature", "FeatureEntry"),
-        ("feature_lists", "FeatureLists", "feature_list", "FeatureListEntry"),
-    ):
-        maps = tf.strings.reduce_join(inner(records, "SequenceExample", outer)[1], axis=1)
-        counts, entries = inner(maps, kind, name)
-        real = tf.where(tf.sequence_mask(counts, tf.shape(entries)[1]))
-        entries = tf.concat([tf.gather_nd(entries, real), [b""]], 0)  # The op refuses to get none.
-        keys = inner(entries, f"{kind}.{entry}", "key")[1][:-1, 0]
-        # Known names come first, so any key numbered beyond them is a stranger.
-        numbers = tf.unique(tf.concat([known, keys], 0))[1][len(fields) :]
-        owners = tf.gather(places, real[:, 0])
-        checks.append(
-            refuse(numbers >= len(fields), lambda of: schema.stranger(of(owners), of(keys)))  # noqa: B023
-        )
+        wrong = tf.not_equal(steps, field.stored.shape[0])
+        checks.append(_refuse(wrong, lambda row: misfit(row, tf.gather(splits, row))))
     return checks
+
+
+def _check_range(field: Field, values: tf.Tensor, splits: tf.Tensor, places: tf.Tensor) -> Any:
+    dtype = field.stored.dtype
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return _refuse(
+        (values < low) | (values > min(high, 2**63 - 1)),
+        lambda i: field.misfit(
+            tf.gather(places, _owner(splits, i)), "the value ", tf.gather(values, i)
+        ),
+    )
+
+
+def _numbers_in(strings: tf.Tensor, sizes: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Returns the numbers whose memory is `strings`, end to end."""
+    alike = tf.equal(tf.reduce_min(sizes), tf.reduce_max(sizes))  # If so, joining is a wasted copy.
+    strings = tf.cond(alike, lambda: strings, lambda: tf.strings.reduce_join(strings)[None])
+    data = tf.io.decode_raw(strings, tf.uint8)
+    if dtype == tf.bool:
+        return tf.not_equal(data, 0)
+    return tf.bitcast(tf.reshape(data, [-1, dtype.size]), dtype)
+
+
+def _ragged(field: Field, parsed: tf.RaggedTensor) -> Batch:
+    """Returns a feature list whose steps differ in length."""
+    assert field.step_lengths
+    widths = tf.cast(_lengths(parsed.values.row_splits), tf.int32)
+    lengths = parsed.with_values(widths).to_tensor()
+    widest = tf.maximum(tf.reduce_max(lengths, axis=1), 0)
+    batch = {field.name: parsed.to_tensor(), field.step_lengths: lengths}
+    if not field.varies:
+        return {**batch, length_key(field.name): widest}
+    steps = tf.cast(_lengths(parsed.row_splits), tf.int32)
+    both = tf.stack([steps, widest], axis=1)
+    return {**batch, length_key(field.name): both, length_key(field.step_lengths): steps}
+
+
+def _dense(field: Field, parsed: tf.RaggedTensor, places: tf.Tensor) -> Batch:
+    values, splits = parsed.flat_values, parsed.row_splits
+    shape, dtype = field.stored.shape, tf.as_dtype(field.stored.dtype)
+    if field.in_list:
+        splits = tf.gather(parsed.values.row_splits, splits)
+    if field.is_raw:
+        sizes = tf.cast(tf.strings.length(values), tf.int64)
+        splits = tf.gather(tf.pad(tf.cumsum(sizes), [[1, 0]]), splits)
+    totals = _lengths(splits)  # The values, or the raw bytes, of each row.
+
+    def misfit(row: tf.Tensor) -> Sequence[Any]:
+        return field.count_misfit(tf.gather(places, row), tf.gather(totals, row))
+
+    if field.in_list and not field.is_raw:
+        checks = _check_steps(field, parsed, places)
+    elif field.varies:
+        checks = [_refuse(totals % field.unit > 0, misfit)]
+    else:
+        checks = [_refuse(tf.not_equal(totals, field.unit), misfit)]
+    if field.kind == wire.INT64 and dtype != tf.int64:
+        checks.append(_check_range(field, values, splits, places))
+
+    with tf.control_dependencies(checks):
+        values = tf.identity(values)
+    values = _numbers_in(values, sizes, dtype) if field.is_raw else tf.cast(values, dtype)
+    if field.step_lengths:
+        return _ragged(field, parsed.with_flat_values(values))
+    if not field.varies:
+        return {field.name: tf.reshape(values, [-1, *shape])}
+    values = tf.reshape(values, [-1, *shape[1:]])
+    rows = tf.RaggedTensor.from_row_splits(values, splits // field.unit, validate=False)
+    lengths = tf.cast(totals // field.unit, tf.int32)
+    return {field.name: rows.to_tensor(), length_key(field.name): lengths}
+
+
+def _check_keys(records: tf.Tensor, fields: Sequence[Field], places: tf.Tensor) -> Any:
+    """Returns an op that fails on a feature that is not among `fields`."""
+
+    def inner(messages: tf.Tensor, kind: str, *names: str) -> Any:
+        return tf.io.decode_proto(messages, f"tensorflow.{kind}", names, [tf.string] * len(names))
+
+    # The entries of both maps are a key and a message, so the two can be read as one. The op
+    # refuses an empty input, hence the extra entry.
+    maps = tf.concat(inner(records, "SequenceExample", "context", "feature_lists").values, axis=1)
+    counts, (entries,) = inner(tf.strings.reduce_join(maps, axis=1), "Features", "feature")
+    real = tf.where(tf.range(tf.shape(entries)[1]) < counts)
+    entries = tf.concat([tf.gather_nd(entries, real), [b""]], 0)
+    keys = inner(entries, "Features.FeatureEntry", "key").values[0][:-1, 0]
+    # The known names come first, so any key that is numbered beyond them is a stranger.
+    numbers = tf.unique(tf.concat([[field.name for field in fields], keys], 0)).idx[len(fields) :]
+    return _refuse(
+        numbers >= len(fields),
+        lambda i: schema.stranger(tf.gather(places, tf.gather(real[:, 0], i)), tf.gather(keys, i)),
+    )
 
 
 def parse(records: tf.Tensor, fields: Sequence[Field], places: tf.Tensor, *, closed: bool) -> Batch:
@@ -153,15 +151,21 @@ def parse(records: tf.Tensor, fields: Sequence[Field], places: tf.Tensor, *, clo
         }
         for in_list in (False, True)
     )
+    # TensorFlow's error for a record of another kind has no place, and is often not even text.
+    tags = tf.strings.substr(records, 0, 1)[:, None]
+    foreign = tf.reduce_all(tf.not_equal(tags, [b"", b"\x0a", b"\x12"]), axis=1)
+    with tf.control_dependencies(
+        [_refuse(foreign, lambda row: schema.no_example(tf.gather(places, row)))]
+    ):
+        records = tf.identity(records)
+    with tf.control_dependencies([_check_keys(records, fields, places)] if closed else []):
+        records = tf.identity(records)
     parsed = tf.io.parse_example(records, plain, example_names=places) if plain else {}
     if lists:
         parsed |= tf.io.parse_sequence_example(records, None, lists, example_names=places)[1]
-    checks = _check_keys(records, fields, places) if closed else []
-    checks += [op for field in fields for op in _checks(field, parsed[field.name], places)]
     batch = {}
-    with tf.control_dependencies(checks):
-        for field in fields:
-            batch.update(_dense(field, parsed[field.name]))
-            for name, feature in field.spec(stored=True).items():
-                batch[name].set_shape([records.shape[0], *feature.shape])
+    for field in fields:
+        batch.update(_dense(field, parsed[field.name], places))
+        for name, feature in field.spec(stored=True).items():
+            batch[name].set_shape([records.shape[0], *feature.shape])
     return batch

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import pathlib
 from collections.abc import Callable, Sequence
@@ -110,7 +111,16 @@ class Records(Source):
         return self._index.get(lambda: index_of(self.shards, self.counts, self.resources))
 
     def __len__(self) -> int:
-        return int(self.index.firsts[-1]) if self.counts is None else sum(self.counts)
+        return int(self._firsts[-1])
+
+    @functools.cached_property
+    def _declared_firsts(self) -> np.ndarray:
+        return np.cumsum([0, *(self.counts or ())])
+
+    @property
+    def _firsts(self) -> np.ndarray:
+        """The index of each file's first record, and the number of all."""
+        return self.index.firsts if self.counts is None else self._declared_firsts
 
     @property
     def spec(self) -> Spec:
@@ -118,9 +128,8 @@ class Records(Source):
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns each index's file, as a position in `files`, and its record number there."""
-        firsts = self.index.firsts if self.counts is None else np.cumsum([0, *self.counts])
-        files = np.searchsorted(firsts, indices, side="right") - 1
-        return files, indices - firsts[files]
+        files = np.searchsorted(self._firsts, indices, side="right") - 1
+        return files, indices - self._firsts[files]
 
     def where(self, index: int) -> str:
         """Returns "PATH, record N", for messages."""

@@ -102,6 +102,15 @@ def stranger(where: Any, name: Any) -> tuple[Any, ...]:
     )
 
 
+def no_example(where: Any) -> tuple[Any, ...]:
+    """Returns the parts of the message for a record of another kind."""
+    return (
+        where,
+        " is not a tf.train.Example or SequenceExample. Write it again as one, or read records of "
+        "another kind with a Source of your own.",
+    )
+
+
 def error(parts: Sequence[Any]) -> DataError:
     return DataError("".join(map(str, parts)))
 

@@ -248,7 +248,7 @@ def _identified_remotely(shards: Sequence[Shard]) -> list[Shard | None]:
     for members in families.values():
         probes = list({members[0], members[len(members) // 2], members[-1]})
         found = parallel_map(_identified, probes, _REMOTE_THREADS)
-        kinds = {probe and probe.compression for probe in found}
+        kinds = {probe.compression if probe else None for probe in found}
         if len(kinds) == 1 and (kind := kinds.pop()) is not None:
             known.update({m: dataclasses.replace(m, compression=kind) for m in members})
     return parallel_map(lambda s: known.get(s) or _identified(s), shards, _REMOTE_THREADS)

@@ -54,8 +54,8 @@ class Shortcuts:
     def note(self, indices: np.ndarray, batch: Arrays, offsets: Arrays) -> None:
         """Keeps what parsing found. `offsets` lacks a feature that is not in one piece."""
         if all(field.name in offsets for field, _ in self._large):
-            for field, kept in self._large:
-                kept[indices] = offsets[field.name]
+            for field, starts in self._large:
+                starts[indices] = offsets[field.name]
             for name, kept in self._small.items():
                 kept[indices] = batch[name]
             self._known[indices] = True  # Last: another thread may be looking.

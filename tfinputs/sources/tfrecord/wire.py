@@ -187,7 +187,8 @@ class Entries:
 
     def keys(self) -> list[bytes]:
         """Returns the distinct keys, sorted."""
-        sizes, found = self._keys.sizes, set()
+        sizes = self._keys.sizes
+        found: set[bytes] = set()
         for size in np.unique(sizes[sizes > 0]).tolist():
             keys = np.unique(words(self._data, f"S{size}")[self._keys.starts[sizes == size]])
             found.update(key.ljust(size, b"\0") for key in keys.tolist())

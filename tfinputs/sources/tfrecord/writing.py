@@ -37,9 +37,10 @@ class RecordWriter:
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
+        failure = tf.errors.OpError if self._remote else OSError
         try:
             yield
-        except tf.errors.OpError if self._remote else OSError as error:
+        except failure as error:
             cause = getattr(error, "strerror", None) or getattr(error, "message", error)
             raise DataError(
                 f"Cannot write {self.path}: {cause}. Check the folder, its permissions and its "
