@@ -27,7 +27,7 @@ def rows_of_numbers(text: bytes, edges: np.ndarray, firsts: np.ndarray, length: 
         return np.empty((0, length), np.float32)
     rows, done = (
         np.lib.stride_tricks.sliding_window_view(array, length)[firsts]
-        for array in _short_decimals(text, edges[::2].copy(), edges[1::2])
+        for array in _short_decimals(text, edges[::2], edges[1::2])
     )
     row, column = np.divmod(np.flatnonzero(~done), length)
     if len(row):
@@ -45,33 +45,29 @@ def _short_decimals(
     eight fit one 64-bit word, so a few whole-array operations convert them, faster than Arrow's
     general parser does.
     """
-    data = np.frombuffer(text + bytes(16), np.uint8)
-    negative = data.take(starts) == ord("-")
-    at = starts + negative
+    # In place where possible: fresh arrays would not stay in a core's cache.
+    data, at = np.frombuffer(text + bytes(16), np.uint8), starts.copy()
+    negative = data.take(at) == ord("-")
+    at += negative
     units = data.take(at) - np.uint8(ord("0"))
-    places = ends - at
-    places -= 2
-    fits = (units < 10) & (data[1:].take(at) == ord(".")) & (places <= 8)
-
+    fits = (units < 10) & (data[1:].take(at) == ord("."))
     word_at_each_byte = np.ndarray(len(text) + 1, "<u8", data, offset=2, strides=(1,))
     digits = word_at_each_byte[at]
+    places = np.subtract(ends, at, out=at)
+    places -= 2
     digits ^= np.uint64(ord("0") * _EACH_BYTE)
     digits &= _FIRST_BYTES.take(places, mode="clip")  # Pads the fraction with zeros.
-    above_nine = digits + np.uint64((0x80 - 10) * _EACH_BYTE)
-    above_nine |= digits
-    above_nine &= np.uint64(0x80 * _EACH_BYTE)
-    fits &= above_nine == 0
+    fits &= (places <= 8) & ((digits.view(np.uint8) > 9).view(np.uint64) == 0)
     # Joins neighbours: eight digits become four numbers below 100, two below 10,000, then one.
     for size, weight in ((2, 10), (4, 100), (8, 10_000)):
         pairs = digits.view(f"<u{size}")
         pairs *= pairs.dtype.type((weight << 4 * size) + 1)
         pairs >>= pairs.dtype.type(4 * size)
 
-    # Whole numbers below 2**53 are exact, so the division is the only rounding, as in `float`.
-    values = units * np.float64(1e8)
-    values += digits.view("<i8")
-    values /= 1e8
-    single = values.astype(np.float32)
+    # Both whole numbers are exact in float64, so their quotient is rounded just as by `float`.
+    whole = digits.astype(np.int32)
+    whole += units.astype(np.int32) * 10**8
+    single = np.divide(whole, 1e8, out=np.empty(len(whole), np.float32), dtype=np.float64)
     return np.copysign(single, -negative.view(np.int8), out=single), fits
 
 

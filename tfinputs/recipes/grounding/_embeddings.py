@@ -55,19 +55,24 @@ def load_word_embeddings(
     lines = entries = 0
     with contextlib.closing(_texts(path)) as texts:
         head, promised = _checked_head(path, next(texts, b""), length)
-        vecs = np.zeros((1, length), np.float32)
+        # A guess at the rows: memory that is allocated at once is far cheaper to fill.
+        line_bytes = max(0.9 * len(head) / head.count(b"\n"), 4 * length)
+        vecs = np.zeros((int(os.path.getsize(path) / line_bytes) + 1, length), np.float32)
         for block in _parsed(itertools.chain([head], texts), length):
-            start, new = len(tok2idx) + 1, []
+            start = len(tok2idx) + 1
+            new: list[int] = []
             for row, token in enumerate(block.tokens):
                 if token not in tok2idx:
                     tok2idx[token] = start + len(new)
                     new.append(row)
-            # In place: joining the blocks at the end would hold the table twice.
-            vecs.resize((start + len(new), length), refcheck=False)
-            vecs[start:] = block.vectors if len(new) == len(block.tokens) else block.vectors[new]
+            end = start + len(new)
+            if end > len(vecs):  # In place: joining blocks at the end would hold the table twice.
+                vecs.resize((end, length), refcheck=False)
+            vecs[start:end] = block.vectors if len(new) == len(block.tokens) else block.vectors[new]
             skipped += [lines + line + 1 for line in block.skipped]
             lines += block.lines
             entries += len(block.tokens) + len(block.skipped)
+    vecs.resize((len(tok2idx) + 1, length), refcheck=False)
     if not tok2idx:
         raise DataError(f"No line of {path} is a UTF-8 token and {length} finite numbers.")
     if skipped:
@@ -173,41 +178,44 @@ def _parsed(texts: Iterable[bytes], length: int) -> Iterator[_Block]:
 
 
 def _parse(text: bytes, length: int) -> _Block:
-    data = np.frombuffer(text, np.uint8)
-    # ASCII white space only: published tokens hold no-break spaces.
-    in_field = np.zeros(len(data) + 1, bool)
-    np.logical_and(data != ord(" "), data - np.uint8(ord("\t")) > 4, out=in_field[1:])
-    edges = np.flatnonzero(in_field[1:] != in_field[:-1])  # Each field's start, then its end.
-    ends = np.searchsorted(edges, np.flatnonzero(data == ord("\n")), side="right") // 2
+    edges, ends = _fields(text)
     fields = np.diff(ends, prepend=0)
     lines = np.flatnonzero(fields > length)
     firsts = ends[lines] - length  # The field that is each such line's first number.
     vectors = rows_of_numbers(text, edges, firsts, length)
-    token_starts, token_ends = edges[2 * (ends - fields)[lines]], edges[2 * firsts - 1]
-    tokens = [
-        _token(text[start:end]) if words > 1 else _decoded(text[start:end])
-        for start, end, words in zip(
-            token_starts.tolist(),
-            token_ends.tolist(),
-            (fields[lines] - length).tolist(),
-            strict=True,
-        )
-    ]
+    starts = edges[2 * (ends - fields)[lines]]
+    spans = zip(starts.tolist(), edges[2 * firsts - 1].tolist(), strict=True)
+    raw = [text[start:end] for start, end in spans]
+    tokens = _decoded(raw)
     sound = np.isfinite(vectors).all(axis=1) & np.fromiter(map(bool, tokens), bool)
+    for row in np.flatnonzero(fields[lines] > length + 1).tolist():
+        # A number after the first word is no part of a token, but of a vector that is too long.
+        sound[row] &= all(word.isalpha() or number(word) is None for word in raw[row].split()[1:])
     if not sound.all():
         tokens, vectors = list(itertools.compress(tokens, sound)), vectors[sound]
     fields[lines[sound]] = 0
     return _Block(tokens, vectors, np.flatnonzero(fields).tolist(), len(ends))
 
 
-def _decoded(token: bytes) -> str:
+def _fields(text: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each field's start and then its end, and how many fields precede each line's end.
+
+    Only ASCII white space separates fields: published tokens hold no-break spaces.
+    """
+    data = np.frombuffer(text, np.uint8)
+    in_field = np.empty(len(data) + 1, bool)
+    in_field[0] = False
+    np.greater(data, ord(" "), out=in_field[1:])
+    controls = np.flatnonzero(data < ord(" "))
+    codes = data[controls]
+    in_field[controls + 1] = (codes < ord("\t")) | (codes > ord("\r"))
+    edges = np.flatnonzero(in_field[1:] != in_field[:-1])
+    return edges, np.searchsorted(edges, controls[codes == ord("\n")], side="right") // 2
+
+
+def _decoded(tokens: list[bytes]) -> list[str]:
+    """Returns the tokens as lower-case text, with "" for one that is not UTF-8."""
     try:
-        return token.decode().lower()
+        return b"\n".join(tokens).decode().lower().split("\n") if tokens else []
     except UnicodeDecodeError:
-        return ""
-
-
-def _token(words: bytes) -> str:
-    """Returns a token of several words, or "" if it is rather the start of too long a vector."""
-    numbers = (number(word) for word in words.split()[1:] if not word.isalpha())
-    return "" if any(value is not None for value in numbers) else _decoded(words)
+        return [_decoded([token])[0] for token in tokens] if len(tokens) > 1 else [""]
