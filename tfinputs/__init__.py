@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tfinputs.buckets import Buckets
     from tfinputs.config import load_config
     from tfinputs.conversion.convert import convert
+    from tfinputs.detect import open
     from tfinputs.errors import ConfigError, DamageError, DataError, Error
     from tfinputs.input_fn import InputFn
     from tfinputs.order import Blocks
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from tfinputs.resume import ResumeState
     from tfinputs.sources.arrays import Arrays
     from tfinputs.sources.base import Source
-    from tfinputs.sources.detect import open
     from tfinputs.sources.hdf5.source import HDF5
     from tfinputs.sources.mixture import Mixture
     from tfinputs.sources.python import Generator, Indexable
@@ -81,7 +81,7 @@ _HOMES = {
     "TFRecords": "sources.tfrecord.source",
     "convert": "conversion.convert",
     "load_config": "config",
-    "open": "sources.detect",
+    "open": "detect",
 }
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import concurrent.futures
+import contextlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -37,6 +40,44 @@ class PerProcess(Generic[T]):
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return PerProcess, ()
+
+
+class _Callbacks:
+    """The calls that TensorFlow's threads are making into Python.
+
+    A thread that is inside one when the interpreter shuts down can never finish, and the
+    iterator's destructor would wait for it for ever. So the process first lets them drain.
+    """
+
+    QUIET = 0.05  # Seconds without a call, after which the buffers are taken to be full.
+
+    def __init__(self) -> None:
+        self.running: set[int] = set()
+        self.last = 0.0
+        self.exiting = False
+        atexit.register(self.drain, os.getpid())
+
+    def drain(self, pid: int) -> None:
+        self.exiting = True
+        while pid == os.getpid() and (self.running or time.monotonic() < self.last + self.QUIET):
+            time.sleep(self.QUIET / 5)
+
+
+_callbacks: PerProcess[_Callbacks] = PerProcess()
+
+
+@contextlib.contextmanager
+def callback() -> Iterator[None]:
+    """Wraps Python work on one of TensorFlow's threads, so that the process can exit."""
+    calls = _callbacks.get(_Callbacks)
+    if calls.exiting:
+        raise RuntimeError("The process is exiting.")
+    calls.running.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        calls.last = time.monotonic()
+        calls.running.discard(threading.get_ident())
 
 
 def parallel_map(function: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:

@@ -53,6 +53,8 @@ def check(condition: tf.Tensor, *message: str | tf.Tensor) -> Any:
 def as_error(error: Exception) -> DataError:
     """Returns a `tf.errors.OpError` as our own error, without TensorFlow's wrapping."""
     text = str(getattr(error, "message", error))
+    if isinstance(error, UnicodeDecodeError):  # What Python makes of a message that quotes bytes.
+        text = error.object.decode(errors="backslashreplace")
     found = re.findall(f"{re.escape(_OPEN)}(.*?){re.escape(_CLOSE)}", text, re.DOTALL)
     if found:
         message = found[-1]
@@ -62,4 +64,4 @@ def as_error(error: Exception) -> DataError:
             message = unescaped.encode("latin-1", "replace").decode(errors="replace")
         return DataError(message)
     text = re.sub(r"\{\{.*?\}\}|\[\[.*?\]\]|\[Op:.*", "", text)
-    return DataError(" ".join(text.split()))
+    return DataError(" ".join(text.split())[:1000])

@@ -107,7 +107,7 @@ def numpy_batches(
         try:
             for batch in batches:
                 yield batch if devices is None else tf.nest.map_structure(split, batch)
-        except tf.errors.OpError as failure:
+        except (tf.errors.OpError, UnicodeDecodeError) as failure:
             error: Error = as_error(failure)
             original = getattr(reader, "error", None)
             if original is not None and str(original) == str(error):

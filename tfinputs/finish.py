@@ -8,6 +8,7 @@ from typing import Any
 
 from tfinputs._tf import check, tf
 from tfinputs.errors import ConfigError, choices
+from tfinputs.ops.base import REHEARSAL
 from tfinputs.ops.run import run_ops
 from tfinputs.reading import BUCKET_LENGTH, SEEDS
 from tfinputs.sources.base import Source
@@ -64,7 +65,7 @@ class Finish:
         """Traces the ops once, so that a mistake is an error now and not in the middle of a job."""
         # A bare FuncGraph, unlike tf.function, leaves TensorFlow's devices unstarted, so that a
         # strategy or a TPU can still be set up afterwards.
-        with tf.__internal__.FuncGraph("tfinputs_check").as_default():
+        with tf.__internal__.FuncGraph(REHEARSAL).as_default():
             batch = {
                 name: tf.raw_ops.Placeholder(
                     dtype=tf.as_dtype(feature.dtype), shape=[rows, *feature.shape]

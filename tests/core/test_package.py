@@ -10,7 +10,8 @@ from tests.helpers import ROOT
 
 
 def python(*arguments):
-    return subprocess.run([sys.executable, *arguments], cwd=ROOT, text=True, capture_output=True)
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=ROOT, text=True, capture_output=True, timeout=300)
 
 
 def test_without_tensorflow_sources_work_and_the_error_names_the_command():
@@ -59,3 +60,28 @@ def test_fashion_mnist_trains_from_every_format():
     found = re.findall(r"(\w+): test accuracy ([\d.]+)% on ([\d,]+) examples", result.stdout)
     assert [name for name, _, _ in found] == ["HDF5", "TFRecords", "TFDS"], result.stderr
     assert all(float(accuracy) > 85 and count == "10,000" for _, accuracy, count in found)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "source", ["Indexable(Slow(), features=spec)", "Generator(Slow, features=spec)"]
+)
+def test_a_program_can_end_while_a_read_is_under_way(source):
+    code = f"""
+import time
+from tfinputs import Feature, Generator, Indexable, InputFn
+
+class Slow:
+    def __len__(self):
+        return 10**6
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return index
+
+spec = {{"data": Feature((), "int64")}}
+batches = iter(InputFn({source}, batch_size=64, training=True, shuffle=False)())
+print(len(next(batches)["data"]))
+"""
+    result = python("-c", code)
+    assert (result.returncode, result.stdout) == (0, "64\n")
+    assert "Traceback" not in result.stderr

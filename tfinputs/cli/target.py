@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 from absl import flags as absl_flags
 
 import tfinputs
+from tfinputs import detect
 from tfinputs._tf import tf
 from tfinputs.config import catalog, document
 from tfinputs.config.document import Table, as_toml
 from tfinputs.config.pipeline import Pipeline
 from tfinputs.errors import ConfigError
-from tfinputs.sources import detect
 
 if TYPE_CHECKING:
     from tfinputs.input_fn import InputFn

@@ -14,10 +14,10 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
+from tfinputs import detect
 from tfinputs.config import catalog
 from tfinputs.config.document import Table, Typed, as_toml
 from tfinputs.errors import ConfigError, Error, choices
-from tfinputs.sources import detect
 from tfinputs.sources.base import Source
 from tfinputs.storage.paths import Path, is_remote
 

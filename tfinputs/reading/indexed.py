@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from tfinputs import hashing
-from tfinputs._process import log
+from tfinputs._process import callback, log
 from tfinputs._tf import marked, tf
 from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.plan import Plan, Rows
@@ -91,7 +91,8 @@ class Reader:
 
     def _call(self, first: np.ndarray) -> list[np.ndarray]:
         try:
-            return self._arrays(int(first))
+            with callback():
+                return self._arrays(int(first))
         except Error as error:
             self.error = error
         except Exception as error:  # Above all StopIteration, which would end the data in silence.

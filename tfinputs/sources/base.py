@@ -346,7 +346,7 @@ def load(source: Source, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         }
         try:
             return {name: value.numpy() for name, value in source.decode(tensors).items()}
-        except tf.errors.OpError as error:
+        except (tf.errors.OpError, UnicodeDecodeError) as error:
             raise as_error(error) from None
 
 

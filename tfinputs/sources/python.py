@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tfinputs._process import callback
 from tfinputs._tf import marked, tf
 from tfinputs.errors import ConfigError, DataError, Error
 from tfinputs.resources import Resources
@@ -198,9 +199,14 @@ class _GeneratorParts(Parts):
         source, start = self.source, int(skip)
         examples = source._flat(start, None if take < 0 else start + int(take))
         try:
-            while chunk := list(itertools.islice(examples, _CHUNK)):
-                where = functools.partial(lambda first, row: source._where(first + row), start)
-                yield inference.dense(source.spec, chunk, where)
+            while True:
+                with callback():
+                    chunk = list(itertools.islice(examples, _CHUNK))
+                    where = functools.partial(lambda first, row: source._where(first + row), start)
+                    batch = inference.dense(source.spec, chunk, where)
+                if not chunk:
+                    break
+                yield batch
                 start += len(chunk)
             if take > 0 and start < skip + take:
                 raise DataError(f"{source._describe()} ended early, after {start} examples.")

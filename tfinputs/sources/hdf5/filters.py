@@ -62,7 +62,7 @@ def require(steps: Sequence[Filter], where: str) -> None:
             import hdf5plugin  # noqa: F401  Importing it registers the filters.
         if not h5py.h5z.filter_avail(step.number):
             remedy = (
-                "Install it with: pip install 'tfinputs[hdf5plugin]'"
+                "Install it with: pip install hdf5plugin (the extra of that name)"
                 if step.number in _PLUGINS
                 else "The hdf5plugin extra lacks it too: put its plugin on HDF5_PLUGIN_PATH, or "
                 "write the file again with gzip."
