@@ -8,7 +8,7 @@ from typing import Any
 
 from tfinputs._tf import check, tf
 from tfinputs.errors import ConfigError, choices
-from tfinputs.ops.base import REHEARSAL
+from tfinputs.ops.base import REHEARSAL, BuiltIn
 from tfinputs.ops.run import run_ops
 from tfinputs.reading import BUCKET_LENGTH, SEEDS
 from tfinputs.sources.base import Source
@@ -61,8 +61,11 @@ class Finish:
             del batch[name]
         return batch, labels
 
-    def check(self, rows: int) -> None:
-        """Traces the ops once, so that a mistake is an error now and not in the middle of a job."""
+    def rehearse(self, rows: int) -> int | None:
+        """Traces the ops once, so that a mistake is an error now and not in the middle of a job.
+
+        Returns the bytes of a finished row if several batches can be finished as one, else None.
+        """
         # A bare FuncGraph, unlike tf.function, leaves TensorFlow's devices unstarted, so that a
         # strategy or a TPU can still be set up afterwards.
         with tf.__internal__.FuncGraph(REHEARSAL).as_default():
@@ -72,7 +75,15 @@ class Finish:
                 )
                 for name, feature in with_lengths(self.source.spec).items()
             }
-            self.after_decoding(batch, tf.raw_ops.Placeholder(dtype=tf.int64, shape=[rows]), None)
+            seeds = tf.raw_ops.Placeholder(dtype=tf.int64, shape=[rows])
+            results = tf.nest.flatten(self.after_decoding(batch, seeds, None))
+        if (
+            self.source._decodes()
+            or not all(isinstance(op, BuiltIn) and op._row_wise for op in self.ops)
+            or not all(t.shape.is_fully_defined() and t.dtype != tf.string for t in results)
+        ):
+            return None
+        return sum(tensor.shape[1:].num_elements() * tensor.dtype.size for tensor in results)
 
     def _for_tpu(self, name: str, value: tf.Tensor) -> tf.Tensor:
         if value.dtype == tf.string:

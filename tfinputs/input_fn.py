@@ -16,7 +16,7 @@ from tfinputs.errors import ConfigError, DamageError, DataError, check_choice, c
 from tfinputs.finish import Finish
 from tfinputs.ops.run import push_down
 from tfinputs.order import Blocks
-from tfinputs.reading import indexed, streamed
+from tfinputs.reading import indexed, streamed, with_options
 from tfinputs.resources import thread_count
 from tfinputs.share import (
     Share,
@@ -94,7 +94,7 @@ class InputFn:
                 raise DataError(f"{self.source._describe()} has no examples. Check the data.")
             if self.buckets is not None:
                 self._skipped.update(self._bucketed.damaged.tolist())
-        self._finish(self.training is not False, bool(self.tpu)).check(self.batch_size or 8)
+        self._finished_row_bytes  # noqa: B018 (a wrong op is an error now)
         if self.service is not None:
             from tfinputs.reading import service
 
@@ -293,6 +293,11 @@ class InputFn:
         return push_down(self.source, self.ops)
 
     @functools.cached_property
+    def _finished_row_bytes(self) -> int | None:
+        finish = self._finish(self.training is not False, bool(self.tpu))
+        return finish.rehearse(self.batch_size or 8)
+
+    @functools.cached_property
     def _training_source(self) -> Source:
         """The source with its memory of rows, which outlives each dataset that is made from it."""
         return remembered.remembering(self._pushed_down[0])
@@ -367,6 +372,7 @@ class InputFn:
             bucketed=self.buckets is not None,
             trim=mode == INFER,
             skipped=self._skipped if skips else None,
+            finished_row_bytes=self._finished_row_bytes,
         )
 
     def _stream(self, source: Source, share: Share, mode: str, start_step: int) -> streamed.Stream:
@@ -414,26 +420,18 @@ class InputFn:
                 buffer_size=self.shuffle_buffer_size,
             )
             return served, None
-        stored: Callable[..., Batch] = dict
-        reader = None
-        if self._streams:
-            stream = self._stream(source, share, mode, start_step)
-            dataset, stored = stream.batches, stream.stored
-        else:
-            reader = self._reader(source, share, mode, start_step)
-            dataset = reader.dataset()
         threads = thread_count(source._resources)
-        dataset = dataset.map(
-            streamed.plain(lambda *read: convert(finish(stored(*read)))),
+        reader = None if self._streams else self._reader(source, share, mode, start_step)
+        if reader is not None and reader.groups:
+            dataset = reader.finished_together(lambda stored: convert(finish(stored)))
+            return with_options(dataset, threads, divided=divided), reader
+        if reader is None:
+            stream = self._stream(source, share, mode, start_step)
+        else:
+            stream = streamed.Stream(reader.dataset(), dict)
+        dataset = stream.batches.map(
+            streamed.plain(lambda *read: convert(finish(stream.stored(*read)))),
             num_parallel_calls=threads,
             deterministic=True,
-        )
-        options = tf.data.Options()
-        # A share must not be sharded again. Whole global batches, which Keras distributes by
-        # itself, are the same on every worker, so each worker can keep its own rows of them.
-        policy = tf.data.experimental.AutoShardPolicy
-        options.experimental_distribute.auto_shard_policy = policy.OFF if divided else policy.DATA
-        # Reads block, and on TensorFlow's shared threads they would hold up the model's ops.
-        options.threading.private_threadpool_size = 2 * threads
-        options.threading.max_intra_op_parallelism = 1
-        return dataset.prefetch(2 * share.batches_per_step).with_options(options), reader
+        ).prefetch(2 * share.batches_per_step)
+        return with_options(dataset, 2 * threads, divided=divided), reader

@@ -25,6 +25,11 @@ class Rows:
     real: np.ndarray | None = None  # In evaluation, False for padding.
     length: int | None = None  # What a bucket pads to.
 
+    def only(self, these: Any) -> Rows:
+        """Returns a copy of the rows that a slice or mask picks."""
+        real = None if self.real is None else self.real[these]
+        return Rows(self.indices[these].copy(), self.seeds[these].copy(), real, self.length)
+
 
 class Plan(abc.ABC):
     """One caller's batches, numbered from 0 at step 0."""

@@ -24,7 +24,7 @@ def tpu(input_fn: InputFn, report: Report) -> None:
                 report.add_error("tpu", error)
         return batch
 
-    dataclasses.replace(strict, tpu=False, ops=[*strict.ops, try_each]).check(8)
+    dataclasses.replace(strict, tpu=False, ops=[*strict.ops, try_each]).rehearse(8)
 
 
 def remote(input_fn: InputFn, report: Report) -> None:

@@ -46,6 +46,7 @@ class BuiltIn:
     """The base of our own ops, which are frozen dataclasses."""
 
     _random = False  # If not, no seeds are worked out for it.
+    _row_wise = True  # Whether a row's result is sure not to depend on the others in its batch.
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         raise NotImplementedError

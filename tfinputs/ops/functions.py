@@ -75,6 +75,8 @@ def batch_from(op: Any, result: Any, before: Batch, seeds: tf.Tensor) -> Batch:
 class _Function(BuiltIn):
     fn: Callable[..., Mapping[str, Any]]
 
+    _row_wise = False
+
     def __post_init__(self) -> None:
         if not callable(self.fn):
             raise self._refuse("give a function that takes and returns a dict of tensors.")

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+import threading
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -12,13 +15,17 @@ from tfinputs._tf import marked, tf
 from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.plan import Plan, Rows
 from tfinputs.reading import BUCKET_LENGTH, SEEDS
+from tfinputs.reading.streamed import plain
 from tfinputs.resources import thread_count
 from tfinputs.sources.base import Source
 from tfinputs.sources.damage import damaged_rows
 from tfinputs.spec import MASK, STRING, Arrays, Batch, Feature, Spec, with_lengths
 
 _BYTES_PER_CALL = 4 * 2**20
+_FINISHED_BYTES_PER_CALL = 16 * 2**20
 _BATCHES_PER_CALL = 16
+_FEWEST_TOGETHER = 8
+_PLANNED_ROWS = 2**15
 _STRING_BYTES = 4096  # A guess, only for sizing calls.
 _SUBSTITUTIONS = 100
 _REPORTS = 10  # Skipped rows that are logged one by one; after that, at each doubling.
@@ -42,6 +49,7 @@ class Reader:
 
     `rows` is the size of every batch, or None if sizes differ. With `skipped`, damaged rows are
     replaced and their indices are added to it. With `trim`, padding rows are cut off.
+    `finished_row_bytes` is what `Finish.rehearse` returned.
     """
 
     def __init__(
@@ -56,38 +64,69 @@ class Reader:
         bucketed: bool,
         trim: bool,
         skipped: set[int] | None,
+        finished_row_bytes: int | None = None,
     ) -> None:
         self._source, self._plan, self._first, self._end = source, plan, first, end
         self._rows, self._trim, self._skipped = rows, trim, skipped
         self._per_call = 1 if rows is None else batches_per_call(source, rows)
+        self.groups = False
+        if finished_row_bytes and rows and end is None:
+            together = min(self._per_call, _FINISHED_BYTES_PER_CALL // (rows * finished_row_bytes))
+            if together >= _FEWEST_TOGETHER:
+                self.groups, self._per_call = True, together
         self._stored = with_lengths(source.stored_spec)
         self._outputs: Spec = {**self._stored, SEEDS: Feature((), np.int64)}
         if masked:
             self._outputs[MASK] = Feature((), bool)
         if bucketed:
             self._outputs[BUCKET_LENGTH] = Feature((), np.int32)
+        self._per_plan = self._per_call * max(1, _PLANNED_ROWS // (self._per_call * (rows or 1)))
+        self._planned: dict[int, Rows] = {}
+        self._planning = threading.Lock()
         self.error: Error | None = None  # TensorFlow keeps only an exception's text.
 
     def dataset(self) -> tf.data.Dataset:
-        end = 2**62 if self._end is None else self._end
-        calls = tf.data.Dataset.range(min(self._first, end), end, self._per_call)
-        read = tf.autograph.experimental.do_not_convert(lambda first: self._tensors(first))
-        batches = calls.map(
-            read, num_parallel_calls=thread_count(self._source._resources), deterministic=True
-        )
-        if self._per_call > 1:
-            batches = batches.unbatch()
-        if self._end is None:
-            return batches.apply(tf.data.experimental.assert_cardinality(-1))
-        return batches.apply(tf.data.experimental.assert_cardinality(max(end - self._first, 0)))
+        """Returns the batches as they were read."""
+        if self._per_call == 1:
+            return self._counted(self._calls(lambda first: self._tensors(first, self._rows)))
+        calls = self._calls(lambda first: self._split(self._tensors(first, None)))
+        return self._counted(calls.unbatch())
 
-    def _tensors(self, first: tf.Tensor) -> Batch:
+    def finished_together(self, finish: Callable[[Batch], Any]) -> tf.data.Dataset:
+        """Returns the batches after `finish`, which runs once a call and not once a batch.
+
+        For small batches, that saves more than the ops cost. Only for a reader that `groups`.
+        """
+        count, rows = self._per_call, self._per_call * (self._rows or 0)
+        calls = self._calls(lambda first: self._split(finish(self._tensors(first, rows)), count))
+        # Unlike `unbatch`, this hands out slices without copying them.
+        slices = plain(lambda *parts: tf.data.Dataset.from_tensor_slices(_as_element(parts)))
+        return self._counted(calls.flat_map(slices))
+
+    def _calls(self, work: Callable[[tf.Tensor], Any]) -> tf.data.Dataset:
+        end = 2**62 if self._end is None else self._end
+        firsts = tf.data.Dataset.range(min(self._first, end), end, self._per_call)
+        threads = thread_count(self._source._resources)
+        return firsts.map(plain(work), num_parallel_calls=threads, deterministic=True)
+
+    def _counted(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+        count = -1 if self._end is None else max(self._end - self._first, 0)
+        return batches.apply(tf.data.experimental.assert_cardinality(count))
+
+    def _tensors(self, first: tf.Tensor, rows: int | None) -> Batch:
         dtypes = [tf.as_dtype(feature.dtype) for feature in self._outputs.values()]
         tensors = tf.numpy_function(self._call, [first], dtypes, name="tfinputs_read")
-        leading = [None, self._rows] if self._per_call > 1 else [self._rows]
         for tensor, feature in zip(tensors, self._outputs.values(), strict=True):
-            tensor.set_shape([*leading, *feature.shape])
+            tensor.set_shape([rows, *feature.shape])
         return dict(zip(self._outputs, tensors, strict=True))
+
+    def _split(self, element: Any, count: int | None = None) -> Any:
+        """Returns the `count` batches that stand end to end, along a new first axis."""
+        if count is None:  # Not left to reshape, which cannot work it out for a feature of size 0.
+            count = tf.shape(element[SEEDS])[0] // self._rows
+        return tf.nest.map_structure(
+            lambda rows: tf.reshape(rows, [count, self._rows, *rows.shape[1:]]), element
+        )
 
     def _call(self, first: np.ndarray) -> list[np.ndarray]:
         try:
@@ -100,11 +139,28 @@ class Reader:
             self.error.__cause__ = error
         raise ValueError(marked(str(self.error))) from None
 
+    def _rows_of(self, first: int, count: int) -> Rows:
+        """Returns `plan.rows`, which it works out far ahead.
+
+        The arithmetic is a hundred NumPy calls, whatever the number of rows, and each hands the
+        interpreter lock to the training loop and waits to get it back.
+        """
+        if self._rows is None:
+            return self._plan.rows(first, count)
+        offset = (first - self._first) % self._per_plan
+        with self._planning:
+            if first - offset not in self._planned:
+                self._planned[first - offset] = self._plan.rows(first - offset, self._per_plan)
+                if len(self._planned) > 2:
+                    del self._planned[next(iter(self._planned))]
+            rows = self._planned[first - offset]
+        return rows.only(slice(offset * self._rows, (offset + count) * self._rows))
+
     def _arrays(self, first: int) -> list[np.ndarray]:
         count = self._per_call if self._end is None else min(self._per_call, self._end - first)
-        rows = self._plan.rows(first, count)
+        rows = self._rows_of(first, count)
         if self._trim:
-            rows = Rows(rows.indices[rows.real], rows.seeds[rows.real], rows.real[rows.real])  # type: ignore[index]
+            rows = rows.only(rows.real)
         try:
             batch = self._source.read(rows.indices, rows.seeds)
         except DamageError:
@@ -118,10 +174,7 @@ class Reader:
             batch[MASK] = rows.real
         if rows.length is not None:
             batch[BUCKET_LENGTH] = np.full(len(rows.indices), rows.length, np.int32)
-        arrays = [batch[name] for name in self._outputs]
-        if self._per_call > 1:
-            arrays = [array.reshape(count, self._rows or 0, *array.shape[1:]) for array in arrays]
-        return arrays
+        return [batch[name] for name in self._outputs]
 
     def _mended(self, first: int, rows: Rows, skipped: set[int]) -> Rows:
         """Returns `rows` with a sound row, chosen by its seed, in place of each damaged one."""
@@ -162,6 +215,11 @@ class Reader:
                     f"{self._source._describe()}.read must return {name!r} as an array of {rows} "
                     f"rows of {feature!r}, but returned {got!s:.80}. Correct `read` or the spec."
                 )
+
+
+def _as_element(arguments: tuple[Any, ...]) -> Any:
+    """Undoes tf.data's spreading of a tuple over a function's arguments."""
+    return arguments if len(arguments) > 1 else arguments[0]
 
 
 def _report(skipped: set[int], index: int, error: DamageError) -> None:

@@ -84,9 +84,9 @@ def _as_dataset(pieces: Sequence[Piece]) -> tf.data.Dataset:
 
 
 class Stream:
-    """Batches of unparsed rows, and `stored`, which turns one into what `decode` takes."""
+    """Batches as they were read, and `stored`, which turns one into what `decode` takes."""
 
-    def __init__(self, batches: tf.data.Dataset, stored: Callable[[Any, Any], Batch]) -> None:
+    def __init__(self, batches: tf.data.Dataset, stored: Callable[..., Batch]) -> None:
         self.batches = batches
         self.stored = stored
 

@@ -62,16 +62,16 @@ class _Remembered(_Memory):
             name: np.empty((size, *feature.shape), feature.dtype)  # type: ignore[type-var]
             for name, feature in self.stored_spec.items()
         }
-        return np.zeros(size, bool), rows
+        return np.zeros(size + 1, bool), rows  # The last flag says that all rows are known.
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         known, rows = self._state.get(self._allocate)
-        new = ~known[indices]
-        if new.any():
+        if not known[-1] and (new := ~known[indices]).any():
             batch = self.source.read(indices[new], seeds[new])
             for name, kept in rows.items():
                 kept[indices[new]] = batch[name]
             known[indices[new]] = True  # Last: another thread may be looking.
+            known[-1] = known[:-1].all()
             if new.all():
                 return batch
         return {name: take_rows(kept, indices) for name, kept in rows.items()}
