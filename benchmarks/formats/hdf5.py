@@ -37,9 +37,12 @@ class Rows:
         file = h5py.File(self.path, "r")
         return file[self.image], file[self.label][:]
 
-    def __len__(self) -> int:
+    def __post_init__(self) -> None:
         with h5py.File(self.path, "r") as file:
-            return len(file[self.label])
+            self._size = len(file[self.label])
+
+    def __len__(self) -> int:
+        return self._size
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         images, labels = self._arrays

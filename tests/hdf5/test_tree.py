@@ -318,5 +318,6 @@ def test_a_missing_plugin_names_the_filter_and_the_extra_and_nothing_imports_ten
         print(len(list(tfinputs.HDF5(sys.argv[1]))), "tensorflow" in sys.modules)
     """
     refusal, result = run(code, path).splitlines()
-    assert "filter zstd (32015)" in refusal and refusal.endswith("[hdf5plugin]' ['zstd']")
+    assert "filter zstd (32015)" in refusal and refusal.endswith("['zstd']")
+    assert "pip install hdf5plugin" in refusal
     assert result == "4 False"

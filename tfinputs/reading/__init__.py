@@ -18,4 +18,6 @@ def with_options(dataset: tf.data.Dataset, threads: int, *, divided: bool) -> tf
     # Reads block, and on TensorFlow's shared threads they would hold up the model's ops.
     options.threading.private_threadpool_size = threads
     options.threading.max_intra_op_parallelism = 1
+    # An autotuned prefetch grows until it holds half of the machine's memory.
+    options.experimental_optimization.inject_prefetch = False
     return dataset.with_options(options)

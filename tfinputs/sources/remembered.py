@@ -12,7 +12,7 @@ from tfinputs._process import PerProcess, parallel_map
 from tfinputs.errors import DamageError
 from tfinputs.order import Blocks
 from tfinputs.sources.base import Derived, Source
-from tfinputs.spec import STRING, Arrays, join, trimmed
+from tfinputs.spec import STRING, Arrays, Spec, join, trimmed
 from tfinputs.storage.files import take_rows
 
 _BLOCK_READS = 8  # At a time. On slow storage they mostly wait, so the cores do not limit them.
@@ -26,7 +26,7 @@ def remembering(source: Source) -> Source:
         if stored._is_in_memory() or any(None in f.shape or f.dtype == STRING for f in features):
             return stored
         row_bytes = sum(math.prod(s or 0 for s in f.shape) * f.dtype.itemsize for f in features)
-        fits = len(stored) * (row_bytes + 1) <= stored._resources.memory
+        fits = len(stored) * (row_bytes + 4) <= stored._resources.memory
         return _Remembered(stored) if fits else stored
 
     return source._replace_stored(remember)
@@ -55,26 +55,39 @@ class _Memory(Derived):
         return True
 
 
-class _Remembered(_Memory):
-    def _allocate(self) -> tuple[np.ndarray, Arrays]:
-        size = len(self)
-        rows = {
-            name: np.empty((size, *feature.shape), feature.dtype)  # type: ignore[type-var]
-            for name, feature in self.stored_spec.items()
-        }
-        return np.zeros(size + 1, bool), rows  # The last flag says that all rows are known.
+class _Shelf:
+    """Rows in the order of their arrival, so that memory is taken only as it is needed."""
 
+    def __init__(self, size: int, spec: Spec) -> None:
+        self.rows = {
+            name: np.empty((size, *feature.shape), feature.dtype)  # type: ignore[type-var]
+            for name, feature in spec.items()
+        }
+        self.places = np.zeros(size, np.min_scalar_type(size))  # From 1; 0 is "not here".
+        self.count = 0
+        self._lock = threading.Lock()
+
+    def add(self, indices: np.ndarray, batch: Arrays) -> None:
+        with self._lock:
+            distinct, these = np.unique(indices, return_index=True)
+            these = these[self.places[distinct] == 0]  # Another thread may have been quicker.
+            end = self.count + len(these)
+            for name, kept in self.rows.items():
+                batch[name].take(these, axis=0, out=kept[self.count : end], mode="clip")
+            self.places[indices[these]] = np.arange(self.count, end) + 1
+            self.count = end
+
+
+class _Remembered(_Memory):
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        known, rows = self._state.get(self._allocate)
-        if not known[-1] and (new := ~known[indices]).any():
+        shelf = self._state.get(lambda: _Shelf(len(self), self.stored_spec))
+        if shelf.count < len(shelf.places) and (new := shelf.places[indices] == 0).any():
             batch = self.source.read(indices[new], seeds[new])
-            for name, kept in rows.items():
-                kept[indices[new]] = batch[name]
-            known[indices[new]] = True  # Last: another thread may be looking.
-            known[-1] = known[:-1].all()
+            shelf.add(indices[new], batch)
             if new.all():
                 return batch
-        return {name: take_rows(kept, indices) for name, kept in rows.items()}
+        places = shelf.places[indices] - 1
+        return {name: take_rows(kept, places) for name, kept in shelf.rows.items()}
 
 
 class _Block:
