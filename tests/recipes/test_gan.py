@@ -247,6 +247,7 @@ def test_the_writer_replaces_a_split_only_on_request_and_only_with_a_whole_one(t
 
 
 @pytest.mark.slow
+@pytest.mark.estimator
 @pytest.mark.skipif(not tf.__version__.startswith("2.15."), reason="needs Estimator")
 @pytest.mark.parametrize("way", WAYS)
 def test_estimator_trains_from_it_and_goes_on_where_it_stopped(data, tmp_path, way):
