@@ -20,7 +20,10 @@ OURS = (
     "tfinputs.sources.hdf5.source",
     "tfinputs.sources.tfrecord.source",
 )
-NO_MEMORY = "tfinputs, memory=0"  # Reads and decodes every row from the file in every epoch.
+# As for data beyond memory, every image is read and decoded anew in every epoch. Labels fit, and
+# the peers keep theirs in memory too.
+SMALL_MEMORY = 8 * 2**20
+UNKEPT = "tfinputs, no images kept"
 
 
 def ours(source: Any, batch_size: int = BATCH, before: Iterable[Any] = (), **arguments: Any) -> Any:
@@ -43,7 +46,7 @@ def both(
         Contender(name, lambda folder, given=given: make(folder, given), tuple(imports))
         for name, given in (
             ("tfinputs", tfinputs.Resources()),
-            (NO_MEMORY, tfinputs.Resources(memory=0)),
+            (UNKEPT, tfinputs.Resources(memory=SMALL_MEMORY)),
         )
     ]
 

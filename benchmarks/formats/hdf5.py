@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks import data
 from benchmarks.formats import common
-from benchmarks.formats.common import BATCH, NO_MEMORY
+from benchmarks.formats.common import BATCH, UNKEPT
 from benchmarks.harness import Checker, Contender, Ratio, Workload, made
 
 Locate = Callable[[pathlib.Path], pathlib.Path]
@@ -188,7 +188,7 @@ WORKLOADS = [
         checker=common.fashion_checker,
         targets=[
             Ratio(least, over, of)
-            for of in ("tfinputs", NO_MEMORY)
+            for of in ("tfinputs", UNKEPT)
             for least, over in ((80, [ROWS]), (8, [*PEERS, BATCHED_TORCH]), (0.7, ["ceiling"]))
         ],
     ),
@@ -200,7 +200,7 @@ WORKLOADS = [
         checker=common.fashion_checker,
         targets=[
             Ratio(least, over, of)
-            for of in ("tfinputs", NO_MEMORY)
+            for of in ("tfinputs", UNKEPT)
             for least, over in ((25, [ROWS]), (10, [*PEERS, BATCHED_TORCH]))
         ],
     ),

@@ -38,7 +38,7 @@ def _unremembered(kind: str, copies: int) -> Callable[[pathlib.Path], Any]:
     def batches(folder: pathlib.Path) -> Any:
         import tfinputs
 
-        resources = tfinputs.Resources(memory=0)
+        resources = tfinputs.Resources(memory=common.SMALL_MEMORY)
         if kind == "HDF5":
             return common.ours(
                 tfinputs.HDF5(data.fashion_hdf5(folder, copies), resources=resources)
@@ -91,7 +91,7 @@ WORKLOADS = [
     ),
     Workload(
         "scale-ten-times",
-        "Ten times the examples, with memory=0",
+        "Ten times the examples, no images kept",
         _prepare,
         [Contender(name, _unremembered(*case), common.OURS) for case, name in _SIZES.items()],
         checker=checker,
@@ -99,7 +99,7 @@ WORKLOADS = [
     ),
     Workload(
         "scale-ten-epochs",
-        "Ten epochs of 600,000 small TFRecords, with memory=0",
+        "Ten epochs of 600,000 small TFRecords, no images kept",
         _prepare,
         [Contender("tfinputs", _ten_epochs, common.OURS)],
         checker=checker,

@@ -62,7 +62,7 @@ def _slow_down() -> list[int]:
 
 
 def _far_source(folder: pathlib.Path, **resources: Any) -> tfinputs.Source:
-    given = tfinputs.Resources(memory=0, **resources)
+    given = tfinputs.Resources(memory=common.SMALL_MEMORY, **resources)
     return tfinputs.HDF5(data.fashion_hdf5(folder, 10), resources=given)
 
 

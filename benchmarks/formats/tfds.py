@@ -60,7 +60,7 @@ WORKLOADS = [
         ],
         checker=common.fashion_checker,
         targets=[
-            Ratio(least, [over], common.NO_MEMORY)
+            Ratio(least, [over], common.UNKEPT)
             for least, over in ((1.5, LOAD), (1, "Grain, on ArrayRecord"))
         ],
     )

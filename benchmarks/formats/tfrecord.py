@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks import data
 from benchmarks.formats import common
-from benchmarks.formats.common import BATCH, NO_MEMORY
+from benchmarks.formats.common import BATCH, UNKEPT
 from benchmarks.harness import Checker, Contender, Ratio, Workload, example_keys, one_epoch_of
 
 CLASSIC = "classic: interleave, shuffle, parse each, batch"
@@ -162,7 +162,7 @@ WORKLOADS = [
         checker=common.fashion_checker,
         targets=[
             Ratio(least, [over], of)
-            for of in ("tfinputs", NO_MEMORY)
+            for of in ("tfinputs", UNKEPT)
             for least, over in ((8, CLASSIC), (1.3, TUNED))
         ],
     ),

@@ -22,16 +22,15 @@ PASS_BYTES = 2**28
 _STEP_BYTES = 2**23  # Small slabs are decoded this much at a time,
 _STEP_ROWS = 2**20  # and no more rows than this, whose indices take memory too.
 _OBJECT_ROWS = 4096
+_CONTIGUOUS_ROWS = 2**16  # What stands in for a slab where there are no chunks.
 
 
 class _Slabs:
     """A reader's rows, by the slabs in which they are stored. Remembers the damaged ones."""
 
     def __init__(self, reader: Reader) -> None:
-        first = reader.datasets[0]
-        assert first.chunks
-        self.reader, self.height = reader, first.chunks[0]
-        self._firsts = starts_of([dataset.grid[0] for dataset in reader.datasets])
+        self.reader, self.height = reader, (reader.datasets[0].chunks or [_CONTIGUOUS_ROWS])[0]
+        self._firsts = starts_of([-(-d.entry.shape[0] // self.height) for d in reader.datasets])
         self.count = int(self._firsts[-1])
         self.damage: dict[int, str] = {}
 

@@ -18,6 +18,8 @@ from tfinputs.storage.files import Files, take_rows
 
 FEW_ROWS = 8  # In a chunk that is decoded anew for each row.
 
+_NARROW_BYTES = 2**26
+_NARROW_SHARE = 32  # A narrow dataset has at most one part in this many of all the bytes.
 _OBJECT_OVERHEAD = 16  # A small array takes this many times the bytes of a pointer to it.
 
 
@@ -77,7 +79,7 @@ def _is_tall(plan: Plan) -> bool:
 
 
 def _spend(plans: list[Plan], resources: Resources) -> None:
-    """Gives the budgets to the plans with tall chunks, smallest first, and the rest to objects."""
+    """Gives the budgets to tall chunks, smallest first, then to objects, then to narrow rows."""
     memory, disk = resources.memory, resources.disk
     for plan in sorted(filter(_is_tall, plans), key=lambda plan: plan.size):
         stored = plan.stored
@@ -108,6 +110,12 @@ def _spend(plans: list[Plan], resources: Resources) -> None:
             if size <= memory and not any(dataset.others for dataset in stored.datasets):
                 memory -= size
                 plan.name, plan.reader, plan.memory = "memory", decoded.Objects(stored), size
+    # A label costs as much to fetch as the small image beside it.
+    narrow = min(_NARROW_BYTES, sum(plan.size for plan in plans) // _NARROW_SHARE)
+    for plan in sorted(plans, key=lambda plan: plan.size):
+        if plan.name == "contiguous" and 0 < plan.size <= min(narrow, memory):
+            memory -= plan.size
+            plan.name, plan.reader, plan.memory = "memory", decoded.InMemory(plan.stored), plan.size
 
 
 class Joined:

@@ -128,8 +128,10 @@ class HDF5(_Opened):
     def _check_whole(self) -> None:
         sizes = dict(zip(self._files.paths, self._files.sizes, strict=True))
         for plan in self._plans():
-            for dataset in plan.stored.datasets if plan.name == "contiguous" else ():
-                end = (dataset.offset or 0) + dataset.entry.shape[0] * dataset.entry.row_bytes
+            for dataset in plan.stored.datasets:
+                if dataset.offset is None:
+                    continue
+                end = dataset.offset + dataset.entry.shape[0] * dataset.entry.row_bytes
                 if end > sizes[dataset.holder]:
                     raise DamageError(
                         f"{dataset.holder} is truncated: {dataset.path!r} ends at offset {end:,}, "
