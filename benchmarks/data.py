@@ -76,6 +76,18 @@ def gan_records(folder: pathlib.Path) -> pathlib.Path:
     )
 
 
+def many_gan_records(folder: pathlib.Path) -> pathlib.Path:
+    """Nine links to each of those files: enough to fill a buffer of 100,000, which takes 5 GB."""
+
+    def link(path: pathlib.Path) -> None:
+        path.mkdir()
+        for file in gan_records(folder).iterdir():
+            for copy in range(9):
+                (path / f"{copy}-{file.name}").symlink_to(file)
+
+    return made(folder / "many-gan-records", link)
+
+
 def jpeg_records(folder: pathlib.Path) -> pathlib.Path:
     """2,048 JPEGs of four of ImageNet's usual sizes, each labelled with its own number."""
 

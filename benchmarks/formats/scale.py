@@ -28,10 +28,24 @@ def _first(make: Callable[..., Any], **arguments: Any) -> Callable[[pathlib.Path
     )
 
 
-def _indexed_once(folder: pathlib.Path) -> None:
+def _first_large(make: Callable[..., Any], **arguments: Any) -> Callable[[pathlib.Path], Any]:
+    return lambda folder: itertools.islice(
+        make(data.many_gan_records(folder), tfrecord.GAN, 64, **arguments), 1
+    )
+
+
+def _no_data(folder: pathlib.Path) -> Iterator[Any]:
+    """The least that any tf.data pipeline with a map takes to start."""
+    import tensorflow as tf
+
+    numbers = tf.data.Dataset.range(BATCH).batch(BATCH)
+    return iter(numbers.map(tf.autograph.experimental.do_not_convert(lambda batch: batch + 1)))
+
+
+def _index(records: pathlib.Path) -> None:
     import tfinputs
 
-    len(tfinputs.TFRecords(data.fashion_records(folder, 10)))
+    len(tfinputs.TFRecords(records))
 
 
 def _unremembered(kind: str, copies: int) -> Callable[[pathlib.Path], Any]:
@@ -60,13 +74,14 @@ def _prepare(folder: pathlib.Path) -> None:
     for copies in (1, 10):
         data.fashion_hdf5(folder, copies)
         data.fashion_records(folder, copies)
-    _indexed_once(folder)
+    _index(data.fashion_records(folder, 10))
 
 
 def checker(folder: pathlib.Path) -> Any:
     return one_epoch_of(example_keys(*data.fashion()) * 10, common.keys)
 
 
+FLOOR = Contender("floor: a range and one map", _no_data, check=False)
 _SIZES = {
     (kind, n): f"{kind}, {60_000 * n:,} examples" for kind in ("HDF5", "TFRecord") for n in (1, 10)
 }
@@ -81,12 +96,27 @@ WORKLOADS = [
             Contender(RESUMED, _first(tfrecord.ours, start_step=1_000_000), common.OURS),
             Contender(BUFFERED, _first(tfrecord.classic, buffer=100_000)),
             Contender(TUNED, _first(tfrecord.tuned, buffer=100_000)),
+            FLOOR,
         ],
         checker=checker,
         targets=[
             Ratio(20, [BUFFERED], measure="first"),
             Ratio(0.5, ["tfinputs"], RESUMED, measure="first"),
         ],
+        once=True,
+    ),
+    Workload(
+        "scale-first-batch-large",
+        "The first batch of a second run: 108,000 raw images of 128 x 128 x 3",
+        lambda folder: _index(data.many_gan_records(folder)),
+        [
+            Contender("tfinputs", _first_large(tfrecord.ours), common.OURS),
+            Contender(BUFFERED, _first_large(tfrecord.classic, buffer=100_000)),
+            Contender(TUNED, _first_large(tfrecord.tuned, buffer=100_000)),
+            FLOOR,
+        ],
+        checker=lambda folder: one_epoch_of(example_keys(*data.gan_examples()) * 9, common.keys),
+        targets=[Ratio(20, [BUFFERED], measure="first")],
         once=True,
     ),
     Workload(

@@ -170,7 +170,8 @@ WORKLOADS = [
             ),
             Contender(
                 "row reads, 8 threads",
-                lambda folder: itertools.islice(_on_slow_storage(folder, True, threads=8), 24),
+                # One call's batches from each thread, so that nothing is read in vain.
+                lambda folder: itertools.islice(_on_slow_storage(folder, True, threads=8), 8 * 32),
                 common.OURS,
             ),
         ],

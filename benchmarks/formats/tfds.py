@@ -35,7 +35,6 @@ def load(folder: pathlib.Path) -> Any:
         split="train",
         data_dir=data.fashion_tfds(folder),
         download=False,
-        shuffle_files=True,
         read_config=tfds.ReadConfig(try_autocache=False, skip_prefetch=True),
     )
     batches = dataset.shuffle(10_000).repeat().batch(common.BATCH)

@@ -22,7 +22,7 @@ from tfinputs.sources.damage import damaged_rows
 from tfinputs.spec import MASK, STRING, Arrays, Batch, Feature, Spec, with_lengths
 
 _BYTES_PER_CALL = 4 * 2**20
-_FINISHED_BYTES_PER_CALL = 16 * 2**20
+_FINISHED_BYTES_PER_CALL = 28 * 2**20  # From 32 MiB on, glibc maps fresh pages for every buffer.
 _BATCHES_PER_CALL = 16
 _FEWEST_TOGETHER = 8
 _PLANNED_ROWS = 2**15
@@ -71,7 +71,8 @@ class Reader:
         self._per_call = 1 if rows is None else batches_per_call(source, rows)
         self.groups = False
         if finished_row_bytes and rows and end is None:
-            together = min(self._per_call, _FINISHED_BYTES_PER_CALL // (rows * finished_row_bytes))
+            fitting = _FINISHED_BYTES_PER_CALL // (rows * finished_row_bytes)
+            together = min(2 * self._per_call, fitting)
             if together >= _FEWEST_TOGETHER:
                 self.groups, self._per_call = True, together
         self._stored = with_lengths(source.stored_spec)
