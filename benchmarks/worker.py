@@ -89,8 +89,10 @@ def serve(workload: Workload, contender: Contender, folder: pathlib.Path, answer
     batch = next(batches)
     first = time.perf_counter() - start
     if workload.once:
-        rows = _rows(batch) + sum(map(_rows, batches))
-        seconds, cpu = time.perf_counter() - start, meter.cpu() - cpu
+        rows, seconds = _rows(batch), first
+        for later in batches:  # Timed to the last batch: ending waits for reads under way.
+            rows, seconds = rows + _rows(later), time.perf_counter() - start
+        cpu = meter.cpu() - cpu
         if checker:
             checker(_as_numpy(batch))
         checked = _rows(batch) if checker else 0

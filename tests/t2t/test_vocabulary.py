@@ -90,7 +90,7 @@ def test_characters_are_bytes_plus_two():
 
 
 def test_what_cannot_be_read_or_spelt_is_refused(tmp_path):
-    with pytest.raises(tfinputs.DataError, match="Line 2 of .* is not UTF-8"):
+    with pytest.raises(tfinputs.DataError, match=", line 2, is not UTF-8"):
         load(tmp_path, "'<pad>_'\n'ü'\n".encode("latin-1"))
     with pytest.raises(tfinputs.DataError, match="is empty"):
         load(tmp_path, "\n")

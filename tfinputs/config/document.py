@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import re
@@ -12,6 +11,7 @@ from typing import Any
 
 from tfinputs.errors import ConfigError
 from tfinputs.storage import paths
+from tfinputs.storage.text import decode
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -40,13 +40,7 @@ def read(path: str) -> Table:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is over {MAX_BYTES:,} bytes, the limit for a config.")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from None
-    text = re.sub(r"\r\n?", "\n", text)
+    text = re.sub(r"\r\n?", "\n", decode(data, path, ConfigError))
     try:
         return _parse(text)
     except ValueError as error:

@@ -314,7 +314,7 @@ class PhraseRegions(Source):
     def fingerprint(self) -> str:
         """Returns a hash of the index, the settings, and the regions of 16 images."""
         index = self._file.index
-        settings = float(self.neg_to_pos_ratio), bool(self.ifs), self._most_phrases
+        settings = float(self.neg_to_pos_ratio), bool(self.ifs), int(self._most_phrases)
         digest = hashlib.sha256(repr(settings).encode())
         arrays = [index.first_pairs, index.pair_phrases, index.annotated, index.overlaps]
         for array in (*arrays, index.image_shapes, self._tokens, *(self._confusions or ())):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import codecs
 import functools
 import os
 import re
@@ -11,6 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from tfinputs.errors import DataError
 from tfinputs.sources.t2t.folder import read_small_file
+from tfinputs.storage.text import decode
 
 PAD, EOS = 0, 1
 RESERVED = ("<pad>", "<EOS>")
@@ -171,13 +171,7 @@ class Subwords(_Listed):
 
 
 def _lines(path: str) -> list[str]:
-    data = read_small_file(path)
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise DataError(f"Line {line} of {path} is not UTF-8. Save it as UTF-8.") from None
+    text = decode(read_small_file(path), path, DataError)
     # Not `splitlines`: entries hold form feeds and Unicode's line separators. Tensor2Tensor's own
     # reader drops every carriage return.
     lines = text.replace("\r", "" if "\n" in text else "\n").split("\n")
