@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import concurrent.futures
 import contextlib
+import gc
 import logging
 import os
 import threading
@@ -55,11 +57,19 @@ class _Callbacks:
         self.running: set[int] = set()
         self.last = 0.0
         self.exiting = False
+        self.collector: int | None = None
         atexit.register(self.drain, os.getpid())
+        gc.callbacks.append(self.note_collection)
+
+    def note_collection(self, phase: str, info: Any) -> None:
+        self.collector = threading.get_ident() if phase == "start" else None
 
     def drain(self, pid: int) -> None:
         self.exiting = True
-        while pid == os.getpid() and (self.running or time.monotonic() < self.last + self.QUIET):
+        # Not for a thread that is collecting garbage: see `release`.
+        while pid == os.getpid() and (
+            self.running - {self.collector} or time.monotonic() < self.last + self.QUIET
+        ):
             time.sleep(self.QUIET / 5)
 
 
@@ -78,6 +88,18 @@ def callback() -> Iterator[None]:
     finally:
         calls.last = time.monotonic()
         calls.running.discard(threading.get_ident())
+
+
+def release(iterators: list[Any]) -> None:
+    """Empties a list of tf.data iterators, but never on a thread that one of them waits for.
+
+    An iterator's destructor waits for the calls under way, and Python's garbage collector can run
+    in any of them.
+    """
+    if threading.get_ident() in _callbacks.get(_Callbacks).running:
+        _thread.start_new_thread(iterators.clear, ())  # `threading` takes locks that may be held.
+    else:
+        iterators.clear()
 
 
 def parallel_map(function: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:

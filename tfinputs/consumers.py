@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tfinputs._process import log
+from tfinputs._process import log, release
 from tfinputs._tf import as_error, tf
 from tfinputs.errors import ConfigError, Error
 from tfinputs.finish import names, pick
@@ -94,18 +95,18 @@ def numpy_batches(
     if tf.executing_eagerly():
         with tf.device("CPU"):
             dataset, reader = build()
-            batches = dataset.as_numpy_iterator()
+            held = [dataset.as_numpy_iterator()]
     else:
         with tf.Graph().as_default() as graph:
             dataset, reader = build()
-        batches = _from_session(graph, dataset)
+        held = [_from_session(graph, dataset)]
 
     def split(array: Any) -> Any:
         return array.reshape(devices, len(array) // (devices or 1), *array.shape[1:])
 
     def iterate() -> Iterator[Any]:
         try:
-            for batch in batches:
+            while (batch := next(held[0], None)) is not None:
                 yield batch if devices is None else tf.nest.map_structure(split, batch)
         except (tf.errors.OpError, UnicodeDecodeError) as failure:
             error: Error = as_error(failure)
@@ -113,7 +114,11 @@ def numpy_batches(
             if original is not None and str(original) == str(error):
                 error = original
         else:
+            release(held)
             return
+        release(held)
         raise error
 
-    return iterate()
+    batches = iterate()
+    weakref.finalize(batches, release, held).atexit = False
+    return batches

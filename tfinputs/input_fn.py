@@ -357,10 +357,12 @@ class InputFn:
         end = None if rows.steps is None else rows.steps * share.batches_per_step
         if mode == INFER and isinstance(rows, plan.Evaluation):
             end = rows.real_batches()
+        afresh = source
         if mode == TRAIN and isinstance(self.shuffle, Blocks):
+            afresh = remembered.in_blocks(source, self.shuffle, share.count)
             source = remembered.in_blocks(source, self.shuffle, share.count)
         elif mode == TRAIN:
-            source = self._training_source
+            source, afresh = self._training_source, remembered.remembering(source)
         skips = self.on_error == "skip"
         return indexed.Reader(
             source,
@@ -373,6 +375,7 @@ class InputFn:
             trim=mode == INFER,
             skipped=self._skipped if skips else None,
             finished_row_bytes=self._finished_row_bytes,
+            afresh=afresh,
         )
 
     def _stream(self, source: Source, share: Share, mode: str, start_step: int) -> streamed.Stream:

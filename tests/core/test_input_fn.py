@@ -3,6 +3,7 @@ import gc
 import os
 import pickle
 import threading
+import tracemalloc
 
 import numpy as np
 import psutil
@@ -313,8 +314,33 @@ def test_dropped_iterators_leave_no_memory_threads_or_files(tmp_path):
         return np.array([process.memory_info().rss / 1e6, threads, process.num_fds()])
 
     before = after(5)
-    # Each iterator holds 10 MB, several threads and a file while it lives.
-    assert (after(50) - before < [100, 10, 3]).all()
+    # Each iterator holds over 20 MB, several threads and a file while it lives.
+    assert (after(50) - before < [400, 10, 3]).all()
+
+
+def test_dropped_input_functions_give_back_the_rows_that_they_kept(tmp_path):
+    np.save(tmp_path / "x.npy", np.ones((2000, 10_000), np.uint8))
+    tracemalloc.start()
+    try:
+        for _ in range(10):
+            train = InputFn(Arrays(tmp_path / "x.npy"), batch_size=100, training=True)
+            assert sum(1 for _ in train.keras().take(20)) == 20
+        del train
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 100e6  # Each kept 20 MB.
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_graph_goes_on_after_its_dataset_is_dropped(tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(8))
+    dataset = InputFn(Arrays(tmp_path / "x.npy"), batch_size=4, training=True, shuffle=False)()
+    copy = tf.data.experimental.from_variant(
+        tf.data.experimental.to_variant(dataset), dataset.element_spec
+    )
+    del dataset
+    gc.collect()
+    assert [batch["data"].numpy().sum() for batch in copy.take(3)] == [6, 22, 6]
 
 
 def test_an_evaluation_that_starts_late_says_so(caplog):

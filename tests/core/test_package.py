@@ -85,3 +85,40 @@ print(len(next(batches)["data"]))
     result = python("-c", code)
     assert (result.returncode, result.stdout) == (0, "64\n")
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("iterator", "collects"), [("train.numpy()", "True"), ("iter(train())", "(True|False)")]
+)
+def test_a_program_ends_though_a_reading_thread_collects_its_own_iterator(iterator, collects):
+    code = f"""
+import gc, threading
+from tfinputs import Feature, Indexable, InputFn
+
+reading, dropped, collected = (threading.Event() for _ in range(3))
+
+class Collects:
+    def __len__(self):
+        return 100
+    def __getitem__(self, index):
+        if index == 2:
+            reading.set()
+            dropped.wait()
+            gc.collect()
+            collected.set()
+        return index
+
+source = Indexable(Collects(), features={{"data": Feature((), "int64")}})
+train = InputFn(source, batch_size=1, training=True, shuffle=False)
+gc.disable()
+cycle = [{iterator}]
+cycle.append(cycle)
+next(cycle[0])
+reading.wait()
+del cycle
+dropped.set()
+print(collected.wait(5))
+"""
+    result = python("-c", code)
+    assert result.returncode == 0 and re.fullmatch(collects, result.stdout.strip()), result.stderr

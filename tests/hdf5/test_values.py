@@ -117,6 +117,19 @@ def test_the_plan_follows_layout_and_budget(tmp_path, options, resources, plan):
     assert read(source, [])["x"].shape == (0, 8, 8)
 
 
+@pytest.mark.parametrize(("memory", "plan"), [(140_002, "memory"), (140_001, "contiguous")])
+def test_labels_beside_wide_rows_are_kept_if_they_fit(tmp_path, memory, plan):
+    images, labels = noise(70_001, 64), noise(70_001, dtype=">i2")
+    paths = [
+        write(tmp_path / f"{i}.h5", image=images[part], label=labels[part])
+        for i, part in enumerate([slice(66_000), slice(66_000, None)])
+    ]
+    source = HDF5(paths, resources=Resources(memory=memory))
+    assert plans(source) == ["contiguous", plan]
+    for rows in ([70_000, 3], np.arange(70_001)[::-1]):
+        np.testing.assert_array_equal(read(source, rows)["label"], labels[rows])
+
+
 def test_tall_chunks_that_fit_nowhere_suggest_blocks(tmp_path):
     path = write(tmp_path / "a.h5", x=gzipped(noise(100, 8), 50, 2))
     (note,) = HDF5(path, resources=BUDGETS["neither"])._layout()["notes"]

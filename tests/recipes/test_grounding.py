@@ -369,6 +369,13 @@ def test_wide_float64_regions_are_converted_in_pieces(tmp_path):
     np.testing.assert_array_equal(regions, stored[:65, :2048].astype(np.float32))
 
 
+def test_unwanted_columns_are_dropped_from_more_regions_than_one_read_takes(tmp_path):
+    stored = np.random.default_rng(0).random((1100, 9), np.float32)
+    replace(write(tmp_path, [("1", "dog", "0", "1", np.zeros(1100))]), "1", stored)
+    regions = PhraseRegions(tmp_path, tok2idx=TOK2IDX, max_boxes=1090, region_dim=4)[0]["regions"]
+    np.testing.assert_array_equal(regions, stored[:1090, :4])
+
+
 @pytest.mark.parametrize("empty", [np.zeros((0, 5)), []])
 def test_an_image_with_no_boxes_is_all_padding(tmp_path, caplog, empty):
     replace(write(tmp_path, [("bare", "dog", "0", "1", []), PAIRS[0]]), "bare", empty)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -49,7 +50,8 @@ class Reader:
 
     `rows` is the size of every batch, or None if sizes differ. With `skipped`, damaged rows are
     replaced and their indices are added to it. With `trim`, padding rows are cut off.
-    `finished_row_bytes` is what `Finish.rehearse` returned.
+    `finished_row_bytes` is what `Finish.rehearse` returned. `afresh` equals `source` but has kept
+    no rows yet; it takes over once the dataset is dropped.
     """
 
     def __init__(
@@ -64,10 +66,11 @@ class Reader:
         bucketed: bool,
         trim: bool,
         skipped: set[int] | None,
-        finished_row_bytes: int | None = None,
+        finished_row_bytes: int | None,
+        afresh: Source,
     ) -> None:
         self._source, self._plan, self._first, self._end = source, plan, first, end
-        self._rows, self._trim, self._skipped = rows, trim, skipped
+        self._rows, self._trim, self._skipped, self._afresh = rows, trim, skipped, afresh
         self._per_call = 1 if rows is None else batches_per_call(source, rows)
         self.groups = False
         if finished_row_bytes and rows and end is None:
@@ -108,7 +111,16 @@ class Reader:
         end = 2**62 if self._end is None else self._end
         firsts = tf.data.Dataset.range(min(self._first, end), end, self._per_call)
         threads = thread_count(self._source._resources)
-        return firsts.map(plain(work), num_parallel_calls=threads, deterministic=True)
+        calls = firsts.map(plain(work), num_parallel_calls=threads, deterministic=True)
+        weakref.finalize(calls, self._let_go).atexit = False
+        return calls
+
+    def _let_go(self) -> None:
+        """Frees what was kept for speed, as TensorFlow holds on to this reader for ever.
+
+        Reading must still work: a graph, or a strategy's copy of it, can outlive its dataset.
+        """
+        self._source, self._planned = self._afresh, {}
 
     def _counted(self, batches: tf.data.Dataset) -> tf.data.Dataset:
         count = -1 if self._end is None else max(self._end - self._first, 0)
@@ -150,11 +162,12 @@ class Reader:
             return self._plan.rows(first, count)
         offset = (first - self._first) % self._per_plan
         with self._planning:
-            if first - offset not in self._planned:
-                self._planned[first - offset] = self._plan.rows(first - offset, self._per_plan)
-                if len(self._planned) > 2:
-                    del self._planned[next(iter(self._planned))]
-            rows = self._planned[first - offset]
+            planned = self._planned
+            if first - offset not in planned:
+                planned[first - offset] = self._plan.rows(first - offset, self._per_plan)
+                if len(planned) > 2:
+                    del planned[next(iter(planned))]
+            rows = planned[first - offset]
         return rows.only(slice(offset * self._rows, (offset + count) * self._rows))
 
     def _arrays(self, first: int) -> list[np.ndarray]:

@@ -68,9 +68,9 @@ class _Shelf:
         self._lock = threading.Lock()
 
     def add(self, indices: np.ndarray, batch: Arrays) -> None:
+        """Keeps the rows of distinct `indices`."""
         with self._lock:
-            distinct, these = np.unique(indices, return_index=True)
-            these = these[self.places[distinct] == 0]  # Another thread may have been quicker.
+            these = np.flatnonzero(self.places[indices] == 0)  # Another thread may have been first.
             end = self.count + len(these)
             for name, kept in self.rows.items():
                 batch[name].take(these, axis=0, out=kept[self.count : end], mode="clip")
@@ -82,10 +82,8 @@ class _Remembered(_Memory):
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         shelf = self._state.get(lambda: _Shelf(len(self), self.stored_spec))
         if shelf.count < len(shelf.places) and (new := shelf.places[indices] == 0).any():
-            batch = self.source.read(indices[new], seeds[new])
-            shelf.add(indices[new], batch)
-            if new.all():
-                return batch
+            wanted = np.unique(indices[new])
+            shelf.add(wanted, self.source.read(wanted, np.zeros_like(wanted)))
         places = shelf.places[indices] - 1
         return {name: take_rows(kept, places) for name, kept in shelf.rows.items()}
 

@@ -22,6 +22,7 @@ _FAR_IOU, _FAIRLY_FAR_IOU = 0.3, 0.4
 
 _ANNOTATED = {b"1": True, b"0": False, b"true": True, b"false": False}
 _ROWS_AT_A_TIME = 2**16
+_SCATTERED_ROWS = 512  # Two buffers each, and Linux takes 1,024 in a call.
 _PIECE_BYTES = 2**19  # Of rows that need converting: small enough to stay in a core's cache.
 
 
@@ -118,6 +119,8 @@ def _fill(out: np.ndarray, raw: Any, dtype: np.dtype, columns: int) -> bool:
     """Reads rows of `columns` numbers into `out`, and returns whether the file had them all."""
     if (dtype, columns) == (out.dtype, out.shape[1]):
         return raw.readinto(out) == out.nbytes
+    if dtype == out.dtype and _scatter(out, raw, columns):
+        return True
     step = max(_PIECE_BYTES // (columns * dtype.itemsize), 1)
     stored = np.empty((step, columns), dtype)
     for start in range(0, len(out), step):
@@ -125,6 +128,19 @@ def _fill(out: np.ndarray, raw: Any, dtype: np.dtype, columns: int) -> bool:
         if raw.readinto(piece) != piece.nbytes:
             return False
         out[start : start + step] = piece[:, : out.shape[1]]
+    return True
+
+
+def _scatter(out: np.ndarray, raw: Any, columns: int) -> bool:
+    """Has the kernel drop each row's last columns, which saves a copy. False: not all was read."""
+    kept, stored = out[0].nbytes, columns * out.itemsize
+    view, unwanted = out.data.cast("B"), bytearray(stored - kept)
+    for start in range(0, len(out), _SCATTERED_ROWS):
+        rows = range(start, min(start + _SCATTERED_ROWS, len(out)))
+        buffers: list[Any] = [unwanted] * (2 * len(rows))
+        buffers[::2] = [view[row * kept : (row + 1) * kept] for row in rows]
+        if os.preadv(raw.fileno(), buffers, raw.tell() + start * stored) < len(rows) * stored:
+            return False
     return True
 
 

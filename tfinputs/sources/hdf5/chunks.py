@@ -156,6 +156,9 @@ class RawChunks(Reader):
         self._height, self._across = first.chunks[0], math.prod(first.grid[1:])
         self._piece_bytes = math.prod(first.chunks[1:]) * self.entry.dtype.itemsize
         self._chunk_bytes = self._height * self._piece_bytes
+        self._row_is_a_small_chunk = (
+            self._height == self._across == 1 and self._chunk_bytes < _THREADED_FROM
+        )
         self._first_slabs = starts_of([dataset.grid[0] for dataset in datasets])
         self._file_sizes = np.array(files.sizes)[self._holders]
         self._state: PerProcess[tuple[np.ndarray, np.ndarray, _Arranger]] = PerProcess()
@@ -266,6 +269,14 @@ class RawChunks(Reader):
         parallel_map(decode, tasks, threads if self._chunk_bytes >= _THREADED_FROM else 1)
         return out
 
+    def _whole_chunks(self, numbers: np.ndarray) -> np.ndarray:
+        """Like `_pieces` where each row is a chunk of its own, with nothing to pick out."""
+        out = aligned_empty(len(numbers) * self._chunk_bytes).reshape(len(numbers), -1)
+        step = max(1, _TASK_BYTES // self._chunk_bytes)
+        for start in range(0, len(numbers), step):
+            out[start : start + step] = self._fetch(numbers[start : start + step])
+        return out
+
     def read(self, indices: np.ndarray) -> np.ndarray:
         arrange, threads = self._state.get(self._prepare)[2], thread_count(self._resources)
         which, rows = self._place(indices)
@@ -274,6 +285,8 @@ class RawChunks(Reader):
         if gathers_pieces(self.datasets[0]):
             numbers = slabs[:, None] * self._across + np.arange(self._across)
             pieces = self._fetch(numbers.ravel(), np.repeat(rows, self._across))
+        elif self._row_is_a_small_chunk and len(np.unique(slabs)) == len(slabs):
+            pieces = self._whole_chunks(slabs)
         else:
             pieces = self._pieces(slabs, rows, threads)
         return as_rows(arrange(pieces.reshape(len(rows), -1), threads), len(rows), self.entry)
