@@ -427,7 +427,8 @@ class InputFn:
         reader = None if self._streams else self._reader(source, share, mode, start_step)
         if reader is not None and reader.groups:
             dataset = reader.finished_together(lambda stored: convert(finish(stored)))
-            return with_options(dataset, threads, divided=divided), reader
+            # One more, or slicing a finished call would wait for the reads that follow it.
+            return with_options(dataset, threads + 1, divided=divided), reader
         if reader is None:
             stream = self._stream(source, share, mode, start_step)
         else:
