@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tfinputs.errors import DataError, Error
@@ -34,6 +35,11 @@ else:
 
 # TensorFlow wraps a message in node names and stack traces; these marks let us find it again.
 _OPEN, _CLOSE = "[tfinputs: ", " :tfinputs]"
+
+
+def plain(function: Callable[..., Any]) -> Any:
+    """Returns `function` marked so that tf.data traces it without AutoGraph, which is slow."""
+    return tf.autograph.experimental.do_not_convert(lambda *arguments: function(*arguments))
 
 
 def marked(message: str) -> str:

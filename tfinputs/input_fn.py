@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfinputs import consumers, plan
 from tfinputs._process import log
-from tfinputs._tf import tf
+from tfinputs._tf import plain, tf
 from tfinputs.buckets import Bucketed, BucketPlan, Buckets, padded_keys
 from tfinputs.errors import ConfigError, DamageError, DataError, check_choice, check_int
 from tfinputs.finish import Finish
@@ -434,7 +434,7 @@ class InputFn:
         else:
             stream = streamed.Stream(reader.dataset(), dict)
         dataset = stream.batches.map(
-            streamed.plain(lambda *read: convert(finish(stream.stored(*read)))),
+            plain(lambda *read: convert(finish(stream.stored(*read)))),
             num_parallel_calls=threads,
             deterministic=True,
         ).prefetch(2 * share.batches_per_step)

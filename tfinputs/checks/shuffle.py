@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tfinputs._tf import plain
 from tfinputs.checks.report import Report
 from tfinputs.checks.scan import Rows
 from tfinputs.finish import Finish, pick
 from tfinputs.input_fn import InputFn
 from tfinputs.order import Blocks
-from tfinputs.reading.streamed import plain
 from tfinputs.share import Share
 from tfinputs.sources.base import Source
 from tfinputs.spec import STRING, Batch

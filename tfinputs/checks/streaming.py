@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tfinputs._tf import as_error, tf
-from tfinputs.reading.streamed import batched, plain
+from tfinputs._tf import as_error, plain, tf
+from tfinputs.reading.streamed import batched
 from tfinputs.sources.base import Parts, Source
 from tfinputs.spec import Arrays, Spec
 

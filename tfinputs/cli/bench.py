@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from absl import flags as absl_flags
 
 from tfinputs._process import progress
-from tfinputs._tf import tf
+from tfinputs._tf import plain, tf
 from tfinputs.cli import output, target
 from tfinputs.errors import ConfigError
 
@@ -133,7 +133,6 @@ def _stages(input_fn: InputFn, share: Share, mode: str, seconds: float) -> dict[
     """Returns the seconds that each stage takes for a batch when it runs alone, on real input."""
     from tfinputs.ops.run import run_ops
     from tfinputs.reading import SEEDS
-    from tfinputs.reading.streamed import plain
 
     finish = input_fn._finish(mode == "train", tpu=False)
     costs = {}

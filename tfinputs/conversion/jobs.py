@@ -17,9 +17,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from tfinputs import hashing, order
-from tfinputs._tf import as_error, tf
+from tfinputs._tf import as_error, plain, tf
 from tfinputs.conversion import encoding, folders
-from tfinputs.reading.streamed import plain
 from tfinputs.sources import base, inference
 from tfinputs.sources.base import Parts, Source
 from tfinputs.sources.tfrecord.streaming import RECORD

@@ -163,7 +163,7 @@ def _items(value: Any) -> Sequence[Any]:
 
 
 def rehearsing() -> bool:
-    """Returns whether this graph is traced only for its errors and shapes, by `Finish.check`.
+    """Returns whether this graph is traced only for its errors and shapes, by `Finish.rehearse`.
 
     Then no loop or function may be built, since that would start TensorFlow's devices.
     """

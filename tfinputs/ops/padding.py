@@ -74,6 +74,14 @@ def padded_to(value: tf.Tensor, sizes: Mapping[int, Any]) -> tf.Tensor:
     return result
 
 
+def unpadded(value: tf.Tensor, shape: Sequence[int | None], sizes: tf.Tensor | None) -> tf.Tensor:
+    """Returns one row cut to its real `sizes`, one for each None in `shape`."""
+    if sizes is None:
+        return value
+    real = iter(tf.unstack(sizes, shape.count(None)))
+    return value[tuple(slice(next(real) if size is None else None) for size in shape)]
+
+
 def collected(
     function: Callable[[tf.Tensor], Sequence[tf.Tensor]], rows: Any, dtypes: Sequence[Any]
 ) -> list[tf.TensorArray]:

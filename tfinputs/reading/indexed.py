@@ -12,11 +12,10 @@ import numpy as np
 
 from tfinputs import hashing
 from tfinputs._process import callback, log
-from tfinputs._tf import marked, tf
+from tfinputs._tf import marked, plain, tf
 from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.plan import Plan, Rows
 from tfinputs.reading import BUCKET_LENGTH, SEEDS
-from tfinputs.reading.streamed import plain
 from tfinputs.resources import thread_count
 from tfinputs.sources.base import Source
 from tfinputs.sources.damage import damaged_rows

@@ -16,12 +16,12 @@ from typing import Any
 
 from tfinputs import hashing, plan
 from tfinputs._process import log
-from tfinputs._tf import tf
+from tfinputs._tf import plain, tf
 from tfinputs.errors import ConfigError
 from tfinputs.finish import Finish
 from tfinputs.ops import draws
 from tfinputs.reading import SEEDS
-from tfinputs.reading.streamed import batched, plain, shuffled
+from tfinputs.reading.streamed import batched, shuffled
 from tfinputs.share import Share
 from tfinputs.sources.base import Parts, Source
 from tfinputs.sources.python import Generator

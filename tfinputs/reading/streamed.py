@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfinputs import hashing, plan
-from tfinputs._tf import tf
+from tfinputs._tf import plain, tf
 from tfinputs.errors import DataError
 from tfinputs.ops import draws
 from tfinputs.reading import SEEDS
@@ -19,11 +19,6 @@ from tfinputs.spec import MASK, Batch
 Piece = tuple[int, int, int]  # A part, the rows to skip, and the rows to take (-1: all).
 
 _UNEVENNESS = 1.02  # How far hosts' bytes may differ when whole files are dealt to them.
-
-
-def plain(function: Callable[..., Any]) -> Any:
-    """Returns `function` marked so that tf.data traces it without AutoGraph, which is slow."""
-    return tf.autograph.experimental.do_not_convert(lambda *arguments: function(*arguments))
 
 
 def _all_counts(parts: Parts) -> list[int]:

@@ -14,9 +14,9 @@ import numpy as np
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.resources import Resources
 from tfinputs.sources import base, subset
-from tfinputs.sources.base import Derived, Source
+from tfinputs.sources.base import Source
 from tfinputs.sources.mapped import require_unweighted
-from tfinputs.spec import Arrays, Feature, Spec, join
+from tfinputs.spec import Arrays, Spec, join
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,7 +139,7 @@ class Mixture(Source):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Balanced(Derived):
+class Balanced(subset.Selection):
     """See `Source.balance`."""
 
     key: str
@@ -158,21 +158,8 @@ class Balanced(Derived):
     def fingerprint(self) -> str:
         return f"{self.source.fingerprint()}.balance({self.key})"
 
-    def _is_stored(self) -> bool:
-        return self.source._is_stored()
-
-    def _is_in_memory(self) -> bool:
-        return self.source._is_in_memory()
-
     def _identity(self) -> Any:
         return self.source._identity()
-
-    def _only(self, names: Sequence[str]) -> Source:
-        return self._over(self.source._only(names))
-
-    def _with_raw(self, name: str, feature: Feature) -> Source | None:
-        raw = self.source._with_raw(name, feature)
-        return None if raw is None else self._over(raw)
 
     def _groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
         return self._classes, [1.0] * len(self._classes)

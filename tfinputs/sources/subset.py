@@ -18,8 +18,25 @@ from tfinputs.sources.base import Derived, Example, Source
 from tfinputs.spec import Arrays, Feature
 
 
+class Selection(Derived):
+    """A source that only chooses among the rows of another, and leaves each as it is."""
+
+    def _is_stored(self) -> bool:
+        return self.source._is_stored()
+
+    def _is_in_memory(self) -> bool:
+        return self.source._is_in_memory()
+
+    def _only(self, names: Sequence[str]) -> Source:
+        return self._over(self.source._only(names))
+
+    def _with_raw(self, name: str, feature: Feature) -> Source | None:
+        raw = self.source._with_raw(name, feature)
+        return None if raw is None else self._over(raw)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Subset(Derived):
+class Subset(Selection):
     """The examples of `source` at `indices`. A slice or a range takes no memory."""
 
     indices: Any = dataclasses.field(repr=False)
@@ -61,22 +78,9 @@ class Subset(Derived):
     def _describe(self) -> str:
         return f"a subset of {self.source._describe()}"
 
-    def _is_stored(self) -> bool:
-        return self.source._is_stored()
-
-    def _is_in_memory(self) -> bool:
-        return self.source._is_in_memory()
-
     def _identity(self) -> Any:
         whole = self.source._identity()
         return None if whole is None else [whole, self._digest()]
-
-    def _only(self, names: Sequence[str]) -> Source:
-        return self._over(self.source._only(names))
-
-    def _with_raw(self, name: str, feature: Feature) -> Source | None:
-        raw = self.source._with_raw(name, feature)
-        return None if raw is None else self._over(raw)
 
     def _groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
         if (whole := self.source._groups()) is None:

@@ -20,6 +20,7 @@ from tfinputs.recipes._files import one_file
 from tfinputs.recipes.grounding import _sampling
 from tfinputs.recipes.grounding._embeddings import load_word_embeddings
 from tfinputs.recipes.grounding._file import POSITIVE, FeatureFile, text
+from tfinputs.storage.files import aligned_empty
 from tfinputs.storage.paths import Path
 
 _FINGERPRINT_IMAGES = 16
@@ -303,9 +304,7 @@ class PhraseRegions(Source):
 
     def _regions(self, images: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         shape = len(images), self.max_boxes, self.region_dim
-        spare = np.empty(math.prod(shape) + 16, np.float32)
-        start = -spare.ctypes.data % 64 // 4  # TensorFlow adopts aligned memory without a copy.
-        regions = spare[start : start + math.prod(shape)].reshape(shape)
+        regions = aligned_empty(4 * math.prod(shape)).view(np.float32).reshape(shape)
         for padded, image, count in zip(regions, images.tolist(), boxes.tolist(), strict=True):
             self._file.read_regions(image, padded[:count])
             padded[count:] = 0

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tfinputs
-from tfinputs._tf import tf
+from tfinputs._tf import plain, tf
 from tfinputs.errors import ConfigError, check_choice, check_int, choices
 from tfinputs.recipes.streams import datasets, preprocessing
 from tfinputs.storage.paths import Path
@@ -286,5 +286,5 @@ def shuffle_and_batch_data(
     prepared = _prepared(source, None, target_names[0], training, chosen)
     batches = prepared.input_fn(n_devices)(input_context=context)
     target = prepared.target_key
-    batches = batches.map(tf.autograph.experimental.do_not_convert(lambda b: (b, b[target])))
+    batches = batches.map(plain(lambda b: (b, b[target])))
     return batches.repeat() if chosen.repeat_eval and not training else batches

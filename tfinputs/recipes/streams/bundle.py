@@ -14,7 +14,7 @@ from tfinputs._tf import tf
 from tfinputs.errors import ConfigError, check_int, choices
 from tfinputs.recipes.streams import batching
 from tfinputs.recipes.streams.preparing import download_and_prepare
-from tfinputs.recipes.streams.preprocessing import length_name
+from tfinputs.spec import length_key
 from tfinputs.storage.paths import Path
 
 Shape = tuple[int | None, ...]
@@ -124,7 +124,7 @@ class _Stream:
     def _position_weights(self, batch: Mapping[str, np.ndarray], shape: Any) -> np.ndarray:
         """Returns 1 at the real positions of the target, and 0 at its padding."""
         weights = np.ones(shape, np.float32)
-        lengths = batch.get(length_name(self.target.name))
+        lengths = batch.get(length_key(self.target.name))
         if lengths is not None:
             stored = self._spec.get(self.target.name)
             axes = [i for i, n in enumerate(stored.shape if stored else (), 1) if n is None]

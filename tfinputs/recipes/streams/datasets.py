@@ -13,10 +13,12 @@ import numpy as np
 
 import tfinputs
 from tfinputs._process import log
-from tfinputs._tf import tf
+from tfinputs._tf import plain, tf
 from tfinputs.errors import ConfigError, DataError, choices
+from tfinputs.ops.padding import unpadded
 from tfinputs.recipes.streams.preparing import default_data_dir, problem_of
-from tfinputs.recipes.streams.preprocessing import Tensors, Transformed, length_name
+from tfinputs.recipes.streams.preprocessing import Tensors, Transformed
+from tfinputs.spec import length_key
 from tfinputs.storage.paths import Path
 
 # What image problems do in their own code, for those that do no more than this.
@@ -144,9 +146,8 @@ def _unpadded(spec: dict[str, tfinputs.Feature], row: Tensors) -> Tensors:
     for name, feature in spec.items():
         example[name] = row[name]
         if None in feature.shape:
-            lengths = iter(tf.unstack(tf.reshape(row[length_name(name)], [-1])))
-            cuts = tuple(slice(next(lengths) if n is None else None) for n in feature.shape)
-            example[name] = row[name][cuts]
+            lengths = tf.reshape(row[length_key(name)], [-1])
+            example[name] = unpadded(row[name], feature.shape, lengths)
     return example
 
 
@@ -154,8 +155,7 @@ def _one_pass(source: tfinputs.Source, shuffle: bool, seed: int) -> tf.data.Data
     reader = tfinputs.InputFn(source, batch_size=_ROWS_AT_A_TIME, seed=seed)
     rows = reader(mode="train" if shuffle else "infer").unbatch().take(len(source))
     if any(None in feature.shape for feature in source.spec.values()):
-        unpad = functools.partial(_unpadded, source.spec)
-        rows = rows.map(tf.autograph.experimental.do_not_convert(lambda row: unpad(row)))
+        rows = rows.map(plain(functools.partial(_unpadded, source.spec)))
     rows = rows.apply(tf.data.experimental.assert_cardinality(len(source)))
     rows._tfinputs_origin = source, shuffle  # For `origin_of`.
     return rows

@@ -13,13 +13,10 @@ import tfinputs
 from tfinputs._process import PerProcess
 from tfinputs._tf import tf
 from tfinputs.errors import ConfigError, Error
+from tfinputs.spec import length_key
 
 Tensors = dict[str, Any]
 Preprocess = Callable[[Any, bool, Any], tuple[Any, Any]]
-
-
-def length_name(name: str) -> str:
-    return f"_length_{name}"
 
 
 def _signature(spec: Mapping[str, tfinputs.Feature]) -> Tensors:
@@ -29,7 +26,7 @@ def _signature(spec: Mapping[str, tfinputs.Feature]) -> Tensors:
         signature[name] = tf.TensorSpec([None, *feature.shape], tf.as_dtype(feature.dtype))
         if varying := feature.shape.count(None):
             shape = [None] if varying == 1 else [None, varying]
-            signature[length_name(name)] = tf.TensorSpec(shape, tf.int32)
+            signature[length_key(name)] = tf.TensorSpec(shape, tf.int32)
     return signature
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from tfinputs._tf import tf
 from tfinputs.errors import DataError
 from tfinputs.ops.base import checked
+from tfinputs.ops.padding import unpadded
 from tfinputs.spec import Batch, Feature, Spec, length_key, stack, varying_axes
 
 Shape = tuple[int | None, ...]
@@ -107,13 +108,6 @@ def nested(items: Padded, lengths: tf.Tensor, size: int | None, name: str) -> Pa
     return Padded(values, (size, *items.shape), tf.concat(sizes, axis=1) if sizes else None)
 
 
-def _unpadded(value: tf.Tensor, shape: Shape, sizes: tf.Tensor | None) -> tf.Tensor:
-    if sizes is None:
-        return value
-    real = iter(tf.unstack(sizes, shape.count(None)))
-    return value[tuple(slice(next(real) if size is None else None) for size in shape)]
-
-
 def map_items(
     function: Callable[[Batch], Batch], inputs: Mapping[str, Padded], outputs: Spec, name: str
 ) -> dict[str, Padded]:
@@ -124,7 +118,7 @@ def map_items(
     def one(*arguments: tf.Tensor) -> list[tf.Tensor]:
         given = iter(arguments)
         item = {
-            key: _unpadded(next(given), items.shape, None if items.sizes is None else next(given))
+            key: unpadded(next(given), items.shape, None if items.sizes is None else next(given))
             for key, items in inputs.items()
         }
         result = function(item)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfinputs._tf import check, tf
+from tfinputs._tf import check, plain, tf
 from tfinputs.sources.base import Parts
 from tfinputs.sources.tfrecord import framing
 from tfinputs.spec import Batch
@@ -128,7 +128,6 @@ class RecordParts(Parts):
         end = tf.data.Dataset.from_tensors(tf.constant([], tf.string))
         chunks = records.batch(_CHUNK).concatenate(end)
         start = tf.constant(0, tf.int64), tf.constant(0, tf.int64)
-        plain = tf.autograph.experimental.do_not_convert
         return chunks.scan(start, plain(step)).filter(plain(lambda rows: tf.size(rows[PLACE]) > 0))
 
     def parse(self, rows: Any) -> Batch:
