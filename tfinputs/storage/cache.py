@@ -1,4 +1,8 @@
-"""The cache folder: entries that are built once, whole or not at all, and can always be rebuilt."""
+"""The cache folder: entries that are built once, whole or not at all, and can always be rebuilt.
+
+Entries hold copies of the user's data, so no other user may read them, and one that another user
+could have written is built again.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,8 @@ import hashlib
 import json
 import os
 import pathlib
+import re
+import stat
 import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,16 +23,63 @@ from tfinputs._process import log
 from tfinputs.errors import DataError
 from tfinputs.resources import Resources, cache_folder
 from tfinputs.spec import Arrays
+from tfinputs.storage import atomic
+
+_ENTRY = re.compile(r"[0-9a-f]{32}(\.lock)?|([0-9a-f]{32}\.|\.tfinputs-)[0-9a-f]+\.partial")
+
+
+def _made_private(folder: pathlib.Path) -> bool:
+    """Closes a folder of entries to other users. Returns False if it is not ours to close."""
+    status = folder.stat()
+    if {status.st_uid, folder.lstat().st_uid} != {os.geteuid()}:
+        return False
+    if status.st_mode & 0o077:
+        if not all(map(_ENTRY.fullmatch, os.listdir(folder))):
+            return False
+        if status.st_mode & 0o022:  # Others could have given any entry the name of another.
+            for entry in folder.iterdir():
+                if not entry.suffix:
+                    entry.unlink(missing_ok=True)
+        folder.chmod(0o700)
+    return not folder.stat().st_mode & 0o077
+
+
+def _folder(resources: Resources, kind: str) -> pathlib.Path:
+    """Returns the folder for a kind of entry, which only this user can enter."""
+    root = cache_folder(resources)
+    root.mkdir(parents=True, exist_ok=True)
+    # A `cache_dir` keeps its mode: its owner may share it, and keep other things in it.
+    if resources.cache_dir is None and root.stat().st_mode & 0o077:
+        with contextlib.suppress(OSError):
+            root.chmod(0o700)
+    # The second name serves where the first belongs to another user.
+    for folder in (root / kind, root / f"{kind}.user-{os.geteuid()}"):
+        if not folder.exists() or folder.stat().st_mode & 0o077:
+            # This is a first use, and earlier versions left their folders open to all.
+            for other in root.glob("*-v[0-9]*"):
+                with contextlib.suppress(OSError):
+                    if os.listdir(other):
+                        _made_private(other)
+            folder.mkdir(0o700, exist_ok=True)
+        if _made_private(folder):
+            return folder
+    raise PermissionError("its owner or permissions let other users read or write it")
 
 
 def entry_path(resources: Resources, kind: str, key: Any) -> pathlib.Path:
-    """Returns where an entry lies.
+    """Returns where an entry lies. Raises OSError if there is no private place for it.
 
     `kind` names the format and its version, as in "record-index-v1". `key` is JSON that covers
     all that the contents depend on, usually `Files.identities`.
     """
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
-    return cache_folder(resources) / kind / digest[:32]
+    return _folder(resources, kind) / digest[:32]
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    """Returns whether a file is this user's, and nobody else can have written to it."""
+    is_own = stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid()
+    return is_own and not status.st_mode & 0o022
 
 
 @contextlib.contextmanager
@@ -34,13 +87,10 @@ def _building(path: pathlib.Path) -> Iterator[None]:
     """Lets one process at a time build `path`. The system frees the lock of one that is killed."""
     import filelock
 
-    path.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(f"{path}.lock")
     # Without locks, processes repeat the work; the rename still keeps the entry whole.
     with contextlib.suppress(NotImplementedError, OSError):
         lock.acquire()
-        for stale in path.parent.glob(f"{path.name}.*.partial"):
-            stale.unlink()
     try:
         yield
     finally:
@@ -48,14 +98,20 @@ def _building(path: pathlib.Path) -> Iterator[None]:
 
 
 def _publish(path: pathlib.Path, write: Callable[[pathlib.Path], None]) -> None:
-    partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}.partial")
-    try:
-        write(partial)
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())  # Or a power cut could leave the name without the contents.
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        if not _is_trusted(path.lstat()):
+            path.unlink()  # Or the new entry would take its mode and owner.
+    with atomic.writing(path) as partial:
+        pathlib.Path(partial).touch(0o600)
+        write(pathlib.Path(partial))
+
+
+def _cannot_write(resources: Resources, error: OSError | atomic.WriteError) -> str:
+    cause = error.strerror or error if isinstance(error, OSError) else error.cause
+    return (
+        f"Cannot write the cache {cache_folder(resources)}: {cause}. Mend that, or choose another "
+        "folder with XDG_CACHE_HOME or Resources(cache_dir=...)."
+    )
 
 
 def cached_file(
@@ -67,26 +123,28 @@ def cached_file(
     size: int | None = None,
 ) -> pathlib.Path:
     """Returns the path of a large entry, calling `write(path)` unless it is there with `size`."""
-    path = entry_path(resources, kind, key)
 
-    def is_whole() -> bool:
-        return path.is_file() and size in (None, path.stat().st_size)
+    def is_whole(path: pathlib.Path) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            status = path.lstat()
+            return _is_trusted(status) and size in (None, status.st_size)
+        return False
 
     try:
-        if not is_whole():
+        path = entry_path(resources, kind, key)
+        if not is_whole(path):
             with _building(path):
-                if not is_whole():
+                if not is_whole(path):
                     _publish(path, write)
-    except OSError as error:
-        raise DataError(
-            f"Cannot write the cache {path}: {error.strerror or error}. Free some space, or choose "
-            "another folder with XDG_CACHE_HOME or Resources(cache_dir=...)."
-        ) from None
+    except (OSError, atomic.WriteError) as error:
+        raise DataError(_cannot_write(resources, error)) from None
     return path
 
 
 def _load(path: pathlib.Path) -> Arrays | None:
     try:
+        if not _is_trusted(path.lstat()):
+            return None
         with zipfile.ZipFile(path) as archive:
             names = json.loads(archive.read("names"))
             arrays = {}
@@ -111,18 +169,19 @@ def cached_arrays(resources: Resources, kind: str, key: Any, build: Callable[[],
 
     The arrays may be read-only. A cache that cannot be written costs time, not the result.
     """
-    path = entry_path(resources, kind, key)
-    arrays = _load(path)
-    if arrays is not None:
-        return arrays
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            stack.enter_context(_building(path))
-        arrays = _load(path)
-        if arrays is None:
-            arrays = build()
-            try:
-                _publish(path, lambda partial: _save(arrays, partial))
-            except OSError as error:
-                log.warning("Cannot write the cache %s (%s); going on without.", path, error)
+    try:
+        path = entry_path(resources, kind, key)
+    except OSError as error:
+        log.warning("%s Going on without.", _cannot_write(resources, error))
+        return build()
+    if (found := _load(path)) is not None:
+        return found
+    with _building(path):
+        if (found := _load(path)) is not None:
+            return found
+        arrays = build()
+        try:
+            _publish(path, lambda partial: _save(arrays, partial))
+        except (OSError, atomic.WriteError) as error:
+            log.warning("%s Going on without.", _cannot_write(resources, error))
     return arrays

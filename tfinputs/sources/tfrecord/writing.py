@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
-from typing import IO, Any
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -13,13 +13,12 @@ from tfinputs._tf import tf
 from tfinputs.errors import DataError
 from tfinputs.sources.inference import as_strings
 from tfinputs.sources.tfrecord import framing
+from tfinputs.storage import atomic
 from tfinputs.storage.paths import Path, is_remote
 
 
 class RecordWriter:
     """A context manager that writes one uncompressed file, local or remote, whole or not at all.
-
-    The records go to a hidden file beside `path`, which takes its name when the block ends well.
 
     Attributes:
         count: The records written so far.
@@ -30,50 +29,29 @@ class RecordWriter:
         self.path = os.path.expanduser(path)
         self.count = 0
         self.size = 0
-        folder, name = os.path.split(self.path)
-        self._partial = os.path.join(folder, f".{name}.partial")
-        self._remote = is_remote(self.path)
-        self._file: IO[bytes]
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        failure = tf.errors.OpError if self._remote else OSError
-        try:
-            yield
-        except failure as error:
-            cause = getattr(error, "strerror", None) or getattr(error, "message", error)
-            raise DataError(
-                f"Cannot write {self.path}: {cause}. Check the folder, its permissions and its "
-                "free space."
-            ) from None
 
     def __enter__(self) -> RecordWriter:
-        with self._explained():
-            self._file = (tf.io.gfile.GFile if self._remote else open)(self._partial, "wb")
+        with contextlib.ExitStack() as stack:
+            partial = stack.enter_context(atomic.writing(self.path))
+            opener = tf.io.gfile.GFile if is_remote(partial) else open
+            self._file = stack.enter_context(opener(partial, "wb"))
             self._file.write(b"")  # A GFile is created by its first write.
+            self._stack = stack.pop_all()
         return self
 
     def write(self, record: bytes) -> None:
         framing.check_length(len(record), self.path, self.count, self.size)
-        with self._explained():
+        with atomic.explained(self.path):
             self._file.write(framing.header(len(record)) + record + framing.checksum(record))
         self.count += 1
         self.size += len(record) + framing.OVERHEAD
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with self._explained():
-            try:
-                with self._file:
-                    if kind is None and not self._remote:
-                        self._file.flush()
-                        os.fsync(self._file.fileno())
-                if kind is None and self._remote:
-                    tf.io.gfile.rename(self._partial, self.path, overwrite=True)
-                elif kind is None:
-                    os.replace(self._partial, self.path)
-            finally:
-                if (tf.io.gfile.exists if self._remote else os.path.exists)(self._partial):
-                    (tf.io.gfile.remove if self._remote else os.remove)(self._partial)
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        try:
+            self._stack.__exit__(kind, error, traceback)
+        except atomic.WriteError:
+            if error is None:  # Else the block's own error stands: it may be about an input.
+                raise
 
 
 def serialize_example(features: Mapping[str, Any]) -> bytes:

@@ -1,0 +1,54 @@
+"""Real failures for the tests of writers: a disk that fills, and a kill at each step."""
+
+import contextlib
+import itertools
+import os
+import resource
+import signal
+import sys
+
+CHANGES = ("os.rename", "os.remove", "os.link", "os.mkdir", "os.rmdir", "os.chmod")
+
+
+@contextlib.contextmanager
+def room_for(size):
+    """Makes the system refuse to let any file grow beyond `size` bytes."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def killed_at(step, work, folder):
+    """Runs `work` in a fork that gets SIGKILL before that change to a file. Returns if it did.
+
+    Changes are counted from 0, and only those within `folder`.
+    """
+    if (child := os.fork()) == 0:
+        steps = itertools.count()
+
+        def watch(event, arguments):
+            # A relative name is one within a folder that is being deleted.
+            path = str(arguments[0]) if event in CHANGES else "/"
+            if (path.startswith(str(folder)) or path[0] != "/") and next(steps) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        try:
+            sys.addaudithook(watch)
+            work()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status in (0, -signal.SIGKILL)
+    return status != 0
+
+
+def contents(folder):
+    return {path.name: path.is_dir() or path.read_bytes() for path in folder.iterdir()}
+
+
+def mode(path):
+    return path.stat().st_mode & 0o777

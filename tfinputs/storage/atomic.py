@@ -1,0 +1,164 @@
+"""Writes a file whole or not at all, on a local disk or at any `tf.io.gfile` path."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import os
+import platform
+import re
+import shutil
+import stat
+from collections.abc import Iterator
+
+from tfinputs._tf import tf
+from tfinputs.errors import DataError
+from tfinputs.storage.paths import Path, is_remote
+
+
+class WriteError(DataError):
+    """The system refused a write. `cause` is its reason, such as "No space left on device"."""
+
+    cause = ""
+
+
+@contextlib.contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """Turns the system's errors into a WriteError that names `path`."""
+    # Naming TensorFlow's class imports TensorFlow, which a local write does without.
+    failures = (OSError, tf.errors.OpError) if is_remote(os.fspath(path)) else (OSError,)
+    try:
+        yield
+    except failures as error:
+        cause = str(getattr(error, "strerror", None) or getattr(error, "message", error))
+        refusal = WriteError(
+            f"Cannot write {path}: {cause}. Check the path, its permissions and the free space."
+        )
+        refusal.cause = cause
+        raise refusal from None
+
+
+@contextlib.contextmanager
+def locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Holds a local folder's lock, which the system frees if the process is killed.
+
+    Yields False if the file system has no locks. Without `wait`, raises BlockingIOError if the
+    lock is taken.
+    """
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            held = True
+        except BlockingIOError:
+            raise
+        except OSError:
+            held = False
+        yield held
+        if held:  # A process that was forked meanwhile would keep the lock until it ends.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def scratch(folder: Path) -> Iterator[str]:
+    """Yields a new, hidden and private folder inside the local `folder`, and then deletes it.
+
+    It first deletes those that killed processes left there, which it knows by their free locks.
+    """
+    # A folder's lock may not reach other machines, so each machine clears only its own leftovers.
+    prefix = f".tfinputs-{hashlib.sha256(os.fsencode(platform.node())).hexdigest()[:8]}"
+    with contextlib.suppress(PermissionError):  # A folder may allow writing but not listing.
+        for name in filter(
+            re.compile(rf"\{prefix}\w{{16}}\.partial").fullmatch, os.listdir(folder)
+        ):
+            stale = os.path.join(folder, name)
+            with contextlib.suppress(OSError), locked(stale, wait=False) as held:
+                if held:
+                    shutil.rmtree(stale)
+    while True:
+        path = os.path.join(folder, f"{prefix}{os.urandom(8).hex()}.partial")
+        os.mkdir(path, 0o700)
+        with contextlib.ExitStack() as stack:
+            stack.callback(shutil.rmtree, path, ignore_errors=True)
+            with contextlib.suppress(FileNotFoundError):
+                stack.enter_context(locked(path))
+            if os.path.isdir(path):  # Else another writer cleared it before it was locked.
+                yield path
+                return
+
+
+def install(finished: Path, target: Path, *, like: Path | None = None) -> None:
+    """Gives a finished local file or folder the name `target`, in a way that outlasts a power cut.
+
+    It takes the mode and owner of the file that it replaces, or else of the file `like`.
+    """
+    _sync(finished)
+    if old := next(filter(os.path.isfile, [target, like or target]), None):
+        status = os.stat(old)
+        # Only root may give a file away, and some file systems have neither owners nor modes.
+        for owner in (-1, status.st_uid):
+            with contextlib.suppress(OSError):
+                os.chown(finished, owner, status.st_gid)
+        with contextlib.suppress(OSError):
+            os.chmod(finished, stat.S_IMODE(status.st_mode))
+    os.replace(finished, target)
+    with contextlib.suppress(OSError):  # Not every file system can sync a folder.
+        _sync(os.path.dirname(target) or ".")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def writing(path: Path, *, follow_link: bool = True) -> Iterator[str]:
+    """Yields a temporary path to write, which replaces `path` if the block ends well.
+
+    A kill, a full disk or a second writer leaves the old file or a new one, whole. Missing folders
+    are made, and a file that is replaced keeps its mode. If `path` is a link, the file behind it
+    is replaced, unless `follow_link` is False. An OSError in the block becomes a WriteError.
+    """
+    path = os.path.expanduser(os.fspath(path).removeprefix("file://"))
+    with explained(path):
+        if is_remote(path):
+            folder = os.path.dirname(path)
+            partial = os.path.join(folder, f".tfinputs-{os.urandom(8).hex()}.partial")
+            tf.io.gfile.makedirs(folder)
+            try:
+                yield partial
+                tf.io.gfile.rename(partial, path, overwrite=True)
+            except BaseException:
+                with contextlib.suppress(tf.errors.OpError):
+                    tf.io.gfile.remove(partial)
+                raise
+            return
+        with contextlib.suppress(FileNotFoundError):
+            if not os.path.basename(path) or not stat.S_ISREG(os.stat(path).st_mode):
+                raise OSError("it is not a regular file")
+        target = os.path.realpath(path) if follow_link else os.path.abspath(path)
+        folder, name = os.path.split(target)
+        os.makedirs(folder, exist_ok=True)
+        with scratch(folder) as inside:
+            partial = os.path.join(inside, name)
+            yield partial
+            install(partial, target)
+
+
+def write_bytes(path: Path, data: bytes, *, follow_link: bool = True) -> None:
+    """Makes `data` the contents of `path`, as `writing` does."""
+    with (
+        writing(path, follow_link=follow_link) as partial,
+        (tf.io.gfile.GFile if is_remote(partial) else open)(partial, "wb") as file,
+    ):
+        file.write(data)
