@@ -30,6 +30,22 @@ def test_pad_or_trim_is_static_and_keeps_real_lengths():
     equal([images["_length_x"], images["x"].sum(2)], [[[1, 4], [2, 2]], [[4, 0], [2, 2]]])
 
 
+def test_pad_or_trim_turns_all_padding_and_nothing_else_into_its_value():
+    equal(run([ops.PadOrTrim("x", 4, -1)], TEXT), TEXT | {"x": [[1, 0, 2, -1], [3, -1, -1, -1]]})
+    words = run([ops.PadOrTrim("x", 2, "<pad>")], {"x": strings(b"a")[None]})
+    assert words["x"].tolist() == [[b"a", b"<pad>"]]
+    for value in (-1, 0.5, "a", np.nan):
+        with pytest.raises(ConfigError, match="uint8, which cannot hold"):
+            run([ops.PadOrTrim("x", 2, value)], {"x": np.uint8([[1]])})
+
+
+def test_a_training_only_op_keeps_its_draws_and_does_nothing_in_evaluation():
+    batch, noise = {"x": np.zeros((3, 2), "f4")}, ops.AddNoise("x", 1.0)
+    for op in (noise, lambda batch, seeds: {"x": ops.uniform(seeds, [2])}):
+        equal(run([noise, ops.TrainingOnly(op)], batch), run([noise, op], batch))
+        equal(run([ops.TrainingOnly(op)], batch, training=False), batch)
+
+
 def test_padding_is_followed_through_static_shapes_and_transposes():
     batch = padded(x=[np.zeros((1, 3)), np.zeros((2, 3))])
     steps = [ops.PadOrTrim("x", 3), ops.Transpose("x", (1, 0)), ops.Normalize("x", -1, 1)]
@@ -168,7 +184,7 @@ ARGUMENTS = {
     "DecodeRaw": (["x", "int32", [2]], {"dtype": ">i4", "shape": [2, -1]}),
     "Normalize": (["x", [0, 1], [1, 2]], {"std": [1, 0], "mean": []}),
     "OneHot": (["x", 3], {"depth": 2.5}),
-    "PadOrTrim": (["x", [2, 3]], {"length": 0}),
+    "PadOrTrim": (["x", [2, 3]], {"length": 0, "value": [1]}),
     "RandomCrop": ([["x", "y"], 2], {"keys": ["x", "x"], "padding": -1}),
     "RandomFlip": ([["x"]], {"rate": 2, "vertical": "yes"}),
     "RandomInteger": (["x", 3], {"count": 0, "key": "_x"}),
@@ -180,6 +196,7 @@ ARGUMENTS = {
     "Resize": ([["x"], [2, 2]], {"nearest": ["y"]}),
     "ResizeShortSide": (["x", 4], {"crop": 5, "size": [4, 4]}),
     "Select": ([["x"]], {"keys": [1]}),
+    "TrainingOnly": ([ops.Select("x")], {"op": ops.Select}),
     "Transpose": (["x", [1, 0]], {"axes": [1, 2]}),
 }
 

@@ -5,6 +5,7 @@ from tfinputs.ops.color import ColorJitter
 from tfinputs.ops.crops import CenterCrop, RandomCrop, RandomFlip
 from tfinputs.ops.draws import integers, normal, uniform
 from tfinputs.ops.functions import Apply, ApplyPerExample
+from tfinputs.ops.modes import TrainingOnly
 from tfinputs.ops.noise import AddNoise, RandomInteger, RandomNormal
 from tfinputs.ops.raw import DecodeRaw
 from tfinputs.ops.resizing import DecodeImage, RandomResizedCrop, Resize, ResizeShortSide
@@ -36,6 +37,7 @@ __all__ = [
     "Resize",
     "ResizeShortSide",
     "Select",
+    "TrainingOnly",
     "Transpose",
     "integers",
     "normal",

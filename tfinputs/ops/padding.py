@@ -64,11 +64,12 @@ def by_row(values: tf.Tensor, rank: int) -> tf.Tensor:
     return tf.expand_dims(by_row(values, rank - 1), -1) if rank > values.shape.rank else values
 
 
-def padded_to(value: tf.Tensor, sizes: Mapping[int, Any]) -> tf.Tensor:
-    """Returns `value` with zeros or empty strings added, up to `sizes` along their axes."""
+def padded_to(value: tf.Tensor, sizes: Mapping[int, Any], filler: Any = None) -> tf.Tensor:
+    """Returns `value` with zeros, or `filler`, added up to `sizes` along their axes."""
     shape = sizes_of(value)
     widths = [[0, sizes[axis] - have if axis in sizes else 0] for axis, have in enumerate(shape)]
-    result = tf.pad(value, widths, constant_values=tf.zeros([], value.dtype))
+    filler = tf.zeros([], value.dtype) if filler is None else filler
+    result = tf.pad(value, widths, constant_values=filler)
     wanted = [sizes.get(axis, have) for axis, have in enumerate(shape)]
     result.set_shape([size if isinstance(size, int) else None for size in wanted])
     return result

@@ -9,6 +9,7 @@ from tfinputs._tf import tf
 from tfinputs.errors import ConfigError, Error
 from tfinputs.ops import draws, functions, fusion
 from tfinputs.ops.base import BuiltIn, Nothing
+from tfinputs.ops.modes import TrainingOnly
 from tfinputs.ops.raw import DecodeRaw
 from tfinputs.ops.shapes import Select
 from tfinputs.sources.base import Source
@@ -42,6 +43,8 @@ def run_ops(ops: Sequence[Any], batch: Batch, seeds: tf.Tensor, *, training: boo
     for place, op in enumerate(ops):
         if isinstance(op, type):
             raise ConfigError(f"The op {op.__name__} is a class. Call it with its arguments.")
+        while training and isinstance(op, TrainingOnly):
+            op = op.op
         if not training and hasattr(op, "for_evaluation"):
             op = op.for_evaluation()
         if isinstance(op, Nothing):

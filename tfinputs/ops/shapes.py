@@ -6,6 +6,8 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from tfinputs._tf import tf
 from tfinputs.ops import padding
 from tfinputs.ops.base import BuiltIn, Keys, Size, checked, first, row_count
@@ -145,20 +147,26 @@ class Transpose(BuiltIn):
 
 @dataclasses.dataclass(frozen=True)
 class PadOrTrim(BuiltIn):
-    """Makes a shape static, by adding zeros at the end or cutting the end off.
+    """Makes a shape static, by adding `value` at the end or cutting the end off.
 
     `length` is for the axis that varies, or a tuple if several do; if none does, it is for the
-    first. `_length_x` goes on saying how much is real.
+    first. `_length_x` goes on saying how much is real. All padding becomes `value`; for strings,
+    0 stands for the empty one.
     """
 
     key: str
     length: Size
+    value: float | bool | str = 0
 
     def __post_init__(self) -> None:
         lengths = self._ints("length", self.length)
         if not lengths:
             raise self._refuse("give a length.")
         self._set(key=self._name(self.key), length=lengths if lengths[1:] else lengths[0])
+        if isinstance(self.value, np.generic):
+            self._set(value=self.value.item())
+        if not isinstance(self.value, (int, float, str, bytes)):
+            raise self._refuse("give a number or a string as value.")
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         value = self._ranked(batch, self.key)
@@ -172,4 +180,21 @@ class PadOrTrim(BuiltIn):
         wanted = dict(zip(axes, lengths, strict=True))
         value = value[tuple(slice(wanted.get(axis)) for axis in range(value.shape.rank))]
         sizes = {axis: tf.minimum(size, wanted[axis]) for axis, size in sizes.items()}
-        return padding.put(batch, self.key, padding.padded_to(value, wanted), sizes)
+        filler = self._filler(value.dtype)
+        if self.value:
+            value = padding.filled(value, sizes, filler)
+        return padding.put(batch, self.key, padding.padded_to(value, wanted, filler), sizes)
+
+    def _filler(self, dtype: tf.DType) -> tf.Tensor:
+        if self.value == 0:
+            return tf.zeros([], dtype)
+        fits = isinstance(self.value, (str, bytes)) == (dtype == tf.string)
+        if fits and (dtype.is_integer or dtype.is_bool):
+            low, high = (0, 1) if dtype.is_bool else (dtype.min, dtype.max)
+            fits = low <= self.value <= high and self.value == int(self.value)
+        if not fits:
+            raise self._refuse(
+                f"{self.key!r} is {dtype.name}, which cannot hold {self.value!r}. Give another "
+                "value, or use ops.Cast first."
+            )
+        return tf.constant(np.array(self.value, dtype.as_numpy_dtype), dtype)
