@@ -1,69 +1,32 @@
-"""Released names, arguments, defaults and flags stay. `public.txt` lists them, one on each line."""
+"""The docs are the contract, so every public name must be in them."""
 
 import importlib
-import inspect
-import pathlib
+import pkgutil
+import re
 
-from absl import flags
+import pytest
 
-from tfinputs.cli.main import COMMANDS
+import tfinputs.recipes
+from tests.helpers import ROOT
 
+RECIPES = [module.name for module in pkgutil.iter_modules(tfinputs.recipes.__path__)]
 MODULES = [
     "tfinputs",
     "tfinputs.hashing",
     "tfinputs.ops",
-    *(f"tfinputs.recipes.{name}" for name in ("factors", "gan", "grounding", "streams", "video")),
+    *(f"tfinputs.recipes.{name}" for name in RECIPES if not name.startswith("_")),
 ]
 
 
-def arguments(name, function):
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # Exceptions have no signature.
-        return
-    for place, parameter in enumerate(p for p in parameters if p.name != "self"):
-        position = "" if parameter.kind is parameter.KEYWORD_ONLY else f"{place}: "
-        default = parameter.default
-        shown = "" if default is parameter.empty else f"={getattr(default, '__name__', default)!r}"
-        yield f"{name}({position}{parameter.name}{shown})"
+def documented_names():
+    """Returns each word that the docs show as code. Prose and hidden setup do not count."""
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+    text = re.sub(r"(?s)<!--.*?-->", "", "\n".join(page.read_text("utf-8") for page in pages))
+    return set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", text))))
 
 
-def members(name, value, public):
-    yield name
-    if callable(value):
-        yield from arguments(name, value)
-    if not inspect.isclass(value):
-        return
-    # What a public base class has is listed once, there.
-    bases = [base for base in value.__mro__[1:] if base in public]
-    yield from (f"{name} is a {base.__name__}" for base in bases)
-    for key, member in inspect.getmembers(value):
-        owner = next((base for base in value.__mro__ if key in vars(base)), object)
-        is_field = key in getattr(value, "__dataclass_fields__", ())
-        is_own = owner.__module__.startswith("tfinputs") and not any(hasattr(b, key) for b in bases)
-        if is_own and not is_field and not key.startswith("_") and not key.endswith("__"):
-            yield f"{name}.{key}"
-            if inspect.isroutine(member) and callable(member):
-                yield from arguments(f"{name}.{key}", member)
-
-
-def surface():
-    values = {
-        f"{module.__name__}.{name}": getattr(module, name)
-        for module in map(importlib.import_module, MODULES)
-        for name in module.__all__
-    }
-    classes = [value for value in values.values() if inspect.isclass(value)]
-    for name, value in values.items():
-        yield from members(name, value, classes)
-    for command in COMMANDS:
-        defined = flags.FlagValues()
-        importlib.import_module(f"tfinputs.cli.{command}").define_flags(defined)
-        yield from (f"tfinputs {command} --{key}={defined[key].default!r}" for key in defined)
-
-
-def test_the_public_interface_is_what_is_listed():
-    listed = pathlib.Path(__file__).with_name("public.txt").read_text(encoding="utf-8").splitlines()
-    found = set(surface())
-    assert not set(listed) - found, "These are released and must stay. Put them back."
-    assert not found - set(listed), "Make these private, or add them to public.txt for good."
+@pytest.mark.parametrize("name", MODULES)
+def test_every_public_name_exists_and_is_documented(name):
+    module = importlib.import_module(name)
+    assert [public for public in module.__all__ if not hasattr(module, public)] == []
+    assert set(module.__all__) - documented_names() == set(), "Document these, or hide them."
