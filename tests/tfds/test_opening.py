@@ -106,6 +106,9 @@ def test_nothing_is_looked_up_and_the_settings_stay(home, monkeypatch):
         ("numbered", "train[half]", "Slices look like"),
         ("numbered", ["train", "test"], "give one"),
         ("numbered", "train[:1%]", "has no examples"),
+        ("numbered", "train[5:]+test+train[:6]", "names some examples twice, first record 5"),
+        ("numbered", "all+test", "names some examples twice"),
+        ("numbered", "train+train[2:3]", "names some examples twice"),
     ],
 )
 def test_wrong_names(home, name, split, message):
@@ -144,7 +147,7 @@ def test_the_default_config_is_the_one_noted_on_disk(home, tmp_path):
         "all",
         "train[2:-2]",
         "train[:55%]",
-        "test+train[7:]+train[1:8]",
+        "test+train[7:]+train[1:7]",
         "train[1shard]",
         tfds.even_splits("train+test", 3)[1],
     ],
@@ -229,8 +232,36 @@ def test_missing_and_cut_shards(copied, name):
     rows = real_rows(skipping)["n"].tolist()
     assert 6 in skipping.skipped and sorted(rows + skipping.skipped) == list(range(10))
     shard.unlink()
-    with pytest.raises(DataError, match=shard.name):
+    with pytest.raises(DataError, match=f"lacks 1 of its 3 shards, first .*{shard.name}"):
         TFDS(folder)
+    assert numbers(TFDS(folder, split="train[:2]")) == [0, 1]
+
+
+def test_only_the_set_of_shards_that_the_metadata_names_is_read(home, copied):
+    folder = copied("numbered/1.1.0")
+    shutil.copy(next((home / "numbered/1.1.1").glob("*-train.*")), folder)
+    assert len(list(folder.glob("*-train.*"))) == 4
+    assert numbers(tfinputs.open(folder)) == list(range(10))
+
+
+def test_edited_labels_and_metadata_are_read_or_named(tmp_path):
+    features = {"y": tfds.features.ClassLabel(names=["cat", "é"])}
+    folder = pathlib.Path(prepare(tmp_path, "pets", features, {"train": [{"y": 1}]}).data_dir)
+    labels, info = folder / "y.labels.txt", folder / "dataset_info.json"
+    for encoding in ("utf-8-sig", "utf-16"):
+        labels.write_bytes("cat \r\n\r\né\r\n".encode(encoding))
+        assert TFDS(folder).metadata["class_names"] == {"y": ["cat", "é"]}
+    labels.write_text("Classes\ncat\ndog\n")
+    with pytest.raises(DataError, match="y.labels.txt has 3 names for the 2 classes"):
+        TFDS(folder)
+    for path, encoding in [(labels, "latin-1"), (info, "utf-8-sig")]:
+        labels.write_text("cat\né\n", "utf-8")
+        text = path.read_text("utf-8")
+        path.write_text(text, encoding)
+        with pytest.raises(DataError, match=f"{path.name}.*Save .* as UTF-8"):
+            TFDS(folder)
+        path.write_text(text, "utf-8")
+    assert TFDS(folder).metadata["class_names"] == {"y": ["cat", "é"]}
 
 
 @pytest.mark.parametrize("storage", ["tfrecord", "array_record"])

@@ -34,7 +34,6 @@ def every_kind(n):
         "flag": n % 2 == 0,
         "huge": 2**64 - 1 - n,
         "half": np.float16(n / 7),
-        "maybe": None if n % 2 else n,
         "matrix": rng.integers(-9, 9, (2, 3), np.int16),
         "wide": rng.integers(0, 9, (2, k, 3), np.int32),
         "exact": rng.random(3),
@@ -63,7 +62,6 @@ def rich(tmp_path_factory):
         "flag": np.bool_,
         "huge": np.uint64,
         "half": np.float16,
-        "maybe": F.Scalar(np.int32, optional=True),
         "matrix": F.Tensor(shape=(2, 3), dtype=np.int16),
         "wide": F.Tensor(shape=(2, None, 3), dtype=np.int32),
         "exact": F.Tensor(shape=(3,), dtype=np.float64, encoding="bytes"),
@@ -119,7 +117,7 @@ def test_varying_features_are_padded_and_have_lengths(rich):
     "read, memory", [("indexed", 2**20), ("indexed", 0), ("streamed", 2**20), ("streamed", 0)]
 )
 def test_rows_of_fixed_size_are_the_same_with_and_without_memory(rich, expected, read, memory):
-    names = ["png", "deep", "label", "exact", "huge", "flag", "maybe"]
+    names = ["png", "deep", "label", "exact", "huge", "flag"]
     source = TFDS(rich, features=names, resources=Resources(memory=memory))
     got = delivered(InputFn(source, batch_size=3, training=False, read=read))
     assert_same(got, [{name: example[name] for name in names} for example in expected])
@@ -198,6 +196,64 @@ def test_decoders_of_the_user(rich):
 def test_wrong_features_and_decoders(rich, arguments, message):
     with pytest.raises(ConfigError, match=message):
         TFDS(rich, **arguments)
+
+
+@pytest.mark.parametrize("skip", ["skip", tfds.decode.SkipDecoding()])
+def test_skipping_a_group_leaves_all_its_features_as_stored(rich, skip):
+    decoders = {"steps": tfds.decode.SkipDecoding()}
+    theirs = reference(rich, decoders=tfds.decode.PartialDecoding({"steps": True}, decoders))
+    assert theirs[0]["steps/seen"][0].startswith(b"\x89PNG")
+    assert_same(list(TFDS(rich, features=["steps"], decoders={"steps": skip})), theirs)
+    with pytest.raises(ConfigError, match="is a group.*'steps/reward': decoder"):
+        TFDS(rich, decoders={"steps": halved()})
+
+
+# Each is stored in examples 0 and 2: the feature, its value, and what stands for a missing one.
+OPTIONAL = {
+    "age": (F.Scalar(np.float32, optional=True), 30.0, np.nan),
+    "exact": (
+        F.Tensor(shape=(2,), dtype=np.float64, encoding="zlib", optional=True),
+        [0.1, 0.0],
+        [np.nan] * 2,
+    ),
+    "count": (F.Scalar(np.int32, optional=True), -(2**31), -(2**31)),
+    "kind": (F.Tensor(shape=(2,), dtype=np.uint8, optional=True), [0, 1], [255, 255]),
+    "huge": (F.Scalar(np.uint64, optional=True), 2**63, 2**64 - 1),
+    "flag": (F.Scalar(np.bool_, optional=True), False, -1),
+    "name": (F.Scalar(np.str_, optional=True), b"", b""),
+}
+
+
+@pytest.fixture(scope="module")
+def sparse(tmp_path_factory):
+    features = {name: feature for name, (feature, _, _) in OPTIONAL.items()}
+    whole = {name: value for name, (_, value, _) in OPTIONAL.items()} | {"note": "ok"}
+    rows = [whole if n in (0, 2) else dict.fromkeys(whole) for n in range(5)]
+    features["note"] = F.Text(optional=True)
+    return prepare(tmp_path_factory.mktemp("sparse"), "sparse", features, {"train": rows})
+
+
+@pytest.mark.parametrize("read", ["indexed", "streamed"])
+def test_a_missing_optional_value_is_nan_or_is_marked(sparse, read):
+    source = TFDS(sparse.data_dir, features=list(OPTIONAL))
+    present = [True, False, True, False, False]
+    for examples in (
+        list(source),
+        delivered(InputFn(source, batch_size=3, training=False, read=read)),
+    ):
+        for name, (_, value, missing) in OPTIONAL.items():
+            got = [np.asarray(example[name]).tolist() for example in examples]
+            np.testing.assert_equal(got, [value if held else missing for held in present])
+            if name not in ("age", "exact"):
+                assert [example[f"{name}/present"] for example in examples] == present
+    assert "age/present" not in source.spec
+
+
+def test_optional_text_is_known_only_to_the_builder(sparse):
+    with pytest.raises(DataError, match="lacks the text 'note'.*give the dataset's builder"):
+        list(TFDS(sparse.data_dir))
+    notes = TFDS(sparse, features={"x": "note"}).filter(lambda example: example["x/present"])
+    assert [example["x"] for example in notes] == [b"ok", b"ok"]
 
 
 def encoded(array, kind="PNG", **options):

@@ -25,6 +25,7 @@ from tfinputs.sources.tfrecord.schema import Field
 from tfinputs.spec import STRING, Batch, Feature, Spec
 
 SKIP = "skip"  # A decoder that a config can name: `tfds.decode.SkipDecoding()`.
+_NO_TEXT = b"\xff\0absent\0\xff"  # It is not UTF-8, so no stored text equals it.
 
 # How a column's items are decoded: not at all, as the bytes of arrays, as images, or by code of
 # which nothing is known but what tracing it shows.
@@ -183,6 +184,13 @@ class Column:
             spec[self._level_key(self.name, level)] = Feature(shape, np.int32)
         return spec
 
+    @property
+    def _is_text(self) -> bool:
+        import tensorflow_datasets as tfds
+
+        text = isinstance(self.connector, tfds.features.Text) and not self.connector.encoder
+        return text and not self.outer
+
     def _values_key(self, key: str) -> str:
         return f"{key}/ragged_flat_values" if self._levels else key
 
@@ -198,6 +206,8 @@ class Column:
                 wanted[self._values_key(key)] = ragged
                 continue
             default = infos[key].default_value if self.kind != RAW else None
+            if default is None and self._is_text:
+                default = _NO_TEXT
             if default is not None:
                 with np.errstate(over="ignore"):
                     default = np.broadcast_to(default, [size or 0 for size in shape])
@@ -218,6 +228,13 @@ class Column:
                 return Padded(tf.reshape(values, [tf.reduce_sum(counts), *shape]), shape), counts
             whole = padded.from_flat(values, counts, (*self.outer, *shape), key)
         else:
+            if self._is_text:
+                message = (
+                    f"A record lacks the text {key!r}. TFDS does not save that a Text is optional: "
+                    "if this one is, give the dataset's builder in place of its name or folder, or "
+                    "leave the text out with `features`."
+                )
+                value = padded.require(tf.not_equal(value, _NO_TEXT), value, message)
             whole = Padded(tf.cast(value, dtype), (*self.outer, *shape))
         if not self.outer:
             return whole, None
@@ -299,6 +316,56 @@ class _Flattened(Column):
         return {self.name: padded.from_shapes(values, counts, shapes, self.shape, self.name)}
 
 
+def _missing_value(dtype: np.dtype) -> Any:
+    """Returns the value of `dtype` that is least like data."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if dtype.kind == "i" else np.iinfo(dtype).max
+    return b"" if dtype == STRING else np.nan
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Optional(Column):
+    """A feature that a record may lack. TFDS would fill in a number, 0 for an unsigned one.
+
+    A missing float is NaN. No other type has such a value, so it comes with a boolean "x/present".
+    """
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        spec = {
+            key: Feature(f.shape, np.int8) if f.dtype == np.bool_ else f
+            for key, f in self._decoded.items()
+        }
+        if any(f.dtype.kind in "iuO" for f in spec.values()):
+            spec[f"{self.name}/present"] = Feature((), np.bool_)
+        return spec
+
+    @functools.cached_property
+    def field(self) -> None:
+        return None
+
+    def parse_spec(self) -> dict[str, Any]:
+        listed = tf.as_dtype(_list_dtype(self.stored[self.name].dtype))
+        return {self.name: tf.io.RaggedFeature(listed, row_splits_dtype=tf.int32)}
+
+    def decode(self, parsed: Batch) -> dict[str, Padded]:
+        items, counts = self._items(self.name, parsed)
+        counts = padded.require(counts <= 1, counts, padded.misfit(self.name))
+        places = tf.cumsum(counts) * counts  # Place 0 holds the missing value.
+        features = {f"{self.name}/present": Padded(tf.cast(counts, tf.bool), ())}
+        for key, found in self._decode_items({self.name: items}).items():
+            dtype = self.spec[key].dtype
+            value = -1 if self._decoded[key].dtype == np.bool_ else _missing_value(dtype)
+            values = tf.cast(found.values, tf.as_dtype(dtype))
+            one = tf.concat([[1], tf.shape(values)[1:]], axis=0)
+            missing = tf.broadcast_to(tf.constant(np.array(value, dtype), values.dtype), one)
+            values = tf.gather(tf.concat([missing, values], axis=0), places)
+            sizes = found.sizes
+            sizes = None if sizes is None else tf.gather(tf.pad(sizes, [[1, 0], [0, 0]]), places)
+            features[key] = Padded(values, found.shape, sizes)
+        return features
+
+
 def _leaves(
     connector: Any, name: str, outer: Shape, flattened: Mapping[str, Shape]
 ) -> Iterator[Column]:
@@ -312,7 +379,9 @@ def _leaves(
         for key in sorted(connector.keys()):
             yield from _leaves(connector[key], f"{name}/{key}" if name else key, outer, flattened)
     else:
-        yield Column(name, connector, outer)
+        # TFDS has no way to store that an element of a sequence is missing.
+        optional = not outer and getattr(connector.get_serialized_info(), "optional", False)
+        yield (_Optional if optional else Column)(name, connector, outer)
 
 
 def columns_of(
@@ -335,17 +404,23 @@ def columns_of(
         raise ConfigError(f"decoders is {decoders!r:.80}; give a dict from features to decoders.")
     columns = {column.name: column for column in _leaves(features, "", (), flattened)}
     for name, decoder in flat(decoders or {}).items():
-        if name not in columns:
-            raise ConfigError(
-                f"{owner} has no feature {name!r} to decode. {choices(name, columns)}"
-            )
         if decoder == SKIP:
-            columns[name] = columns[name].skipped()
-        elif isinstance(decoder, (tfds.decode.Decoder, type(None))):
-            columns[name] = dataclasses.replace(columns[name], decoder=decoder)
-        else:
+            decoder = tfds.decode.SkipDecoding()
+        if not isinstance(decoder, (tfds.decode.Decoder, type(None))):
             raise ConfigError(
                 f"The decoder of {name!r} is {decoder!r:.80}; give a tfds.decode.Decoder, or "
                 f"{SKIP!r} for the stored bytes."
             )
+        members = [name] if name in columns else [n for n in columns if n.startswith(f"{name}/")]
+        if not members:
+            raise ConfigError(
+                f"{owner} has no feature {name!r} to decode. {choices(name, columns)}"
+            )
+        if name not in columns and type(decoder) not in (tfds.decode.SkipDecoding, type(None)):
+            raise ConfigError(
+                f"{name!r} is a group of features, which are decoded one by one. Give the decoder "
+                f"to each that needs it, as in decoders={{{members[0]!r}: decoder}}."
+            )
+        for member in members:
+            columns[member] = dataclasses.replace(columns[member], decoder=decoder)
     return list(columns.values())

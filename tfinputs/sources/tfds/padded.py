@@ -40,7 +40,7 @@ def require(condition: tf.Tensor, value: tf.Tensor, message: str) -> tf.Tensor:
     return checked(value, tf.reduce_all(condition), message)
 
 
-def _misfit(name: str) -> str:
+def misfit(name: str) -> str:
     return f"A record's {name!r} does not fit its declared shape. Prepare the data again."
 
 
@@ -49,7 +49,7 @@ def whole_items(counts: tf.Tensor, each: int, name: str) -> tf.Tensor:
     counts = tf.cast(counts, tf.int32)
     if each <= 1:
         return counts
-    return require(tf.equal(counts % each, 0), counts // each, _misfit(name))
+    return require(tf.equal(counts % each, 0), counts // each, misfit(name))
 
 
 def _rows(values: tf.Tensor, lengths: tf.Tensor, size: Any = None) -> tf.Tensor:
@@ -80,7 +80,7 @@ def from_shapes(
 ) -> Padded:
     """Like `from_flat` for any number of varying axes, given each item's int32 shape."""
     sound = tf.reduce_all(_fits(shapes, shape)) & tf.equal(tf.reduce_prod(shapes, axis=1), counts)
-    shapes = require(sound, shapes, _misfit(name))
+    shapes = require(sound, shapes, misfit(name))
     longest = tf.maximum(tf.reduce_max(shapes, axis=0), [size or 0 for size in shape])
     whole = values
     for axis in reversed(range(len(shape))):  # Pad the innermost runs, then runs of those.
@@ -99,7 +99,7 @@ def nested(items: Padded, lengths: tf.Tensor, size: int | None, name: str) -> Pa
     """Returns sequences of `lengths` consecutive items each; `size` is their length, if fixed."""
     sound = tf.equal(lengths, size) if size is not None else lengths >= 0
     sound &= tf.equal(tf.reduce_sum(lengths), tf.shape(items.values)[0])
-    lengths = require(sound, lengths, _misfit(name))
+    lengths = require(sound, lengths, misfit(name))
     sizes = [lengths[:, None]] if size is None else []
     if items.sizes is not None:
         sizes.append(tf.maximum(tf.reduce_max(_rows(items.sizes, lengths), axis=1), 0))
@@ -196,7 +196,7 @@ def _of_any_shape(
     results = []
     for feature, values, real in zip(features, both, both[len(features) :], strict=False):
         # Padding would hide an item that is too small along a fixed axis.
-        values = require(_fits(real, feature.shape), values, _misfit(name))
+        values = require(_fits(real, feature.shape), values, misfit(name))
         axes = varying_axes(feature)
         sizes = tf.gather(real, axes, axis=1) if axes else None
         results.append(Padded(values, feature.shape, sizes))

@@ -19,12 +19,14 @@ from typing import Any
 from tfinputs._tf import tf
 from tfinputs.errors import ConfigError, DataError, Error, choices
 from tfinputs.storage.paths import Path, is_remote
+from tfinputs.storage.text import decode
 
 INFO = "dataset_info.json"
 FEATURES = "features.json"
 NOTES = "tfinputs.json"  # What `convert` writes beside TFDS's metadata.
 NOTES_VERSION = 1
 UNFINISHED = ".unfinished"  # The folder in which `convert` keeps its work until all is done.
+MOVED = "tfinputsMovedTo"  # In INFO while `convert` replaces files: where the whole dataset lies.
 
 _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 _SHARD = re.compile(r"[0-9]-of-[0-9]|\.tfrec|^part-[0-9]")
@@ -59,16 +61,23 @@ def children(folder: str) -> list[str]:
     return sorted(name.rstrip("/") for name in names)
 
 
+def _read(path: str) -> bytes:
+    try:
+        with (tf.io.gfile.GFile if is_remote(path) else open)(path, "rb") as file:
+            return file.read()
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+
+
 def read_json(path: str) -> dict[str, Any]:
     """Returns the JSON object in a file, or an empty one if there is no such file."""
     if not exists(path):
         return {}
     try:
-        with (tf.io.gfile.GFile if is_remote(path) else open)(path, "rb") as file:
-            content = json.loads(file.read())
+        content = json.loads(_read(path))
         if not isinstance(content, dict):
             raise ValueError("it holds no JSON object")
-    except (OSError, ValueError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise DataError(f"Cannot read {path}: {error}. Copy or prepare the data again.") from None
     return content
 
@@ -197,7 +206,8 @@ def _missing(text: str, data_dir: str) -> Error:
     found = variants(os.path.join(data_dir, name))
     known = builder_class(name)
     if known is None and not found:
-        return unknown_dataset(name, set(children(data_dir)) - {"downloads"})
+        folders = set(children(data_dir)) - {"downloads"}  # That one may hold a million files.
+        return unknown_dataset(name, [f for f in folders if variants(os.path.join(data_dir, f))])
     configs = {*found, *(known.builder_configs if known else ())} - {""}
     if config and config not in configs:
         return ConfigError(f"{name} has no config {config!r}. {choices(config, configs)}")
@@ -314,9 +324,31 @@ def _from_code(folder: str, info: dict[str, Any]) -> Any:
     return builder
 
 
+def class_names(folder: str, feature: str, label: Any) -> list[str]:
+    """Returns the names of a ClassLabel's classes. TFDS passes over any fault in their file."""
+    names = label._int2str
+    if not names or len(names) != label.num_classes:
+        pattern = re.escape(feature).replace("/", "[-.]") + r"\.labels\.txt"
+        files = [name for name in children(folder) if re.fullmatch(pattern, name)]
+        if not files:
+            return list(label.names)
+        path = os.path.join(folder, files[0])
+        lines = re.split(r"[\r\n]", decode(_read(path), path, DataError))
+        names = [line.strip() for line in lines if line.strip()]
+        if len(names) != label.num_classes:
+            raise DataError(
+                f"{path} has {len(names):,} names for the {label.num_classes:,} classes of "
+                f"{feature!r}. Give it one line for each class, in order, and nothing else."
+            )
+    return [names[0].removeprefix("\ufeff"), *names[1:]]
+
+
 def _open(folder: str) -> Any:
     import tensorflow_datasets as tfds
 
+    moved = read_json(os.path.join(folder, INFO)).get(MOVED)
+    if isinstance(moved, str) and re.fullmatch(r"\w+", moved):
+        folder = os.path.join(folder, UNFINISHED, moved)
     conversion_notes(folder)  # A newer format is the true cause of whatever else would fail.
     info, features = (read_json(os.path.join(folder, name)) for name in (INFO, FEATURES))
     if not all(isinstance(info.get(key), str) for key in ("name", "version")):
@@ -325,12 +357,19 @@ def _open(folder: str) -> Any:
         for description in (features, info.get("features")):
             _refuse_foreign_code(folder, description)
         # Only the code knows the class of a text encoder.
-        described = (features or "features" in info) and "use_encoder" not in json.dumps(features)
+        has_encoder = re.search(r'use_encoder\\*": true', json.dumps(features))
+        described = (features or "features" in info) and not has_encoder
         with offline():
             return tfds.builder_from_directory(folder) if described else _from_code(folder, info)
     except Error:
         raise
     except Exception as error:  # TFDS fails on bad metadata in too many ways to list.
+        for path in (os.path.join(folder, name) for name in (INFO, FEATURES)):
+            if exists(path) and json.detect_encoding(_read(path)) != "utf-8":
+                raise DataError(
+                    f"TFDS cannot read the encoding of {path}. Save it as UTF-8, without a byte "
+                    "order mark."
+                ) from error
         raise DataError(
             f"TFDS cannot open {folder}: {first_line(error)} Copy or prepare the data again."
         ) from error

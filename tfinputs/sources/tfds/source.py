@@ -91,7 +91,8 @@ def _metadata(info: Any, picks: Picks, notes: Mapping[str, Any]) -> dict[str, An
         elif key != column.name or column.kind != columns.PLAIN:
             continue
         elif isinstance(connector, tfds.features.ClassLabel) and connector.num_classes:
-            class_names[name] = list(connector.names)
+            folder = prepared.absolute(info.data_dir)
+            class_names[name] = prepared.class_names(folder, key, connector)
         elif isinstance(connector, tfds.features.Text) and connector.encoder:
             vocabularies[name] = connector.encoder
     new_names = {key: name for name, (_, key) in picks.items()}

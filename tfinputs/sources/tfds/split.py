@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +17,7 @@ from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.resources import Resources
 from tfinputs.sources.base import Parts
 from tfinputs.sources.tfds.array_records import ArrayRecords
-from tfinputs.sources.tfds.prepared import absolute, first_line
+from tfinputs.sources.tfds.prepared import absolute, children, exists, first_line
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.spec import Batch
 
@@ -41,6 +43,26 @@ def _instructions(info: Any, split: Any) -> list[Any]:
         ) from None
 
 
+def _refuse_repeats(runs: Sequence[Any], what: str) -> None:
+    spans = sorted((run.filename, run.skip, run.skip + run.take) for run in runs if run.take)
+    for (file, _, end), (next_file, start, _) in itertools.pairwise(spans):
+        if file == next_file and start < end:
+            raise ConfigError(
+                f"{what} names some examples twice, first record {start} of {file}. Give `split` "
+                "slices that do not overlap, or weigh them as the sources of a tfinputs.Mixture."
+            )
+
+
+def _refuse_missing(files: Sequence[str], what: str) -> None:
+    folders = {folder: set(children(folder)) for folder in set(map(os.path.dirname, files))}
+    unlisted = [f for f in files if os.path.basename(f) not in folders[os.path.dirname(f)]]
+    if unlisted and not exists(unlisted[0]):  # A folder may be readable and yet not listable.
+        raise DataError(
+            f"{what} lacks {len(unlisted):,} of its {len(files):,} shards, first {unlisted[0]}. "
+            "Copy the missing shards, or prepare the data again."
+        )
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Split:
     """Runs of `records`. Run i is `takes[i]` records of file `files[i]`, after `skips[i]`."""
@@ -54,12 +76,15 @@ class Split:
     def of(cls, info: Any, split: Any, resources: Resources) -> Split:
         """Returns the runs that TFDS itself would read, in its order."""
         runs = _instructions(info, split)
+        what = f"The split {split!r} of {info.full_name}"
         if not runs:
             raise DataError(
-                f"The split {split!r} of {info.full_name} has no examples, by its metadata. Give "
-                "a larger slice, or prepare the data again."
+                f"{what} has no examples, by its metadata. Give a larger slice, or prepare the "
+                "data again."
             )
+        _refuse_repeats(runs, what)
         counts = {absolute(run.filename): run.examples_in_shard for run in runs}
+        _refuse_missing(list(counts), what)
         storage = info.file_format.value if info.file_format else "tfrecord"
         records: Records | ArrayRecords
         if storage == "tfrecord":
