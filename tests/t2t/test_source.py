@@ -105,6 +105,53 @@ def test_characters_are_known_by_their_ids_and_digits_are_not_taken_for_them(tmp
     assert tfinputs.T2T("sums", data_dir=tmp_path).metadata["vocabularies"] == {}
 
 
+def words(count, prefix="w"):
+    return "<pad>\n<EOS>\n" + "".join(f"{prefix}{n}\n" for n in range(2, count))
+
+
+def test_a_small_vocabulary_is_not_taken_for_characters(tmp_path):
+    made.write(tmp_path, "lm_toy", "train", [{"targets": [n, n + 1, 1]} for n in range(34, 120)])
+    assert tfinputs.T2T("lm_toy", data_dir=tmp_path).metadata["n_classes"] == {}
+    (tmp_path / "vocab.toy.200").write_text(words(200))
+    metadata = tfinputs.T2T("lm_toy", data_dir=tmp_path).metadata
+    assert metadata["vocabularies"]["targets"].decode([100, 101]) == "w100 w101"
+    assert metadata["n_classes"] == {"targets": 200}
+
+
+@pytest.mark.parametrize(
+    ("files", "doubt"),
+    [
+        ({"vocab.lm8k.300.subwords": 300, "vocab.lm8k.400.subwords": 400}, "which differ"),
+        ({"vocab.lm8k.8192.en": 300, "vocab.lm8k.8192.zh": 301}, "which differ"),
+        ({"vocab.words.8192": 300}, "or bytes of text"),
+    ],
+)
+def test_a_vocabulary_in_doubt_is_refused_when_asked_for(tmp_path, files, doubt):
+    records = [{"targets": [byte + 2 for byte in b"To be"]}]
+    made.write(tmp_path, "lm8k", "train", records)
+    for name, size in files.items():
+        (tmp_path / name).write_text(words(size))
+    source = pickle.loads(pickle.dumps(tfinputs.T2T("lm8k", data_dir=tmp_path)))
+    assert listed(source) == records
+    for key in ("vocabularies", "n_classes"):
+        with pytest.raises(tfinputs.ConfigError, match=f"{doubt}. Give T2T's `vocabulary`"):
+            source.metadata[key]["targets"]
+    for choice, count in [(tmp_path / name, size), ("characters", 258)]:
+        settled = tfinputs.T2T("lm8k", data_dir=tmp_path, vocabulary=choice)
+        assert settled.metadata["n_classes"] == {"targets": count}
+
+
+def test_a_vocabulary_of_another_size_is_not_the_problems(tmp_path):
+    made.write(tmp_path, "ende_wmt8k", "train", [{"targets": [2, 1]}])
+    (tmp_path / "vocab.ende.32768").write_text(words(9))
+    assert tfinputs.T2T("ende_wmt8k", data_dir=tmp_path).metadata["n_classes"] == {}
+    facts = {"targets": {"n_classes": 10, "vocabulary": "vocab.ende.32768"}}
+    description = {"version": 1, "stem": "ende_wmt8k", "features": facts}
+    (tmp_path / "ende_wmt8k.tfinputs.json").write_text(json.dumps(description))
+    with pytest.raises(tfinputs.DataError, match="has 9 entries, but the data was made with 10"):
+        tfinputs.T2T("ende_wmt8k", data_dir=tmp_path)
+
+
 def test_a_vocabulary_is_found_by_name_or_given(tmp_path):
     for stem in ("translate_ende", "translate_enfr"):
         made.write(tmp_path, stem, "train", [{"inputs": [2, 1], "targets": [3, 1]}])
@@ -201,9 +248,13 @@ def test_a_missing_split_lists_those_there_are(tmp_path, pairs, split):
 
 
 def test_missing_and_doubled_shards_are_refused(tmp_path, pairs):
-    (tmp_path / "toy-train-00001-of-00003").unlink()
-    with pytest.raises(tfinputs.DataError, match="lacks 1 of its 3 shards, first number 1"):
+    (tmp_path / "toy-train-00003-of-00003").touch()
+    with pytest.raises(tfinputs.DataError, match="00003-of-00003 is no part of a set of 3"):
         tfinputs.T2T("toy", data_dir=tmp_path)
+    for name in ("train-00003-of-00003", "train-00001-of-00003", "dev-00000-of-00001"):
+        (tmp_path / f"toy-{name}").unlink()
+    with pytest.raises(tfinputs.DataError, match="lacks 1 of its 3 shards, first number 1"):
+        tfinputs.open(tmp_path)
     made.write(tmp_path, "toy", "train", pairs)
     with pytest.raises(tfinputs.DataError, match="mixes sets of 1 and 3 shards"):
         tfinputs.T2T("toy", data_dir=tmp_path)

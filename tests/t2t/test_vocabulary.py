@@ -107,3 +107,19 @@ def test_the_real_vocabulary_round_trips_any_text():
     assert subwords.encode("the, der.") == [4, 2, 11, 3]
     text = "  Grüße_\\ 漢字 \U0001f600\r\n\t1.5 \\12; "
     assert subwords.decode(subwords.encode(text)) == text
+
+
+def test_blank_lines_never_shift_the_ids_of_tokens(tmp_path):
+    name = "vocab.x.tokens"
+    assert load(tmp_path, "\n'a'\n\nb\n\nc\n\n", name).encode("c 'a'") == [2, 0]
+    with pytest.raises(tfinputs.ConfigError, match="line 3, is blank.*any unused word"):
+        load(tmp_path, "a\nb\n\nc\n", name)
+    assert vocabulary.load(str(tmp_path / name), 4).encode("c") == [3]
+    assert vocabulary.load(str(tmp_path / name), 3).encode("c") == [2]
+
+
+def test_a_title_or_a_cut_line_is_refused(tmp_path):
+    with pytest.raises(tfinputs.ConfigError, match="in line 2. Delete the lines above"):
+        load(tmp_path, f"My vocabulary\n{CLEAN}")
+    with pytest.raises(tfinputs.DataError, match="was cut within line 3"):
+        load(tmp_path, "'<pad>_'\n'<EOS>_'\n'th")

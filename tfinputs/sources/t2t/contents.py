@@ -5,18 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import io
-import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tfinputs._process import log
 from tfinputs.errors import DataError
-from tfinputs.sources.t2t import vocabulary
-from tfinputs.sources.t2t.folder import Folder
-from tfinputs.sources.t2t.vocabulary import EOS, Vocabulary
+from tfinputs.sources.t2t.vocabulary import Vocabulary
 from tfinputs.sources.tfrecord import columns, sampling
 from tfinputs.sources.tfrecord.records import Payloads, Records
 from tfinputs.sources.tfrecord.schema import Field
@@ -113,79 +109,6 @@ def of(records: Records, description: Mapping[str, Any]) -> Contents:
         if stored[key].shape == (None,) and stored[key].dtype == np.int64:
             samples[role] = [np.atleast_1d(row) for row in values[key]]
     return Contents(kind, stored, roles, samples)
-
-
-def _look_like_characters(samples: Sequence[np.ndarray]) -> bool:
-    """Returns whether ids are bytes of text. Those of algorithmic problems would be controls."""
-    ids = np.concatenate([np.empty(0, np.int64), *samples])
-    text = ids[ids > EOS] - len(vocabulary.RESERVED)
-    return bool(len(text)) and text.max() < 256 and np.mean(text >= ord(" ")) > 0.8
-
-
-def _vocabulary_files(folder: Folder, stem: str) -> tuple[list[str], bool]:
-    """Returns the files that may be a problem's vocabulary, and whether they bear its name."""
-    names = [name for name in folder.names if name.startswith("vocab.")]
-    names = [name for name in names if not name.endswith((".incomplete", ".json", "~"))]
-    own = rf"vocab\.{re.escape(stem)}\.(\d+\.subwords|tokens)"
-    if named := [name for name in names if re.fullmatch(own, name)]:
-        return named, True
-    # As in vocab.ende.32768, or a problem that borrows from one whose name it extends.
-    related = [name for name in names if f"_{name.split('.')[1]}_" in f"_{stem}_"]
-    alone = folder.stems == [stem]
-    return related or [name for name in names if alone and not name.endswith(".subwords")], False
-
-
-def _largest(samples: Sequence[np.ndarray]) -> int:
-    return max((int(row.max(initial=0)) for row in samples), default=0)
-
-
-def _guessed(folder: Folder, stem: str, samples: Sequence[np.ndarray]) -> str | Vocabulary | None:
-    """Returns the path of the vocabulary of `samples`, or the vocabulary, if that can be told."""
-    names, own = _vocabulary_files(folder, stem)
-    if own and len(names) == 1:
-        return folder.join(names[0])
-    if not own and ("characters" in stem or _look_like_characters(samples)):
-        return vocabulary.Characters()
-    if len(names) > 1:
-        log.warning("%s may use any of %s. Say which with `vocabulary`.", stem, ", ".join(names))
-    elif names and _largest(samples) < len(borrowed := vocabulary.load(folder.join(names[0]))):
-        return borrowed
-    return None
-
-
-def vocabularies(
-    contents: Contents,
-    folder: Folder,
-    stem: str,
-    description: Mapping[str, Any],
-    given: Mapping[str, Any],
-) -> dict[str, Vocabulary]:
-    """Returns the vocabulary of each role that has one: as `given`, as described, or as found."""
-    guess = None
-    if contents.samples and not description and not set(contents.samples) <= set(given):
-        guess = _guessed(folder, stem, [row for rows in contents.samples.values() for row in rows])
-    found, loaded = {}, {}
-    for role, samples in contents.samples.items():
-        facts, choice = description.get(role, {}), guess
-        if role in given:
-            choice = os.path.expanduser(given[role])
-        elif facts.get("characters"):
-            choice = vocabulary.Characters()
-        elif facts.get("vocabulary") in folder.names:
-            choice = folder.join(facts["vocabulary"])
-        if isinstance(choice, str):
-            if choice not in loaded:
-                loaded[choice] = vocabulary.load(choice)
-            choice = loaded[choice]
-        if choice is None:
-            continue
-        if _largest(samples) >= len(choice):
-            raise DataError(
-                f"{role!r} of {stem} holds the id {_largest(samples)}, which is outside "
-                f"{choice!r}. Copy that file again, or name the right one with `vocabulary`."
-            )
-        found[role] = choice
-    return found
 
 
 def class_counts(

@@ -110,6 +110,11 @@ class Folder:
     def splits(self, stem: str) -> list[str]:
         return [split for split in ("train", "dev", "test") if split in self._shards.get(stem, ())]
 
+    def some_shards(self, stem: str) -> list[str]:
+        """Returns the first and last shard of each split, whether or not the sets are whole."""
+        splits = self._shards[stem].values()
+        return [self.join(shards[place][0]) for shards in splits for place in (0, -1)]
+
     def description(self, problem: str) -> dict[str, Any]:
         """Returns what `tfinputs prepare` noted about a problem; nothing if others generated it."""
         name = problem + DESCRIPTION_SUFFIX
@@ -156,6 +161,11 @@ class Folder:
             raise DataError(
                 f"{pattern} lacks {len(missing)} of its {totals[0]} shards, first number "
                 f"{missing[0]}. Copy the missing ones, or generate the problem again."
+            )
+        if len(shards) > totals[0]:
+            raise DataError(
+                f"{self.join(shards[-1][0])} is no part of a set of {totals[0]} shards, which are "
+                "numbered from 0. Move it out of the folder."
             )
         return [self.join(shard[0]) for shard in shards]
 

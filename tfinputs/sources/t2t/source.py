@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
 from tfinputs.errors import ConfigError, DataError, Error, check_choice, check_int, choices
 from tfinputs.resources import Resources
 from tfinputs.sources.base import Parts, Source
-from tfinputs.sources.t2t import contents, folder, windows
+from tfinputs.sources.t2t import contents, folder, matching, windows
 from tfinputs.sources.t2t.contents import FRAME_NUMBER, IMAGE, LABEL, ROLES, Contents
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.tfrecord.source import TFRecords
@@ -24,21 +25,32 @@ from tfinputs.storage.paths import Path
 __all__ = ["T2T"]
 
 T = TypeVar("T")
+VocabularyName = Path | Literal["characters"]
 
 _IMAGE_KEYS = {IMAGE, LABEL, "image/format", "image/height", "image/width"}
 
 
 def recognises(path: Path) -> bool:
     """Returns whether `path` is a folder with shards that Tensor2Tensor wrote."""
-    try:
+    with contextlib.suppress(Error):  # Other readers will say what is wrong with the files.
         listing = folder.Folder(path)
-        for stem in listing.stems[:1]:
-            keys = set(TFRecords(listing.shards(stem, listing.splits(stem)[-1])[0]).spec)
-            is_image = IMAGE in keys and (FRAME_NUMBER in keys or keys <= _IMAGE_KEYS)
-            return is_image or "targets" in keys
-    except Error:  # Other readers will say what is wrong with the files.
-        pass
+        for shard in listing.some_shards(listing.stems[0]) if listing.stems else ():
+            with contextlib.suppress(Error):  # One ruined shard does not change what the rest are.
+                keys = set(TFRecords(shard).spec)
+                is_image = IMAGE in keys and (FRAME_NUMBER in keys or keys <= _IMAGE_KEYS)
+                return is_image or "targets" in keys
     return False
+
+
+class _ByRole(dict[str, T]):
+    """What is known of each role. Asking for one whose vocabulary is in doubt says why."""
+
+    def __init__(self, known: Mapping[str, T], doubts: Mapping[str, str]) -> None:
+        super().__init__(known)
+        self.doubts = doubts
+
+    def __missing__(self, role: str) -> T:
+        raise ConfigError(self.doubts[role])
 
 
 def _as_named(features: Mapping[str, T], name: folder.ProblemName) -> dict[str, T]:
@@ -78,8 +90,8 @@ class T2T(Source):
         data_dir: The folder of its shards, or one that holds that folder as `t2t_<problem>`.
         split: "train", "dev" or "test".
         features: The names to read, which may include others that the records hold.
-        vocabulary: A vocabulary's file, or one for each of the stored "inputs" and "targets".
-            None: found in the folder.
+        vocabulary: A vocabulary's file or "characters", or one of those for each of the stored
+            "inputs" and "targets". None: found in the folder.
         input_frames: The frames in a video's inputs, from frame 0.
         target_frames: The frames in its targets, which follow those.
         resources: Limits on memory, threads and the cache.
@@ -90,7 +102,7 @@ class T2T(Source):
     data_dir: Path
     split: str = "train"
     features: Sequence[str] | None = None
-    vocabulary: Path | Mapping[str, Path] | None = None
+    vocabulary: VocabularyName | Mapping[str, VocabularyName] | None = None
     input_frames: int = 1
     target_frames: int = 15
     resources: Resources = dataclasses.field(default_factory=Resources)
@@ -114,7 +126,9 @@ class T2T(Source):
         offered = _as_named(_offered(held), name)
         names = self._chosen(offered)
 
-        vocabularies = contents.vocabularies(held, listing, stem, description, self._given())
+        vocabularies, doubts = matching.vocabularies(
+            held.samples, listing, stem, description, self._given()
+        )
         class_names = {r: f["class_names"] for r, f in description.items() if "class_names" in f}
         per_role: dict[str, Mapping[str, Any]] = {
             "vocabularies": vocabularies,
@@ -124,7 +138,8 @@ class T2T(Source):
         metadata: dict[str, Any] = {"problem": self.problem, "kind": held.kind}
         metadata["splits"] = listing.splits(stem)
         for key, values in per_role.items():
-            metadata[key] = {r: v for r, v in _as_named(values, name).items() if r in names}
+            known = {r: v for r, v in _as_named(values, name).items() if r in names}
+            metadata[key] = _ByRole(known, {} if key == "class_names" else _as_named(doubts, name))
 
         stored: Source
         if held.kind == "video":
@@ -240,6 +255,7 @@ class T2T(Source):
     def _layout(self) -> dict[str, Any]:
         layout = self._records._layout()
         notes = [f"`features` can also name {', '.join(self._unread)}."] if self._unread else []
+        notes += dict.fromkeys(self._metadata["vocabularies"].doubts.values())
         if self._metadata["kind"] == "video":
             layout["plan"] = "gather each window's frames at indexed offsets"
             notes.append(f"{len(self._records):,} frames, one to a record.")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import abc
 import functools
+import itertools
 import os
 import re
 from collections.abc import Iterable, Sequence
 
-from tfinputs.errors import DataError
+from tfinputs.errors import ConfigError, DataError
 from tfinputs.sources.t2t.folder import read_small_file
 from tfinputs.storage.text import decode
 
@@ -170,28 +171,61 @@ class Subwords(_Listed):
         return "".join(pieces)
 
 
-def _lines(path: str) -> list[str]:
+def _lines(path: str) -> dict[int, str]:
+    """Returns the lines that are not blank, by their number in the file."""
     text = decode(read_small_file(path), path, DataError)
     # Not `splitlines`: entries hold form feeds and Unicode's line separators. Tensor2Tensor's own
     # reader drops every carriage return.
     lines = text.replace("\r", "" if "\n" in text else "\n").split("\n")
-    filled = [number for number, line in enumerate(lines) if line.strip()]
+    filled = {number: line.strip() for number, line in enumerate(lines, 1) if line.strip(" \t")}
     if not filled:
         raise DataError(f"The vocabulary {path} is empty. Copy or generate it again.")
-    return [line.strip() for line in lines[filled[0] : filled[-1] + 1]]
+    return filled
 
 
 def _is_quoted(line: str) -> bool:
     return len(line) >= 2 and line[0] == line[-1] and line[0] in "'\""
 
 
-def load(path: str) -> Vocabulary:
-    """Returns the vocabulary in a file, whose kind its name tells, or else its first line."""
+def _check_numbering(path: str, lines: dict[int, str], quoted: bool, size: int | None) -> None:
+    """Raises if the file's lines may not be the ids that the data was made with."""
+    numbers, entries = list(lines), [line.strip("'\"_") for line in lines.values()]
+    if quoted and not _is_quoted(lines[numbers[-1]]):
+        raise DataError(f"{path} was cut within line {numbers[-1]}. Copy or generate it again.")
+    if size not in (None, len(lines)):
+        raise DataError(
+            f"{path} has {len(lines):,} entries, but the data was made with {size:,}. Copy that "
+            "file again, or name the right one with `vocabulary`."
+        )
+    for place in range(1, len(entries) - 1):
+        if entries[place] == RESERVED[PAD] != entries[0] and entries[place + 1] == RESERVED[EOS]:
+            raise ConfigError(
+                f"{path} has {RESERVED[PAD]}, whose id is 0, in line {numbers[place]}. Delete the "
+                "lines above it."
+            )
+    # An empty entry among quoted ones would be a pair of quotes. Blank lines between all entries
+    # are an editor's spacing.
+    steps = [later - number for number, later in itertools.pairwise(numbers)]
+    if not quoted and size is None and len(set(steps)) > 1:
+        place = next(place for place, step in enumerate(steps) if step > min(steps))
+        raise ConfigError(
+            f"{path}, line {numbers[place] + 1}, is blank, and may or may not have an id. Delete "
+            "it, or if the data was made with it, write any unused word there."
+        )
+
+
+def load(path: str, size: int | None = None) -> Vocabulary:
+    """Returns the vocabulary in a file, whose kind its name tells, or else its first line.
+
+    `size` is its number of ids, if that is known. A ConfigError says that the file is ambiguous.
+    """
     name, lines = os.path.basename(path), _lines(path)
-    quoted = _is_quoted(lines[0])
-    looks_like_subwords = quoted or lines[0] == f"{RESERVED[PAD]}_"
-    if not (looks_like_subwords or name.endswith(".subwords")):
-        return Tokens(name, lines)
-    if quoted:  # An empty entry would be a pair of quotes, so a blank line is no entry.
-        lines = [line for line in lines if line]
-    return Subwords(name, [line[1:-1] if _is_quoted(line) else line for line in lines])
+    span = range(min(lines), max(lines) + 1)
+    if size == len(span):  # Then the blank lines have ids too.
+        lines = {number: lines.get(number, "") for number in span}
+    entries = list(lines.values())
+    quoted = _is_quoted(entries[0]) and not name.endswith(".tokens")
+    _check_numbering(path, lines, quoted, size)
+    if not (quoted or entries[0] == f"{RESERVED[PAD]}_" or name.endswith(".subwords")):
+        return Tokens(name, entries)
+    return Subwords(name, [line[1:-1] if _is_quoted(line) else line for line in entries])
