@@ -19,10 +19,10 @@ VECTORS = np.array([[0, 0], [0.5, -1.25], [3, 0.04], [0, 12.5]], np.float32)
 
 @pytest.fixture
 def load(tmp_path):
-    def load(content, length=2):
+    def load(content, length=2, **options):
         path = tmp_path / "vectors"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_word_embeddings(path, length)
+        return load_word_embeddings(path, length, **options)
 
     return load
 
@@ -100,17 +100,26 @@ def test_a_numeric_first_token_of_length_one_is_no_header(load):
         b"# a comment",
     ],
 )
-def test_other_lines_are_skipped_and_reported(load, caplog, line):
-    tok2idx, vecs = load(b"a 1 2\n\n" + line + b"\nb 3 4\n")
+def test_any_other_line_is_refused_or_skipped_on_request(load, line):
+    content = b"a 1 2\n\n" + line + b"\nb 3 4\n"
+    with pytest.raises(
+        tfinputs.DamageError, match=r"1 of its 3 lines.*\(line 3\).*on_error='skip'"
+    ):
+        load(content)
+    tok2idx, vecs = load(content, on_error="skip")
     assert tok2idx == {"a": 1, "b": 2}
     assert vecs.tolist() == [[0, 0], [1, 2], [3, 4]]
-    assert "skipped 1 of 3 lines" in caplog.text
-    assert "line 3." in caplog.text
 
 
-def test_a_header_that_promises_more_lines_is_reported(load, caplog):
-    assert load("9 2\n" + CLEAN)[0] == TOKENS
-    assert "promises 9 vectors, but 3 follow" in caplog.text
+def test_a_file_with_a_header_is_refused_wherever_it_was_cut(load):
+    text = "12 2\n" + "".join(f"w{n} 0.125 -0.375\n" for n in range(12))
+    for end in range(len(text) - 1):
+        with pytest.raises(tfinputs.Error):
+            load(text[:end])
+    assert len(load(text[:-1])[0]) == 12
+    with pytest.raises(tfinputs.DamageError, match="promises 9 vectors, but only 3 follow"):
+        load("9 2\n" + CLEAN)
+    assert load("9 2\n" + CLEAN, on_error="skip")[0] == load("2 2\n" + CLEAN)[0] == TOKENS
 
 
 @pytest.mark.parametrize("header", ["", "2 3\n"])
@@ -175,12 +184,11 @@ def test_a_file_of_many_blocks_keeps_its_order_and_line_numbers(load, caplog):
     rows = [" ".join(f"{x:.10f}" for x in np.arange(100) / (i + 1)) for i in range(7)]
     lines = [f"W{i % 2000} {rows[i % 7]}" for i in range(2500)]
     broken = [*lines[:2400], f"bad {rows[0]}x", *lines[2400:]]
-    tok2idx, vecs = load("\n".join(broken), 100)
+    tok2idx, vecs = load("\n".join(broken), 100, on_error="skip")
     expected_tokens, expected = by_float(lines, 100)
     assert tok2idx == expected_tokens
     np.testing.assert_array_equal(vecs, expected)
-    assert "skipped 1 of 2501 lines" in caplog.text
-    assert "line 2401." in caplog.text
+    assert "1 of its 2501 lines" in caplog.text and "(line 2401)" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -226,7 +234,7 @@ def test_damaged_text_gives_only_what_its_lines_say(load):
     loaded = 0
     for content in damaged(b"3 2\nab 0.51234 -1.25\ncd 3.0 4e-2\nef -0.00012345 12.5\n"):
         try:
-            tok2idx, vecs = load(content)
+            tok2idx, vecs = load(content, on_error="skip")
         except tfinputs.Error:
             continue
         loaded += 1

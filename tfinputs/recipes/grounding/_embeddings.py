@@ -11,6 +11,7 @@ import gzip
 import io
 import itertools
 import os
+import re
 import zlib
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
@@ -18,13 +19,14 @@ from typing import Any
 import numpy as np
 
 from tfinputs._process import log, progress
-from tfinputs.errors import ConfigError, DamageError, DataError, check_int
+from tfinputs.errors import ConfigError, DamageError, DataError, check_choice, check_int
 from tfinputs.recipes._files import one_file
 from tfinputs.recipes.grounding._decimals import number, rows_of_numbers
 
 _BLOCK_BYTES = 2**19  # Small enough for a block and its temporaries to stay in a core's cache.
 _LONGEST_LINE = 2**24
 _SAMPLED_LINES = 100
+_SAMPLED_NUMBERS = 20
 _NAMED_LINES = 5
 _ARCHIVES = {b"PK\x03\x04": "zip", b"BZh91AY": "bzip2", b"\xfd7zXZ\x00": "xz"}
 
@@ -40,20 +42,24 @@ class _Block:
 
 
 def load_word_embeddings(
-    word_embedding_filename: str | os.PathLike[str], embedding_length: int
+    word_embedding_filename: str | os.PathLike[str],
+    embedding_length: int,
+    *,
+    on_error: str = "raise",
 ) -> tuple[dict[str, int], np.ndarray]:
     """Returns each token's id, from 1, and a float32 table of vectors whose row 0 is zeros.
 
     A line is a token and `embedding_length` numbers. Tokens are lower-cased and may hold spaces;
-    the first occurrence wins. Other lines are skipped, and counted in a logged warning. The file
-    may be gzipped and may start with word2vec's header line.
+    the first occurrence wins. The file may be gzipped and may start with word2vec's header line.
+    Any other line is an error, as is a file that was cut; `on_error="skip"` reads what is sound.
     """
+    check_choice("on_error", on_error, ("raise", "skip"))
     length = check_int("embedding_length", embedding_length)
     path = one_file(word_embedding_filename)
     tok2idx: dict[str, int] = {}
     skipped: list[int] = []
     lines = entries = 0
-    with contextlib.closing(_texts(path)) as texts:
+    with contextlib.closing(_texts(path, on_error == "raise")) as texts:
         head, promised = _checked_head(path, next(texts, b""), length)
         # A guess at the rows: memory that is allocated at once is far cheaper to fill.
         line_bytes = max(0.9 * len(head) / head.count(b"\n"), 4 * length)
@@ -75,22 +81,30 @@ def load_word_embeddings(
     vecs.resize((len(tok2idx) + 1, length), refcheck=False)
     if not tok2idx:
         raise DataError(f"No line of {path} is a UTF-8 token and {length} finite numbers.")
+    faults = []
+    if promised is not None and entries < promised:
+        faults.append(f"its header promises {promised} vectors, but only {entries} follow")
     if skipped:
-        log.warning(
-            "%s: skipped %d of %d lines that are not a UTF-8 token and %d finite numbers: line %s.",
-            path,
-            len(skipped),
-            entries,
-            length,
-            ", ".join(map(str, skipped[:_NAMED_LINES])) + ", ..." * (len(skipped) > _NAMED_LINES),
+        named = ", ".join(map(str, skipped[:_NAMED_LINES]))
+        faults.append(
+            f"{len(skipped)} of its {entries} lines are not a UTF-8 token and {length} finite "
+            f"numbers (line {named}{', ...' * (len(skipped) > _NAMED_LINES)})"
         )
-    if promised not in (None, entries):
-        log.warning("%s: the header promises %d vectors, but %d follow.", path, promised, entries)
+    if faults and on_error == "raise":
+        raise DamageError(
+            f"{path} is cut or damaged: {', and '.join(faults)}. Copy it again, correct those "
+            "lines, or give load_word_embeddings on_error='skip' to read what is sound."
+        )
+    if faults:
+        log.warning("Read what is sound of %s: %s.", path, ", and ".join(faults))
     return tok2idx, vecs
 
 
-def _texts(path: str) -> Generator[bytes, None, None]:
-    """Yields the file as UTF-8 in blocks of whole lines, each line ending in a line feed."""
+def _texts(path: str, whole: bool) -> Generator[bytes, None, None]:
+    """Yields the file as UTF-8 in blocks of whole lines, each line ending in a line feed.
+
+    With `whole`, a file that ends within a number is an error.
+    """
     try:
         with open(path, "rb") as raw, progress("Reading vectors", None, "B") as bar:
             file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
@@ -98,11 +112,11 @@ def _texts(path: str) -> Generator[bytes, None, None]:
             for magic, kind in _ARCHIVES.items():
                 if start.startswith(magic):
                     raise DataError(f"{path} is a {kind} archive. Unpack it, and name the text.")
-            rest = b""
+            rest = last = b""
             for piece in _pieces(start, file):
                 end = piece.rfind(b"\n") + 1
                 if end:
-                    yield b"".join((rest, memoryview(piece)[:end]))
+                    yield (last := b"".join((rest, memoryview(piece)[:end])))
                 rest = piece[end:] if end else rest + piece
                 if len(rest) > _LONGEST_LINE:
                     raise DataError(
@@ -110,12 +124,27 @@ def _texts(path: str) -> Generator[bytes, None, None]:
                         "text file of word vectors. Check the path."
                     )
                 bar.update(len(piece))
+            if whole and _is_cut_short(rest, last):
+                raise DamageError(
+                    f"{path} was cut within its last number, {rest.split()[-1].decode()}. Copy it "
+                    "again, or if that number is whole, end the file with a line break."
+                )
             if rest:
                 yield rest + b"\n"
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
         raise DamageError(f"{path} is truncated or corrupt ({error}). Copy it again.") from None
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+
+
+def _is_cut_short(unended: bytes, before: bytes) -> bool:
+    """Returns whether a last line's last number lacks decimals that all numbers `before` have."""
+    last = re.search(rb"\s-?[0-9]+\.?([0-9]*)\Z", unended[-40:])
+    sample = before[-(2**12) :].partition(b"\n")[2]  # Its first line may be the header.
+    numbers = re.findall(rb"[ \t]-?[0-9]+\.?([0-9]*)(?=\s)", sample) if last else []
+    places = set(map(len, numbers))
+    enough = len(numbers) >= _SAMPLED_NUMBERS and len(places) == 1
+    return last is not None and enough and len(last[1]) < min(places)
 
 
 def _pieces(start: bytes, file: Any) -> Iterator[bytes]:
