@@ -187,6 +187,31 @@ def test_a_tfds_name_stays_a_name_and_a_folder_is_a_path(config, tmp_path):
     assert by_name.source.metadata["name"] == by_folder.source.metadata["name"] == "squad"
 
 
+def test_no_path_is_taken_from_the_working_folder(config, tmp_path, monkeypatch):
+    (tmp_path / "here/squad").mkdir(parents=True)
+    np.save(tmp_path / "x.npy", np.ones(3))
+    np.save(tmp_path / "here/x.npy", np.ones(7))
+    os.symlink(corpus("tfds/para_crawl/ende/1.2.0"), tmp_path / "here/squad/1.2.0")
+    monkeypatch.chdir(tmp_path / "here")
+    monkeypatch.setenv("TFDS_DATA_DIR", str(corpus("tfds")))
+    start = "version = 1\n[source]\n"
+    arrays = config(f'{start}type = "Arrays"\ndata = "x.npy"')
+    assert len(load_config(arrays).source) == 3
+    assert len(load_config(arrays, overrides=["source.data=x.npy"]).source) == 7
+    assert len(load_config(arrays, overrides=["source.data={x=[1, 2]}"]).source) == 2
+    named = Pipeline.from_file(config(f'{start}type = "TFDS"\ndataset = "squad"'))
+    assert named.source.metadata["name"] == "squad"
+    problem = f'{start}type = "T2T"\nproblem = "p"\ndata_dir = "d"\n'
+    problem += 'vocabulary = { inputs = "characters", targets = "v" }'
+    arguments = Pipeline.from_file(config(problem)).source_call.arguments
+    assert arguments["vocabulary"] == {"inputs": "characters", "targets": f"{tmp_path}/v"}
+
+
+@pytest.mark.parametrize("version", ['"1"', "1.0"])
+def test_the_version_may_be_spelt_otherwise(config, version):
+    assert len(load_config(config(SOURCE.replace("= 1", f"= {version}"))).source) == 12
+
+
 def test_steps_derive_sources_in_order(config):
     steps = '[[source.then]]\ntype = "select"\nstart = 2\nstep = 2\n'
     steps += '[[source.then]]\ntype = "select"\nindices = [4, 0]\n'
@@ -237,6 +262,25 @@ def test_schemas_buckets_and_packing(config, tmp_path):
     assert bucketed.buckets == tfinputs.Buckets([2, 4])
     packed = load_config(config(text), overrides=["source.then=[{type='pack', lengths={ids=4}}]"])
     assert sorted(real_rows(packed)["ids"].tolist()) == [[1, 2, 1, 2], [1, 2, 3, 1]]
+
+
+def test_an_op_may_hold_another(config):
+    noise = "{type='TrainingOnly', op={type='AddNoise', key='x', stddev=0.1}}"
+    padding = "{type='PadOrTrim', key='x', length=9, value=-1}"
+    loaded = load_config(
+        config(SOURCE),
+        overrides=[
+            "ops.0={type='Cast', key='x', dtype='float32'}",
+            f"ops.1={noise}",
+            f"ops.2={padding}",
+        ],
+    )
+    assert loaded.ops[1:] == (
+        ops.TrainingOnly(ops.AddNoise("x", 0.1)),
+        ops.PadOrTrim("x", 9, value=-1),
+    )
+    with pytest.raises(ConfigError, match="ops.0.op.type .* Did you mean 'AddNoise'"):
+        load_config(config(SOURCE), overrides=[f"ops.0={noise}", "ops.0.op.type=Noise"])
 
 
 def test_a_new_argument_needs_no_change_to_configs(config, monkeypatch):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import sys
 import textwrap
 import unicodedata
@@ -17,6 +18,8 @@ def printable(text: str) -> str:
     """Returns `text` with control characters, line breaks among them, as visible escapes."""
     if text.isprintable():
         return text
+    # Python holds the bytes of a file's name that are not UTF-8 as surrogates. Show the bytes.
+    text = re.sub("[\udc80-\udcff]", lambda found: f"\\x{ord(found[0]) - 0xDC00:02x}", text)
     return "".join(
         c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in text
     )

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import codecs
 import copy
+import os
+import re
+import sys
+import urllib.parse
 
 import numpy as np
 
@@ -10,16 +15,24 @@ from tfinputs.checks.labels import label_names
 from tfinputs.cli import output
 from tfinputs.cli.target import BATCH_SIZE
 from tfinputs.config import document
-from tfinputs.config.document import as_toml
 from tfinputs.config.pipeline import Pipeline
 from tfinputs.spec import dtype_name
+
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")  # How Python holds such bytes of a file's name.
+
+
+def _as_written(path: str) -> str:
+    """Returns what a config, which is UTF-8 and expands variables, must say to mean `path`."""
+    if _NOT_UTF8.search(path):
+        return f"file://{urllib.parse.quote(os.fsencode(path), safe='/*?[]@')}"
+    return path.replace("$", "$$")
 
 
 def config_for(pipeline: Pipeline) -> str:
     """Returns TOML that loads, wherever it is saved, as `pipeline` set up for training."""
     source, tables = pipeline.source, copy.deepcopy(pipeline.tables)
     for key, path in pipeline.paths.items():
-        document.override(tables, [f"{key}={as_toml(path.replace('$', '$$'))}"])
+        document.assign(tables, key, _as_written(path))
     arguments: document.Table = {"batch_size": BATCH_SIZE, "training": True}
     if labels := label_names(source):
         arguments["label"] = labels[0]
@@ -34,4 +47,8 @@ def config_for(pipeline: Pipeline) -> str:
             # Only suggested: the stored range is not known without reading the data.
             op = {"type": "Rescale", "key": name, "low": 0.0, "high": 1.0, "from_range": [0, 255]}
             lines += ["", "# [[ops]]", *(f"# {line}" for line in document.as_lines(op))]
-    return "\n".join(lines)
+    text = "\n".join(lines)
+    if codecs.lookup(sys.stdout.encoding or "utf-8").name != "utf-8":
+        # The text would be saved in the terminal's encoding, and ASCII is the same in all.
+        text = re.sub(r"[^\0-\x7f]", lambda found: f"\\U{ord(found[0]):08X}", text)
+    return text

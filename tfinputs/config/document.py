@@ -100,22 +100,27 @@ def override(document: Table, overrides: Iterable[str]) -> None:
         if not isinstance(setting, str) or "=" not in setting:
             raise ConfigError(f"Cannot set {setting!r}. Write key=value, as in input.seed=1.")
         key, _, text = (part.strip() for part in setting.partition("="))
-        steps = key.split(".")
-        if not all(steps) or len(steps) > MAX_DEPTH:
-            raise ConfigError(f"Cannot set {key!r}. Write a dotted key, as in input.seed=1.")
-        holder: Any = document
-        for depth in range(len(steps) - 1):
-            slot = _slot(holder, steps, depth)
-            if isinstance(holder, dict) and slot not in holder:
-                holder[slot] = [] if steps[depth + 1].isdecimal() else {}
-            holder = holder[slot]
-        slot = _slot(holder, steps, len(steps) - 1)
-        if text:
-            holder[slot] = as_typed(_value_of(text))
-        elif isinstance(holder, list) or slot in holder:
-            del holder[slot]
-        else:
-            raise ConfigError(f"Cannot remove {key}, which is not set. Give it a value.")
+        assign(document, key, as_typed(_value_of(text)) if text else None)
+
+
+def assign(document: Table, key: str, value: Any) -> None:
+    """Sets a dotted key, or removes it if `value` is None."""
+    steps = key.split(".")
+    if not all(steps) or len(steps) > MAX_DEPTH:
+        raise ConfigError(f"Cannot set {key!r}. Write a dotted key, as in input.seed=1.")
+    holder: Any = document
+    for depth in range(len(steps) - 1):
+        slot = _slot(holder, steps, depth)
+        if isinstance(holder, dict) and slot not in holder:
+            holder[slot] = [] if steps[depth + 1].isdecimal() else {}
+        holder = holder[slot]
+    slot = _slot(holder, steps, len(steps) - 1)
+    if value is not None:
+        holder[slot] = value
+    elif isinstance(holder, list) or slot in holder:
+        del holder[slot]
+    else:
+        raise ConfigError(f"Cannot remove {key}, which is not set. Give it a value.")
 
 
 def _slot(holder: Any, steps: list[str], depth: int) -> Any:

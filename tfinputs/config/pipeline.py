@@ -50,13 +50,18 @@ class Pipeline:
         path: str | os.PathLike[str],
         overrides: Iterable[str] = (),
         *,
+        given: Table | None = None,
         variables: Mapping[str, str] = os.environ,
     ) -> Pipeline:
+        """Reads a config. `given` are arguments of its source or recipe, from a command line."""
         if not isinstance(path, (str, os.PathLike)):
             raise ConfigError(f"{path!r} is not a path. Give the path of a .toml file.")
         path = os.path.expanduser(path)
         tables = document.read(path)
         try:
+            table = "recipe" if "recipe" in tables else "source"
+            for name, value in (given or {}).items():
+                document.assign(tables, f"{table}.{name}", document.as_typed(value))
             document.override(tables, overrides)
             return cls(tables, folder=os.path.dirname(os.path.abspath(path)), variables=variables)
         except ConfigError as error:
@@ -79,10 +84,10 @@ class Pipeline:
 def _check_outline(tables: Table) -> None:
     version = tables.get("version")
     # First, as a later version may well have keys that this one lacks.
-    if version is not None and (type(version) is not int or version != VERSION):
+    if version is not None and str(version) not in (f"{VERSION}", f"{VERSION}.0"):
         raise ConfigError(
             f"version is {as_toml(version):.40}, but this tfinputs reads version {VERSION}. "
-            "Correct it, or upgrade tfinputs."
+            f"Write `version = {VERSION}`, or upgrade tfinputs for a later one."
         )
     for key in tables:
         if key not in _KEYS:

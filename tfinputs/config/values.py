@@ -11,6 +11,7 @@ import re
 import string
 import types
 import typing
+import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +19,9 @@ from tfinputs import detect
 from tfinputs.config import catalog
 from tfinputs.config.document import Table, Typed, as_toml
 from tfinputs.errors import ConfigError, Error, choices
+from tfinputs.ops.base import Op
 from tfinputs.sources.base import Source
+from tfinputs.sources.tfds.prepared import default_data_dir
 from tfinputs.storage.paths import Path, is_remote
 
 _LISTS = (list, tuple, collections.abc.Sequence, collections.abc.Iterable)
@@ -85,6 +88,8 @@ def _form(member: Any) -> tuple[tuple[type, ...], str] | None:
         return (dict,), "a table"
     if catalog.is_class(origin) and issubclass(origin, Source):
         return (dict,), "a table with a source's type"
+    if origin is Op:
+        return (dict,), "a table with an op's type"
     if dataclasses.is_dataclass(origin):
         return (dict,), f"a table of {', '.join(catalog.parameters(origin))}"  # type: ignore[arg-type]
     return None
@@ -130,11 +135,11 @@ class Reader:
         return Call(factory, self.arguments(factory, rest, key, also=("type",), given=("ops",)))
 
     def ops(self, tables: Any, key: str) -> list[Any]:
-        ops = []
-        for place, table in enumerate(self._list(tables, key)):
-            factory, rest = self._typed("op", table, f"{key}.{place}")
-            ops.append(self._construct(factory, rest, f"{key}.{place}", also=("type",)))
-        return ops
+        return [self._op(table, f"{key}.{i}") for i, table in enumerate(self._list(tables, key))]
+
+    def _op(self, table: Any, key: str) -> Any:
+        factory, rest = self._typed("op", table, key)
+        return self._construct(factory, rest, key, also=("type",))
 
     def arguments(
         self,
@@ -158,8 +163,13 @@ class Reader:
         for name, (parameter, owner) in known.items():
             if name in table:
                 annotation = catalog.resolve(parameter.annotation, owner)
+                if (factory.__name__, name) == ("Arrays", "data"):
+                    annotation = Path | Any
                 if (factory.__name__, name) == ("TFDS", "dataset"):
                     annotation = str if _is_dataset_name(table, self.folder) else Path
+                    if annotation is str and os.path.isdir(table[name]):
+                        # TFDS would take the name for that folder, which is not beside the config.
+                        arguments["data_dir"] = default_data_dir()
                 arguments[name] = self._value(table[name], annotation, f"{key}.{name}")
             elif parameter.default is parameter.empty:
                 raise ConfigError(f"{key}.{name} is missing; {factory.__name__} needs it.")
@@ -198,7 +208,8 @@ class Reader:
         origins = list(map(_origin, members))
         if value == _NONE and type(None) in members and str not in members:
             return None
-        if isinstance(value, str) and os.PathLike in origins:
+        words = [w for m in members if _origin(m) is typing.Literal for w in typing.get_args(m)]
+        if isinstance(value, str) and os.PathLike in origins and value not in words:
             self.paths[key] = self._path(value, key)
             return self.paths[key]
         forms = [(member, form) for member in members if (form := _form(member))]
@@ -238,6 +249,8 @@ class Reader:
             wanted = inner[1] if inner else Any
             return {k: self._value(item, wanted, f"{key}.{k}") for k, item in value.items()}
         if isinstance(value, dict):
+            if origin is Op:
+                return self._op(value, key)
             if issubclass(origin, Source):
                 return self.source(value, key)
             return self._construct(origin, value, key)
@@ -248,6 +261,10 @@ class Reader:
             raise ConfigError(f"{key} is {_shown(text)}; give a path.")
         is_typed = isinstance(text, Typed)
         path = os.path.expanduser(str(text) if is_typed else self._expanded(text, key))
+        if path.startswith("file://") and not is_typed:
+            path = path.removeprefix("file://")
+            if not os.path.exists(path):
+                path = os.fsdecode(urllib.parse.unquote_to_bytes(os.fsencode(path)))
         if is_remote(path) or os.path.isabs(path):
             return path
         folder, path = os.getcwd() if is_typed else self.folder, re.sub(r"\A(\./+)+", "", path)
