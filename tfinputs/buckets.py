@@ -14,7 +14,7 @@ from tfinputs._process import log
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int
 from tfinputs.share import Share
 from tfinputs.sources import lengths
-from tfinputs.sources.base import Source
+from tfinputs.sources.base import Source, require_feature
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +61,14 @@ def padded_keys(buckets: Buckets, source: Source) -> Sequence[str]:
             f"No feature of {source._describe()} varies in length, so there is nothing to bucket. "
             "Leave `buckets` out."
         )
+    for name in buckets.keys or ():
+        shape = require_feature(source, name, "Buckets").shape
+        if name not in varying:
+            raise ConfigError(
+                f"Buckets pads the first axis, but that of {name!r}, of the shape {shape}, does "
+                "not vary. Leave it out of `keys`, or move the axis that varies to the front with "
+                "source.map."
+            )
     return buckets.keys or varying
 
 

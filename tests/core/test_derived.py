@@ -1,7 +1,11 @@
 import collections
 import dataclasses
+import random
 import subprocess
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -77,6 +81,67 @@ def test_no_group_is_on_both_sides_of_a_partition():
         numbers().partition(80)
 
 
+def test_a_group_may_be_given_as_a_value_for_each_example():
+    source = numbers(40)
+    by_name = xs(source.partition(0.5, group="group")[0])
+    assert xs(source.partition(0.5, group=np.arange(40) // 4)[0]) == by_name
+    assert xs(source.partition(0.5, group=[f"p{i // 4}" for i in range(40)])[0]) == by_name
+    for wrong in ([0, 1], ["group", "x"], [None, 1] * 20, np.ma.masked_less(np.arange(40), 3), 3):
+        with pytest.raises(tfinputs.ConfigError, match="each of the 40 examples"):
+            source.partition(0.5, group=wrong)
+
+
+def as_sequence(example):
+    return {"x": np.full(1 + example["x"] % 3, example["x"] + 1)}
+
+
+ROWS = [{"x": i} for i in range(40)]
+TWICE = np.arange(80) % 40
+SHARING_ROWS = {
+    "select": lambda: numbers(40).select(TWICE),
+    "mixture": lambda: Mixture([numbers(40)] * 2, weights=[1, 2]),
+    "opened twice": lambda: Mixture([numbers(40), numbers(40)]),
+    "mapped": lambda: Mixture([numbers(40), numbers(40).map(dict)]),
+    "overlap": lambda: Mixture([numbers(40).select(range(30)), numbers(40).select(range(9, 40))]),
+    "indexable": lambda: Mixture([tfinputs.Indexable(ROWS), tfinputs.Indexable(ROWS)]),
+    "balance": lambda: numbers(40).select(TWICE).balance("group"),
+    "pack": lambda: numbers(40).map(as_sequence).select([*range(40), *range(12)]).pack(4),
+    "side": lambda: numbers(40).select(TWICE).partition(0.9)[0],
+}
+
+
+@pytest.mark.parametrize("make", SHARING_ROWS.values(), ids=SHARING_ROWS)
+def test_no_stored_row_is_on_both_sides_of_a_partition(make):
+    source = make()
+    for seed in range(3):
+        sides = source.partition(0.7, seed=seed)
+        fit, held_out = ({int(x) for row in side for x in row["x"].flat} for side in sides)
+        assert sum(map(len, sides)) == len(source)
+        assert abs(len(sides[0]) / len(source) - 0.7) < 0.15
+        assert fit & held_out <= ({0} if "packing" in source.metadata else set())
+
+
+def test_a_partition_follows_chains_of_groups_and_shared_rows():
+    source = numbers(40).select(TWICE)
+    chains = np.concatenate([np.arange(40) // 2, 100 + (np.arange(40) + 1) // 2])
+    with pytest.raises(tfinputs.DataError, match="`group`"):
+        source.partition(0.5, group=chains)
+    chains[40 + 20] = -1  # Rows 19 and 20 are no longer linked.
+    assert sorted(sorted(set(xs(side))) for side in source.partition(0.5, group=chains)) == [
+        list(range(20)),
+        list(range(20, 40)),
+    ]
+
+
+def test_sources_that_share_no_row_are_cut_like_one():
+    whole = numbers(40)
+    for parts in (
+        [whole.select(range(20)), whole.select(range(20, 40))],
+        [numbers(20), numbers(20, 20)],
+    ):
+        assert xs(Mixture(parts).partition(0.7)[0]) == xs(whole.partition(0.7)[0])
+
+
 def test_filter():
     assert xs(numbers().filter(lambda e: e["group"] == 1, features=["group"])) == [4, 5, 6, 7]
 
@@ -88,6 +153,151 @@ def test_map_draws_from_each_rows_own_seed():
     assert len(set(joined(whole)["noise"])) == 16
     resumed = dataclasses.replace(train, start_step=1)
     np.testing.assert_equal(global_batches(resumed, hosts=2, steps=3), whole[1:])
+
+
+@pytest.mark.parametrize("spec", [None, {"x": Feature((), "float64")}])
+@pytest.mark.parametrize(
+    "draw",
+    [
+        np.random.rand,
+        random.random,
+        np.random.default_rng(0).random,
+        lambda: float(np.random.rand() < 1e-9),
+    ],
+)
+def test_a_map_that_draws_outside_its_seed_is_refused(draw, spec):
+    with pytest.raises(tfinputs.ConfigError, match=r"function\(example, rng\)"):
+        numbers().map(lambda example: {"x": example["x"] + draw()}, spec=spec)
+
+
+def test_a_filter_may_remember_but_not_draw():
+    with pytest.raises(tfinputs.ConfigError, match="source.partition"):
+        numbers().filter(lambda _: random.random() < 0.5)
+    seen = set()
+    firsts = numbers().filter(lambda e: e["group"] not in seen and not seen.add(e["group"]))
+    assert xs(firsts) == [0, 4, 8]
+
+
+def test_evaluation_leaves_out_a_map_that_is_for_training_only():
+    def shift(example):
+        return {**example, "x": example["x"] + 100}
+
+    source = Mixture([numbers(3).map(shift, training_only=True), numbers(2, 10)]).select([0, 2, 4])
+    assert sorted(drawn(source, 3)) == [11, 100, 102]
+    assert real_rows(InputFn(source, batch_size=2, training=False))["x"].tolist() == [0, 2, 11]
+    with pytest.raises(tfinputs.DataError, match="training_only.*keep the spec"):
+        numbers().map(lambda example: {"x": example["x"]}, training_only=True)
+
+
+def test_a_function_that_edits_its_example_leaves_the_data_alone():
+    class Views(tfinputs.Source):
+        def __init__(self):
+            self.rows, self.spec = np.zeros((4, 2)), {"x": Feature((2,), "float64")}
+
+        def __len__(self):
+            return 4
+
+        def read(self, indices, seeds):
+            return {"x": self.rows[: len(indices)]}
+
+    def add_one(example):
+        example["x"] += 1
+        return example
+
+    for source in (Views(), Arrays({"x": np.zeros((4, 2))})):
+        edited = source.filter(add_one).map(add_one)
+        assert [row["x"].tolist() for row in edited] == [[1, 1]] * 4
+        assert not any(row["x"].any() for row in source)
+
+
+class Tape:
+    """Like a file: reading takes a seek and then a read, and fills one buffer."""
+
+    def __init__(self):
+        self.position, self.buffer = 0, np.zeros(2, np.int64)
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        self.position = index
+        time.sleep(1e-4)
+        self.buffer[:] = self.position
+        return {"x": self.buffer}
+
+
+def test_user_code_is_safe_from_other_threads_and_may_reuse_its_buffer():
+    tape, threads = Tape(), tfinputs.Resources(threads=4)
+    sources = [
+        tfinputs.Indexable(tape),
+        tfinputs.Indexable(tape),
+        Arrays({"i": np.arange(24)}).map(lambda e: {"x": tape[e["i"]]["x"].copy()}),
+        Arrays({"i": np.arange(24)}, resources=threads).map(lambda e: tape[e["i"]]),
+    ]
+    batches = np.arange(24).reshape(-1, 4)
+    with ThreadPoolExecutor(4) as pool:
+        reads = [[pool.submit(s.read, rows, rows) for s in sources] for rows in batches]
+    for rows, results in zip(batches, reads, strict=True):
+        assert [result.result()["x"][:, 0].tolist() for result in results] == [rows.tolist()] * 4
+
+
+FROM_PYTHON = {
+    "Indexable": tfinputs.Indexable,
+    "Generator": lambda rows: tfinputs.Generator(lambda: iter(rows)),
+    "map": lambda rows: numbers(len(rows)).map(lambda e: rows[e["x"]]),
+}
+
+
+@pytest.mark.parametrize("make", FROM_PYTHON.values(), ids=FROM_PYTHON)
+def test_masked_floats_become_nan_and_masked_integers_are_refused(make):
+    row = np.ma.masked_equal(np.float32([288, -999]), -999)
+    (found,) = make(
+        [{"row": row, "one": row[1], "rows": [[row], [row]], "int": row[:1].astype(int)}]
+    )
+    expected = {"row": [288, np.nan], "one": np.nan, "rows": [[[288, np.nan]]] * 2, "int": [288]}
+    np.testing.assert_equal(found, expected)
+    with pytest.raises(tfinputs.DataError, match=r"'label'.*masked.*\.filled"):
+        make([{"label": row.astype(int)}])
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [(np.float32(1), 0.1), (np.float16(1), 70_000), (1.0, 2**53 + 1), (True, 2), (1.0, 1j)],
+)
+def test_no_value_is_rounded_to_a_dtype_that_was_only_inferred(usual, odd):
+    source = numbers(10_000).map(lambda e: {"x": odd if e["x"] == 5001 else usual})
+    with pytest.raises(tfinputs.DataError, match="Example 5001 .*inferred"):
+        source[5001]
+
+
+def test_a_declared_float_rounds_but_does_not_overflow():
+    source = tfinputs.Indexable([0.1, np.nan, 1e6], features={"data": Feature((), "float16")})
+    np.testing.assert_equal([source[0]["data"], source[1]["data"]], np.float16([0.1, np.nan]))
+    with pytest.raises(tfinputs.DataError, match="Item 2 .*declared"):
+        source[2]
+
+
+def test_a_source_of_ones_own_may_assign_its_spec_and_metadata():
+    @dataclasses.dataclass(frozen=True)
+    class Ones(tfinputs.Source):
+        spec: dict
+        size: int
+
+        def __len__(self):
+            return self.size
+
+        def read(self, indices, seeds):
+            return {"x": np.ones(len(indices), self.stored_spec["x"].dtype)}
+
+    class Assigned(tfinputs.Source):
+        __len__, read, size = Ones.__len__, Ones.read, 2
+
+        def __init__(self):
+            self.spec = self.stored_spec = {"x": Feature((), "int8")}
+            self.metadata = {"author": "me"}
+
+    assert xs(Ones({"x": Feature((), "int8")}, 2)) == xs(Assigned()) == [1, 1]
+    assert Assigned().select([0]).metadata == {"author": "me"}
 
 
 def test_map_does_not_mistake_an_optional_argument_for_the_generator():
@@ -170,6 +380,72 @@ def test_a_wrong_mixture_is_refused(make, message):
         make()
 
 
+def pets(*names, labels=None, key="class_names"):
+    """Example i has the class i, whose name is also its feature "truth"."""
+
+    class Pets(Arrays):
+        metadata = property(lambda _: {key: {"label": list(names)}})
+
+    labels = list(range(len(names))) if labels is None else labels
+    return Pets({"truth": names, "label": labels})
+
+
+def test_classes_that_are_numbered_differently_are_refused_or_renumbered_by_name():
+    sources = [pets("cat", "dog"), pets("eel", "cat", "dog", labels=[0, 1, -1])]
+    with pytest.raises(tfinputs.ConfigError, match=r"\{'label': \['cat', 'dog', 'eel'\]\}"):
+        Mixture(sources)
+    mixed = Mixture(sources, class_names={"label": ["cat", "dog", "eel"]})
+    assert [row["label"] for row in mixed] == [0, 1, 2, 0, -1]
+    assert mixed.metadata["class_names"] == {"label": ["cat", "dog", "eel"]}
+    assert sorted(next(InputFn(mixed, batch_size=5, training=True).numpy())["label"]) == [
+        -1,
+        0,
+        0,
+        1,
+        2,
+    ]
+    kept = Mixture(sources, class_names={"label": []})
+    assert [row["label"] for row in kept] == [0, 1, 0, 1, -1]
+    assert not kept.metadata["class_names"]
+    assert kept.fingerprint() != mixed.fingerprint()
+    with pytest.raises(tfinputs.ConfigError, match=r"lacks \['eel'\]"):
+        Mixture(sources, class_names={"label": ["cat", "dog"]})
+
+
+def test_class_names_that_agree_are_united():
+    mixed = Mixture([pets("cat"), pets("cat", "dog").select([1])])
+    assert mixed.metadata["class_names"] == {"label": ["cat", "dog"]}
+
+
+def test_renumbering_leaves_padding_alone():
+    class Boxes(tfinputs.Indexable):
+        metadata = property(lambda _: {"class_names": {"data": {0: "cat", 7: "dog"}}})
+
+    mixed = Mixture([Boxes([[0], [7, 0]])], class_names={"data": ["eel", "dog", "cat"]})
+    assert mixed.read(np.arange(2), np.arange(2))["data"].tolist() == [[2, 0], [1, 2]]
+
+
+@pytest.mark.parametrize("key", ["class_names", "vocabularies"])
+def test_class_names_follow_the_labels_through_map(key):
+    first, second = pets("cat", "dog", key=key), pets("dog", "cat", key=key)
+    with pytest.raises(tfinputs.ConfigError, match="'y'"):
+        Mixture([source.map(lambda e: {"y": int(e["label"])}) for source in (first, second)])
+    aligned = second.map(lambda e: {**e, "label": 1 - e["label"]})
+    assert not aligned.metadata[key]
+    mixed = Mixture([aligned, first])
+    assert all(mixed.metadata[key]["label"][e["label"]] == e["truth"].decode() for e in mixed)
+
+
+def test_indexable_takes_an_array_that_has_a_shape_but_no_length():
+    class Chunked:
+        shape = (3, 2)
+
+        def __getitem__(self, index):
+            return np.full(2, index)
+
+    assert [row["data"][0] for row in tfinputs.Indexable(Chunked())] == [0, 1, 2]
+
+
 def test_indexable_takes_tuples_nested_dicts_and_bare_values():
     pairs = tfinputs.Indexable([(np.ones(2, np.uint8), 1)], features=["image", "label"])
     assert pairs.spec == {"image": Feature((2,), "uint8"), "label": Feature((), "int64")}
@@ -193,9 +469,7 @@ def test_unusable_items_are_refused_at_construction(rows, message):
         tfinputs.Indexable(rows)
 
 
-def test_indexable_is_read_by_several_threads_at_once():
-    import threading
-
+def test_indexable_is_read_by_several_threads_on_request():
     class Waits(list):
         together = threading.Barrier(3, timeout=20)
 
@@ -234,6 +508,16 @@ def test_a_generator_that_changes_or_fails_is_an_error_not_a_short_epoch():
     fails = tfinputs.Generator(lambda: (1 // (400 - i) for i in range(500)))
     with pytest.raises(tfinputs.DataError, match="Item 400 .*ZeroDivisionError"):
         next(InputFn(fails, batch_size=2, training=True).numpy())
+
+
+@pytest.mark.parametrize("features", [None, {"data": Feature((), "int64")}])
+def test_a_generator_that_shuffles_is_refused(features):
+    rng = np.random.default_rng(0)
+    with pytest.raises(tfinputs.DataError, match="same order"):
+        tfinputs.Generator(lambda: rng.permutation(100), features=features)
+    late = tfinputs.Generator(lambda: [*range(300), *rng.permutation(300)], features=features)
+    with pytest.raises(tfinputs.DataError, match="same order"):
+        list(InputFn(late, batch_size=100, training=False).numpy(shard=(1, 2)))
 
 
 def test_what_a_generator_cannot_do_is_refused_at_once():

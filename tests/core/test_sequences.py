@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ import tfinputs
 from tests.core.test_input_fn import Squares
 from tests.helpers import global_batches, take
 from tfinputs import Arrays, Buckets, InputFn
-from tfinputs.sources import packed
+from tfinputs.sources import lengths, packed
 
 SENTENCES = [" ".join(["w" * (i + 1)] * (1 + i * 7 % 11)) for i in range(23)]
+COILS = tfinputs.Indexable([np.ones((4, 8)), np.ones((4, 9))])
 
 
 def tokenise(example):
@@ -104,6 +106,7 @@ def test_buckets_go_past_damage_only_on_request():
         (lambda: Buckets([4, 8], batch_sizes=[2]), "one for each length"),
         (lambda: InputFn(Arrays({"x": [1]}), buckets=Buckets([4])), "nothing to bucket"),
         (lambda: InputFn(tokenised(), buckets=Buckets([11], keys="id")), "Did you mean 'ids'"),
+        (lambda: InputFn(COILS, buckets=Buckets([9], keys="data")), r"\(4, None\).*source.map"),
         (lambda: bucketed(read="streamed"), "buckets.*tfinputs convert"),
         (lambda: bucketed(training=True).numpy(devices=4), "size 2 cannot be divided among 4"),
         (lambda: bucketed().numpy(mode="infer"), "reorder"),
@@ -169,10 +172,19 @@ def test_packed_sentences_unpack_to_the_originals_and_resume():
     np.testing.assert_equal(global_batches(resumed, hosts=2, steps=3), take(train.numpy(), 6)[3:])
 
 
-def test_packing_refuses_or_counts_what_does_not_fit():
+def test_packing_refuses_or_counts_what_does_not_fit(caplog):
     with pytest.raises(tfinputs.DataError, match=r"2 of the 23 .*\{'ids': 11\}"):
         tokenised().pack({"ids": 10})
-    assert tokenised().pack({"ids": 10}, overlong="drop").metadata["packing"]["dropped"] == 2
+    packing = tokenised().pack(10, overlong="drop").metadata["packing"]
+    assert (packing["dropped"], packing["dropped_tokens"]) == (2, {"ids": 22})
+    assert f"22 of the {len(' '.join(SENTENCES).split())} tokens" in caplog.text
+
+
+def test_one_length_packs_every_feature_that_varies():
+    pairs = tfinputs.Indexable([{"a": [1], "b": [2, 2], "n": 0}, {"a": [3, 3], "b": [4], "n": 1}])
+    np.testing.assert_equal(list(pairs.pack(3)), list(pairs.pack({"a": 3, "b": 3})))
+    with pytest.raises(tfinputs.ConfigError, match="no feature that varies"):
+        Arrays({"x": [1]}).pack(3)
 
 
 def test_random_lengths_are_an_error_not_a_garbled_row():
@@ -182,17 +194,52 @@ def test_random_lengths_are_an_error_not_a_garbled_row():
 
 
 def test_lengths_are_measured_once_under_a_cache_key(tmp_path):
-    np.save(tmp_path / "x.npy", np.arange(300))
+    np.savez(tmp_path / "x.npz", x=np.arange(300))
     calls = []
 
     def repeat(example):
         calls.append(example)
-        return {"ids": np.ones(next(iter(example.values())) % 5)}
+        return {"ids": np.ones(example["x"] % 5)}
 
     def calls_to_pack(cache_key):
         calls.clear()
-        spec = {"ids": tfinputs.Feature([None], "float32")}
-        Arrays(tmp_path / "x.npy").map(repeat, spec=spec, cache_key=cache_key).pack({"ids": 8})
+        source = Arrays(tmp_path / "x.npz").map(repeat, cache_key=cache_key)
+        calls.clear()
+        source.pack({"ids": 8})
         return len(calls)
 
     assert [calls_to_pack(key) for key in ("a", "a", "b", None, None)] == [300, 0, 300, 300, 300]
+
+
+def test_functions_with_one_cache_key_keep_their_own_lengths(tmp_path):
+    np.savez(tmp_path / "x.npz", x=np.arange(1000))
+
+    def tokens(example, odd):  # The functions differ in one example, which is not a sample.
+        return {"ids": np.ones(odd if example["x"] == 501 else example["x"] % 2)}
+
+    def closing_over(odd):
+        return lambda example: tokens(example, odd)
+
+    functions = {
+        2: lambda example: tokens(example, 2),
+        3: lambda example: tokens(example, 3),
+        4: closing_over(4),
+        5: closing_over(5),
+        6: functools.partial(tokens, odd=6),
+        7: functools.partial(tokens, odd=7),
+    }
+    for odd, function in functions.items():
+        source = Arrays(tmp_path / "x.npz").map(function, cache_key="v1")
+        assert lengths.measure(source, ["ids"]).max() == odd
+
+
+def test_a_verdict_of_damage_is_not_taken_from_the_cache(tmp_path):
+    class Stored(Squares):
+        def _identity(self):
+            return str(tmp_path)
+
+    def skipped(damaged):
+        source = Stored(200, damaged=damaged).map(lambda e: [1] * (e["x"] % 3), cache_key="v1")
+        return np.flatnonzero(lengths.measure(source, ["data"], skip_damage=True) < 0).tolist()
+
+    assert [skipped(damaged) for damaged in ([100, 101], [101], [])] == [[100, 101], [101], []]

@@ -250,6 +250,24 @@ def test_as_an_input_fn_it_shuffles_shards_resumes_and_fits_a_tpu(hdf5, painted_
     np.testing.assert_equal(global_batches(resumed, hosts=2, steps=2), whole[2:])
 
 
+@pytest.mark.parametrize("derive", [lambda s: s, lambda s: tfinputs.Mixture([s.map(dict), s])])
+def test_partitioned_pairs_draw_partners_from_their_own_side(hdf5, derive):
+    for side in derive(factors.DSprites(hdf5).pairs()).partition(0.8):
+        draws = np.arange(2000)
+        batch = side.read(draws % len(side), draws)
+        assert set(rows_of(batch["other_image"])) == set(rows_of(batch["image"]))
+        assert len(set(rows_of(batch["image"]))) in (115, 29)
+        assert (batch["factors"] == batch["other_factors"])[draws, batch["shared_factor"]].all()
+
+
+def test_variants_of_one_image_stay_on_one_side_and_mixed_factors_must_agree(hdf5):
+    mixed = tfinputs.Mixture([factors.ColorDSprites(hdf5), factors.NoisyDSprites(hdf5)])
+    fit, held_out = ({tuple(row["factors"]) for row in side} for side in mixed.partition(0.75))
+    assert (len(fit), len(held_out), fit & held_out) == (108, 36, set())
+    with pytest.raises(tfinputs.ConfigError, match="'factors'"):
+        tfinputs.Mixture([factors.DSprites(hdf5, [1, 2]), factors.DSprites(hdf5, [2, 1])])
+
+
 def test_both_images_of_a_pair_are_scaled(shapes3d):
     pair = factors.Shapes3D(shapes3d).pairs("shape")[3]
     partner = pair["other_factors"] @ [36, 36, 18, 9, 3, 1]

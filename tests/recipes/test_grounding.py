@@ -324,6 +324,27 @@ def test_hard_negative_phrases(tmp_path):
     assert train.get_batch(0)[1].shape == (1, 5, 8)
 
 
+def test_a_partition_keeps_an_image_and_its_own_phrases_on_one_side(tmp_path):
+    words = ["dog", "cat", "ball", "hat"]
+    write(tmp_path, [(f"im{i}", word, "0", "1", [0.9]) for i, word in enumerate(words)])
+    train = loader(tmp_path, npa=True)
+    train.confusion_table = dict.fromkeys(words, words)
+    twice = tfinputs.Mixture([train.source, train.source])
+    for source in (train.source, twice):
+        for side in source.partition(0.5):
+            phrases = side.read(np.arange(100) % len(side), np.arange(100))["phrase_indices"]
+            assert set(phrases[:, 0]) == set(phrases[:, 1])
+            assert len(set(phrases[:, 0])) == 2
+
+
+def test_mixed_phrases_need_the_same_word_ids(tmp_path):
+    write(tmp_path)
+    shifted = {word: number + 1 for word, number in TOK2IDX.items()}
+    sources = [PhraseRegions(tmp_path, tok2idx=ids, region_dim=4) for ids in (TOK2IDX, shifted)]
+    with pytest.raises(tfinputs.ConfigError, match="'phrases' by different vocabularies"):
+        tfinputs.Mixture(sources)
+
+
 def test_mistakes_with_hard_negatives(with_validation):
     train, val = loader(with_validation, npa=True), loader(with_validation, "val")
     with pytest.raises(tfinputs.ConfigError, match=r"shape \(4, 5\).*\(5, 4\)"):

@@ -53,6 +53,19 @@ def test_every_start_is_drawn_the_last_too_and_an_exact_fit_works(tmp_path):
         dataset[3]
 
 
+def test_a_partition_keeps_the_clips_of_a_video_together(tmp_path):
+    path = numbered(tmp_path, [6, 2, 9, 7, 8, 6])
+    windows = Clips(path, sequence_length=3, every_window=True, too_short="skip")
+    mixed = tfinputs.Mixture([windows, Clips(path, sequence_length=3, too_short="skip")])
+    for source in (windows, windows.select(slice(None, None, -2)), mixed):
+        fit, held_out = (
+            {row["video"][0, 0, 0, 0] for row in side} for side in source.partition(0.6)
+        )
+        assert sorted([*fit, *held_out]) == [0, 2, 3, 4, 5]
+    with pytest.raises(DataError, match="`group`"):
+        windows.partition(0.6, group="start")
+
+
 def test_starts_are_uniform_and_pinned(tmp_path):
     clips = Clips(numbered(tmp_path, [8]), sequence_length=4)
     starts = clips.read(np.zeros(5000, int), np.arange(5000))["start"]

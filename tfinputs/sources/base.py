@@ -7,7 +7,7 @@ import dataclasses
 import hashlib
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -23,21 +23,47 @@ _FINGERPRINT_RUNS = 16
 _FINGERPRINT_ROWS = 64  # In each run.
 
 
+if TYPE_CHECKING:
+    _overridable = property
+else:
+
+    class _overridable:
+        """Like `property`, but a subclass may also assign it, or make it a dataclass field."""
+
+        def __init__(self, default):
+            self._default = default
+
+        def __get__(self, instance, owner=None):
+            if instance is None:  # Or a dataclass would take this object for the field's default.
+                raise AttributeError(f"{self._default.__name__} belongs to each instance.")
+            return self._default(instance)
+
+
+class Origin(NamedTuple):
+    """Says that, of some examples, the one at `positions[i]` is made from `rows[i]` of `data`."""
+
+    data: Any  # A source, or a key that is equal for the same data.
+    positions: np.ndarray
+    rows: np.ndarray
+
+
 class Source(abc.ABC):
     """Examples that can be read by index. Subclass it for a format of your own.
 
     Define `__len__`, `spec` and `read`. If part of the work is better done in TensorFlow, also
-    define `stored_spec` and `decode`.
+    define `stored_spec` and `decode`. The specs and `metadata` may be attributes or properties.
     """
 
     @abc.abstractmethod
     def __len__(self) -> int:
         """Returns the number of examples."""
 
-    @property
-    @abc.abstractmethod
+    @_overridable
     def spec(self) -> Spec:
         """Each feature of one example, after `decode`."""
+        raise ConfigError(
+            f"{type(self).__name__} has no spec. Set self.spec to a dict of tfinputs.Feature."
+        )
 
     @abc.abstractmethod
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
@@ -47,12 +73,12 @@ class Source(abc.ABC):
         Whatever is random in a row must come from its int64 seed. Several threads call at once.
         """
 
-    @property
+    @_overridable
     def metadata(self) -> Mapping[str, Any]:
         """What the data says about itself: attributes, class names and the like."""
         return {}
 
-    @property
+    @_overridable
     def stored_spec(self) -> Spec:
         """Each feature of one example as `read` returns it."""
         return self.spec
@@ -107,15 +133,16 @@ class Source(abc.ABC):
         return subset.Subset(self, indices=indices)
 
     def partition(
-        self, fraction: float, *, seed: int = 0, group: str | None = None
+        self, fraction: float, *, seed: int = 0, group: str | Sequence[Any] | None = None
     ) -> tuple[Source, Source]:
         """Returns a random `fraction` of the examples and the rest, the same in every process.
 
-        With `group`, a feature's name, examples that share its value stay on one side.
+        Examples stay on one side if they share a value of `group`: a feature's name, or a value
+        for each example. So do those that are made from one stored row or one video.
         """
-        from tfinputs.sources import subset
+        from tfinputs.sources import partition
 
-        return subset.partition(self, fraction, seed, group)
+        return partition.partition(self, fraction, seed, group)
 
     def filter(
         self, keep: Callable[[Example], Any], *, features: Sequence[str] | None = None
@@ -134,16 +161,20 @@ class Source(abc.ABC):
         *,
         spec: Mapping[str, Feature] | None = None,
         cache_key: str | None = None,
+        training_only: bool = False,
     ) -> Source:
         """Returns `function(example)` or `function(example, rng)` of each example, in Python.
 
         `rng` is a `numpy.random.Generator` made from the row's seed. Without `spec`, it is
         inferred from samples. `cache_key` names this version of the function, so that lengths
-        measured for buckets or packing can be kept for the next run.
+        measured for buckets or packing can be kept for the next run. Evaluation leaves out a
+        function that is `training_only`, which must therefore keep the spec.
         """
         from tfinputs.sources import mapped
 
-        return mapped.Mapped(self, function=function, features=spec, cache_key=cache_key)
+        return mapped.Mapped(
+            self, function=function, features=spec, cache_key=cache_key, training_only=training_only
+        )
 
     def balance(self, key: str) -> Source:
         """Returns a source from which training draws every value of `key` equally often."""
@@ -151,11 +182,12 @@ class Source(abc.ABC):
 
         return mixture.Balanced(self, key=key)
 
-    def pack(self, lengths: Mapping[str, int], *, overlong: str = "error") -> Source:
+    def pack(self, lengths: int | Mapping[str, int], *, overlong: str = "error") -> Source:
         """Returns rows of fixed `lengths`, by feature name, that each hold several sequences.
 
-        A feature `x` gains `x_segment_ids` (from 1; 0 is padding) and `x_positions`. An example
-        that fits no row is an error, or with `overlong="drop"` is counted and left out.
+        One number serves for every feature whose first axis varies. A feature `x` gains
+        `x_segment_ids` (from 1; 0 is padding) and `x_positions`. An example that fits no row is an
+        error, or with `overlong="drop"` is counted and left out.
         """
         from tfinputs.sources import packed
 
@@ -215,6 +247,21 @@ class Source(abc.ABC):
     def _groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
         """Returns groups of indices and their weights, if training is to draw from them so."""
         return None
+
+    def _origins(self, indices: np.ndarray) -> list[Origin]:
+        """Returns what the examples at `indices` are made from, which a partition must not cut."""
+        return [Origin(self, np.arange(len(indices)), indices)]
+
+    def _confined(self, indices: np.ndarray) -> Source:
+        """Returns this source such that the examples at `indices` draw partners only among them."""
+        return self
+
+    def _numberings(self) -> dict[str, Any]:
+        """Returns, by feature, what its integers stand for, where `metadata` does not say.
+
+        A mixture needs its sources' values to be equal.
+        """
+        return {}
 
 
 class Parts(abc.ABC):
@@ -280,6 +327,7 @@ class Derived(Source):
             return self
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__, source=source)
+        twin.__dict__.pop("_measured_lengths", None)  # They may differ in evaluation.
         return twin
 
     @property
@@ -299,6 +347,20 @@ class Derived(Source):
         if self._is_stored():
             return change(self)
         return self._over(self.source._replace_stored(change))
+
+    def _parent_rows(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns pairs of a position in `indices` and a row of `source` that its example uses."""
+        return np.arange(len(indices)), indices
+
+    def _origins(self, indices: np.ndarray) -> list[Origin]:
+        positions, rows = self._parent_rows(indices)
+        return [o._replace(positions=positions[o.positions]) for o in self.source._origins(rows)]
+
+    def _confined(self, indices: np.ndarray) -> Source:
+        return self._over(self.source._confined(self._parent_rows(indices)[1]))
+
+    def _numberings(self) -> dict[str, Any]:
+        return self.source._numberings()
 
 
 def index_batches(size: int, rows: int = 256) -> Iterator[np.ndarray]:
@@ -351,7 +413,8 @@ def load(source: Source, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
 
 
 def examples(source: Source, indices: np.ndarray, seeds: np.ndarray) -> list[Example]:
-    """Returns decoded examples one by one, without padding."""
-    batch = load(source, indices, seeds)
+    """Returns decoded examples one by one, without padding. The caller may edit them in place."""
+    # Copied, because a source may return its own arrays, or read-only ones.
+    batch = {name: np.array(rows) for name, rows in load(source, indices, seeds).items()}
     columns = [unstack(name, feature, batch) for name, feature in source.spec.items()]
     return [dict(zip(source.spec, row, strict=True)) for row in zip(*columns, strict=True)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -38,9 +39,24 @@ def as_strings(values: Any) -> np.ndarray:
     return objects
 
 
+def unmasked(array: np.ndarray) -> np.ndarray:
+    """Returns a plain array with NaN for masked values. Raises ValueError if it can hold no NaN."""
+    if not np.ma.is_masked(array):
+        return np.asarray(array)
+    if array.dtype.kind not in "fc":
+        raise ValueError(
+            f"it has masked values, which {array.dtype} cannot mark; choose a value for them with "
+            ".filled(value), or NaN with .astype(float)"
+        )
+    return np.ma.filled(array, np.nan)
+
+
 def _as_array(name: str, value: Any, where: Callable[[], str]) -> np.ndarray:
+    """Returns a copy, as user code may fill the same buffer again for its next example."""
     try:
-        array = np.asarray(value)
+        array = np.array(unmasked(value) if isinstance(value, np.ma.MaskedArray) else value)
+        if array.ndim > 1 and isinstance(value, (list, tuple)) and _holds_masks(value, array.ndim):
+            return np.stack([_as_array(name, row, where) for row in value])
         if array.dtype.kind in "SUOT":
             return as_strings(value)
         if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
@@ -53,8 +69,15 @@ def _as_array(name: str, value: Any, where: Callable[[], str]) -> np.ndarray:
     return array
 
 
+def _holds_masks(rows: Any, rank: int) -> bool:
+    """Returns whether nested lists hold masked arrays, whose masks `np.array` would drop."""
+    if rank > 1 and isinstance(rows, (list, tuple)):
+        return any(_holds_masks(row, rank - 1) for row in rows)
+    return isinstance(rows, np.ma.MaskedArray)
+
+
 def flattened(example: Any, where: Callable[[], str], names: Sequence[str] = ()) -> Arrays:
-    """Returns an example as a flat dict of arrays.
+    """Returns an example as a flat dict of new arrays.
 
     Nested keys are joined by "/". A tuple's members take `names`, else "0", "1" and so on; a bare
     value takes the first of `names`, else "data".
@@ -77,6 +100,16 @@ def flattened(example: Any, where: Callable[[], str], names: Sequence[str] = ())
         else:
             flat[name] = _as_array(name, value, where)
     return flat
+
+
+def checksum(example: Arrays) -> int:
+    """Returns a CRC of a flat example's values."""
+    crc = 0
+    for name in sorted(example, key=str):
+        array = example[name]
+        values = repr(array.tolist()).encode() if array.dtype == STRING else array.tobytes()
+        crc = zlib.crc32(values, crc)
+    return crc
 
 
 def declared(features: Mapping[str, Feature], owner: str) -> Spec:
@@ -111,7 +144,7 @@ def infer(samples: Sequence[Arrays], owner: str) -> Spec:
     return spec
 
 
-def _fitted(array: np.ndarray, feature: Feature) -> np.ndarray | None:
+def _fitted(array: np.ndarray, feature: Feature, exact: bool) -> np.ndarray | None:
     """Returns `array` in the feature's dtype, or None if its shape or values do not fit."""
     if array.shape != feature.shape and (
         array.ndim != len(feature.shape)
@@ -124,14 +157,26 @@ def _fitted(array: np.ndarray, feature: Feature) -> np.ndarray | None:
         return array
     if STRING in (array.dtype, feature.dtype):
         return None
-    with np.errstate(invalid="ignore"):
+    if array.dtype.kind == "c" and feature.dtype.kind != "c":
+        return None
+    with np.errstate(invalid="ignore", over="ignore"):
         cast = array.astype(feature.dtype)
-    rounds = feature.dtype.kind in "fV" and array.dtype.kind != "c"
-    return cast if rounds or np.array_equal(cast, array) else None
+        if feature.dtype.kind in "fcV" and not exact:
+            fits = np.isfinite(cast) == np.isfinite(array)
+        else:
+            # Both ways, since NumPy compares a large integer with a float by rounding it.
+            fits = (cast == array) & (cast.real.astype(array.real.dtype) == array.real)
+            fits |= (cast != cast) & (array != array)
+    return cast if fits.all() else None
 
 
-def dense(spec: Spec, examples: Sequence[Arrays], where: Callable[[int], str]) -> Arrays:
-    """Returns flat examples as one dense batch, or raises at the first that breaks `spec`."""
+def dense(
+    spec: Spec, examples: Sequence[Arrays], where: Callable[[int], str], *, inferred: bool
+) -> Arrays:
+    """Returns flat examples as one dense batch, or raises at the first that breaks `spec`.
+
+    Values are rounded to a float type that the user declared, but never to an `inferred` one.
+    """
     columns: dict[str, list[np.ndarray]] = {name: [] for name in spec}
     for row, example in enumerate(examples):
         if example.keys() != spec.keys():
@@ -140,11 +185,13 @@ def dense(spec: Spec, examples: Sequence[Arrays], where: Callable[[int], str]) -
                 "expected. Return the same features for every example."
             )
         for name, feature in spec.items():
-            if (array := _fitted(example[name], feature)) is None:
+            if (array := _fitted(example[name], feature, inferred)) is None:
                 raise DataError(
                     f"{where(row)}: the feature {name!r} is {example[name].dtype} of shape "
-                    f"{example[name].shape}, but {feature.dtype} of shape {feature.shape} was "
-                    "declared or inferred. Declare it, with None for an axis that varies."
+                    f"{example[name].shape}, which does not fit {feature.dtype} of shape "
+                    f"{feature.shape}, as {'inferred from samples' if inferred else 'declared'}. "
+                    "Declare a Feature that holds it, with None for an axis that varies: as "
+                    "`features`, or as map's `spec`."
                 )
             columns[name].append(array)
     batch = {}

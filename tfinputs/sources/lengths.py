@@ -1,8 +1,9 @@
-"""The length of every example, measured once, for buckets and packing."""
+"""Numbers that are measured once for every example, above all lengths for buckets and packing."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,26 +25,47 @@ def row_lengths(source: Source, batch: Arrays, name: str) -> np.ndarray:
     return batch[length_key(name)].reshape(rows, -1)[:, 0]
 
 
-def _scan(source: Source, names: Sequence[str]) -> Arrays:
-    source = source._only(names)
-    found = np.full((len(source), len(names)), -1, np.int32)
+def scan(
+    source: Source, what: str, numbers: Callable[[np.ndarray], np.ndarray], width: int, key: Any
+) -> np.ndarray:
+    """Returns `numbers(indices)` for all examples: `width` for each, or -1 where it is damaged.
 
-    def fill(indices: np.ndarray) -> None:
-        batch = load(source, indices, hashing.fold(0, indices))
-        found[indices] = np.stack([row_lengths(source, batch, name) for name in names], axis=1)
+    The result is cached under `key` and the source's identity, if it has one.
+    """
 
-    def fill_sound_rows(indices: np.ndarray) -> None:
+    def build() -> Arrays:
+        found = np.full((len(source), width), -1, np.int32)
+        return {"numbers": _completed(source, what, numbers, found)}
+
+    if (identity := source._identity()) is None:
+        return build()["numbers"]
+    found = cache.cached_arrays(source._resources, "scan-v1", [identity, key], build)["numbers"]
+    # What looked like damage to an earlier job may have been a fault of its disk or network.
+    return _completed(source, what, numbers, found)
+
+
+def _completed(
+    source: Source, what: str, numbers: Callable[[np.ndarray], np.ndarray], found: np.ndarray
+) -> np.ndarray:
+    """Returns `found` with its rows of -1 filled in, where their examples can be read."""
+    missing = np.flatnonzero(found[:, 0] < 0)
+    if not len(missing):
+        return found
+    found = found.copy()
+
+    def fill(positions: np.ndarray) -> None:
+        indices = missing[positions]
         try:
-            fill(indices)
+            found[indices] = numbers(indices)
         except DamageError:
             damaged = damaged_rows(source, indices, hashing.fold(0, indices))
-            if len(sound := np.delete(indices, list(damaged))):
-                fill(sound)
+            if len(readable := np.delete(indices, list(damaged))):
+                found[readable] = numbers(readable)
         bar.update(len(indices))
 
-    with progress("Measuring lengths", len(source)) as bar:
-        parallel_map(fill_sound_rows, index_batches(len(source)), thread_count(source._resources))
-    return {"lengths": found}
+    with progress(what, len(missing)) as bar:
+        parallel_map(fill, index_batches(len(missing)), thread_count(source._resources))
+    return found
 
 
 def measure(source: Source, names: Sequence[str], *, skip_damage: bool = False) -> np.ndarray:
@@ -56,13 +78,14 @@ def measure(source: Source, names: Sequence[str], *, skip_damage: bool = False) 
         if not require_feature(source, name, "Bucketing or packing").shape:
             raise ConfigError(f"The feature {name!r} is a scalar and has no length. Name another.")
     known = vars(source).setdefault("_measured_lengths", {})
-    if names not in known:
-        if (identity := source._identity()) is None:
-            known[names] = _scan(source, names)["lengths"]
-        else:
-            known[names] = cache.cached_arrays(
-                source._resources, "lengths-v1", [identity, names], lambda: _scan(source, names)
-            )["lengths"]
+    if names not in known or (known[names] < 0).any():
+        narrow = source._only(names)
+
+        def lengths(indices: np.ndarray) -> np.ndarray:
+            batch = load(narrow, indices, hashing.fold(0, indices))
+            return np.stack([row_lengths(narrow, batch, name) for name in names], axis=1)
+
+        known[names] = scan(narrow, "Measuring lengths", lengths, len(names), ["lengths", names])
     damaged = np.flatnonzero(known[names][:, 0] < 0)[:1]
     if len(damaged) and not skip_damage:
         source.read(damaged, hashing.fold(0, damaged))  # Raises, with the place and the cause.

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.resources import Resources
-from tfinputs.sources import base, subset
-from tfinputs.sources.base import Source
+from tfinputs.sources import base, numbering, subset
+from tfinputs.sources.base import Origin, Source
 from tfinputs.sources.mapped import require_unweighted
 from tfinputs.spec import Arrays, Spec, join
 
@@ -25,11 +27,18 @@ class Mixture(Source):
 
     Training draws from them in the proportions of `weights`, and each goes through its own
     epochs. Without weights, and in evaluation, they simply follow one another.
+
+    Sources whose class names or vocabularies disagree are refused. `class_names` settles that: it
+    gives a feature's classes in the order wanted, and each source's labels are renumbered by name.
+    An empty list leaves a feature's numbers as they are.
     """
 
     sources: Sequence[Source]
     _: dataclasses.KW_ONLY
     weights: Sequence[float] | None = None
+    class_names: Mapping[str, Sequence[str]] | None = None
+
+    _united: numbering.United = dataclasses.field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         sources = tuple(self.sources) if isinstance(self.sources, (list, tuple)) else ()
@@ -47,6 +56,7 @@ class Mixture(Source):
                 raise DataError(
                     f"{source._describe()} has no examples. Take it out of the mixture."
                 )
+        object.__setattr__(self, "_united", numbering.unite(sources, self.class_names))
         if self.weights is None:
             for source in sources:
                 require_unweighted(source, "join, without weights,")
@@ -73,29 +83,57 @@ class Mixture(Source):
 
     @property
     def metadata(self) -> Mapping[str, Any]:
-        return self.sources[0].metadata
+        return numbering.with_tables(self.sources[0].metadata, self._united.tables)
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         indices = base.check_indices(self, indices)
         if not len(indices):
             return base.load(self.sources[0], indices, seeds)
-        children, places = subset.grouped(np.searchsorted(self._starts, indices, side="right") - 1)
-        # Decoded here, as each source may store its rows in its own way.
-        parts = [
-            base.load(self.sources[child], indices[these] - self._starts[child], seeds[these])
-            for child, these in zip(children, places, strict=True)
-        ]
+        parts, places = [], []
+        for child, these, rows in self._by_source(indices):
+            # Decoded here, as each source may store its rows in its own way.
+            part = base.load(self.sources[child], rows, seeds[these])
+            parts.append(self._united.renumbered(child, self.sources[child], part))
+            places.append(these)
         back = np.argsort(np.concatenate(places))
         return {name: rows[back] for name, rows in join(parts).items()}
 
-    def _each(self, change: Callable[[Source], Source]) -> Mixture:
-        return dataclasses.replace(self, sources=[change(source) for source in self.sources])
+    def _by_source(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Yields each source's number, the positions of its examples in `indices`, and its rows."""
+        children, places = subset.grouped(np.searchsorted(self._starts, indices, side="right") - 1)
+        for child, these in zip(children.tolist(), places, strict=False):
+            yield child, these, indices[these] - self._starts[child]
+
+    def _over(self, sources: Sequence[Source]) -> Mixture:
+        """Returns this mixture of other sources with the same rows, without checking them again."""
+        if all(map(operator.is_, sources, self.sources)):
+            return self
+        twin = copy.copy(self)
+        object.__setattr__(twin, "sources", tuple(sources))
+        return twin
 
     def for_evaluation(self) -> Source:
-        return self._each(lambda source: source.for_evaluation())
+        return self._over([source.for_evaluation() for source in self.sources])
 
     def fingerprint(self) -> str:
-        return f"mix({[source.fingerprint() for source in self.sources]}, {self.weights})"
+        mixed = f"mix({[source.fingerprint() for source in self.sources]}, {self.weights})"
+        return mixed + self._united.digest
+
+    def _origins(self, indices: np.ndarray) -> list[Origin]:
+        return [
+            origin._replace(positions=these[origin.positions])
+            for child, these, rows in self._by_source(indices)
+            for origin in self.sources[child]._origins(rows)
+        ]
+
+    def _confined(self, indices: np.ndarray) -> Source:
+        sources = list(self.sources)
+        for child, _, rows in self._by_source(indices):
+            sources[child] = sources[child]._confined(rows)
+        return self._over(sources)
+
+    def _numberings(self) -> dict[str, Any]:
+        return self._united.numberings
 
     @property
     def _resources(self) -> Resources:
@@ -116,12 +154,12 @@ class Mixture(Source):
 
     def _identity(self) -> Any:
         identities = [source._identity() for source in self.sources]
-        return None if None in identities else identities
+        return None if None in identities else [identities, self._united.digest]
 
     def _only(self, names: Sequence[str]) -> Source:
         sources = [source._only(names) for source in self.sources]
         alike = all(source.spec == sources[0].spec for source in sources)
-        return dataclasses.replace(self, sources=sources) if alike else self
+        return self._over(sources) if alike else self
 
     def _groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
         if self.weights is None:

@@ -68,17 +68,20 @@ def _counting_up(counts: np.ndarray) -> np.ndarray:
 class Packed(Computed):
     """See `Source.pack`."""
 
-    lengths: Mapping[str, int]
+    lengths: Any  # By feature name, once constructed.
     overlong: str = "error"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.lengths, Mapping) or not self.lengths:
+        given = self.lengths
+        if not isinstance(given, Mapping):
+            varying = [name for name, f in self.source.spec.items() if f.shape[:1] == (None,)]
+            given = dict.fromkeys(varying, check_int("pack's length", given))
+        if not given:
             raise ConfigError(
-                f"pack was given {self.lengths!r}; give lengths such as {{'x': 512}}."
+                f"pack({self.lengths!r}) finds no feature that varies in length among "
+                f"{list(self.source.spec)}. Name those to pack, as in {{'x': 512}}."
             )
-        checked = {
-            name: check_int(f"The length of {name!r}", n) for name, n in self.lengths.items()
-        }
+        checked = {name: check_int(f"The length of {name!r}", n) for name, n in given.items()}
         object.__setattr__(self, "lengths", dict(sorted(checked.items())))
         check_choice("overlong", self.overlong, ("error", "drop"))
         require_unweighted(self.source, "pack")
@@ -105,13 +108,20 @@ class Packed(Computed):
             if self.overlong == "error":
                 needed = dict(zip(self.lengths, self._sizes.max(axis=0).tolist(), strict=True))
                 raise DataError(f"{what}. Pack to {needed}, or pass overlong='drop'.")
-            log.warning("%s; they are left out.", what)
+            lost, total = self._tokens(overlong), self._tokens(slice(None))
+            shares = ", ".join(f"{lost[n]:,} of the {total[n]:,} tokens of {n!r}" for n in lost)
+            log.warning("%s; they are left out, with %s.", what, shares)
         if not len(kept):
             raise DataError(f"No example of {self.source._describe()} fits {self.lengths}.")
         build = functools.partial(pack, self._sizes[kept], room)
         key = self._identity()
         rows = cache.cached_arrays(self._resources, "packing-v1", key, build) if key else build()
         return {"members": kept[rows["members"]], "starts": rows["starts"]}
+
+    def _tokens(self, examples: Any) -> dict[str, int]:
+        """Returns the summed lengths of some examples, by feature."""
+        sums = self._sizes[examples].sum(axis=0, dtype=np.int64).tolist()
+        return dict(zip(self.lengths, sums, strict=True))
 
     def __len__(self) -> int:
         return len(self._rows["starts"]) - 1
@@ -128,24 +138,31 @@ class Packed(Computed):
     @property
     def metadata(self) -> Mapping[str, Any]:
         members = self._rows["members"]
-        tokens = self._sizes[members].sum(axis=0, dtype=np.int64).tolist()
-        fill = {
-            name: count / (len(self) * length)
-            for (name, length), count in zip(self.lengths.items(), tokens, strict=True)
-        }
+        kept = self._tokens(members)
+        fill = {name: kept[name] / (len(self) * length) for name, length in self.lengths.items()}
         packing = {
             "examples": len(members),
             "dropped": len(self._sizes) - len(members),
             "fill": fill,
         }
+        if self.overlong == "drop":
+            total = self._tokens(slice(None))
+            packing["dropped_tokens"] = {name: total[name] - kept[name] for name in total}
         return {**self.source.metadata, "packing": packing}
 
-    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        indices = base.check_indices(self, indices)
+    def _members(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns each sequence's position in `indices`, its segment in that row, and its index."""
         starts = self._rows["starts"]
         counts = starts[indices + 1] - starts[indices]
         row, segment = np.repeat(np.arange(len(indices)), counts), _counting_up(counts)
-        members = self._rows["members"][starts[indices][row] + segment]
+        return row, segment, self._rows["members"][starts[indices][row] + segment]
+
+    def _parent_rows(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        row, _, members = self._members(indices)
+        return row, members
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        row, segment, members = self._members(base.check_indices(self, indices))
         batch = base.load(self.source, members, hashing.fold(seeds[row], -5, segment))
         out = {name: zeros((len(indices), *f.shape), f.dtype) for name, f in self.spec.items()}  # type: ignore[arg-type]
         for name, measured in zip(self.lengths, self._sizes[members].T, strict=True):
@@ -154,7 +171,8 @@ class Packed(Computed):
                 raise DataError(
                     f"Example {members[i]} of {self.source._describe()}: {name!r} has the length "
                     f"{sizes[i]}, but had {measured[i]} when it was packed. Lengths must not be "
-                    "random; after changing a function, change its cache_key."
+                    "random or differ in evaluation; after changing a function, change its "
+                    "cache_key."
                 )
             owner, position = np.repeat(np.arange(len(members)), sizes), _counting_up(sizes)
             where = row[owner], _counting_up(np.bincount(row[owner], minlength=len(indices)))

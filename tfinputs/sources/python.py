@@ -14,22 +14,31 @@ from tfinputs._process import callback
 from tfinputs._tf import marked, tf
 from tfinputs.errors import ConfigError, DataError, Error
 from tfinputs.resources import Resources
-from tfinputs.sources import base, inference
-from tfinputs.sources.base import Example, Parts, Source
-from tfinputs.spec import Arrays, Batch, Feature, Spec, length_key, varying_axes, with_lengths
+from tfinputs.sources import base, inference, user_code
+from tfinputs.sources.base import Example, Origin, Parts, Source
+from tfinputs.spec import (
+    Arrays,
+    Batch,
+    Feature,
+    Spec,
+    length_key,
+    varying_axes,
+    with_lengths,
+)
 
 Features = Mapping[str, Feature] | Sequence[str] | None
 
 _CHUNK = 64  # Examples that a generator hands to TensorFlow at a time.
 _GENERATOR_SAMPLES = 256
+_CHECKED_EVERY = 61  # After those samples, one example in so many is compared between passes.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Indexable(Source):
     """An object with `__len__` and `__getitem__`, such as a PyTorch dataset.
 
-    Several threads read batches at once; for an object that cannot bear that, pass
-    `Resources(threads=1)`. Whatever it draws at random is outside the seed: leave that to `map`.
+    It is read by one thread at a time; for an object that is thread-safe, pass
+    `Resources(threads=n)`. Whatever it draws at random is outside the seed: leave that to `map`.
 
     Attributes:
         data: Its items are dicts, tuples or single arrays.
@@ -42,7 +51,8 @@ class Indexable(Source):
     resources: Resources = dataclasses.field(default_factory=Resources)
 
     def __post_init__(self) -> None:
-        if not (hasattr(self.data, "__len__") and hasattr(self.data, "__getitem__")):
+        sized = hasattr(self.data, "__len__") or getattr(self.data, "shape", None)
+        if not (sized and hasattr(self.data, "__getitem__")):
             raise ConfigError(
                 f"A {type(self.data).__name__} lacks __len__ or __getitem__. For something that "
                 "can only be iterated, use tfinputs.Generator."
@@ -50,7 +60,8 @@ class Indexable(Source):
         self.spec  # noqa: B018 (unusable items are an error now)
 
     def __len__(self) -> int:
-        return len(self.data)
+        # Some arrays, such as Zarr's, have only a shape.
+        return len(self.data) if hasattr(self.data, "__len__") else int(self.data.shape[0])
 
     @functools.cached_property
     def spec(self) -> Spec:
@@ -63,22 +74,24 @@ class Indexable(Source):
 
     def _items(self, indices: np.ndarray) -> list[Arrays]:
         items, names = [], list(self.features or ())
-        for index in indices.tolist():
-            try:
-                item = self.data[index]
-            except Error:
-                raise
-            except Exception as error:
-                raise DataError(f"{self._where(index)} raised {error!r}.") from error
-            items.append(
-                _own(inference.flattened(item, functools.partial(self._where, index), names))
-            )
+        with user_code.one_at_a_time(self.resources):
+            for index in indices.tolist():
+                try:
+                    item = self.data[index]
+                except Error:
+                    raise
+                except Exception as error:
+                    raise DataError(f"{self._where(index)} raised {error!r}.") from error
+                where = functools.partial(self._where, index)
+                items.append(inference.flattened(item, where, names))
         return items
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         indices = base.check_indices(self, indices)
-        items = self._items(indices)
-        return inference.dense(self.spec, items, lambda row: self._where(indices[row]))
+        items, inferred = self._items(indices), not isinstance(self.features, Mapping)
+        return inference.dense(
+            self.spec, items, lambda row: self._where(indices[row]), inferred=inferred
+        )
 
     def fingerprint(self) -> str:
         return "indexable"  # Its items may be random, so only its length and spec are compared.
@@ -86,10 +99,10 @@ class Indexable(Source):
     def _describe(self) -> str:
         return f"Indexable({type(self.data).__name__})"
 
-
-def _own(example: Arrays) -> Arrays:
-    """Returns a copy: user code may fill the same buffer again for its next example."""
-    return {name: array.copy() for name, array in example.items()}
+    def _origins(self, indices: np.ndarray) -> list[Origin]:
+        if isinstance(self.data, Source):
+            return self.data._origins(indices)
+        return [Origin(id(self.data), np.arange(len(indices)), indices)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -115,16 +128,36 @@ class Generator(Source):
                 f"{type(self.make_iterator).__name__}. Pass `read_rows`, not `read_rows()`."
             )
         self.spec  # noqa: B018 (unusable items are an error now)
+        for _ in self._flat(0, _GENERATOR_SAMPLES):  # So is a second pass that differs.
+            pass
 
     def _where(self, index: int) -> str:
         return f"Item {index} of {self._describe()}"
+
+    def _example(self, index: int, item: Any) -> Arrays:
+        where = functools.partial(self._where, index)
+        return inference.flattened(item, where, list(self.features or ()))
+
+    def _check_repeats(self, index: int, item: Any) -> None:
+        """Raises if an earlier pass had another item here, as hosts share a pass by position."""
+        checksum = inference.checksum(self._example(index, item))
+        if vars(self).setdefault("_checksums", {}).setdefault(index, checksum) != checksum:
+            raise DataError(
+                f"{self._where(index)} differs from one pass to the next. Each call must yield the "
+                "same examples in the same order: leave shuffling to InputFn, and random changes "
+                "to its ops."
+            )
 
     def _items(self) -> Iterator[Any]:
         count = 0
         try:
             for item in self.make_iterator():
+                if count < _GENERATOR_SAMPLES or count % _CHECKED_EVERY == 0:
+                    self._check_repeats(count, item)
                 yield item
                 count += 1
+        except Error:
+            raise
         except Exception as error:
             raise DataError(f"{self._where(count)} raised {error!r}.") from error
         expected = vars(self).setdefault("_count", count)
@@ -136,9 +169,8 @@ class Generator(Source):
             )
 
     def _flat(self, start: int, stop: int | None) -> Iterator[Arrays]:
-        names = list(self.features or ())
         for index, item in enumerate(itertools.islice(self._items(), start, stop), start):
-            yield _own(inference.flattened(item, functools.partial(self._where, index), names))
+            yield self._example(index, item)
 
     def __iter__(self) -> Iterator[Example]:
         for example in self._flat(0, None):
@@ -155,9 +187,10 @@ class Generator(Source):
                 f"{self._describe()} returns the same iterator at each call, so later epochs would "
                 "be empty. Make the iterator inside the function."
             )
+        samples = list(self._flat(0, _GENERATOR_SAMPLES))
         if isinstance(self.features, Mapping):
             return inference.declared(self.features, self._describe())
-        return inference.infer(list(self._flat(0, _GENERATOR_SAMPLES)), self._describe())
+        return inference.infer(samples, self._describe())
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         raise self._not_indexed()
@@ -197,13 +230,14 @@ class _GeneratorParts(Parts):
 
     def _chunks(self, skip: int, take: int) -> Iterator[Arrays]:
         source, start = self.source, int(skip)
+        inferred = not isinstance(source.features, Mapping)
         examples = source._flat(start, None if take < 0 else start + int(take))
         try:
             while True:
                 with callback():
                     chunk = list(itertools.islice(examples, _CHUNK))
                     where = functools.partial(lambda first, row: source._where(first + row), start)
-                    batch = inference.dense(source.spec, chunk, where)
+                    batch = inference.dense(source.spec, chunk, where, inferred=inferred)
                 if not chunk:
                     break
                 yield batch

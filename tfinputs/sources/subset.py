@@ -1,10 +1,9 @@
-"""Some of a source's examples: `select`, `partition` and `filter`."""
+"""Some of a source's examples: `select` and `filter`."""
 
 from __future__ import annotations
 
 import dataclasses
 import hashlib
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,10 +11,12 @@ import numpy as np
 
 from tfinputs import hashing, order
 from tfinputs._process import progress
-from tfinputs.errors import ConfigError, DataError, check_int
-from tfinputs.sources import base
+from tfinputs.errors import ConfigError, DataError
+from tfinputs.sources import base, user_code
 from tfinputs.sources.base import Derived, Example, Source
 from tfinputs.spec import Arrays, Feature
+
+_WATCHED_CALLS = 64
 
 
 class Selection(Derived):
@@ -62,10 +63,15 @@ class Subset(Selection):
         return len(self.indices)
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        indices = base.check_indices(self, indices)
+        return self.source.read(self._at(base.check_indices(self, indices)), seeds)
+
+    def _at(self, indices: np.ndarray) -> np.ndarray:
         if isinstance(self.indices, range):
-            return self.source.read(self.indices.start + indices * self.indices.step, seeds)
-        return self.source.read(self.indices[indices], seeds)
+            return self.indices.start + indices * self.indices.step
+        return self.indices[indices]
+
+    def _parent_rows(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.arange(len(indices)), self._at(indices)
 
     def _digest(self) -> str:
         if isinstance(self.indices, range):
@@ -102,39 +108,19 @@ def grouped(values: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
 
 
 def column(source: Source, name: str, needed_by: str) -> np.ndarray:
-    """Returns a feature with one value for each example, for all examples."""
+    """Returns a feature with one value for each example, for all examples, not augmented."""
     feature = base.require_feature(source, name, needed_by)
     if any(size != 1 for size in feature.shape):
         raise ConfigError(
             f"{needed_by} needs one value for each example, but {name!r} is {feature!r}. Name "
             "another feature, or derive one with source.map."
         )
-    source, parts = source._only([name]), [np.empty(0, feature.dtype)]
+    source, parts = source.for_evaluation()._only([name]), [np.empty(0, feature.dtype)]
     with progress(f"Reading {name}", len(source)) as bar:
         for indices in base.index_batches(len(source), 4096 if len(source.spec) == 1 else 256):
             parts.append(base.load(source, indices, hashing.fold(0, indices))[name].reshape(-1))
             bar.update(len(indices))
     return np.concatenate(parts)
-
-
-def partition(
-    source: Source, fraction: float, seed: int, group: str | None
-) -> tuple[Source, Source]:
-    if not isinstance(fraction, numbers.Real) or not 0 < fraction < 1:
-        raise ConfigError(f"partition's fraction is {fraction!r}; give a number between 0 and 1.")
-    key = hashing.fold(check_int("seed", seed, least=-(2**63)), -1)
-    size = len(source)
-    unit_of = np.arange(size)  # What moves as one: an example, or a group.
-    if group is not None:
-        unit_of = np.unique(column(source, group, "partition"), return_inverse=True)[1]
-    units = int(unit_of.max(initial=-1)) + 1
-    if units < 2:
-        what = "examples" if group is None else f"distinct values of {group!r}"
-        raise DataError(f"{source._describe()} has {units} {what}; a partition needs at least 2.")
-    rank = order.permute(np.arange(units), units, key)[unit_of]
-    sizes = np.cumsum(np.bincount(rank))[:-1]  # Of the first side, for each cut that empties none.
-    first = rank <= np.argmin(np.abs(sizes - fraction * size))
-    return source.select(first), source.select(~first)
 
 
 def filtered(
@@ -146,9 +132,14 @@ def filtered(
         for name in features:
             base.require_feature(source, name, "filter")
         scanned = source._only(features)
-    kept = np.zeros(len(source), bool)
+    kept, watched = np.zeros(len(source), bool), user_code.GlobalDraws(keep)
     with progress("Filtering", len(source)) as bar:
         for index, example in enumerate(scanned):
-            kept[index] = bool(keep(example))
+            kept[index] = bool(watched(example))
             bar.update()
+            if watched.in_every_call and index == min(len(source), _WATCHED_CALLS) - 1:
+                raise ConfigError(
+                    "filter's function draws from a global random generator, so each host and "
+                    "each run would keep other examples. For a random share, use source.partition."
+                )
     return source.select(kept)

@@ -14,6 +14,7 @@ from tfinputs import Feature, InputFn, Resources, Source, hashing, ops
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int
 from tfinputs.recipes._files import one_file
 from tfinputs.recipes.factors._layouts import Layout
+from tfinputs.sources.base import Origin
 from tfinputs.storage.paths import Path
 
 _VALUE_TOLERANCE = 1e-3  # So that 0.3 finds 0.30000000000000004, and 3.222 finds 3.22215.
@@ -236,6 +237,13 @@ class GroundTruthData(Source):
     def _is_in_memory(self) -> bool:
         return self._stored.images._is_in_memory()
 
+    def _origins(self, indices: np.ndarray) -> list[Origin]:
+        return self._stored.images._origins(indices)
+
+    def _numberings(self) -> dict[str, Any]:
+        values = self._stored.values
+        return {"factors": [(name, values[name].round(3).tolist()) for name in self.factor_names]}
+
 
 def _checked(random_state: Any) -> Any:
     if not hasattr(random_state, "randint"):
@@ -258,10 +266,18 @@ def _matching(possible: np.ndarray, wanted: Any, complaint: str) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Pairs(Source):
-    """Row i of `data`, and as `other_*` a row that shares the exposed factor `shared_factor`."""
+    """Row i of `data`, and as `other_*` a row that shares the exposed factor `shared_factor`.
+
+    Attributes:
+        partners: For one side of a partition, the rows that may be drawn. For each of `shared`,
+            it holds them sorted by that factor's class, and where each class starts among them.
+    """
 
     data: GroundTruthData
     shared: tuple[int, ...]
+    partners: Mapping[int, tuple[np.ndarray, np.ndarray]] | None = dataclasses.field(
+        default=None, repr=False
+    )
 
     def __len__(self) -> int:
         return len(self.data)
@@ -283,13 +299,38 @@ class _Pairs(Source):
         return _both(self.data.stored_spec, self.data.stored_spec, Feature((), np.int64))
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> dict[str, np.ndarray]:
-        data, rows = self.data, np.arange(len(indices))
+        data = self.data
         first = data.read(indices, hashing.fold(seeds, 0))
         shared = np.array(self.shared)[hashing.randint(seeds, len(self.shared), 1)]
-        others = np.array(np.unravel_index(hashing.randint(seeds, len(data), 2), data._sizes))
-        others[np.array(data._exposed)[shared], rows] = first["factors"][rows, shared]
-        partners = np.asarray(np.ravel_multi_index(tuple(others), data._sizes))
+        classes = first["factors"][np.arange(len(indices)), shared]
+        if self.partners is None:
+            others = np.array(np.unravel_index(hashing.randint(seeds, len(data), 2), data._sizes))
+            others[np.array(data._exposed)[shared], np.arange(len(indices))] = classes
+            partners = np.asarray(np.ravel_multi_index(tuple(others), data._sizes))
+        else:
+            # A row outside the side may find no partner in it, and then is its own.
+            partners = np.array(indices)
+            for factor, (rows, starts) in self.partners.items():
+                these = np.flatnonzero(shared == factor)
+                these = these[np.diff(starts)[classes[these]] > 0]
+                low, high = starts[classes[these]], starts[classes[these] + 1]
+                partners[these] = rows[low + hashing.randint(seeds[these], high - low, 2)]
         return _both(first, data.read(partners, hashing.fold(seeds, 3)), shared)
+
+    def _origins(self, indices: np.ndarray) -> list[Origin]:
+        return self.data._origins(indices)
+
+    def _confined(self, indices: np.ndarray) -> Source:
+        rows, partners = np.unique(indices), {}
+        classes = self.data.index_to_factors(rows)
+        for factor in self.shared:
+            counts = np.bincount(classes[:, factor], minlength=self.data.factors_num_values[factor])
+            by_class = rows[np.argsort(classes[:, factor], kind="stable")]
+            partners[factor] = by_class, np.cumsum([0, *counts])
+        return dataclasses.replace(self, partners=partners)
+
+    def _numberings(self) -> dict[str, Any]:
+        return self.data._numberings()
 
     def decode(self, batch: dict[str, Any]) -> dict[str, Any]:
         first, second = (

@@ -20,6 +20,7 @@ from tfinputs.recipes._files import one_file
 from tfinputs.recipes.grounding import _sampling
 from tfinputs.recipes.grounding._embeddings import load_word_embeddings
 from tfinputs.recipes.grounding._file import POSITIVE, FeatureFile, text
+from tfinputs.sources.base import Origin
 from tfinputs.storage.files import aligned_empty
 from tfinputs.storage.paths import Path
 
@@ -73,6 +74,7 @@ class PhraseRegions(Source):
     _phrases: list[str] = dataclasses.field(init=False, repr=False)
     _tokens: np.ndarray = dataclasses.field(init=False, repr=False)  # As wide as the longest.
     _annotations: np.ndarray = dataclasses.field(init=False, repr=False)  # Of each phrase.
+    _word_ids: Mapping[str, int] = dataclasses.field(init=False, repr=False)
     _most_phrases: int = dataclasses.field(init=False, repr=False)
     # Where each phrase's entries start, and all entries end to end.
     _confusions: tuple[np.ndarray, np.ndarray] | None = dataclasses.field(init=False, repr=False)
@@ -164,6 +166,7 @@ class PhraseRegions(Source):
         tok2idx = self.tok2idx or {}
         if self.embeddings is not None:
             tok2idx = load_word_embeddings(self.embeddings, self.embedding_length)[0]
+        self._set(_word_ids=tok2idx)
         rows = [
             [tok2idx[word] for word in phrase.lower().split("+") if word in tok2idx]
             for phrase in self._phrases
@@ -325,6 +328,27 @@ class PhraseRegions(Source):
             except DamageError:  # For the job itself to raise or skip.
                 continue
         return digest.hexdigest()[:16]
+
+    def _origins(self, indices: np.ndarray) -> list[Origin]:
+        # By id, since an image's number depends on the split and on use_augmented.
+        ids = self._file.index.image_ids[indices].tolist()
+        hashes = b"".join(hashlib.sha256(name).digest()[:8] for name in ids)
+        rows = np.frombuffer(hashes, "<i8") >> 16  # Leaves room to number several sources.
+        return [Origin(os.path.realpath(self.datadir), np.arange(len(indices)), rows)]
+
+    def _confined(self, indices: np.ndarray) -> Source:
+        """Returns this source without the hard negatives that only other images have."""
+        if self._confusions is None:
+            return self
+        index, (starts, entries) = self._file.index, self._confusions
+        inside = np.repeat(np.isin(np.arange(len(self)), indices), np.diff(index.first_pairs))
+        kept = ~np.isin(entries, np.setdiff1d(index.pair_phrases, index.pair_phrases[inside]))
+        twin = copy.copy(self)
+        twin._set(_confusions=(np.append(0, np.cumsum(kept))[starts], entries[kept]))
+        return twin
+
+    def _numberings(self) -> dict[str, Any]:
+        return {"phrases": self._word_ids}
 
     def _describe(self) -> str:
         return self._file.path

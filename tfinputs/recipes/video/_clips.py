@@ -15,7 +15,7 @@ from tfinputs import HDF5, Feature, Resources, Source, hashing
 from tfinputs._process import log
 from tfinputs.errors import ConfigError, DataError, Error, check_choice, check_int
 from tfinputs.recipes._files import one_file
-from tfinputs.sources.base import check_indices
+from tfinputs.sources.base import Origin, check_indices
 from tfinputs.storage.paths import Path
 
 VERSION_ATTRIBUTE, VERSION = "tfinputs_video_version", 1  # Files from other writers have none.
@@ -167,7 +167,7 @@ class Clips(Source):
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> dict[str, np.ndarray]:
         videos, which = self._videos, check_indices(self, indices)
         if self.every_window:
-            which, windows = np.searchsorted(videos.before, which, side="right") - 1, which
+            which, windows = self._video_of(which), which
             starts = windows - videos.before[which]
         elif self._fixed:
             starts = np.zeros_like(which)
@@ -178,6 +178,19 @@ class Clips(Source):
         frames = videos.frames.read(rows, rows)["data"]
         clips = frames.reshape(len(which), len(steps), *frames.shape[1:])
         return {"video": clips, "index": videos.numbers[which], "start": starts}
+
+    def _video_of(self, indices: np.ndarray) -> np.ndarray:
+        """Returns each example's place among the videos that are long enough."""
+        if not self.every_window:
+            return indices
+        return np.searchsorted(self._videos.before, indices, side="right") - 1
+
+    def _origins(self, indices: np.ndarray) -> list[Origin]:
+        # A first frame stands for its video: clips of one are alike even if they share no frame.
+        return self._videos.frames._origins(self._videos.firsts[self._video_of(indices)])
+
+    def _check_whole(self) -> None:
+        self._videos.frames._check_whole()
 
     def for_evaluation(self) -> Clips:
         fixed = copy.copy(self)

@@ -3,37 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tfinputs._process import log, parallel_map, progress
+from tfinputs._process import log
 from tfinputs._tf import tf
-from tfinputs.errors import DamageError, DataError
-from tfinputs.resources import thread_count
-from tfinputs.sources import base
+from tfinputs.errors import DataError
+from tfinputs.sources import base, lengths
 from tfinputs.sources.base import Derived, Source
-from tfinputs.sources.damage import damaged_rows
 from tfinputs.sources.t2t.contents import FRAME_NUMBER
 from tfinputs.spec import Arrays, Batch, Feature, Spec
-from tfinputs.storage import cache
 
 
-def _scan(frames: Source) -> Arrays:
-    numbers = np.full(len(frames), -1, np.int32)
+def _frame_numbers(frames: Source) -> np.ndarray:
+    def read(indices: np.ndarray) -> np.ndarray:
+        return frames.read(indices, indices)[FRAME_NUMBER].reshape(-1, 1)
 
-    def fill(indices: np.ndarray) -> None:
-        bar.update(len(indices))
-        try:
-            numbers[indices] = frames.read(indices, indices)[FRAME_NUMBER]
-        except DamageError:
-            sound = np.delete(indices, list(damaged_rows(frames, indices, indices)))
-            numbers[sound] = frames.read(sound, sound)[FRAME_NUMBER]
-
-    with progress("Finding videos", len(frames), "frames") as bar:
-        parallel_map(fill, base.index_batches(len(frames), 1024), thread_count(frames._resources))
+    numbers = lengths.scan(frames, "Finding videos", read, 1, FRAME_NUMBER)[:, 0].copy()
     # A damaged frame keeps the place that its neighbours give it. Its video is then an error when
     # it is read, or is skipped, and does not vanish.
     damaged = np.flatnonzero(numbers < 0)
@@ -42,28 +30,35 @@ def _scan(frames: Source) -> Arrays:
             numbers[index] = numbers[index + 1] - 1
     for index in damaged[numbers[damaged] < 0]:
         numbers[index] = numbers[index - 1] + 1 if index else 0
-    return {"numbers": numbers}
+    return numbers
 
 
-def find_starts(frames: Source, length: int) -> tuple[np.ndarray, int]:
-    """Returns where each video of at least `length` frames starts, and how many have fewer."""
-    frames = frames._only([FRAME_NUMBER])
-    scan, key = functools.partial(_scan, frames), frames._identity()
-    found = cache.cached_arrays(frames._resources, "frames-v1", key, scan) if key else scan()
-    numbers = found["numbers"]
+def find_starts(frames: Source, length: int, too_short: str = "error") -> tuple[np.ndarray, int]:
+    """Returns where each video of at least `length` frames starts, and how many have fewer.
+
+    Those are an error, unless `too_short` is "skip".
+    """
+    numbers = _frame_numbers(frames._only([FRAME_NUMBER]))
     starts = np.flatnonzero(numbers == 0)
     run_ends = np.append(np.flatnonzero(np.diff(numbers) != 1) + 1, len(numbers))
-    whole = run_ends[np.searchsorted(run_ends, starts, side="right")] - starts >= length
+    counts = run_ends[np.searchsorted(run_ends, starts, side="right")] - starts
+    whole = counts >= length
     if not whole.any():
         raise DataError(
             f"No video of {frames._describe()} has {length} frames in a row from frame 0. Lower "
             "input_frames or target_frames."
         )
     if short := int(np.count_nonzero(~whole)):
-        log.warning(
-            "%s of the %s videos of %s have fewer than %d frames in a row, and are left out.",
-            *(f"{short:,}", f"{len(starts):,}", frames._describe(), length),
+        problem = (
+            f"{short:,} of the {len(starts):,} videos of {frames._describe()} have fewer than "
+            f"{length} frames in a row"
         )
+        if too_short != "skip":
+            raise DataError(
+                f"{problem}; the shortest has {counts.min()}. Lower input_frames or "
+                "target_frames, or pass too_short='skip'."
+            )
+        log.warning("%s, and are left out.", problem)
     return starts[whole], short
 
 
@@ -110,6 +105,9 @@ class Windows(Derived):
             sides = tf.split(window, [self.input_frames, self.target_frames], axis=1)
             windows[f"input_{name}"], windows[f"target_{name}"] = sides
         return windows
+
+    def _parent_rows(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.arange(len(indices)), self.starts[indices]  # A first frame stands for its video.
 
     def fingerprint(self) -> str:
         return f"{self.source.fingerprint()}({self.input_frames}+{self.target_frames})"
