@@ -41,7 +41,6 @@ def test_compression_is_told_by_content(tmp_path, compression):
     path = numbered(tmp_path / "a", [4, 5, 6], compression)
     assert recognises(path)
     assert ids(TFRecords(path)) == [4, 5, 6]
-    assert TFRecords(path)._prefers_streaming() == bool(compression)
     assert (
         TFRecords(path).fingerprint() == Records(numbered(tmp_path / "b", [4, 5, 6])).fingerprint()
     )
@@ -173,9 +172,18 @@ def test_compressed_files_are_unpacked_only_to_be_read_by_index_and_within_a_lim
     path = numbered(tmp_path / "a", [7] * 1000, "GZIP")
     source = TFRecords(path, resources=Resources(cache_dir=tmp_path / "cache", disk=10_000))
     assert (len(source), list(source.spec), len(source.fingerprint())) == (1000, ["id"], 16)
-    with pytest.raises(ConfigError, match="Resources.disk.*tfinputs convert"):
-        source[0]
+    with pytest.raises(ConfigError, match=r'Resources\(disk=\).*read="streamed"'):
+        evaluated(source, "auto")
+    assert evaluated(source, "streamed")["id"].tolist() == [7] * 1000
     assert [kind.name for kind in (tmp_path / "cache").iterdir()] == ["record-index-v1"]
+
+
+def test_a_compressed_file_is_shuffled_like_a_plain_one(tmp_path):
+    plain, packed = (
+        next(InputFn(TFRecords(path), batch_size=50, training=True).numpy())["id"].tolist()
+        for path in (numbered(tmp_path / f"a{kind}", range(500), kind) for kind in ("", "GZIP"))
+    )
+    assert packed == plain != sorted(plain)
 
 
 @pytest.mark.parametrize("compression", ["", "GZIP"])
@@ -204,9 +212,9 @@ def test_only_some_large_remote_shards_are_looked_into(monkeypatch):
 @pytest.mark.slow
 def test_hosts_stream_disjoint_and_complete_shares_of_one_file(tmp_path):
     source = TFRecords(numbered(tmp_path / "a", range(150), "GZIP"), features=["id"])
-    train = InputFn(source, batch_size=30, training=True)
+    train = InputFn(source, batch_size=30, training=True, read="streamed")
     assert sorted(joined(global_batches(train, hosts=2, steps=5))["id"]) == list(range(150))
-    evaluation = InputFn(source, batch_size=200, training=False)
+    evaluation = InputFn(source, batch_size=200, training=False, read="streamed")
     assert real_rows(evaluation, hosts=2)["id"].tolist() == list(range(150))
 
 

@@ -189,9 +189,9 @@ class Records(Source):
         if size > self.resources.disk:
             raise ConfigError(
                 f"To read {self._describe()} by index takes a local, unpacked copy of at least "
-                f"{size:,} bytes, and Resources.disk is {self.resources.disk:,}. Raise that, use "
-                "read='streamed', or write plain local shards with "
-                "`tfinputs convert TARGET --out=DIR`."
+                f"{size:,} bytes, and Resources.disk is {self.resources.disk:,}. Give the source "
+                'a larger Resources(disk=), or give InputFn read="streamed", which copies nothing '
+                "but shuffles only within a buffer."
             )
 
     def _unpack(self) -> Files:
@@ -235,7 +235,7 @@ class Records(Source):
         return self.parts(lambda rows: {RECORD: rows[RECORD]})
 
     def _prefers_streaming(self) -> bool:
-        return self._in_place is None
+        return any(map(is_remote, self.files))
 
     def _describe(self) -> str:
         return shards.describe(self.files)
@@ -260,6 +260,8 @@ class Records(Source):
             "storage": f"TFRecord, compression: {', '.join(kinds)}",
             "plan": "gather records at indexed offsets"
             if self._in_place
-            else "stream; by index, from a copy that is unpacked once into the cache folder",
-            "memory": 9 * len(self) if self._in_place else 0,
+            else "stream; by index, from a copy that is fetched once into the cache folder"
+            if self._prefers_streaming()
+            else "gather records from a copy that is unpacked once into the cache folder",
+            "memory": 8 * len(self) if self._in_place else 0,
         }

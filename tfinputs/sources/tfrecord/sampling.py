@@ -92,7 +92,8 @@ def _from_starts(records: Records, count: int, size: int) -> Samples:
 
 def samples_of(records: Records, count: int, size: int) -> Samples:
     """Returns about `count` sound records, or fewer if they would take far over `size` bytes."""
-    samples = (_from_starts if records._prefers_streaming() else _by_index)(records, count, size)
+    in_place = all(shard.seekable for shard in records.shards)
+    samples = (_by_index if in_place else _from_starts)(records, count, size)
     if not samples.places:
         records._check_whole()
         records.payloads(np.arange(1))  # Raises, with the place and the cause.

@@ -76,6 +76,11 @@ class RecordParts(Parts):
     def declared(self) -> bool:
         return self.records.counts is not None
 
+    @property
+    def compressed(self) -> bool:
+        """Whether reading by index would first unpack the files, which one pass need not do."""
+        return any(shard.compression for shard in self.records.shards)
+
     def counts(self, parts: Sequence[int]) -> list[int]:
         counts = self.records.counts
         if counts is None:
@@ -86,7 +91,7 @@ class RecordParts(Parts):
     def _known_counts(self) -> list[int]:
         """Returns the records in each file, or -1 where its size says when it is complete."""
         shards = self.records.shards
-        if self.declared or any(shard.compression for shard in shards):
+        if self.declared or self.compressed:
             return self.counts(range(len(shards)))
         return [-1] * len(shards)
 
