@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import glob
 import importlib
 import os
 import re
@@ -12,7 +11,7 @@ from typing import Any
 import tfinputs
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.sources.base import Source
-from tfinputs.storage import paths
+from tfinputs.storage import formats, listing, paths
 
 __all__ = ["open"]
 
@@ -54,16 +53,16 @@ def identify(target: paths.Paths, *, named: bool = False) -> tuple[str, Any, dic
             return "T2T", target.removeprefix("t2t_"), {"data_dir": default_data_dir()}
     if isinstance(target, (str, os.PathLike)):
         path = os.path.expanduser(os.fspath(target))
-        if paths._is_folder(path):
+        if paths.is_folder(path):
             if _recognises("tfds.source", path):
                 return "TFDS", path, {}
             if found := _t2t_problem(path):
                 return "T2T", found, {"data_dir": path}
-    files = paths.expand(target)
-    kind = _format_of(files, target)
+    listed = listing.Listing(target)
+    kind = _format_of(listed, target)
     if kind != "Arrays":
         return kind, target, {}
-    arrays = [file for file in files if _recognises(_FILE_FORMATS[kind], file)]
+    arrays = [file for file in listed.files if _recognises(_FILE_FORMATS[kind], file)]
     if len(arrays) > 1:
         raise ConfigError(
             f"{target} names {len(arrays)} NumPy files, and Arrays reads one. Name one, or join "
@@ -94,8 +93,9 @@ def _t2t_problem(folder: str) -> str | None:
     return problems[0] if problems else None
 
 
-def _format_of(files: list[str], target: Any) -> str:
-    """Returns the one format among a spread of `files`. Files of no format are left to it."""
+def _format_of(listed: listing.Listing, target: Any) -> str:
+    """Returns the one format among a spread of the files. Files of no format are left to it."""
+    files = listed.files
     found: dict[str, str] = {}
     stride = -(-len(files) // _MOST_LOOKED_AT)
     for offset in range(stride):  # Further rounds only while nothing is known: empty shards, say.
@@ -112,7 +112,7 @@ def _format_of(files: list[str], target: Any) -> str:
         kinds = " and ".join(f"{kind} ({os.path.basename(f)})" for kind, f in found.items())
         raise DataError(f"{target} holds {kinds}. Give a file, or a glob that matches one kind.")
     if not found:
-        raise _unknown(files, target)
+        raise _unknown(listed, target)
     return next(iter(found))
 
 
@@ -128,8 +128,14 @@ def _has_content(file: str) -> bool:
         raise DataError(f"Cannot read {file}: {error.strerror}. Check its permissions.") from None
 
 
-def _unknown(files: list[str], target: Any) -> DataError:
-    one = len(files) == 1 and not glob.has_magic(str(target))
+def _unknown(listed: listing.Listing, target: Any) -> DataError:
+    for match in listed.matches:
+        if error := listing.no_data(match):
+            return error
+    files = listed.files
+    if not files:
+        return DataError(f"{target} holds no data files. Check the path.")
+    one = len(files) == 1 and bool(listed.named)
     if not any(map(_has_content, files)):
         what = f"{files[0]} is" if one else f"All files of {target} are"
         return DataError(f"{what} empty. Copy or write the data again.")
@@ -140,12 +146,9 @@ def _unknown(files: list[str], target: Any) -> DataError:
             f"{target} is not TFRecord, the one format that is read remotely. Copy or mount HDF5 "
             "and NumPy files."
         )
-    if one:
-        with builtins.open(files[0], "rb") as file:
-            if file.read(64).startswith((b"version https://git-lfs", b"/annex/objects/")):
-                return DataError(f"{files[0]} is a Git pointer to the data. Fetch the data itself.")
     what = f"{files[0]} is not" if one else f"No file of {target} is"
     return DataError(
-        f"{what} HDF5, TFRecord, .npy or .npz, or else its first bytes are damaged. For another "
+        formats.foreign(files[0])
+        or f"{what} HDF5, TFRecord, .npy or .npz, or else its first bytes are damaged. For another "
         "format, wrap its reader in tfinputs.Indexable."
     )

@@ -99,7 +99,7 @@ def test_a_ruined_shard_does_not_pass_for_a_stray_file(tmp_path):
     numbered(tmp_path / "a0", [1])
     (tmp_path / "a1").write_text("<html>404 Not Found</html>")
     for paths in (tmp_path, tmp_path / "a1"):
-        with pytest.raises(DataError, match="a1 is not a TFRecord file"):
+        with pytest.raises(DataError, match="a1 is a web page"):
             TFRecords(paths)
 
 

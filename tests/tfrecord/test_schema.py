@@ -65,7 +65,7 @@ def assert_equal_to_protobuf(source, records):
 def test_the_corpus_reads_as_tensorflow_reads_it(pattern, compression):
     files = sorted(map(str, corpus().glob(pattern)))
     records = next(iter(tf.data.TFRecordDataset(files, compression).batch(10_000))).numpy()
-    source = TFRecords(corpus(pattern))
+    source = TFRecords(files)
     assert_equal_to_protobuf(source, records)
     assert lists(evaluated(source, "streamed")) == lists(read(source))
 

@@ -13,24 +13,22 @@ from typing import IO
 
 import numpy as np
 
-from tfinputs._process import log, parallel_map
+from tfinputs._process import parallel_map
 from tfinputs._tf import tf
 from tfinputs.errors import DataError
 from tfinputs.sources.tfrecord import framing
+from tfinputs.storage import formats, listing
 from tfinputs.storage.files import Files
-from tfinputs.storage.paths import Paths, expand, is_remote
+from tfinputs.storage.paths import Paths, is_remote
 
 _WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
 _PACKED_BYTES = 2**14  # Inflated at a time. Deflate expands by at most 1,032 times.
 _PLAIN_BYTES = 2**20
 _REMOTE_THREADS = 16  # They mostly wait.
 
-_UNFINISHED = re.compile(r"^[._]|[.-](incomplete|partial|tmp|crdownload)\w*$|~$", re.IGNORECASE)
-_SIDECAR = re.compile(
-    r"(\.(crc\w*|md5\w*|sha\d+\w*|\w*index|idx|json|txt|md|csv|ya?ml|pbtxt|lock|done)|\$folder\$)$",
-    re.IGNORECASE,
-)
+# An empty file with such a name is a shard. Fingerprints count those, so this must not change.
 _SHARD_NAME = re.compile(r"tfrec|record|\d-of-\d|^part-", re.IGNORECASE)
+_SHARD_ENDING = re.compile(r"(\.(tfrec\w*|records?)|\d-of-\d+)(\.gz)?$", re.IGNORECASE)
 
 
 class BrokenStream(Exception):
@@ -230,11 +228,6 @@ def _identified(shard: Shard) -> Shard | None:
     return shard
 
 
-def _family(path: str) -> str:
-    """Returns what the names of shards that were written together have in common."""
-    return re.sub(r"\d+", "#", path)
-
-
 def _identified_remotely(shards: Sequence[Shard]) -> list[Shard | None]:
     """Like `_identified` of each, but looks into only three of a family if those agree.
 
@@ -243,7 +236,7 @@ def _identified_remotely(shards: Sequence[Shard]) -> list[Shard | None]:
     families = collections.defaultdict(list)
     for shard in shards:
         if shard.size > _PLAIN_BYTES:
-            families[_family(shard.path)].append(shard)
+            families[listing.family(shard.path)].append(shard)
     known: dict[Shard, Shard | None] = {}
     for members in families.values():
         probes = list({members[0], members[len(members) // 2], members[-1]})
@@ -260,44 +253,38 @@ def holds_records(path: str) -> bool:
     return shard is not None and not shard.empty
 
 
-def may_be_shard(path: str) -> bool:
-    """Returns False for hidden and unfinished files, markers, checksums and notes, by name."""
-    name = os.path.basename(path)
-    return not (_UNFINISHED.search(name) or _SIDECAR.search(name))
-
-
 def find(paths: Paths) -> list[Shard]:
     """Returns the record files that `paths` names, passing over others in a folder or glob."""
-    optional: set[str] = set()
-
-    def wanted(path: str) -> bool:
-        optional.add(path if is_remote(path) else os.path.abspath(path))
-        return may_be_shard(path)
-
-    names = expand(paths, wanted)
+    listed = listing.Listing(paths)
+    names = list(dict.fromkeys(listed.files))
     if any(map(is_remote, names)):
-        found = _identified_remotely(parallel_map(_pinned, names, _REMOTE_THREADS))
-    else:
-        found = [_identified(_pinned(name)) for name in names]
-    families = {_family(shard.path) for shard in found if shard and not shard.empty}
-    shards = []
-    for name, shard in zip(names, found, strict=True):
-        # A ruined shard must not pass for a stray file: its rows would be lost in silence.
-        expected = (
-            name not in optional
-            or _family(name) in families
-            or _SHARD_NAME.search(os.path.basename(name))
-        )
-        if shard is None and (expected or not families):
+        identified = _identified_remotely(parallel_map(_pinned, names, _REMOTE_THREADS))
+    else:  # Opening a pipe would wait for ever.
+        names = [n for n in names if os.path.isfile(n) or not os.path.exists(n)]
+        identified = [_identified(_pinned(name)) for name in names]
+    found = {name: shard for name, shard in zip(names, identified, strict=True) if shard}
+    families = {listing.family(name) for name, shard in found.items() if not shard.empty}
+
+    def is_kept(name: str) -> bool:
+        """An empty file is a shard, and not a marker such as DONE, if its name says so."""
+        base = os.path.basename(name)
+        by_name = listing.family(name) in families or (base[0] != "_" and _SHARD_NAME.search(base))
+        return bool(by_name or not families or name in listed.named or not found[name].empty)
+
+    def recognises(name: str) -> bool:
+        if name not in found:
+            return bool(_SHARD_ENDING.search(name))
+        return is_kept(name) or bool(found[name].compression)
+
+    chosen = listed.chosen(recognises)
+    for name in chosen:
+        if name not in found:
             raise DataError(
-                f"{name} is not a TFRecord file, plain, gzip or zlib, or is damaged at record 0 "
+                formats.foreign(name)
+                or f"{name} is not a TFRecord file, plain, gzip or zlib, or is damaged at record 0 "
                 "(offset 0). Copy or write it again, or leave it out."
             )
-        if shard is None:
-            log.warning("Passing over %s, which is not a TFRecord file.", name)
-        elif expected or not shard.empty or not families:
-            shards.append(shard)
-    return shards
+    return [found[name] for name in chosen if is_kept(name)]
 
 
 def describe(paths: Sequence[str]) -> str:

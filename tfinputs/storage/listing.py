@@ -1,0 +1,314 @@
+"""Chooses the data files of a folder or glob, and refuses those that would not give each row once.
+
+Only names, links and sizes are judged here, so the rules are the same for every format. A file
+that is named outright is always taken, which makes a list the way to overrule any of them.
+"""
+
+from __future__ import annotations
+
+import collections
+import filecmp
+import fnmatch
+import os
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from tfinputs.errors import DataError
+from tfinputs.storage import formats, paths
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+_NOT_DATA = re.compile(
+    r"^\.|^_(SUCCESS|started|committed|(common_)?metadata)|tfevents"
+    r"|([.-](incomplete|partial|tmp|crdownload)\w*|\.part|~|\$folder\$"
+    r"|\.(crc\w*|md5\w*|sha\d+\w*|\w*index|idx|json|txt|md|csv|ya?ml|pbtxt|lock|done|log|py|sh))$",
+    re.IGNORECASE,
+)
+_SHARD = re.compile(r"(.*?)(?<!\d)(\d{1,6})([-_]?of[-_]?)(\d{1,6})(?!\d)(.*)", re.DOTALL)
+_PACKED = re.compile(r"\.(gz|gzip|z|zz|zlib|deflate|bz2|xz|zst)$", re.IGNORECASE)
+_BACKUP = re.compile(r"[._-](bak|backup|old|orig)$|( - |[ _-])copy(?=\.|$)", re.IGNORECASE)
+_REPEAT = re.compile(r" ?\(\d+\)(?=\.|$)|\.\d$")  # How browsers and wget name a second download.
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_SPLIT = re.compile(
+    r"(trainval|train|val|valid|validation|dev|eval|evaluation|test|holdout|heldout)"
+    r"(?:ing)?(?:set|data)?"
+)
+_EMPTY_GZIP_BYTES = 20
+# To word a refusal, this many files are looked into, and this many levels of subfolders.
+_LOOKED_AT, _DEEPEST = 16, 4
+
+
+def data_files(given: paths.Paths, recognises: Callable[[str], bool]) -> list[str]:
+    """Returns the files that `given` names, less those of a folder or glob that are not data."""
+    return Listing(given).chosen(recognises)
+
+
+def may_be_data(path: str) -> bool:
+    """Returns False for hidden and unfinished files, markers, checksums and notes, by name."""
+    return not _NOT_DATA.search(os.path.basename(path))
+
+
+def family(path: str) -> str:
+    """Returns what the names of shards that were written together have in common."""
+    return re.sub(r"\d+", "#", path)
+
+
+class Listing:
+    """The files that may be data. A format can look into `files` together before `chosen`."""
+
+    def __init__(self, given: paths.Paths) -> None:
+        self.matches = [paths.match(path) for path in paths.listed(given)]
+        self.named = {file for m in self.matches if m.pattern is None for file in m.files}
+        self.files = [file for match in self.matches for file in _candidates(match)]
+
+    def chosen(self, recognises: Callable[[str], bool]) -> list[str]:
+        """Returns the files named outright and those that `recognises` takes, or raises."""
+        reached: list[tuple[str, str | None]] = []
+        for match in self.matches:
+            files = match.files if match.pattern is None else _recognised(match, recognises)
+            reached += [(file, match.pattern) for file in files]
+        _check_reached_once(reached)
+        _check_no_shard_missing(reached)
+        return [file for file, _ in reached]
+
+
+def _candidates(match: paths.Match) -> list[str]:
+    if match.pattern is None:
+        return match.files
+    unfinished = "/_temporary/"  # Where Spark and Hadoop write until a job commits.
+    return [
+        file
+        for file in match.files
+        if may_be_data(file) and (unfinished not in file or unfinished in match.pattern)
+    ]
+
+
+def _recognised(match: paths.Match, recognises: Callable[[str], bool]) -> list[str]:
+    groups = _grouped(_candidates(match), lambda file: bool(recognises(file)))
+    files = groups.get(True)
+    if not files:
+        raise no_data(match) or DataError(
+            f"{match.path} holds no data files of this kind"
+            + (f", though it has {os.path.basename(match.files[0])}" if match.files else "")
+            + ". Check the path, or let tfinputs.open tell the format."
+        )
+    _check_none_ruined(files, groups.get(False, []))
+    _check_one_split(match.path, files)
+    _check_one_set(match.path, files)
+    return files
+
+
+def no_data(match: paths.Match) -> DataError | None:
+    """Returns what a folder or glob holds in place of data that we read, if that can be told."""
+    if match.pattern is None:
+        return None
+    if paths.is_folder(match.path) and (other := formats.foreign(match.path)):
+        return DataError(other)
+    if other := next(filter(None, map(formats.foreign, _candidates(match)[:_LOOKED_AT])), None):
+        return DataError(other)
+    for depth in range(1, _DEEPEST + 1):
+        pattern = match.pattern + "/*" * depth
+        if files := _candidates(paths.Match(pattern, pattern, paths.files_matching(pattern))):
+            every = "" if _splits(files) else f", or read them all with the glob {pattern!r}"
+            return DataError(
+                f"{match.path} has no data files of its own, but there are files in its "
+                f"subfolders. Name one, such as {os.path.dirname(files[0])!r}{every}."
+            )
+    tables = [file for file in match.files if file.lower().endswith((".csv", ".json"))]
+    other = formats.foreign(tables[0]) if tables else None
+    return DataError(other) if other else None
+
+
+def _grouped(files: Iterable[str], key: Callable[[str], _Key]) -> dict[_Key, list[str]]:
+    groups = collections.defaultdict(list)
+    for file in files:
+        groups[key(file)].append(file)
+    return dict(groups)
+
+
+def _common_start(names: Sequence[str]) -> str:
+    first, last = min(names), max(names)
+    return first[: next((i for i, letter in enumerate(first) if letter != last[i]), len(first))]
+
+
+def _suffix(file: str) -> str:
+    suffix = os.path.splitext(_PACKED.sub("", file))[1].lower()
+    return suffix if re.search("[a-z]", suffix) else ""
+
+
+def _is_text(file: str) -> bool:
+    try:
+        with open(file, "rb") as opened:
+            return b"\0" not in opened.read(4096)
+    except OSError:
+        return False
+
+
+def _check_none_ruined(files: Sequence[str], others: Sequence[str]) -> None:
+    """Raises for a file that is named like the data but is none: its rows would be lost."""
+    known, families, suffixes = set(files), set(map(family, files)), set(map(_suffix, files))
+    for other in others:
+        if os.path.splitext(other)[0] in known:  # It describes that file, or is a packed copy.
+            continue
+        # Without a suffix it may be a README, a licence or a marker, and those are text.
+        alike = _suffix(other) in suffixes and (
+            _suffix(other)
+            or _PACKED.search(other)
+            or (os.path.isfile(other) and not _is_text(other) and not formats.foreign(other))
+        )
+        if alike or family(other) in families:
+            what = formats.foreign(other)
+            raise DataError(
+                f"{other} is named like {os.path.basename(files[0])} but is not of its format, or "
+                "is damaged at its start. Copy or write it again, or leave it out with a narrower "
+                "glob or a list of files." + (f" {what}" if what else "")
+            )
+
+
+def _splits(files: Sequence[str]) -> dict[frozenset[str], list[str]]:
+    """Returns the files by the splits that their names speak of, or nothing if they agree."""
+    start = _common_start(files).rfind("/") + 1
+
+    def words(name: str) -> list[str]:
+        found = (_SPLIT.fullmatch(word.lower()) for word in _WORD.findall(name))
+        return [split[1] if split else "" for split in found]
+
+    # A word counts once for each time that it occurs, as in test_run/train and test_run/test.
+    counts = {file: collections.Counter(filter(None, words(file[start:]))) for file in files}
+    shared = counts[files[0]].copy()
+    for count in counts.values():
+        shared &= count
+    groups = _grouped(files, lambda file: frozenset(counts[file] - shared))
+    if len(groups.keys() - {frozenset()}) > 1:
+        return groups
+    # Beside names of no split, "test_batch" is a split, but "stress_test" and "dev1" are not.
+    for names, (first, *_) in groups.items():
+        leading = {word for part in first[start:].split("/") for word in words(part)[:1]}
+        if names & leading - {"train", "trainval", "dev"}:
+            return groups
+    return {}
+
+
+def _check_one_split(given: str, files: Sequence[str]) -> None:
+    if groups := _splits(files):
+        names = {"+".join(sorted(words)): group for words, group in groups.items()}
+        best = next((name for name in ("train", "trainval", "") if name in names), min(names))
+        raise DataError(
+            f"{given} holds several splits, which would be mixed: "
+            + ", ".join(f"{name or 'unnamed'} ({group[0]})" for name, group in names.items())
+            + f". {_narrower(names[best], files, best)}"
+        )
+
+
+def _check_one_set(given: str, files: Sequence[str]) -> None:
+    """Raises for the same data in two numbers of shards, as a rerun of its writer leaves it."""
+    known = set(files)
+    counts: dict[str, dict[int, list[str]]] = collections.defaultdict(dict)
+    for file in files:
+        if shard := _SHARD.fullmatch(os.path.basename(file)):
+            stem = os.path.join(os.path.dirname(file), shard[1])
+            counts[stem].setdefault(int(shard[4]), []).append(file)
+            if (whole := stem.rstrip("-_.") + shard[5]) in known:
+                counts[stem][-1] = [whole]
+    for sets in counts.values():
+        if len(sets) > 1:
+            first, second, *_ = (sets[count] for count in sorted(sets, reverse=True))
+            raise DataError(
+                f"{given} holds two sets of shards, so rows may come twice: {first[0]} is of one "
+                f"and {second[0]} of the other. {_narrower(first, files)}"
+            )
+
+
+def _narrower(group: Sequence[str], files: Sequence[str], word: str = "") -> str:
+    """Returns advice with a glob that matches `group` and no other of `files`, if there is one."""
+
+    def pattern(inner: str) -> str:
+        parts = []
+        for names in zip(*(file.split("/") for file in group), strict=False):
+            # Any shard number must match, or the glob would hide that a shard is missing.
+            names = tuple({_SHARD.sub(r"\1*\3\4\5", paths.escape(name)) for name in names})
+            start = _common_start(names)
+            end = _common_start([name[len(start) :][::-1] for name in names])[::-1]
+            around = start.rstrip("0123456789") + inner + end.lstrip("0123456789")
+            parts.append(names[0] if len(names) == 1 else around)
+        return "/".join(parts)
+
+    found = next(
+        (
+            text
+            for text in map(pattern, ("*", f"*{word}*"))
+            if fnmatch.filter(files, text) == list(group)
+        ),
+        None,
+    )
+    choice = f"a glob, such as {found!r}" if found else "a list of its files"
+    return f"Choose one with {choice}. To join them on purpose, give a list of files or globs."
+
+
+def _check_reached_once(reached: Sequence[tuple[str, str | None]]) -> None:
+    matched = {file for file, pattern in reached if pattern is not None}
+    seen: dict[Hashable, str] = {}
+    for file, _ in reached if matched else ():
+        identity = _identity(file)
+        if identity in seen and {file, seen[identity]} & matched:
+            again = "" if seen[identity] == file else f", once as {seen[identity]}"
+            raise DataError(
+                f"{file} is reached twice{again}, so its rows would come twice. Narrow the globs "
+                "or remove the link. To repeat it on purpose, give a list of files."
+            )
+        seen[identity] = file
+    files = [file for file, _ in reached]
+    known = set(files)
+    for file in filter(matched.__contains__, files):
+        folder, name = os.path.split(file)
+        for mark in (_PACKED, _BACKUP, _REPEAT):
+            original = os.path.join(folder, mark.sub("", name))
+            if original == file or original not in known:
+                continue
+            if mark is not _REPEAT or (not paths.is_remote(file) and filecmp.cmp(file, original)):
+                originals = [other for other in files if not mark.search(other)]
+                raise DataError(
+                    f"{file} is named as a copy of {original}, so their rows would come twice. "
+                    + _narrower(originals, files)
+                )
+
+
+def _identity(file: str) -> Hashable:
+    """Returns what links to one file share. Empty shards may be links to one stored blob."""
+    try:
+        status = None if paths.is_remote(file) else os.stat(file)
+    except OSError:  # Whoever opens the file reports that.
+        return file
+    if status is None or not status.st_ino or status.st_size <= _EMPTY_GZIP_BYTES:
+        return file
+    return status.st_dev, status.st_ino
+
+
+def _check_no_shard_missing(reached: Sequence[tuple[str, str | None]]) -> None:
+    """Raises if a glob would match a shard that the others' names promise, but it is not there."""
+    patterns = dict(reached)
+    shards = {file: s for file in patterns if (s := _SHARD.fullmatch(os.path.basename(file)))}
+    for (_, count), files in _grouped(shards, lambda f: (shards[f][1], int(shards[f][4]))).items():
+        # One set may be spread over folders, but where numbers repeat each folder has its own.
+        spread = len({int(shards[file][2]) for file in files}) == len(files)
+        for group in [files] if spread else _grouped(files, os.path.dirname).values():
+            numbers = {int(shards[file][2]) for file in group}
+            first = int(count in numbers and 0 not in numbers)  # Some writers count from 1.
+            stem, _, of, total, end = shards[group[0]].groups()
+            width = min(len(shards[file][2]) for file in group)
+            names = [
+                f"{stem}{number:0{width}}{of}{total}{end}"
+                for number in range(first, first + count)
+                if number not in numbers
+            ]
+            for pattern in dict.fromkeys(filter(None, map(patterns.get, group))):
+                if missing := fnmatch.filter(names, os.path.basename(pattern)):
+                    lister = "tf.io.gfile" if paths.is_remote(pattern) else "glob"
+                    folder = os.path.dirname(pattern)
+                    present = os.path.join(folder, f"{paths.escape(stem)}*{of}{total}{end}")
+                    raise DataError(
+                        f"{os.path.dirname(group[0])} lacks {len(missing)} of {count} shards, "
+                        f"first {missing[0]}. Copy the missing shards. To read only those that "
+                        f"are there, give them as a list: sorted({lister}.glob({present!r}))."
+                    )
