@@ -208,14 +208,16 @@ def test_a_video_gives_one_window_from_frame_0_even_across_shards(tmp_path):
         tfinputs.InputFn(source, batch_size=3, training=True, read="streamed")
 
 
-def test_short_and_broken_videos_are_counted_and_never_joined(tmp_path, caplog):
+def test_short_and_broken_videos_are_counted_and_never_joined(tmp_path):
     frames = made.frames(4, 2, 4, 4)
     del frames[7]  # The third video's frame 1.
     made.write(tmp_path, "video", "train", frames)
-    source = tfinputs.T2T("video_rev", data_dir=tmp_path, input_frames=2, target_frames=1)
+    window = {"data_dir": tmp_path, "input_frames": 2, "target_frames": 1}
+    with pytest.raises(tfinputs.DataError, match="2 of the 4 videos .* too_short='skip'"):
+        tfinputs.T2T("video_rev", **window)
+    source = tfinputs.T2T("video_rev", too_short="skip", **window)
     assert [example["targets"][:, 0, 0, 0].tolist() for example in source] == [[0, 1], [120, 121]]
     assert source.metadata["short_videos"] == 2
-    assert "2 of the 4 videos" in caplog.text
     with pytest.raises(tfinputs.DataError, match="No video .* has 16 frames"):
         tfinputs.T2T("video", data_dir=tmp_path)
 

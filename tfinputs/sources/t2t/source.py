@@ -14,7 +14,7 @@ import numpy as np
 
 from tfinputs.errors import ConfigError, DataError, Error, check_choice, check_int, choices
 from tfinputs.resources import Resources
-from tfinputs.sources.base import Parts, Source
+from tfinputs.sources.base import Origin, Parts, Source
 from tfinputs.sources.t2t import contents, folder, matching, windows
 from tfinputs.sources.t2t.contents import FRAME_NUMBER, IMAGE, LABEL, ROLES, Contents
 from tfinputs.sources.tfrecord.records import Records
@@ -94,6 +94,7 @@ class T2T(Source):
             "inputs" and "targets". None: found in the folder.
         input_frames: The frames in a video's inputs, from frame 0.
         target_frames: The frames in its targets, which follow those.
+        too_short: A video with too few frames for both is an "error", or left out ("skip").
         resources: Limits on memory, threads and the cache.
     """
 
@@ -105,6 +106,7 @@ class T2T(Source):
     vocabulary: VocabularyName | Mapping[str, VocabularyName] | None = None
     input_frames: int = 1
     target_frames: int = 15
+    too_short: str = "error"
     resources: Resources = dataclasses.field(default_factory=Resources)
 
     _records: Records = dataclasses.field(init=False, repr=False)
@@ -116,6 +118,7 @@ class T2T(Source):
     def __post_init__(self) -> None:
         frames = check_int("input_frames", self.input_frames)
         frames += check_int("target_frames", self.target_frames)
+        check_choice("too_short", self.too_short, ("error", "skip"))
         listing, stem, name = folder.find(self.problem, self.data_dir)
         files = listing.shards(stem, self.split)
         records = Records(files, resources=self.resources)
@@ -184,7 +187,7 @@ class T2T(Source):
             )
         fixed = {key: feature for key, feature in held.stored.items() if None not in feature.shape}
         frames = TFRecords(files, features=fixed, resources=self.resources)
-        starts, short = windows.find_starts(frames, length)
+        starts, short = windows.find_starts(frames, length, self.too_short)
         sides = {"input_frames": self.input_frames, "target_frames": self.target_frames}
         return windows.Windows(frames, starts=starts, **sides), short
 
@@ -236,6 +239,9 @@ class T2T(Source):
     def _identity(self) -> Any:
         stored = self._stored._identity()
         return None if stored is None else [stored, self._names]
+
+    def _origins(self, indices: np.ndarray) -> list[Origin]:
+        return self._stored._origins(indices)
 
     def _only(self, names: Sequence[str]) -> Source:
         twin, kept = copy.copy(self), {name: self._names[name] for name in names}
