@@ -1,15 +1,18 @@
 """Cut and corrupt files: an error that names the place, or the right values."""
 
+import errno
 import gzip
+import io
 import os
+import re
 
 import numpy as np
 import pytest
 
 from tests.helpers import real_rows, take
-from tests.tfrecord.files import WAYS, cut, evaluated, flip, numbered, read, write
-from tfinputs import DamageError, DataError, InputFn, Resources, TFRecords
-from tfinputs.sources.tfrecord import framing
+from tests.tfrecord.files import WAYS, cut, evaluated, example, flip, numbered, read, write
+from tfinputs import DamageError, DataError, Feature, InputFn, Resources, TFRecords
+from tfinputs.sources.tfrecord import framing, shards
 from tfinputs.sources.tfrecord.records import Records
 
 RECORDS = [b"first", b"", b"the third one", b"x" * 40, b"last"]
@@ -162,3 +165,96 @@ def test_a_record_beyond_the_limit_is_refused_without_reading_it(tmp_path, befor
     path.write_bytes(pack(path.read_bytes() + framing.header(2**62)))
     with pytest.raises(DataError, match=f"record {before} .* the limit is 1,073,741,824"):
         TFRecords(path)
+
+
+UNEQUAL = [bytes([n + 1]) * (20 + n) for n in range(12)]
+STARTS = np.cumsum([0, *(len(record) + 16 for record in UNEQUAL)]).tolist()
+
+
+def erase(path, start, end):
+    with path.open("r+b") as file:
+        file.seek(start)
+        file.write(bytes(end - start))
+
+
+def test_corrupt_headers_in_a_row_shift_no_row(tmp_path):
+    path = write(tmp_path / "a", UNEQUAL)
+    flip(path, STARTS[3] + 9)
+    flip(path, STARTS[4])
+    erase(path, STARTS[5], STARTS[5] + 12)
+    assert outcomes(Records(path)) == [*UNEQUAL[:3], None, None, None, *UNEQUAL[6:]]
+
+
+def test_records_that_cannot_be_counted_are_refused_with_a_way_on(tmp_path):
+    erase(path := write(tmp_path / "a", UNEQUAL), STARTS[3], STARTS[5] + 20)
+    with pytest.raises(DataError, match="from record 3 .* cannot be numbered") as caught:
+        InputFn(Records(path), batch_size=4, training=False, on_error="skip").steps()
+    mended = eval(re.search("`(.*)`", str(caught.value))[1], {"data": path.read_bytes()})
+    (tmp_path / "b").write_bytes(mended)
+    assert outcomes(Records(tmp_path / "b")) == UNEQUAL[:3] + UNEQUAL[6:]
+
+
+def test_a_declared_count_numbers_only_the_rows_that_it_can(tmp_path):
+    erase(path := write(tmp_path / "a", UNEQUAL), STARTS[1], STARTS[2] + 20)
+    flip(path, STARTS[10])
+    expected = [UNEQUAL[0], None, None, *UNEQUAL[3:10], None, UNEQUAL[11]]
+    assert outcomes(Records(path, counts=[12])) == expected
+    erase(path, STARTS[5], STARTS[6] + 20)
+    assert outcomes(Records(path, counts=[12])) == [*expected[:3], *[None] * 4, *expected[7:]]
+
+
+@pytest.mark.parametrize("size", [3, 301])
+def test_every_read_is_verified(tmp_path, size):
+    rows = np.random.default_rng(0).integers(0, 256, (4, size), np.uint8)
+    path = write(tmp_path / "a", [example(x=[row.tobytes()]) for row in rows])
+    source = TFRecords(path, features={"x": Feature((size,), "uint8", encoding="raw")})
+    before, frame = path.stat(), path.stat().st_size // 4
+    for row in range(4):
+        for _ in range(2):
+            np.testing.assert_equal(read(source, [3, 0, 1, 2, 0])["x"], rows[[3, 0, 1, 2, 0]])
+        for harmed in (True, False):  # As a failing disk does it: no time changes.
+            flip(path, (row + 1) * frame - 5)
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+            if harmed:
+                with pytest.raises(DamageError, match=f"record {row} .*checksum"):
+                    read(source, [3, 0, 1, 2, 0])
+
+
+def test_one_pass_verifies_a_batch_of_frames(tmp_path):
+    stored = write(tmp_path / "a", RECORDS).read_bytes()
+    ends = np.cumsum([len(record) + 16 for record in RECORDS]) - 4
+    starts = ends - list(map(len, RECORDS))
+    assert framing.all_intact(np.frombuffer(stored, np.uint8).copy(), starts, ends)
+    for at in np.concatenate(list(map(np.arange, starts, ends + 4))):
+        data = np.frombuffer(stored, np.uint8).copy()
+        data[at] ^= 1
+        assert not framing.all_intact(data, starts, ends)
+
+
+def fail(data):
+    raise OSError(errno.EIO, "Input/output error")
+
+
+@pytest.mark.parametrize("compression", ["", "GZIP"])
+@pytest.mark.parametrize("indexed_before", [False, True])
+@pytest.mark.parametrize("harm", [fail, lambda data: b"", lambda data: b"\xff" * len(data)])
+def test_an_outage_leaves_nothing_in_the_cache(
+    tmp_path, monkeypatch, compression, indexed_before, harm
+):
+    class Failing(io.FileIO):
+        def read(self, size):
+            return harm(super().read(size))
+
+    path = write(tmp_path / "a", UNEQUAL, compression)
+    source = Records(path)
+    if indexed_before:
+        len(source)
+    with monkeypatch.context() as patch:
+        patch.setattr(shards, "open", Failing, raising=False)
+        try:
+            assert read(source)["record"].tolist() == UNEQUAL
+        except DamageError:
+            assert harm(b"x") == b"\xff", "Only wrong bytes can pass for damage."
+        except DataError as error:
+            assert str(path) in str(error)
+    assert outcomes(Records(path)) == UNEQUAL

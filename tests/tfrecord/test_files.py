@@ -175,7 +175,7 @@ def test_compressed_files_are_unpacked_only_to_be_read_by_index_and_within_a_lim
     with pytest.raises(ConfigError, match=r'Resources\(disk=\).*read="streamed"'):
         evaluated(source, "auto")
     assert evaluated(source, "streamed")["id"].tolist() == [7] * 1000
-    assert [kind.name for kind in (tmp_path / "cache").iterdir()] == ["record-index-v1"]
+    assert [kind.name for kind in (tmp_path / "cache").iterdir()] == ["record-index-v2"]
 
 
 def test_a_compressed_file_is_shuffled_like_a_plain_one(tmp_path):

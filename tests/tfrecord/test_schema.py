@@ -1,6 +1,8 @@
 """Schemas, given and inferred, and the two parsers against protobuf."""
 
 import io
+import os
+import re
 
 import numpy as np
 import PIL.Image
@@ -24,6 +26,9 @@ def delimited(tag, body):
 
 def entry(key, feature):
     return delimited(0x0A, delimited(0x0A, key) + delimited(0x12, feature))
+
+
+RANKING_LIST = delimited(0x0A, example(grade=[1])) * 2 + delimited(0x12, example(query=[b"tea"]))
 
 
 def encoded(pixels, kind="PNG"):
@@ -67,7 +72,7 @@ def test_the_corpus_reads_as_tensorflow_reads_it(pattern, compression):
     records = next(iter(tf.data.TFRecordDataset(files, compression).batch(10_000))).numpy()
     source = TFRecords(files)
     assert_equal_to_protobuf(source, records)
-    assert lists(evaluated(source, "streamed")) == lists(read(source))
+    np.testing.assert_equal(evaluated(source, "streamed"), read(source))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -146,13 +151,14 @@ def test_what_varies_or_is_missing_is_padded_and_has_lengths(tmp_path, way):
         "text": Feature((), "string"),
         "two": Feature((2,), "float32"),
     }
-    assert lists(evaluated(source, way)) == {
+    batch = evaluated(source, way)
+    np.testing.assert_equal(batch.pop("rare"), [[np.nan], [2.0], [np.nan]])
+    assert lists(batch) == {
         "blank": [[], [], []],
         "_length_blank": [0, 0, 0],
         "one": [1, -(2**63), 2**40],
-        "rare": [[0.0], [2.0], [0.0]],
         "_length_rare": [0, 1, 0],
-        "some": [[0, 3], [0, 0], [0, 0]],
+        "some": [[0, 3], [-1, -1], [-1, -1]],
         "_length_some": [2, 0, 0],
         "text": [b"a\0", b"", b"c"],
         "two": [[0.5, 1.5], [2.5, 3.5], [0.0, 0.0]],
@@ -312,6 +318,12 @@ MISFITS = {
     "missing": (None, example(x=[1]), example(), r"'x' has the shape \(0,\).*shape \(\)"),
     "kind": (None, example(x=None), example(x=[1, 2]), r"\bx\b.*(int64|types don't match)"),
     "stranger": (None, example(y=[1]), example(y=[1], x=[1, 2]), "has the feature 'x'"),
+    "list for context": (
+        None,
+        sequence_example({"x": []}, y=[[1]]),
+        sequence_example({}, x=[[1]], y=[[1]]),
+        "has 'x' as a feature list",
+    ),
     "steps": (
         None,
         sequence_example({}, x=[[1], [2]]),
@@ -355,13 +367,13 @@ def test_a_feature_that_is_empty_at_first_is_kept(tmp_path):
 def test_a_rare_feature_can_be_named(tmp_path):
     records = [example(y=[1])] * 40 + [example(y=[1], x=[1, 2])] + [example(y=[1])] * 5000
     source = TFRecords(write(tmp_path / "a", records), features=["x"])
-    assert lists(read(source, [39, 40])) == {"x": [[0, 0], [1, 2]], "_length_x": [0, 2]}
+    assert lists(read(source, [39, 40])) == {"x": [[-1, -1], [1, 2]], "_length_x": [0, 2]}
 
 
 def test_the_schema_is_inferred_in_graph_mode(tmp_path):
     path = write(tmp_path / "a", [example(x=[1]), example(x=[1, 2])], "GZIP")
     with tf.Graph().as_default():
-        dataset = tfinputs.InputFn(TFRecords(path), batch_size=2, training=False)()
+        dataset = tfinputs.InputFn(TFRecords(path), batch_size=2, training=False, read="streamed")()
         batch = tf.compat.v1.data.make_one_shot_iterator(dataset).get_next()
         with tf.compat.v1.Session() as session:
             assert session.run(batch)["x"].tolist() == [[1, 0], [1, 2]]
@@ -391,6 +403,9 @@ def test_a_wrong_schema_is_refused_at_construction(tmp_path, features, error, me
     ("records", "message"),
     [
         ([b"plain text"] * 100, "record 0 is not a tf.train.Example"),
+        ([RANKING_LIST] * 3, "record 0 is not a tf.train.Example.*ExampleListWithContext"),
+        # A message whose first field holds a message with a name, and which has a third field.
+        ([delimited(0x0A, delimited(0x0A, b"\x0a\x01x")) + b"\x18\x01"], "not a tf.train.Example"),
         ([b""], "have no features"),
         ([example(x=[1]), example(x=[1.0])], "'x' is int64 in .*record 0, but float in .*record 1"),
         ([example(_x=[1])], "reserved"),
@@ -409,3 +424,90 @@ def test_one_record_that_is_no_example_is_a_damaged_row(tmp_path):
         read(source)
     with pytest.raises(DataError, match="record 1 is not a tf.train.Example"):
         evaluated(source, "streamed")
+
+
+@both_ways
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_missing_value_is_no_ordinary_number(tmp_path, way, declared):
+    records = [
+        sequence_example({"y": [0], "sign": [-1], "t": [0.0], "tags": [0, 1]}, act=[[0], None]),
+        sequence_example({"t": None, "boxes": None}, act=[[2]]),
+        sequence_example({"y": [3], "sign": [1], "tags": [4], "boxes": [0.5]}, act=[None, [1]]),
+    ]
+    path = write(tmp_path / "a", records)
+    source = TFRecords(path)
+    assert source.metadata == {"optional": ["sign", "t", "y"]}
+    if declared:
+        source = TFRecords(path, features={n: f for n, f in source.spec.items() if "_" not in n})
+    batch = evaluated(source, way)
+    np.testing.assert_equal(batch["t"], [[0.0], [np.nan], [np.nan]])
+    assert batch["y"].tolist() == [[0], [-1], [3]]
+    assert batch["sign"].tolist() == [[-1], [-(2**31)], [1]]
+    assert batch["act"].tolist() == [[[0], [-1]], [[2], [0]], [[-1], [1]]]
+    assert batch["tags"].tolist() == [[0, 1], [0, 0], [4, 0]]
+    assert batch["boxes"].tolist() == [[0.0], [0.0], [0.5]]
+
+
+def test_a_record_unlike_the_samples_gives_the_declaration_to_paste(tmp_path):
+    def detection(boxes, **more):
+        objects = {"image/object/xmin": [0.5] * boxes, "image/object/label": [7] * boxes}
+        return example(id=[1], **objects, **more)
+
+    path = write(
+        tmp_path / "a", [detection(1)] * 40 + [detection(3, hard=[1])] + [detection(1)] * 5000
+    )
+    with pytest.raises(DataError, match="record 40") as caught:
+        evaluated(TFRecords(path), "auto", 64)
+    pasted = eval(f"dict({str(caught.value).splitlines()[-1]})", {"tfinputs": tfinputs})
+    rows = list(TFRecords(path, **pasted).select([39, 40]))
+    assert [row["image/object/label"].tolist() for row in rows] == [[7], [7, 7, 7]]
+    assert [(row["id"], row["hard"].tolist()) for row in rows] == [(1, []), (1, [1])]
+
+
+@both_ways
+def test_features_can_be_renamed(tmp_path, way):
+    records = [example(**{"image/encoded": [bytes([n, n])], "_y": [n], "z": [9]}) for n in (1, 2)]
+    path = write(tmp_path / "a", records)
+    source = TFRecords(path, features={"image": "image/encoded", "y": "_y", "again": "_y"})
+    batch = evaluated(source, way, ops=[ops.DecodeRaw("image", "uint8", (2,))])
+    assert lists(batch) == {"image": [[1, 1], [2, 2]], "y": [1, 2], "again": [1, 2]}
+    prints = {TFRecords(path, features={"y": key}).fingerprint() for key in ("_y", "z")}
+    assert len(prints) == 2
+
+
+def test_a_config_renames_and_infers(tmp_path):
+    write(tmp_path / "a", [example(x=[1], y=[2])])
+    (tmp_path / "job.toml").write_text(
+        'version = 1\n[source]\ntype = "TFRecords"\npaths = "a"\n'
+        'features = {x = "none", label = "y"}\n[input]\nbatch_size = 1\n'
+    )
+    assert tfinputs.load_config(tmp_path / "job.toml").source[0] == {"x": 1, "label": 2}
+
+
+def saved(array):
+    np.save(out := io.BytesIO(), array)
+    return out.getvalue()
+
+
+@pytest.mark.parametrize("shape", [(), (3, 4), (300,)])
+@pytest.mark.parametrize("serialize", [saved, lambda x: tf.io.serialize_tensor(x).numpy()])
+def test_an_array_with_a_header_is_not_taken_for_raw_memory(tmp_path, serialize, shape):
+    array = np.random.default_rng(0).integers(0, 9, shape, np.int16)
+    path = write(tmp_path / "a", [example(x=[serialize(array)])] * 2)
+    with pytest.raises(ConfigError, match="serialize_tensor|np.save"):
+        TFRecords(path, features={"x": Feature((None,), "uint8", encoding="raw")})
+    source = TFRecords(path)
+    with pytest.raises(ConfigError, match="serialize_tensor|np.save") as caught:
+        evaluated(source, "auto", ops=[ops.DecodeRaw("x", "int16", shape)])
+    advice = re.search(r"source.map.*\)", str(caught.value))[0]
+    mapped = eval(advice, {"source": source, "tf": tf, "np": np, "io": io})
+    np.testing.assert_equal(mapped[1]["x"], array)
+
+
+@both_ways
+def test_a_folder_whose_name_is_not_utf8(tmp_path, way):
+    write(tmp_path / "a", [example(x=[SQUARE])])
+    (folder := tmp_path / os.fsdecode(b"donn\xe9es")).mkdir()
+    (tmp_path / "a").rename(folder / "a")
+    source = TFRecords(folder, features={"x": IMAGE})
+    assert evaluated(source, way)["x"].tolist() == [[[0, 0], [0, 0]]]

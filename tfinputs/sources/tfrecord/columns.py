@@ -37,8 +37,15 @@ def _rewritten(record: bytes) -> bytes | None:
         message = parse(record)
     except (DecodeError, UnicodeDecodeError):
         return None
+    # Other messages may parse too: as unknown fields, or with nested messages for names.
+    size = message.ByteSize()
     message.DiscardUnknownFields()
-    # Any bytes at all may parse, as a message of nothing but unknown fields.
+    features, lists = message.context.feature, message.feature_lists.feature_list
+    has_values = any(value.ByteSize() for value in (*features.values(), *lists.values()))
+    if message.ByteSize() < size and not has_values:
+        return None
+    if any(min(name, default="") < " " for name in (*features, *lists)):
+        return None
     return message.SerializeToString() or None
 
 
@@ -58,11 +65,13 @@ def with_entries(payloads: Payloads, where: Where, use: Callable[[wire.Entries],
             payloads = Payloads.of(records.tolist())
 
 
-def _padded(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def _padded(values: np.ndarray, lengths: np.ndarray, missing: float | None = None) -> np.ndarray:
     """Returns `values` cut along their first axis into rows of `lengths`, padded."""
     longest = lengths.max(initial=0)
     dense = zeros((len(lengths), longest, *values.shape[1:]), values.dtype)
     dense[np.arange(longest) < lengths[:, None]] = values
+    if missing is not None:
+        dense[lengths == 0] = missing
     return dense
 
 
@@ -134,7 +143,7 @@ def _dense(field: Field, column: wire.Column, rows: int, where: Where, *, last: 
     if not field.varies:
         return {field.name: values.reshape(rows, *stored.shape)}
     lengths = totals // field.unit
-    dense = _padded(values.reshape(-1, *stored.shape[1:]), lengths)
+    dense = _padded(values.reshape(-1, *stored.shape[1:]), lengths, field.missing)
     return {field.name: dense, length_key(field.name): lengths.astype(np.int32)}
 
 
@@ -143,7 +152,8 @@ def _ragged(field: Field, values: np.ndarray, widths: np.ndarray, steps: np.ndar
     assert field.step_lengths
     lengths = _padded(widths.astype(np.int32), steps)
     widest = lengths.max(axis=1, initial=0)
-    batch = {field.name: _padded(_padded(values, widths), steps), field.step_lengths: lengths}
+    dense = _padded(_padded(values, widths, field.missing), steps)
+    batch = {field.name: dense, field.step_lengths: lengths}
     if not field.varies:
         return {**batch, length_key(field.name): widest}
     counted = steps.astype(np.int32)
@@ -164,8 +174,10 @@ def parse(
     With `closed`, any other feature is an error. `offsets` gets the place in each record of
     every feature that is in one piece in all of them.
     """
-    keys = sorted(field.name.encode() for field in fields)
+    keys = sorted({field.key.encode() for field in fields})
     numbers = {key.decode(): number for number, key in enumerate(keys)}
+    in_list = np.zeros(len(keys) + 1, bool)  # The last stands for features that are not wanted.
+    in_list[[numbers[field.key] for field in fields if field.in_list]] = True
     ordered = sorted(fields, key=lambda field: field.unit if field.is_raw else 0)
 
     def use(entries: wire.Entries) -> Arrays:
@@ -175,9 +187,11 @@ def parse(
         for entry in (found < 0).nonzero()[0][:1] if closed else ():
             name = entries.key(entry).decode(errors="replace")
             raise schema.error(schema.stranger(where(entries.rows[entry]), name))
+        for entry in ((found >= 0) & (in_list[found] != entries.in_list)).nonzero()[0][:1]:
+            name = keys[found[entry]].decode()
+            raise schema.error(schema.misplaced(where(entries.rows[entry]), name))
         for field in ordered:
-            which = (found == numbers[field.name]) & (entries.in_list == field.in_list)
-            column = entries.column(which, field.in_list)
+            column = entries.column(found == numbers[field.key], field.in_list)
             last = field is ordered[-1]
             batch.update(_dense(field, column, len(payloads.starts), where, last=last))
             whole = column.data is payloads.data and len(column.pieces) == len(payloads.starts)

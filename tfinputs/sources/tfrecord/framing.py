@@ -11,7 +11,7 @@ import dataclasses
 import enum
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import google_crc32c
@@ -22,8 +22,11 @@ from tfinputs.errors import DataError
 HEADER, FOOTER = 12, 4
 OVERHEAD = HEADER + FOOTER
 MAX_RECORD = 2**30
+_MASK_DELTA = 0xA282EAD8
+_RESTART = 0x641F6454  # The four bytes that take a CRC-32C register from all zeros to all ones.
 
 SEARCH_BYTES = 2**20  # Looked through at a time for the header that follows a corrupt one.
+_GAP_BYTES = 2**26  # Within this, records whose headers are corrupt are found by their checksums.
 _STREAK = 32  # Equal headers in a row, after which more of them are looked for in bulk.
 _RUN_BYTES = 2**22
 _SMALL_FRAME = 2**14  # Beyond this, seeking past the payloads is quicker than reading them.
@@ -39,6 +42,7 @@ class Fault(enum.IntEnum):
     CUT = 1
     STREAM = 2
     MISSING = 3
+    UNCOUNTED = 4  # Bytes between two sound frames, which held an unknown number of records.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +56,26 @@ class Frames:
 
 def masked(crc: Any) -> Any:
     """Returns the stored form of a CRC: of an int, or of each in an int64 array."""
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 
 def checksum(data: Any) -> bytes:
     return masked(google_crc32c.value(data)).to_bytes(FOOTER, "little")
+
+
+def all_intact(data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> bool:
+    """Returns whether every payload `data[starts[i]:ends[i]]` matches the checksum after it.
+
+    `data` is whole frames end to end, whose headers and checksums are overwritten. That lets one
+    call check them all: a payload followed by its inverted CRC clears the CRC's register, zeros
+    leave it clear, and `_RESTART` then sets it as at the start of a new CRC.
+    """
+    numbers = words(data, "<u4")
+    rotated = numbers[ends] - np.uint32(_MASK_DELTA)
+    numbers[ends] = ~(rotated << 15 | rotated >> 17)
+    words(data, "<u8")[starts - HEADER] = 0
+    numbers[starts - 4] = _RESTART
+    return google_crc32c.extend(0xFFFFFFFF, data) == 0xFFFFFFFF
 
 
 @functools.lru_cache(maxsize=4096)
@@ -94,16 +113,22 @@ def _length_crcs() -> np.ndarray:
     return np.array([list(map(google_crc32c.value, row)) for row in lengths], np.int64)
 
 
+def _length_checksums(*parts: np.ndarray) -> np.ndarray:
+    """Returns the stored checksum of each length, given as its four low bytes."""
+    # A CRC is affine: that of a length is the XOR of those of its four bytes and that of zero.
+    crcs = _length_crcs()[0, 0]
+    for table, part in zip(_length_crcs(), parts, strict=True):
+        crcs = crcs ^ table[part]
+    return masked(crcs)
+
+
 def header_positions(block: bytes) -> list[int]:
     """Returns every position in `block` where a sound header stands."""
     numbers, data = words(block, "<u4"), np.frombuffer(block, np.uint8)
     stored = numbers[8:]
     found = np.flatnonzero((numbers[4:-4] == 0) & (stored != 0))
-    # A CRC is affine: that of a length is the XOR of those of its four bytes and that of zero.
-    crcs = _length_crcs()[0, 0]
-    for i, table in enumerate(_length_crcs()):
-        crcs = crcs ^ table[data[found + i]]
-    return found[masked(crcs) == stored[found]].tolist()
+    expected = _length_checksums(*(data[found + i] for i in range(4)))
+    return found[expected == stored[found]].tolist()
 
 
 def half_matches(head: bytes, frame: int) -> bool:
@@ -114,19 +139,47 @@ def half_matches(head: bytes, frame: int) -> bool:
     return head[:8] == sound[:8] or head[8:HEADER] == sound[8:]
 
 
-def _resynchronise(read: Read, offset: int, head: bytes) -> tuple[int, bytes]:
-    """Returns the offset of the frame after a corrupt header, and its header (none at the end)."""
-    start = offset
+def _resynchronise(read: Read, offset: int, head: bytes) -> tuple[int, bytes, bytes]:
+    """Returns the offset of the frame after a corrupt header, and its header (none at the end).
+
+    The third value is the bytes in between, or none if they are too many.
+    """
+    start, passed = offset, []
     while True:
         block = read(start, SEARCH_BYTES + HEADER)
         found = header_positions(block)
         if len(block) < SEARCH_BYTES + HEADER:
             found.append(len(block))
+        is_near = start - offset < _GAP_BYTES
         if found:
             # A payload may itself hold frames, so what is left of the header has the first say.
             best = next((at for at in found if half_matches(head, start + at - offset)), found[0])
-            return start + best, block[best : best + HEADER]
+            gap = b"".join([*passed, block[:best]]) if is_near else b""
+            return start + best, block[best : best + HEADER], gap
+        passed = [*passed, block[:SEARCH_BYTES]] if is_near else []
         start += SEARCH_BYTES
+
+
+def _possible_lengths(head: bytes, most: int) -> Iterator[int]:
+    """Yields what the length in a corrupt header may have been, with `most` bytes to fill."""
+    yield from (claimed_length(head), most)
+    lengths = np.arange(min(most, SEARCH_BYTES), dtype="<u4")
+    checksums = _length_checksums(*lengths.view(np.uint8).reshape(-1, 4).T)
+    yield from np.flatnonzero(checksums == int.from_bytes(head[8:], "little")).tolist()
+
+
+def _recovered_ends(gap: bytes) -> list[int]:
+    """Returns where the frames in `gap` end, if the payloads' checksums prove every one."""
+    ends = [0]
+    while (start := ends[-1] + HEADER) < len(gap):
+        for length in _possible_lengths(gap[ends[-1] : start], len(gap) - start - FOOTER):
+            stop = start + length
+            if 0 <= length <= len(gap) and checksum(gap[start:stop]) == gap[stop : stop + FOOTER]:
+                ends.append(stop + FOOTER)
+                break
+        else:
+            break
+    return ends[1:] if ends[-1] == len(gap) else []
 
 
 def _equal_frames(read: Read, offset: int, head: bytes, most: int) -> np.ndarray:
@@ -150,15 +203,19 @@ def scan(read: Read, size: Callable[[], int], path: str) -> Frames:
         length = claimed_length(head)
         if head != header(length):
             fault = Fault.HEADER if len(head) == HEADER else Fault.CUT
-            end, following = _resynchronise(read, offset, head)
+            end, following, gap = _resynchronise(read, offset, head)
+            size_lost = end - offset
+            stops = [size_lost] if half_matches(head, size_lost) else _recovered_ends(gap)
             # Between frames of one size, a gap that is a multiple of it hides that many.
             frame = claimed_length(previous or following) + OVERHEAD
             alike = bool(previous or following) and following in (previous or following, b"")
-            if not alike or (end - offset) % frame or half_matches(head, end - offset):
-                frame = end - offset
-            for stop in range(offset + frame, end + 1, frame):
+            if not stops and alike and not size_lost % frame:
+                stops = list(range(frame, size_lost + 1, frame))
+            if not stops and following:
+                fault = Fault.UNCOUNTED
+            for stop in stops or [size_lost]:
                 faults[len(ends)] = fault
-                ends.append(stop)
+                ends.append(offset + stop)
             offset, head, streak = end, following, 0
             continue
         check_length(length, path, len(ends), offset)

@@ -15,12 +15,13 @@ from tfinputs.sources.tfrecord.shards import Shard
 from tfinputs.spec import Arrays
 from tfinputs.storage import cache
 
-_KIND = "record-index-v1"
+_KIND = "record-index-v2"
 # A file this large also has an entry of its own, so that a new neighbour does not cost its scan.
 _OWN_ENTRY_BYTES = 2**26
 
 _CAUSES = {
     Fault.HEADER: "its header is corrupt",
+    Fault.UNCOUNTED: "it lies in or between stretches whose headers are lost",
     Fault.CUT: "the file is truncated there",
     Fault.STREAM: "the compressed stream is truncated or corrupt from there on",
     Fault.MISSING: "the file is truncated, and has fewer records than its metadata says",
@@ -64,6 +65,16 @@ class Index:
 def _with_count(shard: Shard, frames: Frames, count: int | None) -> Frames:
     """Returns `frames` with damaged ones added, where they were lost, to make up `count`."""
     found = len(frames.ends)
+    gaps = [record for record, fault in frames.faults.items() if fault == Fault.UNCOUNTED]
+    if gaps and count is None:
+        start, end = frames.ends[gaps[0] - 1] if gaps[0] else 0, frames.ends[gaps[0]]
+        raise DataError(
+            f"{shard.path} is damaged from record {gaps[0]} (offset {start}) to offset {end}. How "
+            "many records lay there cannot be told, so the later ones cannot be numbered, even "
+            "with on_error='skip'. Copy or write the file again. To give those records up and "
+            f"renumber the rest, save `data[:{start}] + data[{end}:]` of its "
+            f"{'unpacked ' * bool(shard.compression)}bytes as a new file."
+        )
     if count is None or count == found:
         return frames
     if count < found:
@@ -71,15 +82,22 @@ def _with_count(shard: Shard, frames: Frames, count: int | None) -> Frames:
             f"{shard.path} holds {found:,} records, but its metadata says {count:,}. They do not "
             "belong together; copy or write both again."
         )
-    at = max(frames.faults, default=found - 1) + 1
-    ends = np.insert(frames.ends, at, np.full(count - found, frames.ends[at - 1] if at else 0))
-    fault = Fault.HEADER if at < found else Fault.MISSING
-    faults = {**frames.faults, **dict.fromkeys(range(at, at + count - found), fault)}
-    return Frames(ends, faults, frames.digest)
+    # The lost records lay in a gap or at a damaged end. Where there are several such places, the
+    # records between them have no certain numbers, and are given up too.
+    places = [*gaps, found - 1] if found - 1 in frames.faults or not gaps else gaps
+    at, lost = places[-1] + 1, count - found
+    ends = np.insert(frames.ends, at, np.full(lost, frames.ends[at - 1] if at else 0))
+    faults = {record + lost * (record >= at): fault for record, fault in frames.faults.items()}
+    faults = dict.fromkeys(range(places[0] + 1, at), Fault.UNCOUNTED) | faults
+    faults |= dict.fromkeys(range(at, at + lost), Fault.UNCOUNTED if gaps else Fault.MISSING)
+    return Frames(ends, dict(sorted(faults.items())), frames.digest)
 
 
 def _of_one(shard: Shard, count: int | None) -> Arrays:
-    frames = _with_count(shard, shard.frames(), count)
+    frames = shard.frames()
+    if frames.faults:  # A failing disk or network may give wrong bytes only once.
+        frames = shard.frames()
+    frames = _with_count(shard, frames, count)
     return vars(
         Index(
             bounds=np.concatenate([[0], frames.ends]),
@@ -108,6 +126,10 @@ def _joined(parts: Sequence[Index]) -> Arrays:
     )
 
 
+class _Damaged(Exception):
+    """Carries an index past the cache: damage is looked for anew in each run, as it may pass."""
+
+
 def index_of(shards: Sequence[Shard], counts: Sequence[int] | None, resources: Resources) -> Index:
     """Returns the index of `shards`, which hold `counts` records if those are given."""
     declared = [None] * len(shards) if counts is None else list(counts)
@@ -116,7 +138,16 @@ def index_of(shards: Sequence[Shard], counts: Sequence[int] | None, resources: R
         if not all(any(shards[file].stamps) for file in files):  # A change would not show.
             return Index(**build())
         key = [[*shards[file].identity, declared[file]] for file in files]
-        return Index(**cache.cached_arrays(resources, _KIND, key, build))
+
+        def undamaged() -> Arrays:
+            if len((arrays := build())["damaged"]):
+                raise _Damaged(arrays)
+            return arrays
+
+        try:
+            return Index(**cache.cached_arrays(resources, _KIND, key, undamaged))
+        except _Damaged as damaged:
+            return Index(**damaged.args[0])
 
     def build() -> Arrays:
         def one(file: int) -> Index:

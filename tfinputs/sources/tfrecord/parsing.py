@@ -71,13 +71,21 @@ def _numbers_in(strings: tf.Tensor, sizes: tf.Tensor, dtype: tf.DType) -> tf.Ten
     return tf.bitcast(tf.reshape(data, [-1, dtype.size]), dtype)
 
 
+def _marked(field: Field, dense: tf.Tensor, lacking: tf.Tensor) -> tf.Tensor:
+    """Returns `dense` with the field's mark, if it has one, in the rows or steps `lacking`."""
+    if field.missing is None:
+        return dense
+    return tf.where(lacking[..., None], tf.constant(field.missing, dense.dtype), dense)
+
+
 def _ragged(field: Field, parsed: tf.RaggedTensor) -> Batch:
     """Returns a feature list whose steps differ in length."""
     assert field.step_lengths
     widths = tf.cast(_lengths(parsed.values.row_splits), tf.int32)
     lengths = parsed.with_values(widths).to_tensor()
     widest = tf.maximum(tf.reduce_max(lengths, axis=1), 0)
-    batch = {field.name: parsed.to_tensor(), field.step_lengths: lengths}
+    lacking = parsed.with_values(tf.equal(widths, 0)).to_tensor()
+    batch = {field.name: _marked(field, parsed.to_tensor(), lacking), field.step_lengths: lengths}
     if not field.varies:
         return {**batch, length_key(field.name): widest}
     steps = tf.cast(_lengths(parsed.row_splits), tf.int32)
@@ -117,35 +125,45 @@ def _dense(field: Field, parsed: tf.RaggedTensor, places: tf.Tensor) -> Batch:
     values = tf.reshape(values, [-1, *shape[1:]])
     rows = tf.RaggedTensor.from_row_splits(values, splits // field.unit, validate=False)
     lengths = tf.cast(totals // field.unit, tf.int32)
-    return {field.name: rows.to_tensor(), length_key(field.name): lengths}
+    dense = _marked(field, rows.to_tensor(), tf.equal(lengths, 0))
+    return {field.name: dense, length_key(field.name): lengths}
 
 
-def _check_keys(records: tf.Tensor, fields: Sequence[Field], places: tf.Tensor) -> Any:
-    """Returns an op that fails on a feature that is not among `fields`."""
+def _check_keys(records: tf.Tensor, fields: Sequence[Field], places: tf.Tensor) -> list[Any]:
+    """Returns ops that fail on a feature that is not among `fields`, or is in the wrong map."""
 
     def inner(messages: tf.Tensor, kind: str, *names: str) -> Any:
         return tf.io.decode_proto(messages, f"tensorflow.{kind}", names, [tf.string] * len(names))
 
     # The entries of both maps are a key and a message, so the two can be read as one. The op
     # refuses an empty input, hence the extra entry.
-    maps = tf.concat(inner(records, "SequenceExample", "context", "feature_lists").values, axis=1)
-    counts, (entries,) = inner(tf.strings.reduce_join(maps, axis=1), "Features", "feature")
+    context, lists = inner(records, "SequenceExample", "context", "feature_lists").values
+    maps = tf.concat([tf.strings.reduce_join(part, axis=1) for part in (context, lists)], 0)
+    counts, (entries,) = inner(maps, "Features", "feature")
     real = tf.where(tf.range(tf.shape(entries)[1]) < counts)
     entries = tf.concat([tf.gather_nd(entries, real), [b""]], 0)
     keys = inner(entries, "Features.FeatureEntry", "key").values[0][:-1, 0]
+    in_list = {field.key: field.in_list for field in fields}
     # The known names come first, so any key that is numbered beyond them is a stranger.
-    numbers = tf.unique(tf.concat([[field.name for field in fields], keys], 0)).idx[len(fields) :]
-    return _refuse(
-        numbers >= len(fields),
-        lambda i: schema.stranger(tf.gather(places, tf.gather(real[:, 0], i)), tf.gather(keys, i)),
-    )
+    numbers = tf.unique(tf.concat([list(in_list), keys], 0)).idx[len(in_list) :]
+    known, size = numbers < len(in_list), tf.size(records, tf.int64)
+    expected = tf.gather(list(in_list.values()), tf.where(known, numbers, 0))
+
+    def entry(i: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.gather(places, tf.gather(real[:, 0], i) % size), tf.gather(keys, i)
+
+    misplaced = known & tf.not_equal(expected, real[:, 0] >= size)
+    return [
+        _refuse(misplaced, lambda i: schema.misplaced(*entry(i))),
+        _refuse(~known, lambda i: schema.stranger(*entry(i))),
+    ]
 
 
 def parse(records: tf.Tensor, fields: Sequence[Field], places: tf.Tensor, *, closed: bool) -> Batch:
     """Returns `fields` as a dense batch. `places` name the records, for errors."""
     plain, lists = (
         {
-            field.name: tf.io.RaggedFeature(_DTYPES[field.kind], row_splits_dtype=tf.int64)
+            field.key: tf.io.RaggedFeature(_DTYPES[field.kind], row_splits_dtype=tf.int64)
             for field in fields
             if field.in_list == in_list
         }
@@ -158,14 +176,14 @@ def parse(records: tf.Tensor, fields: Sequence[Field], places: tf.Tensor, *, clo
         [_refuse(foreign, lambda row: schema.no_example(tf.gather(places, row)))]
     ):
         records = tf.identity(records)
-    with tf.control_dependencies([_check_keys(records, fields, places)] if closed else []):
+    with tf.control_dependencies(_check_keys(records, fields, places) if closed else []):
         records = tf.identity(records)
     parsed = tf.io.parse_example(records, plain, example_names=places) if plain else {}
     if lists:
         parsed |= tf.io.parse_sequence_example(records, None, lists, example_names=places)[1]
     batch = {}
     for field in fields:
-        batch.update(_dense(field, parsed[field.name], places))
+        batch.update(_dense(field, parsed[field.key], places))
         for name, feature in field.spec(stored=True).items():
             batch[name].set_shape([records.shape[0], *feature.shape])
     return batch

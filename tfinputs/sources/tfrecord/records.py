@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -78,9 +77,6 @@ class Records(Source):
         default_factory=PerProcess, init=False, repr=False
     )
     _copy: PerProcess[Files] = dataclasses.field(default_factory=PerProcess, init=False, repr=False)
-    _verified: PerProcess[np.ndarray] = dataclasses.field(
-        default_factory=PerProcess, init=False, repr=False
-    )
 
     def __post_init__(self) -> None:
         if not isinstance(self.resources, Resources):
@@ -147,13 +143,20 @@ class Records(Source):
             raise index.error(self.shards, int(indices[damaged][0]))
         sizes = index.bounds[indices + 1] - index.bounds[indices]
         ends = np.cumsum(sizes)
+        starts, ends = ends - sizes + framing.HEADER, ends - framing.FOOTER
         data = self._gather(indices, 0, sizes)
-        payloads = Payloads(data, ends - sizes + framing.HEADER, ends - framing.FOOTER)
-        self._verify(indices, payloads)
+        if not len(indices) or framing.all_intact(data, starts, ends):
+            return Payloads(data, starts, ends)
+        # A second read finds the record at fault, or shows that the fault was a passing one.
+        payloads = Payloads(self._gather(indices, 0, sizes), starts, ends)
+        for row in payloads.corrupt(np.arange(len(indices)))[:1]:
+            copy = "" if self._in_place else f" (in the cached copy {self._readable().paths[0]})"
+            cause = f"it does not match its checksum{copy}"
+            raise index.error(self.shards, int(indices[row]), cause)
         return payloads
 
     def excerpts(self, indices: np.ndarray, offsets: np.ndarray, size: int) -> np.ndarray:
-        """Returns `size` bytes of each record, end to end, for records that were read before."""
+        """Returns `size` bytes of each record, end to end, for the caller to verify."""
         return self._gather(indices, offsets + framing.HEADER, size)
 
     def checked(self, indices: Any) -> np.ndarray:
@@ -172,19 +175,6 @@ class Records(Source):
         numbers = index.files_of(indices)
         return files.gather(numbers, offsets - index.bounds[index.firsts[numbers]], sizes)
 
-    def _verify(self, indices: np.ndarray, payloads: Payloads) -> None:
-        # Once is enough, since `Files` refuses a file that has been written to since.
-        verified = self._verified.get(lambda: np.zeros(len(self), bool))
-        new = np.flatnonzero(~verified[indices])
-        if len(new):
-            for row in payloads.corrupt(new)[:1]:
-                copy = (
-                    "" if self._in_place else f" (in the cached copy {self._readable().paths[0]})"
-                )
-                cause = f"it does not match its checksum{copy}"
-                raise self.index.error(self.shards, int(indices[row]), cause)
-            verified[indices[new]] = True
-
     def _check_room(self, size: int) -> None:
         if size > self.resources.disk:
             raise ConfigError(
@@ -202,19 +192,27 @@ class Records(Source):
 
         def write(path: pathlib.Path) -> None:
             def one(file: int) -> None:
-                # The index has the rows of a broken stream as damaged already.
-                with path.open("r+b") as out, contextlib.suppress(shards.BrokenStream):
+                with path.open("r+b") as out:
                     out.seek(bases[file])
-                    for piece in self.shards[file].pieces():
-                        bar.update(out.write(piece))
+                    try:
+                        for piece in self.shards[file].pieces():
+                            bar.update(out.write(piece))
+                    except shards.BrokenStream:
+                        # Unless the index has that as damage, the copy would keep a passing fault.
+                        if self.index.firsts[file + 1] - 1 not in self.index.damaged:
+                            raise DataError(
+                                f"{self.files[file]} could be unpacked before, and now cannot. "
+                                "Check its disk or network, and start the job again."
+                            ) from None
                 self.shards[file].check_unchanged()
 
             path.touch()
             with progress("Unpacking records", bases[-1], "B") as bar:
                 parallel_map(one, range(len(self.shards)), thread_count(self.resources))
 
-        key = [[shard.identity for shard in self.shards], self.index.digests.tolist()]
-        return Files([cache.cached_file(self.resources, "records-v1", key, write, size=bases[-1])])
+        identities = [shard.identity for shard in self.shards]
+        key = [identities, self.index.digests.tolist(), self.index.damaged.tolist()]
+        return Files([cache.cached_file(self.resources, "records-v2", key, write, size=bases[-1])])
 
     def fingerprint(self) -> str:
         """Returns a hash of every record's checksum or, if that took a download, of the sizes."""

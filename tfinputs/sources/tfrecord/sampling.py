@@ -19,7 +19,7 @@ from tfinputs.sources.tfrecord.schema import Field
 from tfinputs.sources.tfrecord.shards import Shard
 from tfinputs.spec import Arrays, Feature
 
-Wanted = Mapping[str, Feature | None]
+Wanted = Mapping[str, Feature | str | None]
 
 # Records and bytes to look at: first for the schema, then for a wanted name that those lack.
 _SAMPLE = 2048, 2**22
@@ -115,25 +115,37 @@ def _fields(
         raise DataError(f"The records of {owner} have no features. Check what wrote them.")
     fields = []
     for name, feature in (wanted or dict.fromkeys(names)).items():
-        if name not in names:
-            raise _Missing(f"{owner} has no feature {name!r}. {choices(name, names)}")
+        stored_as = feature if isinstance(feature, str) else None
+        key = name if stored_as is None else stored_as
+        if key not in names:
+            raise _Missing(f"{owner} has no feature {key!r}. {choices(key, names)}")
         if name.startswith("_"):
             raise DataError(
                 f"{owner} has the feature {name!r}, but names that start with '_' are reserved. "
-                "Name the others in `features`."
+                f"Name the others in `features`, or rename it with features={{'new': {name!r}}}."
             )
-        which = numbers == names[name]
+        which = numbers == names[key]
         in_list = bool(entries.in_list[which].any())
         if in_list and not entries.in_list[which].all():
             raise DataError(
-                f"In {owner}, {name!r} names both a context feature and a feature list. Name the "
+                f"In {owner}, {key!r} names both a context feature and a feature list. Name the "
                 "others in `features`, or write the two under different names."
             )
-        if feature is None:
-            fields.append(schema.inferred(name, entries.column(which, in_list), in_list, places))
+        column = entries.column(which, in_list)
+        if isinstance(feature, Feature):
+            field = Field(name, feature, in_list, inferred=False)
         else:
-            fields.append(Field(name, feature, in_list, inferred=False))
-            schema.check_declaration(fields[-1])
+            field = schema.inferred(key, column, in_list, places)
+        field = dataclasses.replace(
+            field,
+            name=name,
+            stored_as=stored_as,
+            missing=schema.missing_value(field, column),
+            serializer=schema.serializer_of(column),
+        )
+        if not field.inferred:
+            schema.check_declaration(field)
+        fields.append(field)
     for field in fields:
         if field.step_lengths in {other.name for other in fields}:
             raise DataError(
@@ -171,6 +183,29 @@ def parsed(records: Records, fields: Sequence[Field]) -> tuple[Arrays, Sequence[
     samples = samples_of(records, *_SAMPLE)
     places = samples.places
     return columns.parse(samples.payloads, fields, places.__getitem__, closed=False), places
+
+
+def declaration(
+    records: Records, indices: np.ndarray, fields: Sequence[Field], wanted: Wanted | None
+) -> str | None:
+    """Returns a `features` argument that also fits the records `indices`, if `fields` do not."""
+    known = {field.name: field.feature for field in fields}
+    try:
+        samples = samples_of(records, *_SAMPLE).payloads.as_bytes()
+        both = [*samples, *records.payloads(indices).as_bytes()]
+        wider = _fitting(Samples(Payloads.of(both), [""] * len(both)), wanted, "")
+    except (DataError, _Missing):
+        return None
+    changed = [field for field in wider if field.feature != known.get(field.name)]
+    if not changed or any(field.stored_as for field in changed):
+        return None
+    entries = [
+        f"{field.name!r}: tfinputs.{field.feature!r}"
+        if field in changed or not field.inferred
+        else f"{field.name!r}: {field.stored_as!r}"
+        for field in wider
+    ]
+    return f"features={{{', '.join(entries)}}}"
 
 
 def fields_of(records: Records, wanted: Wanted | None) -> list[Field]:

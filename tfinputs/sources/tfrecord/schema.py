@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from tfinputs.sources.tfrecord import wire
 from tfinputs.spec import STRING, Feature, Spec, check_name, dtype_name
 
 _DTYPES = {wire.BYTES: STRING, wire.FLOAT: np.dtype(np.float32), wire.INT64: np.dtype(np.int64)}
+# Features with such names list an image's objects, so having none is not a missing value.
+_OBJECTS = re.compile(r"(^|[/_])(objects?|b?box(es)?)($|[/_])", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +28,13 @@ class Field:
     feature: Feature
     in_list: bool  # Among a SequenceExample's feature lists.
     inferred: bool
+    stored_as: str | None = None  # Its name in the records, if that is another.
+    missing: float | None = None  # Fills a row or step that has no value, in place of zeros.
+    serializer: str | None = None  # The key in `_SERIALIZERS` of what wrote its bytes.
+
+    @functools.cached_property
+    def key(self) -> str:
+        return self.stored_as or self.name
 
     @functools.cached_property
     def kind(self) -> int:
@@ -79,10 +89,12 @@ class Field:
         origin = "inferred from other records" if self.inferred else "declared"
         size = f", {self.unit} bytes" if self.is_raw and not self.varies else ""
         expected = f"{dtype_name(self.feature.dtype)} of shape {self.feature.shape}{size}"
+        wider = Feature((None,) * max(len(self.feature.shape), 1), self.feature.dtype)
+        such = f", such as {self.key!r}: tfinputs.{wider!r}" if self.inferred else ""
         return (
-            *(where, f": the feature {self.name!r} has ", *found),
+            *(where, f": the feature {self.key!r} has ", *found),
             f", but {expected} was {origin}. Declare it in `features` as it is stored, with None "
-            "for an axis that varies.",
+            f"for an axis that varies or a value that may be missing{such}.",
         )
 
     def count_misfit(self, where: Any, count: Any) -> tuple[Any, ...]:
@@ -102,12 +114,21 @@ def stranger(where: Any, name: Any) -> tuple[Any, ...]:
     )
 
 
+def misplaced(where: Any, name: Any) -> tuple[Any, ...]:
+    """Returns the parts of the message for a feature in the other half of a SequenceExample."""
+    return (
+        *(where, " has '", name, "' as a feature list where other records have it as a context "),
+        "feature, or the reverse. Write the records alike, or leave it out of `features`.",
+    )
+
+
 def no_example(where: Any) -> tuple[Any, ...]:
     """Returns the parts of the message for a record of another kind."""
     return (
         where,
-        " is not a tf.train.Example or SequenceExample. Write it again as one, or read records of "
-        "another kind with a Source of your own.",
+        " is not a tf.train.Example or SequenceExample. Write it again as one. For another "
+        "protocol buffer, such as TF-Ranking's ExampleListWithContext, give tfinputs.Generator a "
+        "function that reads tf.data.TFRecordDataset and yields each parsed record as a dict.",
     )
 
 
@@ -152,11 +173,63 @@ def inferred(name: str, column: wire.Column, in_list: bool, places: Sequence[str
     return Field(name, Feature(shape, _DTYPES[kind]), in_list, inferred=True)
 
 
+def missing_value(field: Field, column: wire.Column) -> float | None:
+    """Returns what marks a missing value, if the samples have one number of values or none.
+
+    Such a feature is a value that some records lack, and zeros would pass for real values. A
+    feature whose number of values truly varies is a list, and is padded with zeros as usual.
+    """
+    dtype, shape = field.feature.dtype, field.feature.shape
+    varies = field.step_lengths if field.in_list else shape == (None,)
+    if not varies or field.kind == wire.BYTES or dtype.kind == "b" or _OBJECTS.search(field.key):
+        return None
+    if (column.step_kinds[column.piece_steps] != field.kind).any():  # Parsing reports that.
+        return None
+    values, counts = column.values(field.kind)
+    widths = column.widths(counts)
+    sizes = set(widths[widths > 0].tolist())
+    has_empty_list = (column.step_kinds[widths == 0] != wire.NO_KIND).any()
+    if len(sizes) > 1 or (not field.inferred and (sizes - {1} or has_empty_list)):
+        return None
+    if field.kind == wire.FLOAT:
+        return math.nan
+    if dtype.kind == "u":
+        return min(np.iinfo(dtype).max, 2**31 - 1)
+    # The mark must outlive a cast to int32, which TPUs and JAX need.
+    assert values is not None
+    return max(np.iinfo(dtype).min, -(2**31)) if (values < 0).any() else -1
+
+
+# What puts a header before an array's memory: how its bytes start, and how to read them.
+_SERIALIZERS = {
+    "tf.io.serialize_tensor": (
+        re.compile(rb'\x08[\x01-\x17]\x12(\0|.(?:\x12[\x02-\x06]\x08.{1,5}?)+)"', re.DOTALL),
+        "tf.make_ndarray(tf.make_tensor_proto(0).FromString({}))",
+    ),
+    "np.save": (re.compile(rb"\x93NUMPY"), "np.load(io.BytesIO({}))"),
+}
+
+
+def serializer_of(column: wire.Column) -> str | None:
+    """Returns what serialized the samples' byte strings, if each is an array with a header."""
+    pieces = column.pieces[(column.step_kinds[column.piece_steps] == wire.BYTES).nonzero()[0][:8]]
+    heads = [column.data[start : start + 64].tobytes() for start in pieces.starts.tolist()]
+    found = (name for name, (start, _) in _SERIALIZERS.items() if all(map(start.match, heads)))
+    return next(found, None) if heads else None
+
+
 def check_declaration(field: Field) -> None:
     """Raises unless records can hold such a feature."""
     shape, dtype = field.feature.shape, field.feature.dtype
     stored = field.stored.shape
     ragged_list = field.in_list and not field.feature.encoding and stored[1:] == (None,)
+    if field.is_raw and field.serializer:
+        parsed = _SERIALIZERS[field.serializer][1].format(f"e[{field.name!r}]")
+        raise ConfigError(
+            f"The feature {field.key!r} was written by {field.serializer}, which puts a header "
+            "before the values. Leave it as bytes, and read it with "
+            f"source.map(lambda e: {{**e, {field.name!r}: {parsed}}})."
+        )
     if field.feature.encoding == "image" and (
         dtype not in (np.uint8, np.uint16)
         or len(shape) not in (2, 3, 4)
@@ -182,8 +255,8 @@ def check_declaration(field: Field) -> None:
     raise ConfigError(f"The feature {field.name!r} is declared as {field.feature!r}, but {fault}.")
 
 
-def wanted(features: Any) -> dict[str, Feature | None] | None:
-    """Returns the `features` argument as names, each with its declaration if it has one."""
+def wanted(features: Any) -> dict[str, Feature | str | None] | None:
+    """Returns the `features` argument as names, each with its declaration or its stored name."""
     if features is None:
         return None
     if isinstance(features, str):
@@ -196,8 +269,10 @@ def wanted(features: Any) -> dict[str, Feature | None] | None:
         check_name(name, "TFRecords")
     named = dict(features) if isinstance(features, Mapping) else dict.fromkeys(features)
     for name, feature in named.items():
-        if not isinstance(feature, (Feature, type(None))):
+        if not isinstance(feature, (Feature, str, type(None))):
             raise ConfigError(
-                f"The feature {name!r} is declared as {feature!r}. Give a tfinputs.Feature."
+                f"The feature {name!r} is declared as {feature!r}. Give a tfinputs.Feature, or its "
+                "name in the records."
             )
-    return named
+    # TOML has no None, and configs write it as "none".
+    return {name: None if given in (name, "none") else given for name, given in named.items()}

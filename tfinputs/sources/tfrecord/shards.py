@@ -65,10 +65,21 @@ class Shard:
     def pieces(self) -> Iterator[bytes]:
         """Yields the unpacked bytes in order, and then raises BrokenStream if that is so."""
         with _opened(self.path) as file:
-            if self.compression:
-                yield from _inflated(file, self.compression)
-            else:
-                yield from iter(lambda: file.read(_PLAIN_BYTES), b"")
+            step = _PACKED_BYTES if self.compression else _PLAIN_BYTES
+            stored = (self._read(file, at, step) for at in range(0, self.size, step))
+            yield from _inflated(stored, self.compression) if self.compression else stored
+
+    def _read(self, file: IO[bytes], offset: int, size: int) -> bytes:
+        """Reads on from `offset`, where `file` stands. An early end is an outage, not damage."""
+        size = max(min(size, self.size - offset), 0)
+        data = file.read(size)
+        if len(data) < size:
+            self.check_unchanged()
+            raise DataError(
+                f"Reading {self.path} ended at byte {offset + len(data):,} of {self.size:,}. Check "
+                "its disk or network, and start the job again."
+            )
+        return data
 
     def start(self, size: int) -> bytes:
         """Returns the first `size` unpacked bytes, or as many as there are."""
@@ -80,7 +91,7 @@ class Shard:
 
                 def read(offset: int, size: int) -> bytes:
                     file.seek(offset)
-                    return file.read(size)
+                    return self._read(file, offset, size)
 
                 frames = framing.scan(read, lambda: self.size, self.path)
         else:
@@ -139,9 +150,9 @@ def _opened(path: str) -> Iterator[IO[bytes]]:
         ) from None
 
 
-def _inflated(file: IO[bytes], compression: str) -> Iterator[bytes]:
+def _inflated(stored: Iterator[bytes], compression: str) -> Iterator[bytes]:
     inflater = zlib.decompressobj(_WINDOW_BITS[compression])
-    while packed := file.read(_PACKED_BYTES):
+    for packed in stored:
         while packed:
             if inflater.eof:  # Padding may follow, and in gzip another member.
                 if not (packed := packed.lstrip(b"\0")):

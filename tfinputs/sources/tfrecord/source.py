@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfinputs._process import PerProcess
-from tfinputs.errors import DataError
+from tfinputs.errors import DamageError, DataError
 from tfinputs.resources import Resources
 from tfinputs.sources.base import Parts, Source
 from tfinputs.sources.tfrecord import (
@@ -47,13 +47,14 @@ class TFRecords(Source):
         paths: A file, glob, folder or `name@N`, or a list of those; local, or any path that
             `tf.io.gfile` reads. Compression is told by content.
         features: None reads all, with a schema inferred from samples. A list of names reads those.
-            A dict declares each as a `Feature`, or leaves it to inference with None.
+            A dict declares each as a `Feature`, or leaves it to inference: with None, or with
+            its name in the records if that is another.
         resources: Limits on memory, threads and the cache.
     """
 
     paths: Paths
     _: dataclasses.KW_ONLY
-    features: Sequence[str] | Mapping[str, Feature | None] | None = None
+    features: Sequence[str] | Mapping[str, Feature | str | None] | None = None
     resources: Resources = dataclasses.field(default_factory=Resources)
 
     _records: Records = dataclasses.field(init=False, repr=False)
@@ -78,6 +79,13 @@ class TFRecords(Source):
         return {name: f for field in self._fields for name, f in field.spec(stored=False).items()}
 
     @property
+    def metadata(self) -> Mapping[str, Any]:
+        """Under "optional", the inferred numbers that some records lack, if there are any."""
+        marked = [field for field in self._fields if field.missing is not None]
+        optional = [field.name for field in marked if field.inferred and not field.in_list]
+        return {"optional": optional} if optional else {}
+
+    @property
     def stored_spec(self) -> Spec:
         spec = {name: f for field in self._fields for name, f in field.spec(stored=True).items()}
         return {**spec, PLACE: Feature((), np.int64)} if self._decodes() else spec
@@ -88,18 +96,31 @@ class TFRecords(Source):
         if known is not None and (batch := known.read(indices)) is not None:
             return batch
         offsets: Arrays = {}
-        batch = columns.parse(
-            self._records.payloads(indices),
-            self._fields,
-            lambda row: self._records.where(indices[row]),
-            closed=self._closed,
-            offsets=offsets,
-        )
+        payloads = self._records.payloads(indices)
+        try:
+            batch = columns.parse(
+                payloads,
+                self._fields,
+                lambda row: self._records.where(indices[row]),
+                closed=self._closed,
+                offsets=offsets,
+            )
+        except DamageError:
+            raise
+        except DataError as error:
+            raise self._with_declaration(error, indices) from None
         if known is not None:
             known.note(indices, batch, offsets)
         if self._decodes():
             batch[PLACE] = streaming.place(*self._records.locate(indices))
         return batch
+
+    def _with_declaration(self, error: DataError, indices: np.ndarray) -> DataError:
+        """Returns `error` with the `features` that would read these records too, if any would."""
+        wanted = schema.wanted(self.features)
+        fields = sampling.fields_of(self._records, wanted)  # Ours may have been narrowed.
+        fitting = sampling.declaration(self._records, indices, fields, wanted)
+        return DataError(f"{error} These records fit:\n    {fitting}") if fitting else error
 
     def _new_shortcuts(self) -> shortcuts.Shortcuts | None:
         apply = shortcuts.apply_to(self._fields)
@@ -116,7 +137,8 @@ class TFRecords(Source):
         return batch
 
     def fingerprint(self) -> str:
-        return self._records.fingerprint()
+        renamed = sorted((field.name, field.key) for field in self._fields if field.stored_as)
+        return self._records.fingerprint() + "".join(f" {name}={key}" for name, key in renamed)
 
     def _samples(self) -> tuple[Arrays, Sequence[str]]:
         """Returns some rows as `read` would, and their places, without unpacking any file."""
@@ -155,8 +177,12 @@ class TFRecords(Source):
             or 0 in feature.shape
         ):
             return None
-        raw = Field(name, Feature(feature.shape, feature.dtype, encoding="raw"), False, False)
-        return self._with([raw if field.name == name else field for field in self._fields])
+        (field,) = (field for field in self._fields if field.name == name)
+        memory = Feature(feature.shape, feature.dtype, encoding="raw")
+        raw = dataclasses.replace(field, feature=memory, inferred=False)
+        if raw.serializer:
+            schema.check_declaration(raw)
+        return self._with([raw if other is field else other for other in self._fields])
 
     def _parts(self) -> Parts:
         return self._records.parts(self._parse)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +32,7 @@ def place(file: Any, number: Any) -> Any:
 
 def where(files: Sequence[str], places: tf.Tensor) -> tf.Tensor:
     """Returns "PATH, record N" for each place."""
-    path = tf.gather(tf.constant(files), places // _RECORDS_PER_FILE)
+    path = tf.gather(tf.constant(list(map(os.fsencode, files))), places // _RECORDS_PER_FILE)
     return tf.strings.join([path, ", record ", tf.strings.as_string(places % _RECORDS_PER_FILE)])
 
 
@@ -98,7 +99,7 @@ class RecordParts(Parts):
     def rows(self, part: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> tf.data.Dataset:
         shards = self.records.shards
         part, skip, take = (tf.cast(number, tf.int64) for number in (part, skip, take))
-        path = tf.gather([shard.path for shard in shards], part)
+        path = tf.gather([os.fsencode(shard.path) for shard in shards], part)
         compression = tf.gather([shard.compression for shard in shards], part)
         size = tf.gather(np.array([shard.size for shard in shards], np.int64), part)
         count = tf.gather(np.array(self._known_counts(), np.int64), part)
@@ -110,9 +111,10 @@ class RecordParts(Parts):
             complete = tf.where(stop < 0, tf.equal(offset, size), tf.equal(first, stop))
             sound = check(
                 (length > 0) | complete,
-                *(path, ", record ", first, " (offset ", offset, ") is damaged: the file is "),
-                "truncated, corrupt or unreadable there. Copy or write it again, or pass "
-                "on_error='skip' to InputFn.",
+                *(path, ", record ", first, " (offset ", offset, ") is damaged or could not "),
+                "be read; TensorFlow's log has the cause. After an I/O error, start the job again. "
+                "If the file is truncated or corrupt, copy or write it again, or give InputFn "
+                "read='indexed' and on_error='skip'.",
             )
             expected = check(
                 (count < 0) | (first + length <= count),
