@@ -84,13 +84,13 @@ class Field:
             spec[self.step_lengths] = Feature(self.feature.shape[:1], np.int32)
         return spec
 
-    def misfit(self, where: Any, *found: Any) -> tuple[Any, ...]:
+    def misfit(self, where: Any, *found: Any, in_shape: bool = False) -> tuple[Any, ...]:
         """Returns the parts of the message for a record whose feature has something else."""
         origin = "inferred from other records" if self.inferred else "declared"
         size = f", {self.unit} bytes" if self.is_raw and not self.varies else ""
         expected = f"{dtype_name(self.feature.dtype)} of shape {self.feature.shape}{size}"
         wider = Feature((None,) * max(len(self.feature.shape), 1), self.feature.dtype)
-        such = f", such as {self.key!r}: tfinputs.{wider!r}" if self.inferred else ""
+        such = f", such as {self.key!r}: tfinputs.{wider!r}" if self.inferred and in_shape else ""
         return (
             *(where, f": the feature {self.key!r} has ", *found),
             f", but {expected} was {origin}. Declare it in `features` as it is stored, with None "
@@ -100,10 +100,10 @@ class Field:
     def count_misfit(self, where: Any, count: Any) -> tuple[Any, ...]:
         if self.is_raw:
             return self.misfit(where, count, " bytes")
-        return self.misfit(where, "the shape (", count, ",)")
+        return self.misfit(where, "the shape (", count, ",)", in_shape=True)
 
     def list_misfit(self, where: Any, steps: Any, width: Any) -> tuple[Any, ...]:
-        return self.misfit(where, "the shape (", steps, ", ", width, ")")
+        return self.misfit(where, "the shape (", steps, ", ", width, ")", in_shape=True)
 
 
 def stranger(where: Any, name: Any) -> tuple[Any, ...]:
