@@ -119,6 +119,8 @@ def _format_of(listed: listing.Listing, target: Any) -> str:
 def _has_content(file: str) -> bool:
     if paths.is_remote(file):
         return True
+    if not os.path.exists(file):
+        raise DataError(f"{file} is a link to nothing. Fetch its data, or remove the link.")
     if not os.path.isfile(file):  # Opening a pipe would wait for ever.
         raise DataError(f"{file} is not a regular file. Save the data to a file, and name that.")
     try:

@@ -108,6 +108,7 @@ def test_splits_by_folder(folder):
 def test_partitions_in_subfolders(folder):
     home = folder("y=1/c=a/part-0", "y=2/c=b/part-0", "_temporary/0/part-0")
     (home / "_SUCCESS").touch()
+    (home / "README").write_text("Two partitions, by year\nand, within it, by country.\n")
     assert advised(home, "subfolders") == advised(inside(home, "y=*"), "subfolders") == [0, 1]
 
 
@@ -128,6 +129,7 @@ def test_ordinary_folders_are_read(folder, names):
         (home / name).write_text("Some text that is long enough for a header.")
     for name in ("_SUCCESS", "test_done"):
         (home / name).touch()
+    shutil.make_archive(str(home / "download"), "zip", home, "README")
     (home / "labels.csv.gz").write_bytes(gzip.compress(b"a,b\n1,2\n"))
     numbered(home / "events.out.tfevents.1.host", [99])
     assert sorted(ids(home)) == list(range(len(names)))
@@ -157,6 +159,9 @@ def test_a_compressed_copy(tmp_path):
     numbered(tmp_path / "b.tfrecord", [1])
     numbered(tmp_path / "a.tfrecord.gz", [0], "GZIP")
     assert advised(tmp_path, "a.tfrecord.gz is named as a copy") == [0, 1]
+    (tmp_path / "a.tfrecord.gz").rename(tmp_path / "packed")
+    with pytest.raises(DataError, match="a.tfrecord and .*packed start with the same records"):
+        ids(tmp_path)
 
 
 @pytest.mark.parametrize("names", [("cats.nc", "dogs.nc"), ("cats", "dogs"), ("a0", "a1")])

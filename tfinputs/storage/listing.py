@@ -21,12 +21,13 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 _NOT_DATA = re.compile(
     r"^\.|^_(SUCCESS|started|committed|(common_)?metadata)|tfevents"
+    r"|^(README|LICEN[CS]E|NOTICE)$"
     r"|([.-](incomplete|partial|tmp|crdownload)\w*|\.part|~|\$folder\$"
     r"|\.(crc\w*|md5\w*|sha\d+\w*|\w*index|idx|json|txt|md|csv|ya?ml|pbtxt|lock|done|log|py|sh))$",
     re.IGNORECASE,
 )
 _SHARD = re.compile(r"(.*?)(?<!\d)(\d{1,6})([-_]?of[-_]?)(\d{1,6})(?!\d)(.*)", re.DOTALL)
-_PACKED = re.compile(r"\.(gz|gzip|z|zz|zlib|deflate|bz2|xz|zst)$", re.IGNORECASE)
+_PACKED = re.compile(r"\.(gz|gzip|z|zz|zlib|deflate|bz2|xz|zst|zip)$", re.IGNORECASE)
 _BACKUP = re.compile(r"[._-](bak|backup|old|orig)$|( - |[ _-])copy(?=\.|$)", re.IGNORECASE)
 _REPEAT = re.compile(r" ?\(\d+\)(?=\.|$)|\.\d$")  # How browsers and wget name a second download.
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -115,7 +116,7 @@ def no_data(match: paths.Match) -> DataError | None:
                 f"{match.path} has no data files of its own, but there are files in its "
                 f"subfolders. Name one, such as {os.path.dirname(files[0])!r}{every}."
             )
-    tables = [file for file in match.files if file.lower().endswith((".csv", ".json"))]
+    tables = [f for f in match.files if re.search(r"(?i)(?<!readme)\.(csv|json|txt)$", f)]
     other = formats.foreign(tables[0]) if tables else None
     return DataError(other) if other else None
 
@@ -148,13 +149,14 @@ def _is_text(file: str) -> bool:
 def _check_none_ruined(files: Sequence[str], others: Sequence[str]) -> None:
     """Raises for a file that is named like the data but is none: its rows would be lost."""
     known, families, suffixes = set(files), set(map(family, files)), set(map(_suffix, files))
+    packings = {packed[0] for packed in map(_PACKED.search, files) if packed}
     for other in others:
         if os.path.splitext(other)[0] in known:  # It describes that file, or is a packed copy.
             continue
         # Without a suffix it may be a README, a licence or a marker, and those are text.
         alike = _suffix(other) in suffixes and (
             _suffix(other)
-            or _PACKED.search(other)
+            or os.path.splitext(other)[1] in packings
             or (os.path.isfile(other) and not _is_text(other) and not formats.foreign(other))
         )
         if alike or family(other) in families:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import hashlib
 import os
 import re
 import zlib
@@ -264,6 +265,19 @@ def holds_records(path: str) -> bool:
     return shard is not None and not shard.empty
 
 
+def _check_no_packed_copy(shards: Sequence[Shard]) -> None:
+    """Raises for two files, whatever their names, that start alike and differ in compression."""
+    local = [shard for shard in shards if not shard.empty and not is_remote(shard.path)]
+    seen: dict[bytes, Shard] = {}
+    for shard in local if len({shard.compression for shard in local}) > 1 else ():
+        other = seen.setdefault(hashlib.sha256(shard.start(_PLAIN_BYTES)).digest(), shard)
+        if other.compression != shard.compression:
+            raise DataError(
+                f"{other.path} and {shard.path} start with the same records, so one is a "
+                "compressed copy. Leave it out with a narrower glob or a list of files."
+            )
+
+
 def find(paths: Paths) -> list[Shard]:
     """Returns the record files that `paths` names, passing over others in a folder or glob."""
     listed = listing.Listing(paths)
@@ -293,8 +307,10 @@ def find(paths: Paths) -> list[Shard]:
             raise DataError(
                 formats.foreign(name)
                 or f"{name} is not a TFRecord file, plain, gzip or zlib, or is damaged at record 0 "
-                "(offset 0). Copy or write it again, or leave it out."
+                "(offset 0). Copy or write it again, leave it out, or let tfinputs.open tell its "
+                "format."
             )
+    _check_no_packed_copy([found[name] for name in chosen if name not in listed.named])
     return [found[name] for name in chosen if is_kept(name)]
 
 
