@@ -144,7 +144,7 @@ def _resynchronise(read: Read, offset: int, head: bytes) -> tuple[int, bytes, by
 
     The third value is the bytes in between, or none if they are too many.
     """
-    start, passed = offset, []
+    start, passed = offset, list[bytes]()
     while True:
         block = read(start, SEARCH_BYTES + HEADER)
         found = header_positions(block)
