@@ -254,76 +254,32 @@ def test_a_newer_format_is_refused(tmp_path):
             use(tmp_path)
 
 
-class Failing:
-    """Counts its reads, and fails after `limit` of them."""
+@pytest.mark.parametrize("changed", [False, True])
+def test_an_interrupted_conversion_goes_on_unless_the_data_changed(tmp_path, monkeypatch, changed):
+    path, out = tmp_path / "a.npz", tmp_path / "a/x"
 
-    def __init__(self, offset=0):
-        self.reads, self.limit, self.offset = 0, np.inf, offset
-
-    def __len__(self):
-        return 1000
-
-    def __getitem__(self, index):
-        self.reads += 1
-        if self.reads > self.limit:
+    def function(row):
+        if row["n"] == 3777 and "INTERRUPT" in os.environ:
             raise KeyboardInterrupt
-        return {"n": index + self.offset}
+        return row
 
-
-@pytest.mark.parametrize("offset", [0, 1])
-def test_an_interrupted_conversion_goes_on_unless_the_data_changed(tmp_path, offset):
-    data = Failing()
-    source, data.limit = tfinputs.Indexable(data), 900
+    monkeypatch.setenv("INTERRUPT", "")
+    np.savez(path, n=np.arange(4000))
+    options = {"shards": 10, "shuffle": False, "workers": 1}
     with pytest.raises(KeyboardInterrupt):
-        convert(source, tmp_path / "a/x", shards=10, workers=1)
-    assert os.listdir(tmp_path / "a/x") == [".unfinished"]
+        convert(Arrays(path).map(function, cache_key="v1"), out, **options)
+    assert os.listdir(out) == [".unfinished"]
     with pytest.raises(DataError, match="has not finished"):
-        tfinputs.open(tmp_path / "a/x")
-    data = Failing(offset)
-    convert(tfinputs.Indexable(data), tmp_path / "a/x", shards=10, workers=1)
-    assert data.reads > 1000 if offset else data.reads < 600
-    convert(counting(1000, offset), tmp_path / "b/x", shards=10, workers=1)
-    assert contents(tmp_path / "a/x") == contents(tmp_path / "b/x")
-
-
-@pytest.mark.parametrize("replacing", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_an_interruption_at_any_step_leaves_old_data_new_data_or_none(
-    tmp_path, monkeypatch, replacing
-):
-    convert(counting(6), tmp_path / "whole/x", shards=2, workers=1)
-    new, left = numbers(tmp_path / "whole/x"), [np.inf]
-
-    def failing(real):
-        def call(*arguments, **options):
-            left[0] -= 1
-            if left[0] < 0:
-                raise KeyboardInterrupt
-            return real(*arguments, **options)
-
-        return call
-
-    for name in ("rename", "remove", "rmtree", "copy"):
-        monkeypatch.setattr(tf.io.gfile, name, failing(getattr(tf.io.gfile, name)))
-    for step in range(99):
-        out, old = tmp_path / f"{step}/x", None
-        if replacing:
-            convert(counting(3, 50), out, shards=3, workers=1)
-            old = numbers(out)
-        left[0] = step
-        try:
-            convert(counting(6), out, shards=2, workers=1, overwrite=replacing)
-            break
-        except KeyboardInterrupt:
-            left[0] = np.inf
-        if (out / "dataset_info.json").exists():
-            assert numbers(out) in (old, new)
-        else:
-            with pytest.raises(DataError, match="has not finished"):
-                tfinputs.open(out)
-        if os.listdir(out / ".unfinished"):
-            convert(counting(6), out, shards=2, workers=1, overwrite=replacing)
-            assert contents(out) == contents(tmp_path / "whole/x")
-    assert 10 < step < 98
+        tfinputs.open(out)
+    if changed:
+        np.savez(path, n=np.where(np.arange(4000) == 105, -1, np.arange(4000)))
+    monkeypatch.delenv("INTERRUPT")
+    (first,) = out.glob(".unfinished/*/*-00000-of-*")
+    os.utime(first, (0, 0))
+    convert(Arrays(path).map(function, cache_key="v1"), out, **options)
+    assert ((out / first.name).stat().st_mtime != 0) == changed
+    convert(Arrays(path), tmp_path / "b/x", **options)
+    assert contents(out) == contents(tmp_path / "b/x")
 
 
 def test_two_conversions_do_not_share_a_folder(tmp_path):
@@ -336,6 +292,9 @@ def test_a_remote_folder(remote):
     convert(tfinputs.Generator(lambda: ({"n": n} for n in [7, 8])), remote + "/x", split="test")
     both = InputFn(TFDS(remote + "/x", split="all"), batch_size=4, training=False)
     assert sorted(real_rows(both)["n"]) == [0, 1, 2, 3, 4, 7, 8]
+    convert(counting(1, 9), remote + "/x", overwrite=True)
+    assert sorted(numbers(remote + "/x", "all")) == [7, 8, 9]
+    assert len(tf.io.gfile.listdir(remote + "/x")) == 5
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,8 @@ def killed_at(step, work, folder):
                 os.kill(os.getpid(), signal.SIGKILL)
 
         try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)  # A fork that hangs must fail the test.
             sys.addaudithook(watch)
             work()
             os._exit(0)

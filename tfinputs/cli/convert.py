@@ -2,7 +2,7 @@
 
 Writes TARGET as shuffled, evenly sized TFRecord shards with TFDS metadata, which tfinputs, TFDS and
 plain tf.data read. Of a config it writes the source, before the ops. Run it again after an
-interruption and it goes on; run it with another split and the folder gains that one.
+interruption and it finishes; run it with another split and the folder gains that one.
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 import tfinputs
 from tfinputs._process import log, progress
 from tfinputs._tf import tf
-from tfinputs.conversion import encoding, folders, metadata, on_beam
+from tfinputs.conversion import encoding, folders, metadata, on_beam, safety
 from tfinputs.conversion import workers as local
 from tfinputs.conversion.jobs import Job, Rows, Shards, Spill
 from tfinputs.conversion.metadata import Description
@@ -50,7 +50,8 @@ def convert(
     """Writes `source` into the folder `out`, which `tfinputs.TFDS` and TFDS itself then read.
 
     The files depend only on the source, `shards`, `shuffle` and `seed`. If the work is cut short,
-    the folder does not open, and the same call goes on from the shards that were finished.
+    the folder holds what it held or the whole result. The same call then goes on from the finished
+    shards if the source is known to be unchanged, and otherwise starts again.
 
     Args:
         source: The examples, or a dict of them by the name of their split.
@@ -74,8 +75,13 @@ def convert(
     seed = check_int("seed", seed, least=-(2**63))
     run = _runner(next(iter(sources.values())), workers, beam_options)
     folder = prepared.absolute(out)
+    if re.search("[\ud800-\udfff]", folder):
+        raise ConfigError(
+            f"The path {os.fsencode(folder)!r} is not UTF-8, so TensorFlow and TFDS could not "
+            "read it. Give another folder."
+        )
     with folders.held(folder):
-        _Conversion(folder, shards, shuffle, seed, overwrite, run).write(sources)
+        _Conversion(folders.Output(folder), shards, shuffle, seed, overwrite, run).write(sources)
 
 
 def _own_split(source: Source) -> str:
@@ -154,7 +160,7 @@ def _rows(jobs: Sequence[Job], tasks: Sequence[tuple[int, int]]) -> int | None:
 
 @dataclasses.dataclass(frozen=True)
 class _Conversion:
-    out: str
+    output: folders.Output
     shards: int | None
     shuffle: bool
     seed: int
@@ -162,11 +168,11 @@ class _Conversion:
     run: Runner
 
     def write(self, given: Mapping[str, Source]) -> None:
-        completed = folders.complete(self.out)
-        folders.check_ours(self.out)
-        before = Description.of(self.out)
-        if completed.keys() != given.keys():
-            self._check_new(given, before)
+        out, before = self.output.out, self.output.before
+        self._check_new(given.keys() - self.output.added.keys())
+        for split, source in given.items():
+            first = os.path.join(out, f"{before.prefix(split)}00000-of-00001")
+            safety.check_apart(source, first)
         encoded = {split: encoding.with_encoded_images(source) for split, source in given.items()}
         sources = {split: pair[0] for split, pair in encoded.items()}
         kept = {split: sizes for split, sizes in before.splits.items() if split not in given}
@@ -175,33 +181,29 @@ class _Conversion:
         )
         if kept and spec != before.spec:
             raise ConfigError(
-                f"{self.out} holds {', '.join(kept)} with the features {before.spec}, and the new "
+                f"{out} holds {', '.join(kept)} with the features {before.spec}, and the new "
                 f"data needs {spec}. Convert all splits in one call, or declare the axes that vary."
             )
-        noted = metadata.joined(
-            [*([before.metadata] if kept else []), *(each.metadata for each in given.values())],
-            spec,
-        )
+        noted = metadata.joined(before.metadata if kept else {}, list(given.values()), spec)
+        after = dataclasses.replace(before, spec=spec, metadata=noted, splits=kept)
+        self.output.check_free(after.files())
         keys = {split: self._key(source, spec, before) for split, source in sources.items()}
-        if completed == keys:  # This very call, killed while it was publishing.
-            return
-        self._check_new(given, before)
-        jobs = self._write_shards(sources, spec, keys, before.name)
-        with folders.writing(self.out):
-            splits = {**kept, **{split: _sizes(job) for split, job in jobs.items()}}
-        after = dataclasses.replace(before, spec=spec, metadata=noted, splits=splits)
-        folders.publish(self.out, keys, after.write)
+        # Only the very call that was killed while it added a split may add it again.
+        self._check_new(split for split in keys if self.output.added.get(split) != keys[split])
+        jobs = self._write_shards(sources, after, keys)
+        splits = {**kept, **{split: _sizes(job) for split, job in jobs.items()}}
+        self.output.publish(dataclasses.replace(after, splits=splits), keys)
 
-    def _check_new(self, splits: Mapping[str, Source], before: Description) -> None:
-        for split in () if self.overwrite else splits:
-            if split in before.splits:
+    def _check_new(self, splits: Iterable[str]) -> None:
+        for split in () if self.overwrite else sorted(splits):
+            if split in self.output.before.splits:
                 raise ConfigError(
-                    f"{self.out} has the split {split!r} already. Name another split or folder, or "
-                    "replace it with --overwrite (in Python, overwrite=True)."
+                    f"{self.output.out} has the split {split!r} already. Name another split or "
+                    "folder, or replace it with --overwrite (in Python, overwrite=True)."
                 )
 
     def _key(self, source: Source, spec: Spec, before: Description) -> str:
-        """Returns a hash of all that decides the files, so that no older work gets mixed in."""
+        """Returns a hash of the arguments, and of what can be told quickly about the source."""
         facts: list[Any] = [tfinputs.__version__, before.name, self.shards, self.shuffle, self.seed]
         facts += [encoding.as_json(spec), source._identity()]
         if _streams(source):
@@ -209,7 +211,6 @@ class _Conversion:
         else:
             source._check_whole()
             self._check_size(source)
-            # Samples show a changed function, which a fingerprint does not.
             facts += [len(source), source.fingerprint(), Rows(source, spec, self.seed).sample()]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
@@ -222,11 +223,14 @@ class _Conversion:
             )
 
     def _write_shards(
-        self, sources: Mapping[str, Source], spec: Spec, keys: Mapping[str, str], name: str
+        self, sources: Mapping[str, Source], after: Description, keys: Mapping[str, str]
     ) -> dict[str, Shards]:
-        works = {split: folders.work_folder(self.out, split, key) for split, key in keys.items()}
-        for split, key in keys.items():
-            folders.start(self.out, split, key)
+        # Without an identity, a change in rows that no sample shows would leave old shards in.
+        works = {
+            split: self.output.work_folder(split, keys[split], resume=s._identity() is not None)
+            for split, s in sources.items()
+        }
+        spec = after.spec
         spills = {
             split: Spill(source, spec, os.path.join(works[split], folders.SPILL))
             for split, source in sources.items()
@@ -242,14 +246,19 @@ class _Conversion:
                 rows = Rows(spilled, None, self.seed)
             size, record_bytes = len(rows.source), rows.sample()[1]
             count = self.shards or min(-(-size * record_bytes // _SHARD_BYTES), size, _MOST_SHARDS)
-            prefix = os.path.join(works[split], f"{name}-{split}.tfrecord-")
+            prefix = os.path.join(works[split], after.prefix(split))
             jobs[split] = Shards(rows, self.shuffle, record_bytes, count, prefix)
+            self.output.check_free(map(os.path.basename, jobs[split].paths))
+            safety.check_reads_back(after, rows.at(np.arange(min(size, 2))))
         self.run("Writing shards", list(jobs.values()))
         return jobs
 
 
 def _streams(source: Source) -> bool:
-    return source._prefers_streaming() and source._parts() is not None
+    """Returns whether one pass over `source` is cheaper than reading it by index."""
+    parts = source._parts()
+    compressed = getattr(parts, "compressed", False)
+    return parts is not None and (compressed or source._prefers_streaming())
 
 
 def _sizes(job: Shards) -> tuple[list[int], int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,7 +26,7 @@ def _records_encoded(source: TFRecords) -> tuple[Source, Spec]:
     images = {
         name: feature
         for name, feature in declared.items()
-        if feature is not None and feature.encoding == "image" and name in source.spec
+        if isinstance(feature, Feature) and feature.encoding == "image" and name in source.spec
         if len(feature.shape) > 2 and feature.dtype.kind == "u"  # What a TFDS image can be.
     }
     if not images:
@@ -105,7 +106,9 @@ def _is_list(feature: Feature) -> bool:
 def _has_shape(feature: Feature) -> bool:
     """Returns whether a shape is stored, since the number of values does not tell it."""
     open_axes = feature.shape.count(None)
-    return feature.encoding is None and (open_axes > 1 or (open_axes == 1 and 0 in feature.shape))
+    # TensorFlow's parser also takes no list whose fixed shape has an axis of 0.
+    is_empty = 0 in feature.shape and (open_axes == 1 or _is_list(feature))
+    return feature.encoding is None and (open_axes > 1 or is_empty)
 
 
 def is_flattened(feature: Feature) -> bool:
@@ -134,11 +137,21 @@ def _connector(feature: Feature, class_names: Sequence[str]) -> Any:
     return features.Tensor(shape=shape, dtype=dtype, encoding=encoding)
 
 
-def tfds_features(spec: Spec, class_names: Mapping[str, Sequence[str]]) -> Any:
+def tfds_features(spec: Spec, class_names: Mapping[str, Any]) -> Any:
     import tensorflow_datasets as tfds
 
+    # TFDS keeps class names in a file that it names after the feature. Where that name is not the
+    # feature's alone, or too long, only our own notes keep them.
+    files = {name: name.replace("/", ".").lower() for name in class_names}
+    uses = collections.Counter(files.values())
+    named = {
+        name: class_names[name]
+        for name, file in files.items()
+        if isinstance(class_names[name], list)  # TFDS has no classes with gaps.
+        if uses[file] == 1 and file.isprintable() and len(file.encode()) <= 200
+    }
     return tfds.features.FeaturesDict(
-        {name: _connector(feature, class_names.get(name, ())) for name, feature in spec.items()}
+        {name: _connector(feature, named.get(name, ())) for name, feature in spec.items()}
     )
 
 
@@ -149,6 +162,8 @@ def serialized(batch: Arrays, read_as: Spec, spec: Spec) -> list[bytes]:
         rows, key = unstack(name, read_as[name], batch), name
         if _has_shape(feature):
             lists[f"{name}/shape"], key = [row.shape for row in rows], f"{name}/value"
+        if is_flattened(feature) and feature.dtype.kind == "c":
+            rows = [row.real for row in rows]  # They are empty, and TFDS expects a list of floats.
         as_they_are = feature.encoding or _is_list(feature) or is_flattened(feature)
         lists[key] = rows if as_they_are else [np.asarray(row).tobytes() for row in rows]
     examples = zip(*lists.values(), strict=True)

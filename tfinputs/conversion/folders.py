@@ -1,148 +1,141 @@
 """The output folder: work in progress, and its publication.
 
-Shards are written under `.unfinished`. When all are there, the metadata and a plan join them, and
-from then on the rest is renames, which a later run can complete. `dataset_info.json`, without
-which no reader opens the folder, comes last.
+Shards are written under `.unfinished`. Readers go by `dataset_info.json`, so new splits appear when
+that one file is replaced. Where files in use must be replaced, the whole new dataset is first put
+together under `.unfinished`, and `dataset_info.json` points there meanwhile. The folder thus holds
+the old dataset or the new one at every moment, and a later run has nothing to repair.
 """
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import re
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
 
 from tfinputs._tf import tf
+from tfinputs.conversion.metadata import Description
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.sources.tfds import prepared
 from tfinputs.sources.tfds.prepared import FEATURES, INFO, NOTES, UNFINISHED, children, exists
+from tfinputs.storage import atomic
 from tfinputs.storage.paths import is_remote
 
-ATTEMPT = ".attempt-"
 SPILL = ".spill"
 
-_METADATA = "metadata"
-_PLAN = "plan.json"
-_PLAN_VERSION = 1
-_SHARD = re.compile(r"\w+-([\w-]+)\.tfrecord-[0-9]+-of-[0-9]+")
-
-
-@contextlib.contextmanager
-def writing(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, tf.errors.OpError) as error:
-        cause = getattr(error, "strerror", None) or getattr(error, "message", error)
-        raise DataError(
-            f"Cannot write {path}: {cause}. Check the path, its permissions and its free space."
-        ) from None
-
-
-def work_folder(out: str, split: str, key: str) -> str:
-    """Returns where a split is written. `key` covers all that its records depend on."""
-    return os.path.join(out, UNFINISHED, f"{split}.{key}")
+# Written before anything else changes in the folder, for the run that follows a killed one. "files"
+# are the names that conversions have used there, and "added" has the keys of the new splits.
+_CLAIMS = "claims.json"
+_SHARD = re.compile(r"\w+-[\w-]+\.tfrecord-[0-9]+-of-[0-9]+")
 
 
 @contextlib.contextmanager
 def held(out: str) -> Iterator[None]:
     """Makes the folder and, where the file system has locks, keeps other conversions out."""
     with contextlib.ExitStack() as stack:
-        with writing(out):
-            if not is_remote(out):
+        if not is_remote(out):
+            with atomic.explained(out):
                 os.makedirs(out, exist_ok=True)
-                descriptor = os.open(out, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
                 try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    stack.enter_context(atomic.locked(out, wait=False))
                 except BlockingIOError:
                     raise DataError(f"Another conversion is writing {out}. Wait for it.") from None
-                except OSError:
-                    pass
         yield
 
 
-def _shards(out: str) -> dict[str, str]:
-    """Returns the split of each file that is named like a shard."""
-    return {name: match[1] for name in children(out) if (match := _SHARD.fullmatch(name))}
+def _delete(path: str) -> None:
+    with atomic.explained(path):
+        if is_remote(path):
+            (tf.io.gfile.rmtree if tf.io.gfile.isdir(path) else tf.io.gfile.remove)(path)
+        else:
+            (shutil.rmtree if os.path.isdir(path) else os.remove)(path)
 
 
-def check_ours(out: str) -> None:
-    """Raises if `out` has files that a conversion would replace, but that none wrote."""
-    if not exists(os.path.join(out, NOTES)):
-        for name in [*_shards(out), *({INFO, FEATURES} & set(children(out)))]:
-            raise ConfigError(
-                f"{out} holds {name}, which convert did not write and so never replaces. Give "
-                "another folder."
+class Output:
+    """A folder that is `held`.
+
+    Attributes:
+        before: The dataset that it holds, with no splits if there is none.
+        added: The key of each split that a killed run was adding, and may have added.
+    """
+
+    def __init__(self, out: str) -> None:
+        self.out, self._unfinished = out, os.path.join(out, UNFINISHED)
+        if exists(os.path.join(self._unfinished, "metadata", "plan.json")):
+            raise DataError(
+                f"An earlier version of tfinputs was stopped while it moved files into {out}. "
+                "Finish that conversion with that version, or give another folder."
             )
+        claims = prepared.read_json(os.path.join(self._unfinished, _CLAIMS))
+        self.added: dict[str, str] = claims.get("added", {})
+        self._home = out  # Where the dataset's files lie now.
+        self.before = Description.new(out)
+        self._own = set(claims.get("files", []))
+        if exists(os.path.join(out, INFO)) and exists(os.path.join(out, NOTES)):
+            prepared.conversion_notes(out)
+            info = prepared.find_builder(out).info
+            self._home = prepared.absolute(info.data_dir)
+            self.before = Description.of(info)
+            self._own |= {*self.before.files(), *self.before.shards()}
+        else:
+            self.check_free([INFO, FEATURES, NOTES, *filter(_SHARD.fullmatch, children(out))])
 
+    def check_free(self, names: Iterable[str]) -> None:
+        """Raises if the folder has a file of one of `names` that no conversion wrote."""
+        # Some file systems take names that differ only in case for one.
+        wanted = {name.lower() for name in names}
+        for name in children(self.out):
+            if name.lower() in wanted and name not in self._own:
+                raise ConfigError(
+                    f"{self.out} holds {name}, which convert did not write and so never replaces. "
+                    "Move that file away, or give another folder."
+                )
 
-def start(out: str, split: str, key: str) -> None:
-    """Makes a split's work folder, and clears what earlier runs left that is of no use to it."""
-    work, unfinished = work_folder(out, split, key), os.path.join(out, UNFINISHED)
-    with writing(out):
-        for name in children(unfinished):
-            if name.startswith(f"{split}.") and name != os.path.basename(work):
-                tf.io.gfile.rmtree(os.path.join(unfinished, name))
-        for folder in (work, os.path.join(work, SPILL)):
-            tf.io.gfile.makedirs(folder)
-            for name in children(folder):
-                if ATTEMPT in name:
-                    tf.io.gfile.remove(os.path.join(folder, name))
+    def _clear(self, pattern: str, *, keep: str = "") -> None:
+        for name in children(self._unfinished):
+            if re.fullmatch(pattern, name) and name != keep:
+                _delete(os.path.join(self._unfinished, name))
 
+    def work_folder(self, split: str, key: str, *, resume: bool) -> str:
+        """Returns where a split is written. With `resume`, the files made for `key` are kept."""
+        self._clear(rf"{split}\.[0-9a-f]{{16}}", keep=f"{split}.{key}" if resume else "")
+        return os.path.join(self._unfinished, f"{split}.{key}")
 
-def publish(out: str, keys: Mapping[str, str], describe: Callable[[str], None]) -> None:
-    """Moves the splits into `out`, with the metadata that `describe` writes in a local folder."""
-    staged = os.path.join(out, UNFINISHED, _METADATA)
-    with writing(out), tempfile.TemporaryDirectory() as local:
-        describe(local)
-        if exists(staged):
-            tf.io.gfile.rmtree(staged)
-        tf.io.gfile.makedirs(staged)
-        for name in os.listdir(local):
-            tf.io.gfile.copy(os.path.join(local, name), os.path.join(staged, name))
-        partial = os.path.join(staged, f".{_PLAN}")
-        with tf.io.gfile.GFile(partial, "w") as file:
-            json.dump({"version": _PLAN_VERSION, "splits": dict(keys)}, file)
-        tf.io.gfile.rename(partial, os.path.join(staged, _PLAN))
-    complete(out)
+    def publish(self, after: Description, keys: Mapping[str, str]) -> None:
+        """Makes the folder hold `after`, whose splits in `keys` lie in their work folders."""
+        homes = {split: os.path.join(self._unfinished, f"{split}.{keys[split]}") for split in keys}
+        shards = [
+            os.path.join(homes.get(split, self._home), name)
+            for name, split in after.shards().items()
+        ]
+        files = after.files()
+        names = {*files, *after.shards()}
+        self.check_free(names)
+        added = {
+            s: key for s, key in keys.items() if s in self.added or s not in self.before.splits
+        }
+        claims = {"files": sorted(self._own | names), "added": added}
+        atomic.write_bytes(os.path.join(self._unfinished, _CLAIMS), json.dumps(claims).encode())
+        # New shards are as private as the old ones, even where their names differ.
+        like = next((os.path.join(self._home, name) for name in self.before.shards()), None)
 
+        def fill(folder: str, sources: list[str]) -> None:
+            atomic.copy_into(folder, sources, like=like)
+            for name, data in files.items():
+                atomic.write_bytes(os.path.join(folder, name), data, follow_link=False)
 
-def complete(out: str) -> dict[str, str]:
-    """Carries out the plan in `out`, if there is one, and returns the keys of its splits."""
-    unfinished = os.path.join(out, UNFINISHED)
-    staged = os.path.join(unfinished, _METADATA)
-    plan = prepared.read_json(os.path.join(staged, _PLAN))
-    if not plan:
-        return {}
-    keys = plan.get("splits")
-    if plan.get("version") != _PLAN_VERSION or not isinstance(keys, dict):
-        raise DataError(f"Another version of tfinputs began {out}. Finish it with that one.")
-    works = [os.path.basename(work_folder(out, *pair)) for pair in keys.items()]
-    works = [os.path.join(unfinished, name) for name in children(unfinished) if name in works]
-
-    def move(folder: str, name: str) -> None:
-        tf.io.gfile.rename(os.path.join(folder, name), os.path.join(out, name), overwrite=True)
-
-    with writing(out):
-        if exists(os.path.join(staged, INFO)):
-            if exists(os.path.join(out, INFO)):
-                tf.io.gfile.remove(os.path.join(out, INFO))
-            # The new notes move only once the old shards have gone, and so say that they have.
-            if exists(os.path.join(staged, NOTES)):
-                for name, split in _shards(out).items():
-                    if split in keys:
-                        tf.io.gfile.remove(os.path.join(out, name))
-                move(staged, NOTES)
-            for folder in (*works, staged):
-                for name in children(folder):
-                    if not name.startswith(".") and name not in (INFO, _PLAN):
-                        move(folder, name)
-            move(staged, INFO)
-        for folder in (*works, staged):
-            tf.io.gfile.rmtree(folder)
-        if exists(unfinished) and not children(unfinished):
-            tf.io.gfile.rmtree(unfinished)
-    return keys
+        if keys.keys() & self.before.splits.keys():
+            whole = f"whole_{os.urandom(8).hex()}"
+            fill(os.path.join(self._unfinished, whole), shards)
+            pointer = {"name": after.name, "version": after.version, prepared.MOVED: whole}
+            path = os.path.join(self.out, INFO)
+            atomic.write_bytes(path, json.dumps(pointer).encode(), follow_link=False)
+        fill(self.out, [path for path in shards if os.path.dirname(path) != self.out])
+        for name in (self._own - names) & set(children(self.out)):
+            _delete(os.path.join(self.out, name))
+        self._clear(rf"whole_[0-9a-f]{{16}}|({'|'.join(keys)})\.[0-9a-f]{{16}}")
+        _delete(os.path.join(self._unfinished, _CLAIMS))
+        if exists(self._unfinished) and not children(self._unfinished):
+            _delete(self._unfinished)

@@ -18,7 +18,7 @@ import numpy as np
 
 from tfinputs import hashing, order
 from tfinputs._tf import as_error, plain, tf
-from tfinputs.conversion import encoding, folders
+from tfinputs.conversion import encoding
 from tfinputs.sources import base, inference
 from tfinputs.sources.base import Parts, Source
 from tfinputs.sources.tfrecord.streaming import RECORD
@@ -51,16 +51,11 @@ class Job(abc.ABC):
 
     def run(self, task: int, report: Callable[[int], object] = lambda rows: None) -> int:
         """Writes a task's file, and returns the number of its records."""
-        path = self.paths[task]
-        # A name for each attempt: Beam may run a task twice at once.
-        attempt = os.path.join(os.path.dirname(path), f"{folders.ATTEMPT}{os.urandom(8).hex()}")
-        with RecordWriter(attempt) as writer:
+        with RecordWriter(self.paths[task]) as writer:
             for records in self.batches(task):
                 for record in records:
                     writer.write(record)
                 report(len(records))
-        with folders.writing(path):
-            tf.io.gfile.rename(attempt, path, overwrite=True)
         return writer.count
 
 

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import json
 import os
+import pathlib
 import re
+import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tfinputs.conversion import encoding
 from tfinputs.errors import ConfigError, DataError
+from tfinputs.sources import numbering
+from tfinputs.sources.base import Source
 from tfinputs.sources.tfds import prepared
 from tfinputs.sources.tfds.columns import flat
 from tfinputs.spec import Spec
+from tfinputs.storage import atomic
+
+# Vocabularies are not stored, but a hash of each is, to tell whether a later split agrees.
+_DIGESTS = "vocabulary_digests"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,24 +36,57 @@ class Description:
     splits: Mapping[str, tuple[list[int], int]]
 
     @classmethod
-    def of(cls, out: str) -> Description:
-        """Returns what `out` holds. A new folder gives the dataset its name, as TFDS expects."""
-        notes = prepared.conversion_notes(out)
-        if not notes:
-            home, last = os.path.split(out)
-            versioned = re.fullmatch(r"((0|[1-9][0-9]*)\.){2}(0|[1-9][0-9]*)", last)
-            words = re.findall("[a-z0-9]+", (os.path.basename(home) if versioned else last).lower())
-            name = "_".join(words if words and words[0][0].isalpha() else ["data", *words])
-            return cls(name, last if versioned else "1.0.0", {}, {}, {})
-        info = prepared.find_builder(out).info
+    def new(cls, out: str) -> Description:
+        """Returns a dataset without splits. The folder gives it its name, as TFDS expects."""
+        home, last = os.path.split(out)
+        versioned = re.fullmatch(r"((0|[1-9][0-9]*)\.){2}(0|[1-9][0-9]*)", last)
+        words = re.findall("[a-z0-9]+", (os.path.basename(home) if versioned else last).lower())
+        name = "_".join(words if words and words[0][0].isalpha() else ["data", *words])
+        return cls(name, last if versioned else "1.0.0", {}, {}, {})
+
+    @classmethod
+    def of(cls, info: Any) -> Description:
+        """Returns the converted dataset that TFDS's `info` describes."""
+        folder = prepared.absolute(info.data_dir)
+        notes = prepared.conversion_notes(folder)
         splits = {name: (s.shard_lengths, int(s.num_bytes)) for name, s in info.splits.items()}
         try:
             spec = encoding.from_json(notes["features"])
-            return cls(info.name, str(info.version), spec, notes["metadata"], splits)
+            noted = {**notes["metadata"], "class_names": dict(notes["metadata"]["class_names"])}
+            return cls(info.name, str(info.version), spec, noted, splits)
         except (KeyError, TypeError, AttributeError):
-            raise DataError(f"{out}/{prepared.NOTES} is damaged. Give another folder.") from None
+            raise DataError(f"{folder}/{prepared.NOTES} is damaged. Give another folder.") from None
 
-    def write(self, folder: str) -> None:
+    def prefix(self, split: str) -> str:
+        """Returns what the names of a split's shards start with."""
+        return f"{self.name}-{split}.tfrecord-"
+
+    def shards(self) -> dict[str, str]:
+        """Returns the split of each shard, by the name of its file."""
+        return {
+            f"{self.prefix(split)}{shard:05d}-of-{len(lengths):05d}": split
+            for split, (lengths, _) in self.splits.items()
+            for shard in range(len(lengths))
+        }
+
+    def files(self) -> dict[str, bytes]:
+        """Returns the metadata files by name. None refers to one that comes after it."""
+        with atomic.explained(tempfile.gettempdir()), tempfile.TemporaryDirectory() as folder:
+            try:
+                self._write(folder)
+            except (ValueError, TypeError, KeyError) as error:
+                raise self.unstorable(error) from error
+            last = [prepared.FEATURES, prepared.NOTES, prepared.INFO]
+            names = [*sorted(set(os.listdir(folder)) - set(last)), *last]
+            return {name: pathlib.Path(folder, name).read_bytes() for name in names}
+
+    def unstorable(self, error: Exception) -> ConfigError:
+        return ConfigError(
+            f"TFDS's format cannot hold the features {self.spec}: {prepared.first_line(error)} "
+            "Rename, change or leave out that feature, with `features` or source.map."
+        )
+
+    def _write(self, folder: str) -> None:
         import tensorflow_datasets as tfds
 
         identity = tfds.core.DatasetIdentity(
@@ -72,31 +114,62 @@ class Description:
             json.dump(notes, file, indent=2)
 
 
-def joined(given: Sequence[Mapping[str, Any]], spec: Spec) -> dict[str, Any]:
-    """Returns the metadata of a folder from that of its splits. The earlier ones count first."""
+def joined(before: Mapping[str, Any], sources: Sequence[Source], spec: Spec) -> dict[str, Any]:
+    """Returns the metadata of a folder that gains `sources`. What was there counts first."""
     result: dict[str, Any] = {}
-    class_names: dict[str, list[str]] = {}
-    for metadata in (_kept(each, spec) for each in given):
+    classes: dict[str, dict[int, str]] = {}
+    digests: dict[str, str] = {}
+    for metadata in (before, *(_kept(source, spec) for source in sources)):
         result = {**metadata, **result}
-        for name, names in metadata["class_names"].items():
-            if class_names.setdefault(name, names) != names:
+        for name, names in metadata.get("class_names", {}).items():
+            pairs = names.items() if isinstance(names, Mapping) else enumerate(names)
+            own = {int(label): text for label, text in pairs}
+            classes[name] = _united(name, classes.get(name, {}), own)
+        for name, digest in metadata.get(_DIGESTS, {}).items():
+            if digests.setdefault(name, digest) != digest:
                 raise ConfigError(
-                    f"The splits give the classes of {name!r} different names, so one label would "
-                    "mean two things. Align the labels, or use another folder."
+                    f"The splits number {name!r} by different vocabularies, so one id would mean "
+                    "two things. Open all with the same one, or use another folder."
                 )
-    return {**result, "class_names": class_names}
-
-
-def _kept(metadata: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
-    """Returns the part of a source's metadata that goes with its converted data, as JSON."""
-    given = metadata.get("class_names")
-    result: dict[str, Any] = {
-        "class_names": {
-            name: [n.decode(errors="replace") if isinstance(n, bytes) else str(n) for n in names]
-            for name, names in (given.items() if isinstance(given, Mapping) else ())
-            if name in spec
-        }
+    result["class_names"] = {
+        name: list(names.values()) if list(names) == list(range(len(names))) else names
+        for name, names in classes.items()
     }
+    return {**result, _DIGESTS: digests} if digests else result
+
+
+def _united(name: str, known: Mapping[int, str], own: Mapping[int, str]) -> dict[int, str]:
+    """Returns the class names of two splits by label, or raises if they disagree."""
+    texts = set(known.values())
+    for label, text in own.items():
+        if known.get(label) != text and (label in known or text in texts):
+            union = list(dict.fromkeys([*known.values(), *own.values()]))
+            listed = repr(union) if len(union) <= 20 else "all_names"
+            raise ConfigError(
+                f"The splits give the classes of {name!r} different names, so the label {label} "
+                "would mean two things. Renumber each new split, as with tfinputs.Mixture("
+                f"[source], class_names={{{name!r}: {listed}}}), or use another folder."
+            )
+    return dict(sorted({**known, **own}.items()))
+
+
+def _digest(vocabulary: Any) -> str:
+    def plain(value: Any) -> Any:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        return repr(value if isinstance(value, bytes) else type(value))
+
+    text = json.dumps(numbering._entries(vocabulary), default=plain)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _kept(source: Source, spec: Spec) -> dict[str, Any]:
+    """Returns the part of a source's metadata that goes with its converted data."""
+    metadata = source.metadata
+    result: dict[str, Any] = {"class_names": numbering._classes(source, {})}
+    vocabularies = {**source._numberings(), **numbering._table(metadata, "vocabularies")}
+    if digests := {name: _digest(own) for name, own in vocabularies.items() if name in spec}:
+        result[_DIGESTS] = digests
     for name in ("description", "citation"):
         if isinstance(metadata.get(name), str):
             result[name] = metadata[name]

@@ -11,7 +11,7 @@ import platform
 import re
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tfinputs._tf import tf
 from tfinputs.errors import DataError
@@ -162,3 +162,29 @@ def write_bytes(path: Path, data: bytes, *, follow_link: bool = True) -> None:
         (tf.io.gfile.GFile if is_remote(partial) else open)(partial, "wb") as file,
     ):
         file.write(data)
+
+
+def copy_into(folder: Path, files: Iterable[Path], *, like: Path | None = None) -> None:
+    """Puts each finished file into `folder` too, by a hard link where the file system has them.
+
+    A link of that name in `folder` is replaced, since the file behind it may be another dataset's.
+    `like` is as for `install`.
+    """
+    pairs = [(os.fspath(file), os.path.join(folder, os.path.basename(file))) for file in files]
+    with explained(folder):
+        if is_remote(os.fspath(folder)):
+            tf.io.gfile.makedirs(folder)
+            for file, target in pairs:  # An object store shows a copy only when it is whole.
+                tf.io.gfile.copy(file, target, overwrite=True)
+            return
+        os.makedirs(folder, exist_ok=True)
+        with scratch(folder) as inside:
+            partial = os.path.join(inside, "copy")
+            for file, target in pairs:
+                if os.path.exists(target) and os.path.samefile(file, target):
+                    continue
+                try:
+                    os.link(os.path.realpath(file), partial)
+                except OSError:
+                    shutil.copy(file, partial)
+                install(partial, target, like=like)
