@@ -121,10 +121,25 @@ def test_files_are_chosen_by_dataset_and_split(tmp_path, names, dataset, train, 
     assert stored_labels(InputFunction(False, 2, dataset, 9, tmp_path)) == test
 
 
-def test_training_files_are_never_evaluated_in_silence(tmp_path, caplog):
-    shard(tmp_path / "images.tfrecords", [1])
-    assert stored_labels(InputFunction(False, 2, "a", 9, tmp_path)) == [1]
-    assert "evaluating on the training files" in caplog.text
+@pytest.mark.parametrize(
+    ("names", "dataset", "training", "message"),
+    [
+        (["a_0", "a_1"], "a", False, "with 'test' in its name"),
+        (["cars_train", "pets_train"], "pest", True, "Did you mean 'pets'"),
+        (["a_train", "a_holdout"], "a", True, "a_holdout.tfrecords says neither"),
+    ],
+)
+def test_files_that_names_do_not_settle_must_be_given(tmp_path, names, dataset, training, message):
+    files = [shard(tmp_path / f"{name}.tfrecords", [n]) for n, name in enumerate(names)]
+    with pytest.raises(tfinputs.Error, match=f"{message}.*`files`"):
+        InputFunction(training, 2, dataset, 9, tmp_path)
+    assert stored_labels(InputFunction(training, 2, dataset, 9, files=files[1])) == [1]
+
+
+def test_training_files_are_never_evaluated(tmp_path):
+    (tmp_path / "val").mkdir()
+    shard(tmp_path / "val/images.tfrecords", [1])
+    assert stored_labels(InputFunction(False, 2, "a", 9, tmp_path / "val")) == [1]
     shard(tmp_path / "a_train.tfrecords", [2])
     shard(tmp_path / "b_test.tfrecords", [3])
     with pytest.raises(DataError, match="no file of 'a' with 'test' in its name"):

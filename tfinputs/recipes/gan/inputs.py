@@ -12,7 +12,7 @@ from tfinputs import Feature, InputFn, Resources, TFRecords, ops
 from tfinputs.errors import ConfigError, DataError, check_int
 from tfinputs.recipes.gan import layout
 from tfinputs.recipes.gan.layout import IMAGE, LABEL
-from tfinputs.storage.paths import Path
+from tfinputs.storage.paths import Path, Paths
 
 
 class _GanInputFn(InputFn):
@@ -23,7 +23,7 @@ class _GanInputFn(InputFn):
         return dataclasses.replace(finish, ops=(*finish.ops, *narrowed))
 
 
-def _scalar_samples(files: Sequence[str], resources: Resources) -> dict[str, list[tuple[Any, str]]]:
+def _scalar_samples(files: Paths, resources: Resources) -> dict[str, list[tuple[Any, str]]]:
     """Returns some values of each scalar feature, each with its file and record."""
     try:
         batch, places = TFRecords(files, resources=resources)._samples()
@@ -70,6 +70,7 @@ def InputFunction(
     cycle_length: int = 64,
     shuffle_buffer_size: int = 100000,
     *,
+    files: Paths | None = None,
     image_size: int | Sequence[int] | None = None,
     resources: Resources | None = None,
     **options: Any,
@@ -88,6 +89,7 @@ def InputFunction(
         data_dir: The folder of `*.tfrecords` files, local or remote.
         cycle_length: Files read at a time, when they are streamed.
         shuffle_buffer_size: Rows mixed at a time, when they are streamed.
+        files: The files to read, in place of those that `data_dir` and their names would choose.
         image_size: A number, or (height, width). None: the records' size fields, else 128.
         resources: Limits on memory, threads and the cache.
         **options: Arguments of `InputFn`, such as `seed`, `start_step`, `batch_size`, `tpu` and
@@ -106,7 +108,8 @@ def InputFunction(
     for name in options.keys() & {"source", "training", "label"}:
         raise ConfigError(f"The GAN recipe sets {name!r} itself. Leave it out.")
     resources = resources or Resources()
-    files = layout.files_of(data_dir, dataset_name, is_training)
+    if files is None:
+        files = layout.files_of(data_dir, dataset_name, is_training)
     samples = _scalar_samples(files, resources)
     for label, place in samples.get(LABEL, []):
         if isinstance(label, int) and not 0 <= label < num_classes:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import collections
 import os
+import pathlib
 import re
 from collections.abc import Sequence
 
-from tfinputs._process import log
-from tfinputs.errors import ConfigError, DataError, check_int
+from tfinputs.errors import ConfigError, DataError, check_int, choices
 from tfinputs.storage.paths import Path, expand
 
 IMAGE, LABEL = "image_raw", "label"
 SIZES = "height", "width", "depth"
 USUAL_SIZE = 128
+STAGED = ".gan-split"  # Ends the name of a hidden folder whose split is being put in place.
 
 _SUFFIX = re.compile(r"\.tfrecords?(-\d+-of-\d+)?(\.gz)?$", re.IGNORECASE)
 _SHARD = re.compile(r"-(\d+)-of-(\d+)")
@@ -29,6 +30,17 @@ def height_and_width(image_size: int | Sequence[int]) -> tuple[int, int]:
 
 def shard_name(dataset_name: str, split: str, shard: int, shards: int) -> str:
     return f"{dataset_name}_{split}-{shard:05d}-of-{shards:05d}.tfrecords"
+
+
+def written_as(name: str) -> str | None:
+    """Returns the dataset and split, as in "pets_train", of a name that `shard_name` makes."""
+    match = re.fullmatch(r"(.+)-\d{5,}-of-\d{5,}\.tfrecords", name)
+    return match[1] if match else None
+
+
+def staged_splits(folder: Path) -> list[pathlib.Path]:
+    """Returns the folders of whole splits that a writer has not finished putting in place."""
+    return sorted(pathlib.Path(folder).expanduser().glob(f".*{STAGED}"))
 
 
 def is_shard(path: str) -> bool:
@@ -60,37 +72,57 @@ def _check_complete(files: Sequence[str]) -> None:
             )
 
 
-def files_of(data_dir: Path, dataset_name: str, is_training: bool) -> list[str]:
-    """Returns the files of the dataset's training or evaluation split."""
+def _shards_in(data_dir: Path) -> list[str]:
+    staged = staged_splits(data_dir) if isinstance(data_dir, (str, os.PathLike)) else []
+    new = expand(staged, is_shard) if staged else []
     try:
-        parsed = {file: parse_name(file, dataset_name) for file in expand(data_dir, is_shard)}
+        files = expand(data_dir, is_shard)
     except DataError as error:
+        if new:
+            return new
         raise DataError(
             f"No *.tfrecords files were found. {error} tfinputs.recipes.gan.write_shards makes "
             "them from folders of images."
         ) from None
-    datasets = sorted({dataset for dataset, _ in parsed.values()})
-    if dataset_name.lower() in datasets:
-        datasets = [dataset_name.lower()]
-    elif len(datasets) > 1:
-        log.warning("%s has no dataset %r; reading all of %s.", data_dir, dataset_name, datasets)
+    replaced = {written_as(os.path.basename(file)) for file in new}
+    return [file for file in files if written_as(os.path.basename(file)) not in replaced] + new
+
+
+def _split_of_folder(file: str) -> str | None:
+    folder = os.path.basename(os.path.dirname(file))
+    return parse_name(folder, "")[1] if _SPLIT.fullmatch(folder.lower()) else None
+
+
+def files_of(data_dir: Path, dataset_name: str, is_training: bool) -> list[str]:
+    """Returns the files of the dataset's training or evaluation split."""
+    parsed = {file: parse_name(file, dataset_name) for file in _shards_in(data_dir)}
+    datasets = {dataset for dataset, _ in parsed.values()}
+    if dataset_name.lower() not in datasets and len(datasets) > 1:
+        raise ConfigError(
+            f"{data_dir} holds several datasets, and none is {dataset_name!r}. "
+            f"{choices(dataset_name, datasets)} Give one as dataset_name, or the files as `files`."
+        )
     splits = collections.defaultdict(list)
     for file, (dataset, split) in parsed.items():
-        if dataset in datasets:
+        if len(datasets) == 1 or dataset == dataset_name.lower():
             splits[split].append(file)
     unmarked = splits.pop(None, [])
     files = splits["train"] if is_training else splits["test"] or splits["validation"]
-    if not files and (not unmarked or (splits["train"] and not is_training)):
-        word, other = ("train", "evaluation") if is_training else ("test", "training")
+    if is_training and files and unmarked:
         raise DataError(
-            f"{data_dir} has no file of {dataset_name!r} with {word!r} in its name, only {other} "
-            f"data. Add some, as with tfinputs.recipes.gan.write_shards(..., split={word!r})."
+            f"The name of {unmarked[0]} says neither 'train' nor 'test', so it may be training "
+            "data or held out. Put one of those words in it, or give the files as `files`."
         )
-    if files and unmarked:
-        log.warning("Passing over %s: its name says neither 'train' nor 'test'.", unmarked[0])
-    if not files and not is_training:
-        log.warning(
-            "No file name in %s says 'train' or 'test': evaluating on the training files.", data_dir
+    if not files and is_training:
+        files = unmarked
+    elif not files and not splits["train"]:
+        files = [file for file in unmarked if _split_of_folder(file) in ("test", "validation")]
+    if not files:
+        word = "train" if is_training else "test"
+        raise DataError(
+            f"{data_dir} has no file of {dataset_name!r} with {word!r} in its name. Add some, as "
+            f"with tfinputs.recipes.gan.write_shards(..., split={word!r}), or give the files to "
+            "read as `files`."
         )
-    _check_complete(files or unmarked)
-    return files or unmarked
+    _check_complete(files)
+    return files

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import pathlib
 import re
-import shutil
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from tfinputs import Resources, hashing
-from tfinputs._process import log, parallel_map, progress
+from tfinputs._process import parallel_map, progress
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int, choices
-from tfinputs.recipes._images import FORMATS, read_rgb
+from tfinputs.recipes._images import files_below, is_image, read_rgb, visible
 from tfinputs.recipes.gan import layout
 from tfinputs.resources import thread_count
 from tfinputs.sources.tfrecord.writing import RecordWriter, serialize_example
+from tfinputs.storage import atomic
 from tfinputs.storage.paths import Path, is_remote
 
 _SHARD_BYTES = 2**27
@@ -26,44 +28,82 @@ _IMAGES_AT_ONCE = 256
 _CLASSES_VERSION = 1
 
 
-def _visible(folder: pathlib.Path) -> list[pathlib.Path]:
-    found = (path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
-    return sorted(found, key=lambda path: path.name)
-
-
-def _images_in(folder: pathlib.Path, above: frozenset[pathlib.Path]) -> list[pathlib.Path]:
-    """Returns the images in `folder` and below it. A link back to a folder `above` is passed."""
-    if folder.resolve() in above:
-        return []
-    suffixes, images = Image.registered_extensions(), []
-    for path in _visible(folder):
+def _images_by_class(source: pathlib.Path, out: pathlib.Path) -> dict[str, list[pathlib.Path]]:
+    images = {}
+    for path in visible(source):
         if path.is_dir():
-            images += _images_in(path, above | {folder.resolve()})
-        elif suffixes.get(path.suffix.lower()) in FORMATS:
-            images.append(path)
-        else:
-            log.warning("Passing over %s, which is not named like an image.", path)
+            found = list(filter(is_image, files_below(path)))
+            if found or not out.resolve().is_relative_to(path.resolve()):  # The output is no class.
+                images[path.name] = found
+        elif is_image(path):
+            raise DataError(
+                f"{path} is in no class. Give a folder that has a folder of images for each "
+                "class, and move the image into one."
+            )
+    if not any(images.values()):
+        raise DataError(f"{source} has no folders of images. Give it one for each class.")
     return images
 
 
-def _class_names(stored: pathlib.Path, found: Sequence[str], reuse: bool) -> list[str]:
-    """Returns the classes in label order: those of the other split, if it has been written."""
-    if not reuse or not stored.exists():
-        return list(found)
+def _not_ours(path: pathlib.Path, dataset_name: str) -> ConfigError:
+    return ConfigError(
+        f"{path} would count as part of {dataset_name!r}, but write_shards did not write it under "
+        "that name, or it is damaged. Move it away, or give another data_dir or dataset_name."
+    )
+
+
+def _read_classes(path: pathlib.Path, dataset_name: str) -> dict[str, Any]:
     try:
-        body = json.loads(stored.read_bytes())
-        names = list(body["class_names"]) if body["version"] == _CLASSES_VERSION else None
+        body = json.loads(path.read_bytes())
+        if body["version"] == _CLASSES_VERSION and isinstance(body["class_names"], list):
+            return body
     except (ValueError, KeyError, TypeError):
-        names = None
-    if names is None:
-        raise DataError(f"{stored} is damaged, or of a later version. Write both splits again.")
-    for name in found:
-        if name not in names:
-            raise DataError(
-                f"The class {name!r} is not among those of the other split, in {stored}. "
-                f"{choices(name, names)} Write the split with all the classes first."
-            )
-    return names
+        pass
+    raise _not_ours(path, dataset_name)
+
+
+def _written(classes: pathlib.Path, name: str, split: str) -> tuple[list[str], list[str]]:
+    """Returns the class names and the shards that earlier calls wrote for the dataset `name`.
+
+    Raises if the folder has a file that the new split would replace, join or disagree with.
+    """
+    body = _read_classes(classes, name) if classes.exists() else {"shards": []}
+    shards = []
+    for path in visible(classes.parent):
+        if path.name.lower() == classes.name.lower() and path != classes:
+            raise _not_ours(path, name)
+        dataset, its_split = layout.parse_name(path.name, name)
+        if layout.is_shard(path.name) and dataset == name.lower():
+            is_named_so = layout.written_as(path.name) == f"{name}_{its_split}"
+            # The first version listed no shards, so there the name alone decides.
+            if is_named_so and path.name in body.get("shards", [path.name]):
+                shards.append(path.name)
+            elif is_named_so or its_split in (split, None):
+                raise _not_ours(path, name)
+    return body.get("class_names", []), shards
+
+
+def _check_known(found: Sequence[str], names: Sequence[str], other: pathlib.Path) -> None:
+    for name in sorted(set(found) - set(names)):
+        raise DataError(
+            f"The class {name!r} is not among those of the other split. {choices(name, names)} "
+            f"Rename it, or delete that split's shards, such as {other}, and write the split "
+            "that has all the classes first."
+        )
+
+
+def _publish(staged: pathlib.Path) -> None:
+    """Puts the files of a whole split in place. The reader uses `staged` until it is gone."""
+    out, files = staged.parent, visible(staged)
+    names = {path.name for path in files}
+    stems = set(map(layout.written_as, names)) - {None}
+    old = [path for path in visible(out) if layout.written_as(path.name) in stems]
+    atomic.copy_into(out, files, like=old[0] if old else None)
+    for path in old:
+        if path.name not in names:
+            path.unlink()
+    with atomic.scratch(out) as trash:
+        staged.rename(os.path.join(trash, staged.name))
 
 
 def _pixels(path: pathlib.Path, height: int, width: int) -> bytes:
@@ -114,7 +154,8 @@ def write_shards(
         split: "train" or "test".
         image_size: A number, or (height, width).
         seed: Decides the stored order.
-        overwrite: Replaces the split if it is there, which is otherwise an error.
+        overwrite: Replaces the split if it is there, which is otherwise an error. Files that
+            this function did not write are never replaced.
     """
     check_choice("split", split, ("train", "test"))
     size, seed = layout.height_and_width(image_size), check_int("seed", seed, least=-(2**63))
@@ -123,41 +164,46 @@ def write_shards(
     if is_remote(os.fspath(data_dir)) or is_remote(os.fspath(image_dir)):
         raise ConfigError("write_shards works on local folders. Copy the shards afterwards.")
     source, out = (pathlib.Path(path).expanduser() for path in (image_dir, data_dir))
-    staging = out / f".{dataset_name}_{split}.partial"
-    classes = out / f"{dataset_name}_classes.json"
     try:
-        folders = [path for path in _visible(source) if path.is_dir()]
-        images = {path.name: _images_in(path, frozenset([source.resolve()])) for path in folders}
-        if not any(images.values()):
-            raise DataError(f"{source} has no folders of images. Give it one for each class.")
-        written: dict[str | None, list[pathlib.Path]] = {split: []}
-        for path in _visible(out) if out.is_dir() else []:
-            dataset, its_split = layout.parse_name(path.name, dataset_name)
-            if layout.is_shard(path.name) and dataset == dataset_name.lower():
-                written.setdefault(its_split, []).append(path)
-        old = written.pop(split)
-        if old and not overwrite:
-            raise ConfigError(f"{old[0]} exists. Pass overwrite=True to replace that split.")
-        names = _class_names(classes, list(images), reuse=any(written.values()))
-        rows = [(path, label) for label, name in enumerate(names) for path in images.get(name, [])]
-        order = np.argsort(hashing.fold(seed, np.arange(len(rows))), kind="stable")
-        shards = min(-(-len(rows) * size[0] * size[1] * 3 // _SHARD_BYTES), len(rows))
-        files = [layout.shard_name(dataset_name, split, shard, shards) for shard in range(shards)]
-
-        staging.mkdir(parents=True, exist_ok=True)
-        _write([staging / file for file in files], [rows[i] for i in order], size)
-        body = {"version": _CLASSES_VERSION, "class_names": names}
-        (staging / classes.name).write_text(json.dumps(body, indent=2) + "\n")
-        # Stopped from here on, it leaves too few shards, which the reader refuses; never a mix.
-        for path in old:
-            path.unlink()
-        for file in [classes.name, *files]:
-            (staging / file).replace(out / file)
+        images = _images_by_class(source, out)
+        stamps = [
+            (path.absolute(), (status := path.stat()).st_size, status.st_mtime_ns)
+            for paths in images.values()
+            for path in paths
+        ]
     except OSError as error:
         raise DataError(
-            f"Cannot use {error.filename or out}: {error.strerror}. Check the path, its "
-            "permissions and the free space."
+            f"Cannot read {error.filename}: {error.strerror}. Check the path and its permissions."
         ) from None
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+    key = hashlib.sha256(ascii([dataset_name, split, size, seed, list(images), stamps]).encode())
+    staged = out / f".{key.hexdigest()[:16]}{layout.STAGED}"
+    classes = out / f"{dataset_name}_classes.json"
+    with atomic.explained(out):
+        out.mkdir(parents=True, exist_ok=True)
+    # One call at a time, since each split takes its labels from the one before.
+    with atomic.explained(out), atomic.locked(out):
+        waiting = layout.staged_splits(out)
+        for folder in waiting:
+            _publish(folder)
+        names, shards = _written(classes, dataset_name, split)
+        if staged in waiting:  # This very call was killed, with only that step left.
+            return names
+        kept = [name for name in shards if layout.written_as(name) != f"{dataset_name}_{split}"]
+        for name in () if overwrite else sorted(set(shards) - set(kept)):
+            raise ConfigError(f"{out / name} exists. Pass overwrite=True to replace that split.")
+        if kept:
+            _check_known(list(images), names, out / kept[0])
+        else:
+            names = list(images)
+        rows = [(path, label) for label, name in enumerate(names) for path in images.get(name, [])]
+        order = np.argsort(hashing.fold(seed, np.arange(len(rows))), kind="stable")
+        count = min(-(-len(rows) * size[0] * size[1] * 3 // _SHARD_BYTES), len(rows))
+        files = [layout.shard_name(dataset_name, split, shard, count) for shard in range(count)]
+        body = {"version": _CLASSES_VERSION, "class_names": names, "shards": sorted(kept + files)}
+        with atomic.scratch(out) as scratch:
+            work = pathlib.Path(scratch, "split")
+            _write([work / file for file in files], [rows[i] for i in order], size)
+            atomic.write_bytes(work / classes.name, f"{json.dumps(body, indent=2)}\n".encode())
+            atomic.install(work, staged)
+        _publish(staged)
     return names

@@ -2,23 +2,53 @@
 
 from __future__ import annotations
 
-import glob
+import io
 import os
 import pathlib
+from typing import Any
 
 import h5py
 import numpy as np
 
 from tfinputs._process import parallel_map, progress
 from tfinputs.errors import ConfigError, DataError, check_int
-from tfinputs.recipes._images import read_rgb
+from tfinputs.recipes._images import files_below, is_image, media_type, read_rgb
 from tfinputs.recipes.video._clips import VERSION, VERSION_ATTRIBUTE
 from tfinputs.recipes.video._frames import square
 from tfinputs.resources import Resources, thread_count
-from tfinputs.storage import paths
+from tfinputs.storage import atomic, paths
 
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 _BYTES_AT_ONCE = 64 * 2**20
+
+
+class _Output(io.FileIO):
+    """A file that keeps a failed write from HDF5, which would then crash the process at its exit.
+
+    Attributes:
+        error: The first failure, for the caller to raise.
+    """
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while rest and not self.error:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = self.error or error
+            return size or 0
+
+    def check(self) -> None:
+        if self.error:
+            raise self.error
 
 
 def write_videos(
@@ -41,11 +71,13 @@ def write_videos(
     """
     if resolution is not None:
         check_int("resolution", resolution)
+    if any(paths.is_remote(os.fspath(path)) for path in (folder, data_file)):
+        raise ConfigError("write_videos works on local files. Copy the result afterwards.")
     root, target = (
         pathlib.Path(folder).expanduser().absolute(),
         pathlib.Path(data_file).expanduser(),
     )
-    if target.exists() and not overwrite:
+    if os.path.exists(target) and not overwrite:
         raise ConfigError(f"{target} exists. Choose another name, or pass overwrite=True.")
     splits = {name: _videos(root / name) for name in ("train", "test") if (root / name).is_dir()}
     if not splits:
@@ -53,34 +85,41 @@ def write_videos(
             f"{root} has no folder 'train' or 'test'. Lay the frames out as "
             f"{root / 'train' / 'VIDEO' / '0.png'}."
         )
-    partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
+    with atomic.writing(target) as partial, _Output(partial, "w+") as output:
         try:
-            with h5py.File(partial, "w", locking=False) as file:
+            with h5py.File(output, "w") as file:
                 file.attrs[VERSION_ATTRIBUTE] = VERSION
                 for split, videos in splits.items():
-                    _write_split(file, split, videos, resolution, compress)
-            partial.replace(target)
+                    _write_split(file, output, split, videos, resolution, compress)
         finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise DataError(f"Cannot write {target}: {error}. Check the path and the space.") from None
+            output.check()
     return {split: len(videos) for split, videos in splits.items()}
 
 
 def _videos(folder: pathlib.Path) -> dict[str, list[str]]:
     """Returns each video's frames, by the path of its folder within `folder`."""
-    pattern = os.path.join(glob.escape(str(folder)), "**", "*")
     try:
-        files = paths.expand(pattern, lambda path: path.lower().endswith(_SUFFIXES))
-    except DataError:
-        raise DataError(f"{folder} holds no frames. Give each video a folder of images.") from None
+        found = files_below(folder)
+        files = sorted((str(path) for path in found if is_image(path)), key=paths._natural)
+    except OSError as error:
+        raise DataError(
+            f"Cannot read {error.filename}: {error.strerror}. Check its permissions."
+        ) from None
+    if not files:
+        raise DataError(f"{folder} holds no frames. Give each video a folder of images.")
     videos: dict[str, list[str]] = {}
     for file in files:
         videos.setdefault(os.path.relpath(os.path.dirname(file), folder), []).append(file)
     if os.curdir in videos:
         raise DataError(f"{videos[os.curdir][0]} is in no video. Move it to its video's folder.")
+    for path in found:
+        # Its frames may lie beside it, or in a folder of its name.
+        homes = {os.path.relpath(home, folder) for home in (path.parent, path.with_suffix(""))}
+        if media_type(path) == "video" and not any(home in videos for home in homes):
+            raise DataError(
+                f"{path} is a video file, but only frames are read. Extract its frames to the "
+                f"folder {path.with_suffix('')}, or move it away."
+            )
     return videos
 
 
@@ -93,6 +132,7 @@ def _frame(path: str, resolution: int | None) -> np.ndarray:
 
 def _write_split(
     file: h5py.File,
+    output: _Output,
     split: str,
     videos: dict[str, list[str]],
     resolution: int | None,
@@ -120,4 +160,5 @@ def _write_split(
         for start in range(0, len(files), step):
             frames = parallel_map(load, files[start : start + step], thread_count(Resources()))
             data[start : start + len(frames)] = np.stack(frames)
+            output.check()
             bar.update(len(frames))
