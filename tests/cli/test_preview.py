@@ -6,8 +6,9 @@ from PIL import Image
 
 from tests.cli.support import tfinputs_command, write_hdf5
 from tests.helpers import corpus
+from tests.writing.support import contents, room_for
 from tfinputs import T2T
-from tfinputs.cli import drawing, views
+from tfinputs.cli import drawing, main, views
 
 RED, BLUE = (255, 0, 0), (0, 0, 255)
 
@@ -100,7 +101,27 @@ def test_a_table_shows_every_column_whatever_the_texts():
 
 @pytest.mark.slow
 def test_real_tables_are_drawn(tmp_path):
-    result = tfinputs_command("preview", corpus("tfrecord/tfx_taxi"), f"--out={tmp_path}/a.png")
+    result = tfinputs_command(
+        "preview",
+        corpus("tfrecord/tfx_taxi/data_tfrecord-00000-of-00012.gz"),
+        f"--out={tmp_path}/a.png",
+    )
     assert "fare" in result.out
     with Image.open(tmp_path / "a.png") as picture:
         assert 0.2 < area(picture, (255, 255, 255)) / (picture.width * picture.height) < 0.8
+
+
+def test_only_an_earlier_preview_or_the_named_file_is_replaced(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", flag(2))
+    Image.fromarray(flag()).save("preview.png")
+    before = contents(tmp_path)
+    assert main.run(["preview", "x.npy"]) == 1
+    with room_for(100):
+        assert main.run(["preview", "x.npy", "--out=preview.png"]) == 1
+    refused, full = capsys.readouterr().err.splitlines()[-2:]
+    assert "--out=preview.png" in refused and "Cannot write preview.png" in full
+    assert contents(tmp_path) == before
+    assert main.run(["preview", "x.npy", "--out=preview.png"]) == 0
+    assert main.run(["preview", "x.npy"]) == 0
+    assert contents(tmp_path) != before

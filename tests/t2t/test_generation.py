@@ -131,3 +131,19 @@ def test_a_run_killed_while_moving_its_files_is_finished_by_the_next(tmp_path):
     streams.prepare("t2t_toy", data_dir=tmp_path, t2t_python="none")
     assert len(tfinputs.T2T("toy", data_dir=tmp_path)) == 2
     assert not waiting.exists()
+
+
+@pytest.mark.parametrize("generated", [False, True])
+def test_shards_that_others_wrote_are_never_replaced(tmp_path, generated):
+    made.write(tmp_path, "toy", "train", [made.pair(0, 2, 2)])
+    mine = tmp_path / "toy-train-00000-of-00001"
+    before = mine.read_bytes()
+    for split in ("train", "dev") if generated else ():
+        made.write(tmp_path / ".toy.generated", "toy", split, [made.pair(1, 3, 3)] * 2)
+    with pytest.raises(tfinputs.DataError, match=f"{mine.name}.*did not write"):
+        streams.prepare("t2t_toy", data_dir=tmp_path, t2t_python="none")
+    assert mine.read_bytes() == before
+    if generated:
+        mine.unlink()
+        streams.prepare("t2t_toy", data_dir=tmp_path, t2t_python="none")
+        assert len(tfinputs.T2T("toy", data_dir=tmp_path)) == 2

@@ -6,6 +6,7 @@ their labels, videos as film strips, token ids as text, and anything else as a t
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -15,11 +16,14 @@ from absl import flags as absl_flags
 from tfinputs.cli import output, target
 from tfinputs.errors import ConfigError
 from tfinputs.spec import MASK
+from tfinputs.storage import atomic
 
 if TYPE_CHECKING:
     from tfinputs.input_fn import InputFn
 
 MOST_EXAMPLES = 256
+
+_SOFTWARE = "tfinputs preview"  # Noted in each picture, so that a later run knows it for its own.
 
 
 def define_flags(flag_values: absl_flags.FlagValues) -> None:
@@ -31,6 +35,8 @@ def define_flags(flag_values: absl_flags.FlagValues) -> None:
 
 
 def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
+    from PIL import PngImagePlugin
+
     from tfinputs.cli import drawing, views
 
     out = os.path.expanduser(flags.out)
@@ -39,16 +45,32 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
         raise ConfigError(f"--out is {out!r}; give a file name that ends in .png.")
     if not os.path.isdir(os.path.dirname(out) or "."):
         raise ConfigError(f"The folder of {out} does not exist. Make it, or give another --out.")
+    if not flags["out"].present and os.path.exists(out) and not _is_preview(out):
+        raise ConfigError(
+            f"{out} exists, and is not marked as a preview. Give another name, or replace it with "
+            f"--out={out}."
+        )
     pipeline = target.from_flags(flags, arguments)
     target.hide_gpus()
     input_fn = pipeline.input_fn
     input_fn = target.with_batch_size(input_fn, input_fn.batch_size or _usual_size(input_fn, flags))
     examples = _first_examples(input_fn, flags.count)
     shown = views.of_examples(examples, input_fn.source.metadata)
-    drawing.sheet(shown, input_fn.source._describe()).save(out, "PNG")
+    picture, notes = drawing.sheet(shown, input_fn.source._describe()), PngImagePlugin.PngInfo()
+    notes.add_text("Software", _SOFTWARE)
+    with atomic.writing(out) as partial:
+        picture.save(partial, "PNG", pnginfo=notes)
     output.show(output.table([(view.name, view.note) for view in shown]))
     output.show(f"Drew {len(examples)} examples in {output.printable(out)}")
     return 0
+
+
+def _is_preview(path: str) -> bool:
+    from PIL import Image
+
+    with contextlib.suppress(OSError, ValueError), Image.open(path, formats=["PNG"]) as picture:
+        return picture.info.get("Software") == _SOFTWARE
+    return False
 
 
 def _usual_size(input_fn: InputFn, flags: absl_flags.FlagValues) -> int:

@@ -116,11 +116,19 @@ def test_an_interrupted_run_is_finished_without_downloading_again(
     # What a kill leaves, which gives no chance to clean up.
     (tmp_path / NAME / "incomplete.ABC123_1.0.0").mkdir(parents=True)
     (tmp_path / NAME / "1.0.0").mkdir()
+    (tmp_path / NAME / "1.0.0.incomplete_mine").mkdir()
     before = server.requests
     streams.prepare(NAME, data_dir=tmp_path)
     assert server.requests == before
-    assert [path.name for path in (tmp_path / NAME).iterdir()] == ["1.0.0"]
+    assert sorted(os.listdir(tmp_path / NAME)) == ["1.0.0", "1.0.0.incomplete_mine"]
     assert len(tfinputs.TFDS(NAME, data_dir=tmp_path)) == 4
+
+
+def test_an_error_in_a_builder_gives_its_file_and_line(tmp_path):
+    (tmp_path / "words.txt").write_bytes(b"\xff")
+    line = StreamsByHand._generate_examples.__code__.co_firstlineno + 1
+    with pytest.raises(tfinputs.DataError, match=f"test_prepare.py, line {line}: UnicodeDecode"):
+        streams.prepare("streams_by_hand", data_dir=tmp_path / "data", manual_dir=tmp_path)
 
 
 def test_a_half_copied_folder_is_not_taken_for_prepared(tmp_path, server):

@@ -7,6 +7,7 @@ import glob
 import os
 import shutil
 import sys
+import traceback
 import urllib.error
 from collections.abc import Iterator
 from typing import Any
@@ -147,7 +148,7 @@ def _prepare_tfds(dataset_name: str, folder: str, downloads: str, manual: str | 
             with _as_a_guest():
                 builder.download_and_prepare(download_dir=downloads, download_config=settings)
         except Exception as error:  # A builder is anyone's code.
-            raise _explained(dataset_name, error) from error
+            raise _explained(dataset_name, builder, error) from error
 
 
 def _clear_leftovers(version_dir: str, locked: bool) -> None:
@@ -156,7 +157,8 @@ def _clear_leftovers(version_dir: str, locked: bool) -> None:
         return
     parent, version = os.path.split(version_dir.rstrip("/"))
     if locked:  # Else one of them may be another process's work in progress.
-        for pattern in (f"incomplete.*_{version}", f"{version}.incomplete*"):  # New and old TFDS.
+        tag = "[A-Z0-9]" * 6
+        for pattern in (f"incomplete.{tag}_{version}", f"{version}.incomplete{tag}"):  # New, old.
             for stale in glob.glob(os.path.join(glob.escape(parent), pattern)):
                 shutil.rmtree(stale, ignore_errors=True)
     if os.path.isdir(version_dir):
@@ -164,6 +166,11 @@ def _clear_leftovers(version_dir: str, locked: bool) -> None:
             raise DataError(
                 f"{version_dir} has files but no {prepared.INFO}, as after an interrupted copy. "
                 "Finish the copy, or delete the folder and run this again."
+            )
+        if os.path.islink(version_dir):
+            raise DataError(
+                f"{version_dir} is a link, and TFDS would replace it by a folder. Remove it, and "
+                f"make {parent} the link."
             )
         os.rmdir(version_dir)
 
@@ -186,7 +193,7 @@ def _as_a_guest() -> Iterator[None]:
         yield
 
 
-def _explained(dataset_name: str, error: Exception) -> Error:
+def _explained(dataset_name: str, builder: Any, error: Exception) -> Error:
     import requests
 
     cause = " ".join(str(error).split())[:600].rstrip(".")
@@ -200,4 +207,15 @@ def _explained(dataset_name: str, error: Exception) -> Error:
     remedy = "Mend that and run this again; finished downloads are kept."
     if "manual" in cause.lower():
         remedy = "Download the files yourself, and give their folder as --manual_dir."
-    return DataError(f"Preparing {dataset_name} failed: {type(error).__name__}: {cause}. {remedy}")
+    # The innermost line of the builder's own code, which may lie in the module of a base class.
+    modules = {kind.__module__ for kind in type(builder).__mro__}
+    places = [
+        f" at {frame.f_code.co_filename}, line {line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if (module := frame.f_globals.get("__name__", "")) in modules
+        and not module.startswith("tensorflow_datasets.core.")
+    ]
+    return DataError(
+        f"Preparing {dataset_name} failed{''.join(places[-1:])}: {type(error).__name__}: {cause}. "
+        f"{remedy}"
+    )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import filecmp
 import json
 import os
 import pathlib
+import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +16,7 @@ from typing import Any
 from tfinputs._process import progress
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.sources.t2t import folder
+from tfinputs.storage import atomic
 from tfinputs.storage.paths import Path
 
 PYTHON_VARIABLE = "TFINPUTS_T2T_PYTHON"
@@ -43,7 +46,12 @@ def generate(
     """
     base, top = folder.parse_name(problem).base, pathlib.Path(data_dir).absolute()
     finished = top / _finished_name(base)
+    description = top / f"{base}{folder.DESCRIPTION_SUFFIX}"
     if not finished.is_dir():
+        own = _written_before(description)
+        for path in sorted(top.iterdir()):
+            if _is_shard(path.name, base) and path not in own:
+                raise _not_ours(path, "which is part of the problem, but not all of it")
         command = [_interpreter(python), str(pathlib.Path(__file__).with_name("_datagen.py"))]
         usr_dir = _usr_dir(usr_dir)
         for stale in top.glob(f".{base}.generating-*"):
@@ -51,15 +59,40 @@ def generate(
         work = pathlib.Path(tempfile.mkdtemp(prefix=f".{base}.generating-", dir=top))
         try:
             _generate_in(work, base, command, os.path.abspath(download_dir), usr_dir)
-            work.rename(finished)
+            for path in own:  # Or a kill could leave a full set of old and new shards.
+                path.unlink()
+            atomic.install(work, finished)
         finally:
             shutil.rmtree(work, ignore_errors=True)
     # Training shards last: once they can be read, so can everything else.
-    for made in sorted(finished.iterdir(), key=lambda path: "-train-" in path.name):
-        if made.is_dir():
-            shutil.rmtree(top / made.name, ignore_errors=True)
-        made.replace(top / made.name)
-    finished.rmdir()
+    files = sorted(filter(os.path.isfile, finished.rglob("*")), key=lambda p: "-train-" in p.name)
+    moves = [(made, top / made.relative_to(finished)) for made in files]
+    for made, path in moves:
+        if path != description and path.exists() and not filecmp.cmp(made, path, shallow=False):
+            raise _not_ours(path, "in the place of a generated file")
+    for made, path in moves:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        atomic.install(made, path)
+    shutil.rmtree(finished)
+
+
+def _is_shard(name: str, stem: str) -> bool:
+    return bool(re.fullmatch(rf"{re.escape(stem)}-(train|dev|test)-\d+-of-\d+", name))
+
+
+def _written_before(description: pathlib.Path) -> list[pathlib.Path]:
+    """Returns what is left of the shards of an earlier generation, which wrote `description`."""
+    base = description.name.removesuffix(folder.DESCRIPTION_SUFFIX)
+    noted = folder.Folder(description.parent).description(base)
+    stem = noted.get("stem", base)
+    return [path for path in description.parent.iterdir() if noted and _is_shard(path.name, stem)]
+
+
+def _not_ours(path: pathlib.Path, what: str) -> DataError:
+    return DataError(
+        f"{path.parent} holds {path.name}, {what}. prepare did not write that file, and so never "
+        "replaces it. Move it and its like away and run this again, or give another data_dir."
+    )
 
 
 def _finished_name(base: str) -> str:
