@@ -72,7 +72,7 @@ def matlab(path):
 
 
 def parquet(path):
-    pytest.importorskip("pyarrow")
+    pytest.importorskip("pyarrow", exc_type=ImportError)  # The newest needs NumPy 2.
     table().to_parquet(path)
 
 
