@@ -511,3 +511,17 @@ def test_a_folder_whose_name_is_not_utf8(tmp_path, way):
     (tmp_path / "a").rename(folder / "a")
     source = TFRecords(folder, features={"x": IMAGE})
     assert evaluated(source, way)["x"].tolist() == [[[0, 0], [0, 0]]]
+
+
+def test_a_generator_reads_other_protocol_buffers(tmp_path):
+    path = str(
+        write(tmp_path / "a", [tf.train.Int64List(value=[n]).SerializeToString() for n in (4, 5)])
+    )
+    with pytest.raises(DataError, match="not a tf.train.Example.*tfinputs.Generator"):
+        TFRecords(path)
+
+    def parsed():
+        for record in tf.data.TFRecordDataset(path):
+            yield {"n": tf.train.Int64List.FromString(record.numpy()).value[0]}
+
+    assert evaluated(tfinputs.Generator(parsed), "auto")["n"].tolist() == [4, 5]
