@@ -63,6 +63,22 @@ def test_a_replaced_file_goes_on_being_read_as_it_was(tmp_path):
         pickle.loads(pickle.dumps(files)).read(0, 0, 4)
 
 
+@pytest.mark.parametrize("change", [None, 0, 250, 499])
+def test_a_pickle_opens_on_a_copy_but_never_on_other_bytes(tmp_path, change):
+    files, contents = write_files(tmp_path, 1)
+    pickled, copy = pickle.dumps(files), bytearray(contents[0])
+    if change is not None:
+        copy[change] ^= 1
+    (tmp_path / "part-0").write_bytes(copy)
+    os.utime(tmp_path / "part-0", ns=(1, 1))
+    moved = pickle.loads(pickle.dumps(pickle.loads(pickled)))
+    if change is None:
+        assert moved.read(0, 0, 500).tobytes() == contents[0]
+        (tmp_path / "part-0").write_bytes(bytes(500))
+    with pytest.raises(tfinputs.DataError, match="part-0 changed"):
+        moved.read(0, 0, 4)
+
+
 def test_files_close_with_their_owner(tmp_path):
     files, _ = write_files(tmp_path, 20)
     before = len(os.listdir("/dev/fd"))

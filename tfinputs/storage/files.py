@@ -3,20 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
 import math
 import os
-import resource
 import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import deflate
 import numpy as np
 
 from tfinputs._process import PerProcess
-from tfinputs.errors import DamageError, DataError
+from tfinputs.errors import ConfigError, DamageError, DataError
 from tfinputs.storage import ranges
+
+try:
+    import resource
+except ModuleNotFoundError:
+    raise ConfigError("tfinputs does not support Windows. Run it under WSL 2.") from None
+
+MAX_SUMMED_BYTES = 2**30  # Of all of a source's files, which pickling reads once to sum them.
+
+_BLOCK_BYTES = 2**22
+
+
+def open_file_limit() -> int:
+    """Returns how many files the process may have open, or a negative number for no limit."""
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 class _Descriptor:
@@ -31,7 +46,7 @@ class _Pool:
     """The open files of all sources: at most half of what the process may open."""
 
     def __init__(self) -> None:
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        limit = open_file_limit()
         self.capacity = 4096 if limit < 0 else min(max(limit // 4, 8), 4096)
         self.open: dict[tuple[int, int], _Descriptor] = {}
         self.lock = threading.RLock()
@@ -62,8 +77,24 @@ def _forget(owner: int) -> None:
                 pool.open.pop(key, None)
 
 
-def _unreadable(path: str, error: OSError) -> DataError:
-    return DataError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.")
+def is_io_error(error: BaseException | None) -> bool:
+    """Returns whether the system failed to read. Seeking to a damaged offset does not count."""
+    return isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, errno.EOVERFLOW)
+
+
+def unreadable(path: str, why: str | None) -> DataError:
+    """Returns the error for a failure that may pass, and so is never skipped or remembered."""
+    return DataError(f"Cannot read {path}: {why}. Check the path, its permissions and its disk.")
+
+
+def _checksum(path: str, status: tuple[int, int]) -> int | None:
+    """Returns the CRC of a file, if it has this size and mtime both before and after."""
+    with open(path, "rb", buffering=0) as file:
+        crc, before = 0, os.fstat(file.fileno())
+        while before.st_size == status[0] and (block := file.read(_BLOCK_BYTES)):
+            crc = deflate.crc32(block, crc)
+        seen = {(now.st_size, now.st_mtime_ns) for now in (before, os.fstat(file.fileno()))}
+    return crc if seen == {status} else None
 
 
 class Files:
@@ -71,7 +102,8 @@ class Files:
 
     A file that is changed in place is an error at the next read. One that is replaced goes on
     being read as it was while it stays open, and is an error after that. Safe to share among
-    threads, to fork and to pickle.
+    threads, to fork and to pickle. A pickle carries checksums, so that it also opens on another
+    machine's copies of the files, whatever their mtimes.
     """
 
     def __init__(self, paths: Sequence[str | os.PathLike[str]]) -> None:
@@ -84,10 +116,21 @@ class Files:
             try:
                 status = os.stat(path)
             except OSError as error:
-                raise _unreadable(path, error) from None
+                raise unreadable(path, error.strerror) from None
             self.sizes.append(status.st_size)
             self.identities.append((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
         self._owner: PerProcess[int] = PerProcess()
+        self._checksums: dict[int, int | None] = {}
+        # The mtime that each file has here. After a pickle, a file has none until its first check.
+        self._mtimes = {file: identity[2] for file, identity in enumerate(self.identities)}
+
+    def __getstate__(self) -> dict[str, Any]:
+        if sum(self.sizes) <= MAX_SUMMED_BYTES:
+            for file, (path, size, mtime, _) in enumerate(self.identities):
+                if file not in self._checksums:
+                    with contextlib.suppress(OSError):  # Reading it will say what is wrong.
+                        self._checksums[file] = _checksum(path, (size, mtime))
+        return {**self.__dict__, "_mtimes": {}}
 
     def _register(self) -> int:
         owner = next(_owners)
@@ -96,14 +139,24 @@ class Files:
 
     def check_unchanged(self, file: int, descriptor: int | None = None) -> None:
         """Raises if the file at the path, or the one open as `descriptor`, is not as pinned."""
+        path, size, mtime, _ = self.identities[file]
         try:
-            status = os.stat(self.paths[file] if descriptor is None else descriptor)
+            status = os.stat(path if descriptor is None else descriptor)
+            now, known = (status.st_size, status.st_mtime_ns), self._checksums.get(file)
+            is_first = file not in self._mtimes and status.st_size == size
+            if is_first and (
+                now[1] == mtime or (known is not None and _checksum(path, now) == known)
+            ):
+                self._mtimes[file] = status.st_mtime_ns
         except OSError as error:
-            raise _unreadable(self.paths[file], error) from None
-        if (status.st_size, status.st_mtime_ns) != self.identities[file][1:3]:
+            raise unreadable(path, error.strerror) from None
+        if now != (size, self._mtimes.get(file)):
+            copy = " If it is a copy, keep its mtime (cp -p), or make the source where it is read."
             raise DataError(
-                f"{self.paths[file]} changed while it was being read ({self.sizes[file]:,} bytes "
-                f"then, {status.st_size:,} now). Finish writing it, then start the job again."
+                f"{path} changed while it was being read ({size:,} bytes then, {status.st_size:,} "
+                "now). Finish writing it, then start the job again."
+                + copy
+                * (is_first and known is None)
             )
 
     def read(self, file: int, offset: int, size: int) -> np.ndarray:
@@ -158,12 +211,15 @@ class Files:
             numbers = np.array([descriptor.number for descriptor in held], np.int64)
             done = ranges.read_ranges(numbers[slots], offsets, sizes, out, starts)
         except OSError as error:
-            raise _unreadable(error.filename or self.paths[group[0]], error) from None
+            _forget(owner)  # A stale descriptor of a network disk would fail for ever.
+            raise unreadable(error.filename or self.paths[group[0]], error.strerror) from None
         # After the read, so that no byte written meanwhile is ever delivered.
         for file, descriptor in zip(group, held, strict=True):
             self.check_unchanged(file, descriptor.number)
         for i in np.flatnonzero(done < sizes)[:1]:
             file = group[slots[i]]
+            if offsets[i] + sizes[i] <= self.sizes[file]:
+                raise unreadable(self.paths[file], "a read ended before the file does")
             raise DamageError(
                 f"{self.paths[file]} is truncated: {sizes[i]:,} bytes are needed at offset "
                 f"{offsets[i]:,}, but it ends at {self.sizes[file]:,}. Copy or write it again."
