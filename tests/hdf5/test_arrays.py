@@ -1,15 +1,19 @@
 """Arrays in memory, .npy and .npz files."""
 
+import contextlib
 import io
 import os
 import pickle
+import tracemalloc
 import zipfile
 
+import h5py
+import netCDF4
 import numpy as np
 import pytest
 
-from tests.hdf5.support import BUDGETS, assert_rows, cached_copies, flip, noise, plans, read
-from tfinputs import Arrays, ConfigError, DamageError, DataError, Feature, InputFn, Resources
+from tests.hdf5.support import BUDGETS, assert_rows, cached_copies, flip, noise, plans, read, write
+from tfinputs import Arrays, ConfigError, DamageError, DataError, Error, Feature, InputFn, Resources
 from tfinputs.sources import npy
 from tfinputs.sources.arrays import recognises
 
@@ -227,3 +231,59 @@ def test_a_cut_file_is_refused_and_one_that_shrinks_is_an_error(tmp_path):
         read(source, [99])
     with pytest.raises(DamageError, match="needs 10,128 bytes, and it ends at offset 5,000"):
         Arrays(path)
+
+
+def test_masked_values_are_nan_or_refused():
+    masked = np.ma.array([[288, -32767]] * 2, mask=[[False, True], [False, False]])
+    for rows in (masked.astype("f4"), list(masked.astype("f4"))):
+        np.testing.assert_array_equal(
+            read(Arrays({"x": rows}))["x"], [[288, np.nan], [288, -32767]]
+        )
+    ragged = Arrays({"x": [masked[0].astype("f4"), np.ones(3)]})
+    np.testing.assert_array_equal(ragged[0]["x"], [288, np.nan])
+    for rows in (masked, list(masked)):
+        with pytest.raises(DataError, match="'x'.*masked.*filled"):
+            Arrays({"x": rows})
+    assert read(Arrays(masked[1:]))["data"].tolist() == [[288, -32767]]
+
+
+@pytest.mark.parametrize("library", ["h5py", "h5py, writable", "netCDF4", "zarr", "memmap"])
+def test_arrays_on_disk_are_read_by_rows(tmp_path, library):
+    data, path = noise(400, 5000, dtype="f4"), tmp_path / "a"
+    with contextlib.ExitStack() as stack:
+        if library == "netCDF4":
+            file = stack.enter_context(netCDF4.Dataset(path, "w"))
+            axes = [file.createDimension(f"d{size}", size) for size in data.shape]
+            array = file.createVariable("x", "f4", axes, fill_value=7)
+            array[:], data = data, np.where(data == 7, np.nan, data)
+        elif library == "zarr":
+            zarr = pytest.importorskip("zarr")
+            array = zarr.open(str(path), mode="w", shape=data.shape, chunks=(20, 5000), dtype="f4")
+            array[:] = data
+        elif library == "memmap":
+            data.tofile(path)
+            array = np.memmap(path, "f4", "r", shape=data.shape)
+        else:
+            mode = "r" if library == "h5py" else "r+"
+            array = stack.enter_context(h5py.File(write(path, x=data), mode))["x"]
+        tracemalloc.start()
+        source = Arrays({"x": array}, resources=Resources(memory=0))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < data.nbytes / 2
+        for rows in ([399, 3, 3, 17], [5, 6], [9]):
+            np.testing.assert_array_equal(read(source, rows)["x"], data[rows])
+        loaded = Arrays(array)
+    np.testing.assert_array_equal(read(loaded)["data"], data)  # It fits, so its file may close.
+    if library == "h5py":
+        np.testing.assert_array_equal(source[8]["x"], data[8])
+    elif library in ("netCDF4", "h5py, writable"):
+        with pytest.raises(DataError, match="must stay open"):
+            source[8]
+
+
+def test_a_ruined_file_is_not_left_out_of_a_folder(tmp_path):
+    np.save(tmp_path / "a.npy", [1])
+    (tmp_path / "b.npy").write_bytes(bytes(200))
+    with pytest.raises(Error, match="2 files|b.npy"):
+        Arrays(tmp_path)

@@ -1,6 +1,7 @@
 """Real files that other software wrote read as in h5py, or are refused with their true cause."""
 
 import json
+import re
 
 import h5py
 import numpy as np
@@ -28,13 +29,13 @@ FILES = {
     "jhdf/test_odd_datasets_latest.hdf5": (5, 3, "no axis of examples"),
     "jhdf/test_string_datasets_latest.hdf5": (10, 5, None),
     "jhdf/test_vlen_datasets_latest.hdf5": (3, 22, None),
-    "pyfive/netcdf4_classic.nc": (4, 2, None),
+    "pyfive/netcdf4_classic.nc": (4, 1, "never written"),
     "pytables/Tables_lzo1.h5": ("needs the filter lzo", 0, "needs the filter lzo"),
     "pytables/blosc_bigendian.h5": (10, 4, None),
     "pytables/float.h5": (5, 4, "type that NumPy lacks"),
     "pytables/matlab_file.mat": (3, 1, None),
     "pytables/smpl_SDSextendible.h5": (10, 1, None),
-    "pytables/test_ref_array2.mat": ("references to other objects", 5, "references"),
+    "pytables/test_ref_array2.mat": ("references to other objects", 4, "references|is empty"),
 }
 UNCLOSED = "jhdf/test_byteshuffle_compressed_datasets_latest.hdf5"
 
@@ -65,7 +66,7 @@ def test_reads_as_in_h5py_or_is_refused(name):
                 HDF5(path, features={"x": node["path"]}, resources=r) for r in BUDGETS.values()
             ]
         except DataError as error:
-            assert refusal and refusal in str(error)
+            assert refusal and re.search(refusal, str(error))
             continue
         count += 1
         with h5py.File(path) as file:

@@ -23,7 +23,7 @@ from tests.hdf5.support import (
 from tests.helpers import real_rows
 from tfinputs import HDF5, DamageError, DataError, InputFn, Resources
 from tfinputs.sources.damage import damaged_rows
-from tfinputs.sources.hdf5 import decoded
+from tfinputs.sources.hdf5 import decoded, readers
 
 DATA = noise(50, 8) // 20
 LZF = {"compression": "lzf", "fletcher32": True}
@@ -241,3 +241,58 @@ def test_a_changed_file_is_an_error_or_reads_as_it_was(
     else:
         assert started
         np.testing.assert_array_equal(rows, DATA)
+
+
+@pytest.mark.parametrize("budget", BUDGETS)
+@pytest.mark.parametrize("stored", [gzipped(DATA, 10, 4, **LZF), [b"a" * 9000] * 50])
+def test_a_read_that_fails_for_a_while_is_neither_damage_nor_remembered(
+    tmp_path, monkeypatch, budget, stored
+):
+    path = write(tmp_path / "a.h5", y=noise(2**16), x=stored, z=noise(2**16))
+    source = HDF5(path, features=["x"], resources=BUDGETS[budget])
+    real = readers._read_sorted
+
+    def during_an_outage(dataset, rows, out):
+        """Puts a folder, which the system cannot read, in the place of HDF5's descriptor."""
+        links = {int(n): os.path.realpath(f"/dev/fd/{n}") for n in os.listdir("/dev/fd")}
+        folder = os.open(tmp_path, os.O_RDONLY)
+        os.dup2(folder, next(n for n, target in links.items() if target == str(path)))
+        os.close(folder)
+        real(dataset, rows, out)
+
+    with monkeypatch.context() as patch, pytest.raises(DataError, match="Cannot read") as caught:
+        patch.setattr(readers, "_read_sorted", during_an_outage)
+        read(source)
+    assert not isinstance(caught.value, DamageError)
+    with h5py.File(path) as file:
+        for again in (source, dataclasses.replace(source)):
+            np.testing.assert_array_equal(read(again)["x"], file["x"][()])
+
+
+def test_a_file_that_is_open_for_writing_is_refused(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", DATA.shape, "u1")[:5] = DATA[:5]
+        file.flush()
+        with pytest.raises(DataError, match="a.h5 is open for writing"):
+            HDF5(tmp_path)
+        file["x"][5:] = DATA[5:]
+    np.testing.assert_array_equal(read(HDF5(tmp_path))["x"], DATA)
+
+
+def test_a_newer_format_is_not_called_damage(tmp_path):
+    path = write(tmp_path / "a.h5", x=DATA)
+    with h5py.File(path) as file:
+        layout = b"\x03\x01" + file["x"].id.get_offset().to_bytes(8, "little")
+    flip(path, path.read_bytes().index(layout), 3 ^ 99)  # The version of the layout message.
+    for features in (None, ["x"]):
+        with pytest.raises(DataError, match="newer format than HDF5 .*Upgrade h5py"):
+            HDF5(path, features=features)
+
+
+def test_a_tagged_opaque_type_is_read(tmp_path):
+    kind = h5py.h5t.create(h5py.h5t.OPAQUE, 8)
+    kind.set_tag(b"sensor packet")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = h5py.h5d.create(file.id, b"x", kind, h5py.h5s.create_simple((50,)))
+        dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, DATA.view("V8").ravel(), kind)
+    np.testing.assert_array_equal(read(HDF5(tmp_path), [7, 1])["x"], DATA[[7, 1]])

@@ -1,6 +1,7 @@
 """Pickles, forks, threads, locks, and the limits of a process."""
 
 import concurrent.futures
+import errno
 import fcntl
 import pickle
 
@@ -70,12 +71,17 @@ def test_threads_and_copies_share_one_cache(tmp_path, source):
     assert len(cached_copies(tmp_path)) == 1
 
 
-def test_no_lock_is_asked_for(source):
+def test_no_lock_is_held_or_needed(source, monkeypatch):
+    check(source, [5, 1])
     with open(source.paths, "rb") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        with pytest.raises(OSError, match="lock"):
-            h5py.File(source.paths, locking=True)
-        check(HDF5(source.paths), [5, 1])
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        check(pickle.loads(pickle.dumps(source)), [5, 1])
+
+    def unsupported(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    check(HDF5(source.paths), [5, 1])
 
 
 def test_the_user_can_open_the_file_before_and_after(source):

@@ -82,7 +82,7 @@ def test_what_is_no_source(tmp_path, path):
     whole = write(path, x=noise(100, 100)).read_bytes()
     for contents, error, message in [
         (b"", DataError, "it is empty"),
-        (b"a,b\n1,2\n", DataError, "not an HDF5 file"),
+        (b"\0not a signature", DataError, "not an HDF5 file"),
         (b"version https://git-lfs.github.com/spec/v1\n", DataError, "Git LFS pointer"),
         (whole[:-5], DamageError, f"truncated: it ends at offset {len(whole) - 5:,}"),
     ]:
@@ -103,7 +103,7 @@ def test_a_folder_gives_its_hdf5_files_in_natural_order(tmp_path):
     ("second", "message"),
     [
         ({"x": np.zeros((2, 3), "f8")}, "disagree.*float32.*a.h5.*float64.*b.h5"),
-        ({"x": np.zeros((2, 4), "f4")}, r"disagree.*\(3,\).*\(4,\)"),
+        ({"x": np.zeros((2, 3, 1), "f4")}, r"disagree.*\(3,\).*\(3, 1\)"),
         ({"x": 1.0}, "disagree.*single value"),
         ({"xs": np.zeros((2, 3), "f4")}, "b.h5 lacks 'x'.*Did you mean 'xs'"),
     ],
@@ -304,7 +304,10 @@ def test_groups_nested_too_deep(path):
     assert HDF5(path, features={"x": deep})[0] == {"x": 1}
 
 
-def test_a_missing_plugin_names_the_filter_and_the_extra_and_nothing_imports_tensorflow(path):
+def test_a_missing_plugin_names_the_filter_and_the_extra_and_nothing_imports_tensorflow(
+    path, monkeypatch
+):
+    monkeypatch.delenv("HDF5_PLUGIN_PATH", raising=False)  # Importing netCDF4 sets it.
     write(path, x=(noise(4, 50), dict(pytest.importorskip("hdf5plugin").Zstd())))
     code = """
         import sys, tfinputs

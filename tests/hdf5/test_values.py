@@ -3,8 +3,6 @@
 import ctypes
 import dataclasses
 import math
-import pathlib
-import sys
 import zlib
 
 import h5py
@@ -311,11 +309,9 @@ def test_checksums_of_long_and_extreme_chunks(tmp_path, value):
     assert np.array_equal(read(HDF5(path))["x"], data)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="finds the HDF5 library through /proc")
 @pytest.mark.parametrize("step", ["shuffle", "deflate"])
 def test_partial_chunks_that_the_writer_left_unfiltered(tmp_path, step):
-    mapped = pathlib.Path("/proc/self/maps").read_text().split()
-    library = ctypes.CDLL(next(p for p in mapped if "/libhdf5" in p and "_hl" not in p))
+    library = ctypes.CDLL(h5py.h5p.__file__)  # Its symbols include those of h5py's own HDF5.
     data, creation = noise(5, 5, dtype="i4"), h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     creation.set_chunk((2, 2))
     getattr(creation, f"set_{step}")()

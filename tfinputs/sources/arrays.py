@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from tfinputs.errors import ConfigError, DataError
+from tfinputs.errors import ConfigError, DataError, Error
 from tfinputs.resources import Resources
-from tfinputs.sources import columns, npy
+from tfinputs.sources import columns, layouts, lazy, npy
 from tfinputs.sources.columns import Column, Entry, Features, Table
+from tfinputs.sources.inference import unmasked
 from tfinputs.sources.npy import recognises
 from tfinputs.spec import STRING, Feature
 from tfinputs.storage.files import take_rows
-from tfinputs.storage.paths import expand, is_remote
+from tfinputs.storage.listing import data_files
+from tfinputs.storage.paths import is_remote
 
 __all__ = ["Arrays", "recognises"]
 
@@ -26,10 +28,19 @@ _encoded = np.frompyfunc(lambda text: text.encode() if isinstance(text, str) els
 def _as_array(values: Any) -> np.ndarray:
     """Like `np.asarray`, but keeps as objects what that would change or refuse."""
     if not isinstance(values, (list, tuple)):
-        return np.asarray(values)
+        array = np.asanyarray(values)
+        if not (array.dtype.names and isinstance(array, np.ma.MaskedArray)):
+            return unmasked(array)
+        fields = array.data.copy()
+        for name in array.dtype.names:
+            fields[name] = _as_array(array[name])
+        return fields
     first = values
     while isinstance(first, (list, tuple)) and first:
         first = first[0]
+    if isinstance(first, np.ndarray) or np.ma.MaskedArray in map(type, values):
+        # Row by row, since stacking would drop their masks.
+        values = [_as_array(row) for row in values]
     try:
         # NumPy would pad text to the longest, drop its trailing zeros, and turn numbers into it.
         array = np.array(values, object if isinstance(first, (str, bytes)) else None)
@@ -78,42 +89,77 @@ class _Given:
 
     name = "Arrays"
 
-    def __init__(self, data: Mapping[str, Any]) -> None:
-        for key, values in data.items():
+    def __init__(self, data: Mapping[str, Any], resources: Resources) -> None:
+        self._given, self._resources, self._memory = dict(data), resources, resources.memory
+        for key, values in self._given.items():
             if isinstance(values, (Mapping, Set, Iterator)):
                 raise ConfigError(
                     f"{key!r} is a {type(values).__name__}, where Arrays needs an array or a list."
                 )
             if not isinstance(key, str):
                 raise ConfigError(f"Arrays has the key {key!r}; name each array with a string.")
-        self._data = {name: _as_array(values) for name, values in data.items()}
+            if hasattr(values, "nnz"):
+                raise ConfigError(f"{key!r} {layouts.SPARSE.format(load='Give')}.")
+        self._data: dict[str, np.ndarray] = {}
         self._entries: dict[str, Entry] = {}
+        self.lazy: dict[str, lazy.Rows] = {}
 
     def find(self, path: str) -> Entry | None:
-        if path in self._data and path not in self._entries:
-            array = self._data[path]
-            entry = Entry(array.shape, array.dtype)
-            if array.dtype.kind in "OT" and array.ndim:
-                self._data[path], entry = _objects(path, array)
-            elif array.dtype.hasobject and array.ndim:
-                entry = Entry(problem="has fields of Python objects; give each as its own array")
-            self._entries[path] = entry
+        if path in self._given and path not in self._entries:
+            try:
+                self._entries[path] = self._load(path, self._given[path])
+            except (ValueError, TypeError) as error:
+                if isinstance(error, Error):
+                    raise
+                raise DataError(f"{path!r} cannot be read: {str(error).rstrip('.')}.") from None
         return self._entries.get(path)
 
+    def _load(self, path: str, values: Any) -> Entry:
+        if lazy.is_lazy(values):
+            if rows := lazy.by_rows(path, values, self._memory, self._resources):
+                self.lazy[path] = rows
+                return rows.entry
+            values = values[:]
+            self._memory -= np.asanyarray(values).nbytes
+        array = self._data[path] = _as_array(values)
+        if array.dtype.kind in "OT" and array.ndim:
+            self._data[path], entry = _objects(path, array)
+            return entry
+        if array.dtype.hasobject and array.ndim:
+            return Entry(problem="has fields of Python objects; give each as its own array")
+        return Entry(array.shape, array.dtype)
+
+    def _is_scalar(self, name: str) -> bool:
+        values = self._given[name]
+        if hasattr(values, "shape"):
+            return not values.shape and values.shape is not None
+        return not isinstance(values, (list, tuple)) and not np.ndim(values)
+
     def paths(self) -> list[str]:
-        return [name for name, array in self._data.items() if array.ndim]
+        return [name for name in self._given if not self._is_scalar(name)]
+
+    def explain(self, path: str) -> str:
+        return ""
 
     def scalars(self) -> dict[str, Any]:
-        return {name: columns.plain(array) for name, array in self._data.items() if not array.ndim}
+        names = filter(self._is_scalar, self._given)
+        return {name: columns.plain(np.asarray(self._given[name])) for name in names}
 
-    def rows(self, path: str, indices: np.ndarray) -> np.ndarray:
-        return take_rows(self._data[path], indices)
+    def read(self, path: str, indices: np.ndarray, wanted: Mapping[str, Column]) -> Any:
+        if path in self.lazy:
+            return self.lazy[path].read(indices, wanted)
+        return columns.features_of(take_rows(self._data[path], indices), wanted, indices)
+
+
+def _is_wanted(path: str) -> bool:
+    """Also by name, so that a damaged file in a folder is an error, and not left out."""
+    return path.lower().endswith((".npy", ".npz")) or recognises(path)
 
 
 def _open(path: str | os.PathLike[str]) -> npy.File:
     if is_remote(os.fspath(path).removeprefix("file://")):
         raise ConfigError(f"{path} is not a local file, as Arrays needs. Copy or mount it.")
-    first, *others = expand(path, recognises)
+    first, *others = data_files(path, _is_wanted)
     if others:
         raise ConfigError(f"{path} names {len(others) + 1} files, and Arrays reads one. Name it.")
     return npy.File(first)
@@ -133,10 +179,11 @@ class Arrays(_Opened):
 
     Attributes:
         data: A dict of arrays or lists; one array, which becomes the feature "data"; or the path
-            of a .npy or .npz file. Arrays are not copied, so leave them unchanged.
+            of a .npy or .npz file. Arrays are not copied, so leave them unchanged. Those of h5py,
+            Zarr or netCDF4 are read by rows, unless they fit `resources.memory`.
         features: Names of arrays, or a dict from feature names to those. A field of a structured
             array is "table/field". None: all.
-        resources: The budgets for members of a file that must be unpacked.
+        resources: The budgets for arrays that must be loaded or unpacked.
     """
 
     data: Any
@@ -149,9 +196,11 @@ class Arrays(_Opened):
         if isinstance(self.data, (str, os.PathLike)):
             catalog = _open(self.data)
         elif isinstance(self.data, Mapping):
-            catalog = _Given(self.data)
-        elif isinstance(self.data, (list, range)) or hasattr(self.data, "__array__"):
-            catalog = _Given({npy.LONE: self.data})
+            catalog = _Given(self.data, self.resources)
+        elif isinstance(self.data, (list, range)) or any(
+            hasattr(self.data, name) for name in ("__array__", "shape")
+        ):
+            catalog = _Given({npy.LONE: self.data}, self.resources)
         else:
             raise ConfigError(
                 f"Arrays was given a {type(self.data).__name__}; give a dict such as "
@@ -161,14 +210,22 @@ class Arrays(_Opened):
         features, readers = self.features, {}
         if isinstance(catalog, _Given) and features is None:
             features = catalog.paths() or None  # Named, so that none is left out with a warning.
+        metadata = catalog.scalars()
+        if features is None:
+            readable = columns.entries(catalog, catalog.paths())
+            is_from_scipy = "format" in metadata and readable.keys() >= {"data", "shape"}
+            layouts.check_not_sparse(catalog.name, readable, is_from_scipy)
+            layouts.check_not_in_parts(catalog.name, readable)
         chosen = columns.choose(catalog, features, notes)
         if features is None:
             chosen = columns.without_side_tables(catalog, chosen, notes)
         size = columns.common_length(catalog, chosen)
+        names = list(dict.fromkeys(column.array for column in chosen.values()))
+        if self.features is None and not isinstance(self.data, dict):  # A dict is a choice.
+            layouts.check_one_split(catalog.name, columns.entries(catalog, names))
         if isinstance(catalog, npy.File):
-            names = list(dict.fromkeys(column.array for column in chosen.values()))
             readers = npy.readers(catalog, names, self.resources)
-        self._set(_catalog=catalog, _readers=readers, _metadata=catalog.scalars())
+        self._set(_catalog=catalog, _readers=readers, _metadata=metadata)
         self._start(chosen, size, notes)
 
     def __repr__(self) -> str:
@@ -185,8 +242,8 @@ class Arrays(_Opened):
         self, array: str, indices: np.ndarray, wanted: dict[str, Column]
     ) -> dict[str, np.ndarray]:
         if isinstance(self._catalog, _Given):
-            return columns.features_of(self._catalog.rows(array, indices), wanted)
-        return columns.features_of(self._readers[array].read(indices), wanted)
+            return self._catalog.read(array, indices, wanted)
+        return columns.features_of(self._readers[array].read(indices), wanted, indices)
 
     def _describe(self) -> str:
         if isinstance(self._catalog, _Given):
@@ -197,6 +254,8 @@ class Arrays(_Opened):
         return [self._readers[array] for array in self._by_array() if array in self._readers]
 
     def _is_in_memory(self) -> bool:
+        if isinstance(self._catalog, _Given):
+            return not self._catalog.lazy.keys() & self._by_array()
         return all(reader.plan == "memory" for reader in self._used())
 
     def _identity(self) -> Any:

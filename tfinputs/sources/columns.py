@@ -6,8 +6,9 @@ import abc
 import collections
 import copy
 import dataclasses
+import glob
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,6 +20,9 @@ from tfinputs.spec import STRING, Arrays, Feature, Spec, check_name, stack
 from tfinputs.storage.files import Files
 
 Features = Sequence[str] | Mapping[str, str] | None
+
+# Takes stored values and the indices of their rows, and returns the values that they stand for.
+Recode = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 MAX_ROW_BYTES = 2**31
 
@@ -36,13 +40,14 @@ class Entry:
     """A stored array: its whole shape and dtype, or the `problem` that keeps it from being read.
 
     Objects are strings, unless the dtype's metadata has "vlen", as h5py's does, or `ragged`
-    describes them.
+    describes them. An `essential` array that has a problem is an error, and is not left out.
     """
 
     shape: tuple[int, ...] = ()
     dtype: np.dtype = STRING
     problem: str | None = None
     ragged: Feature | None = None
+    essential: bool = False
 
     @property
     def row_bytes(self) -> int:
@@ -59,6 +64,9 @@ class Catalog(Protocol):
     def paths(self) -> list[str]:
         """Returns the arrays that might be features. May be slow."""
 
+    def explain(self, path: str) -> str:
+        """Returns a sentence on what `path` is, given that it is no array, or else ""."""
+
 
 class Reader(Protocol):
     def read(self, indices: np.ndarray) -> np.ndarray:
@@ -72,6 +80,11 @@ class Column:
     array: str
     fields: tuple[str, ...]
     feature: Feature
+    recode: Recode | None = None
+
+    @property
+    def path(self) -> str:
+        return "/".join((self.array, *self.fields))
 
 
 def as_rows(raw: np.ndarray, count: int, entry: Entry) -> np.ndarray:
@@ -158,14 +171,27 @@ def _named(catalog: Catalog, name: str, path: str) -> Iterator[tuple[str, Column
         if below:
             return
         break
+    what = catalog.explain(path)
+    if not what and glob.has_magic(path):
+        what = (
+            "Features take no wildcards: to join a group for each episode end to end, read the "
+            "file through tfinputs.Indexable. "
+        )
     raise ConfigError(
-        f"{catalog.name} has no array {path!r}. {choices(path, known or catalog.paths())}"
+        f"{catalog.name} has no array {path!r}. {what}{choices(path, known or catalog.paths())}"
     )
 
 
 def _found(catalog: Catalog, notes: list[str]) -> Iterator[tuple[str, Column]]:
     for path in catalog.paths():
-        for fields, leaf in leaves(catalog.find(path) or Entry()).items():
+        entry = catalog.find(path) or Entry()
+        if entry.essential:
+            others = [p for p in catalog.paths() if not (catalog.find(p) or entry).problem]
+            rest = f" To read only other arrays, name `features` among {others[:12]}."
+            raise DataError(
+                f"{path or '/'!r} in {catalog.name} {entry.problem}.{rest * bool(others)}"
+            )
+        for fields, leaf in leaves(entry).items():
             name = plain("/".join((path, *fields)))
             if name.startswith("_"):
                 leaf = "starts with '_', which is reserved; rename it with `features`"
@@ -173,6 +199,11 @@ def _found(catalog: Catalog, notes: list[str]) -> Iterator[tuple[str, Column]]:
                 notes.append(f"{name!r} is left out: it {leaf}.")
             else:
                 yield name, Column(path, fields, leaf)
+
+
+def entries(catalog: Catalog, paths: Iterable[str]) -> dict[str, Entry]:
+    """Returns those of `paths` that can be read."""
+    return {path: entry for path in paths if (entry := catalog.find(path)) and not entry.problem}
 
 
 def _by_length(catalog: Catalog, columns: Mapping[str, Column]) -> dict[int, list[str]]:
@@ -191,9 +222,16 @@ def common_length(catalog: Catalog, columns: Mapping[str, Column]) -> int:
             f"{rows:,} in {', '.join(map(repr, paths[:6]))}{' and more' * (len(paths) > 6)}"
             for rows, paths in list(arrays.items())[:6]
         )
+        # By bytes, since the longest array is often a coordinate or an index.
+        main = max(
+            arrays.values(),
+            key=lambda paths: sum(
+                e.shape[0] * e.row_bytes for e in entries(catalog, paths).values()
+            ),
+        )
         raise DataError(
             f"The arrays of {catalog.name} have unequal lengths: {listed}. Name those that belong "
-            f"together, as in features={next(iter(arrays.values()))[:6]}."
+            f"together, as in features={main[:12]}."
         )
     return next(iter(arrays))
 
@@ -235,13 +273,15 @@ def _encoded(text: np.ndarray) -> np.ndarray:
     return np.fromiter(map(str.encode, text.ravel().tolist()), object).reshape(text.shape)
 
 
-def features_of(rows: np.ndarray, columns: Mapping[str, Column]) -> Arrays:
-    """Returns stored rows as a dense batch of the features that they hold."""
+def features_of(rows: np.ndarray, columns: Mapping[str, Column], indices: np.ndarray) -> Arrays:
+    """Returns the stored rows at `indices` as a dense batch of the features that they hold."""
     batch = {}
     for name, column in columns.items():
         values, feature = rows, column.feature
         for field in column.fields:
             values = values[field]
+        if column.recode:
+            values = column.recode(values, indices)
         if None in feature.shape:
             batch.update(stack(name, feature, list(values)))
         elif values.dtype.kind == "U":

@@ -21,7 +21,8 @@ from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.resources import Resources
 from tfinputs.sources.columns import MAX_ROW_BYTES, Entry, as_rows, plain
 from tfinputs.storage import cache
-from tfinputs.storage.files import Files, take_rows
+from tfinputs.storage.files import Files, is_io_error, take_rows, unreadable
+from tfinputs.storage.formats import foreign
 from tfinputs.storage.row_cache import RowCache
 
 LONE = "data"  # The name of an array that has none.
@@ -113,20 +114,26 @@ class File:
             elif head == _MAGIC:
                 self.members[LONE] = _member(LONE, file, self.files.sizes[0], start=0)
             else:
-                raise DataError(f"{path} is not a .npy or .npz file. Check the path.")
+                raise DataError(
+                    foreign(path)
+                    or f"{path} is not a .npy or .npz file. Check the path, or copy it again."
+                )
 
     @contextlib.contextmanager
     def _opened(self, member: str) -> Iterator[IO[bytes]]:
         try:
             file = open(self.name, "rb")  # noqa: SIM115
         except OSError as error:
-            raise DataError(f"Cannot read {self.name}: {error.strerror}. Check the path.") from None
+            raise unreadable(self.name, error.strerror) from None
         with file:
             try:
                 yield file
             except (Error, MemoryError):
                 raise
             except Exception as error:  # zipfile, zlib and the header's parser fail in many ways.
+                for failure in (error, error.__context__):  # zipfile wraps the system's errors.
+                    if is_io_error(failure):
+                        raise unreadable(self.name, str(failure)) from None
                 raise self._damage(member, str(error) or "it ends early") from None
             finally:  # Also after an error: a change is not damage, and must not be skipped.
                 self.files.check_unchanged(0, file.fileno())
@@ -158,6 +165,9 @@ class File:
 
     def paths(self) -> list[str]:
         return [name for name, m in self.members.items() if m.entry.shape or m.entry.problem]
+
+    def explain(self, path: str) -> str:
+        return ""
 
     def scalars(self) -> dict[str, Any]:
         """Returns the members that have no axes."""

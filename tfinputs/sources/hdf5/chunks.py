@@ -19,7 +19,7 @@ from tfinputs.resources import Resources, thread_count
 from tfinputs.sources.columns import as_rows
 from tfinputs.sources.hdf5 import filters
 from tfinputs.sources.hdf5.datasets import Dataset
-from tfinputs.sources.hdf5.opening import FAILURES, cause
+from tfinputs.sources.hdf5.opening import FAILURES, cause, raise_if_io
 from tfinputs.sources.hdf5.readers import Reader, chunk_damage, read_box, runs, starts_of
 from tfinputs.spec import Arrays
 from tfinputs.storage import cache
@@ -57,6 +57,7 @@ def _list_chunks(dataset: Dataset, stored: h5py.Dataset, table: np.ndarray) -> N
     try:
         stored.id.chunk_iter(visit)
     except FAILURES as error:  # Not a DamageError: no row of it could stand in for another.
+        raise_if_io(error)
         raise DataError(
             f"The chunk index of {dataset} is damaged ({cause(error)}). Copy or write it again."
         ) from None
@@ -78,7 +79,8 @@ def _mark_unfiltered_edges(dataset: Dataset, stored: h5py.Dataset, table: np.nda
         corner = tuple((place * chunks).tolist())
         try:
             values = read_box(stored, corner, chunks)
-        except FAILURES:
+        except FAILURES as error:
+            raise_if_io(error)
             return
         raw = np.ndarray(chunks, dtype, stored.id.read_direct_chunk(corner)[1])
         if raw[tuple(map(slice, values.shape))].tobytes() != values.tobytes():

@@ -5,20 +5,23 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-import resource
+from collections.abc import Collection
 from typing import Any
 
 import h5py
 import numpy as np
 
-from tfinputs.errors import ConfigError, DataError
+from tfinputs.errors import DataError
 from tfinputs.sources.columns import Entry
-from tfinputs.sources.hdf5 import filters, tree
+from tfinputs.sources.hdf5 import conventions, filters, tree, unwritten
 from tfinputs.sources.hdf5.opening import FAILURES, cause, opened
+from tfinputs.storage.files import open_file_limit
 
 MAX_CHUNK_BYTES = 2**30
 MAX_FOUND = 1000  # Names that are looked at when no features are given.
 MAX_VIRTUAL_DEPTH = 16
+
+_TRANSPOSED_BYTES = 2**24  # Of the rows that are read together from a transposed dataset.
 
 # Earlier libraries can misreport where chunks lie, after a user block for one.
 _HAS_CHUNK_TABLES = h5py.version.hdf5_version_tuple >= (1, 14, 3)
@@ -37,6 +40,8 @@ class Dataset:
     filters: tuple[filters.Filter, ...] = ()
     raw_chunks: bool = False  # Whether chunks can be found and decoded without h5py.
     others: tuple[str, ...] = ()  # Further files that h5py reads for it.
+    transposed: bool = False  # Whether `entry` and `chunks` have the stored axes reversed.
+    stopped_at: int | None = None  # The first row that its writer did not get to.
     cwd: str = dataclasses.field(default_factory=os.getcwd, compare=False)  # HDF5 looks there too.
 
     def __str__(self) -> str:
@@ -54,61 +59,100 @@ class Dataset:
 
 def _entry(node: tree.Node | None) -> Entry | None:
     if node and node.problem:
-        return Entry(problem=node.problem)
-    if not node or not isinstance(node.target, h5py.Dataset):
+        return Entry(problem=node.problem, essential=node.link is None)
+    if not node or not isinstance(node.target, (h5py.Dataset, h5py.Group)):
         return None
+    if (marked := conventions.unreadable(node)) or isinstance(node.target, h5py.Group):
+        return marked
     try:
         return Entry(node.target.shape or (), node.target.dtype)
     except FAILURES as error:
         return Entry(problem=f"has a type that NumPy lacks ({cause(error)})")
 
 
-def _is_bookkeeping(node: tree.Node) -> bool:
-    """Returns whether a dataset is MATLAB's, PyTables' or netCDF's own, and not the user's."""
-    if node.path.startswith(("#refs#/", "#subsystem#/")) or "/_i_" in f"/{node.path}":
-        return True
-    name = node.target.attrs.get("NAME")
-    return isinstance(name, bytes) and name.startswith(b"This is a netCDF dimension but not")
-
-
 class Catalog:
-    """The datasets of an open file."""
+    """The datasets of an open file. Those that are `transposed` have their axes reversed."""
 
-    def __init__(self, file: h5py.File, name: str) -> None:
-        self.name, self._file = name, file
+    def __init__(self, file: h5py.File, name: str, transposed: Collection[str] | bool) -> None:
+        self.name, self.file, self._transposed = name, file, transposed
         self._entries: dict[str, Entry | None] = {}
         self._paths: list[str] | None = None
-        self._complete = True
+        self.complete = True  # Whether `paths` looked at every node.
+
+    def _is_transposed(self, path: str) -> bool:
+        chosen = self._transposed
+        return chosen if isinstance(chosen, bool) else path.strip("/") in chosen
+
+    def _note(self, path: str, node: tree.Node | None) -> Entry | None:
+        entry = _entry(node)
+        if entry and self._is_transposed(path):
+            entry = dataclasses.replace(entry, shape=entry.shape[::-1])
+        self._entries[path] = entry
+        return entry
 
     def find(self, path: str) -> Entry | None:
         if path not in self._entries:
-            self._entries[path] = _entry(tree.find(self._file, path))
+            self._note(path, tree.find(self.file, path))
         return self._entries[path]
+
+    def dataset(self, path: str) -> h5py.Dataset:
+        return self.file[path.encode("utf-8", "surrogateescape")]
 
     def paths(self) -> list[str]:
         if self._paths is not None:
             return self._paths
         paths = self._paths = []
-        for count, node in enumerate(tree.walk(self._file)):
+        in_anndata, closed = conventions.is_anndata(self.file), tuple[str, ...]()
+        for count, node in enumerate(tree.walk(self.file)):
             if count > MAX_FOUND:
-                self._complete = False
+                self.complete = False
                 break
-            entry = self._entries[node.path] = _entry(node)
-            if entry and (entry.problem or (entry.shape and not _is_bookkeeping(node))):
+            if node.path.startswith(closed) or conventions.is_bookkeeping(node, in_anndata):
+                continue
+            entry = self._note(node.path, node)
+            if entry and (entry.problem or entry.shape):
                 paths.append(node.path)
+                if entry.problem:  # The parts of a sparse matrix, say, are not features.
+                    closed += (f"{node.path}/".lstrip("/"),)
         return paths
 
-    def check_found(self) -> None:
-        """Raises if the datasets of `paths` are unlikely to be features."""
-        paths = self.paths()
-        numbered = len(paths) > 2 and all(path.rpartition("/")[2].isdigit() for path in paths)
-        if numbered or not self._complete:
-            what = "numbered datasets" if self._complete else f"over {MAX_FOUND:,} nodes"
-            raise ConfigError(
-                f"{self.name} holds {what}, so perhaps one dataset for each example. Read such a "
-                "file through tfinputs.Indexable; or, if the first axis is the examples, name the "
-                f"datasets, as in features={paths[:2]}."
+    def explain(self, path: str) -> str:
+        parent, _, name = path.rpartition("/")
+        node, owner = tree.find(self.file, path), tree.find(self.file, parent)
+        if node and conventions.is_categorical(node.target):
+            return f"That is a categorical column; its class numbers are '{path}/codes'. "
+        if node and isinstance(node.target, h5py.Group):
+            return "That is a group; name the datasets in it. "
+        if (
+            owner
+            and owner.target is not None
+            and name.removeprefix("@") in list(owner.target.attrs)
+        ):
+            return (
+                "That is an attribute, which cannot be a feature yet; the first file's is "
+                f"source.metadata[{path.replace('@', '').strip('/')!r}]. "
             )
+        return ""
+
+    def locate(self, path: str) -> list[Dataset]:
+        """Returns the stored datasets that, end to end, are the dataset `path`."""
+        parts, entry = locate(self.file, self.name, path), self.find(path)
+        if not (entry and len(entry.shape) > 1 and self._is_transposed(path)):
+            return parts
+        # Its plan decodes whole stored chunks, and enough of them to make the seeks worthwhile.
+        stored = (parts[0].chunks or (1,))[-1]
+        height = stored * max(1, _TRANSPOSED_BYTES // max(1, stored * entry.row_bytes))
+        whole = Dataset(
+            self.name,
+            path,
+            entry,
+            parts[0].holder,
+            chunks=(height, *(max(1, size) for size in entry.shape[1:])),
+            filters=parts[0].filters,
+            others=tuple({name: 0 for part in parts for name in part.files if name != self.name}),
+            transposed=True,
+        )
+        return [whole]
 
 
 def _is_as_numpy_holds_it(dataset: h5py.Dataset) -> bool:
@@ -208,7 +252,7 @@ def _virtual(found: Dataset, creation: Any, depth: int) -> list[Dataset]:
     starts, stops = [tile[0] for tile in tiles], [tile[1] for tile in tiles]
     if len(tiles) == len(placed) and [0, *stops] == [*starts, shape[0]]:
         return [part for *_, i in tiles for part in placed[i][1]] or [found]
-    files, limit = tuple(dict.fromkeys(others)), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    files, limit = tuple(dict.fromkeys(others)), open_file_limit()
     if 0 <= limit < 2 * len(files):  # HDF5 takes a file that it cannot open for a missing one.
         raise DataError(
             f"{found} is virtual, and may need its {len(files):,} files open at once. Allow "
@@ -242,7 +286,8 @@ def check_links(file: h5py.File, dataset: Dataset) -> None:
     if len(set(dataset.files)) == 1 or dataset.cwd == os.getcwd():
         return
     entry = _entry(tree.find(file, dataset.path))
-    if not entry or entry.problem or locate(file, dataset.file, dataset.path) != [dataset]:
+    catalog = Catalog(file, dataset.file, dataset.transposed)
+    if not entry or entry.problem or catalog.locate(dataset.path) != [dataset]:
         raise DataError(
             f"{dataset} links to files that were found from the working folder {dataset.cwd}, "
             "which has changed. Stay there, or put those files beside it."
@@ -254,7 +299,9 @@ def locate(file: h5py.File, name: str, path: str, depth: int = 0) -> list[Datase
     dataset = file[path.encode("utf-8", "surrogateescape")]
     creation = dataset.id.get_create_plist()
     holder = os.path.abspath(os.fsdecode(h5py.h5f.get_name(dataset.id)))
-    found = Dataset(name, path, Entry(dataset.shape or (), dataset.dtype), holder)
+    entry = Entry(dataset.shape or (), dataset.dtype)
+    stopped_at = unwritten.stopped_at(dataset) if entry.shape else None
+    found = Dataset(name, path, entry, holder, stopped_at=stopped_at)
     layout = creation.get_layout()
     if layout == h5py.h5d.VIRTUAL:
         return _virtual(found, creation, depth)

@@ -1,8 +1,9 @@
-"""Opens HDF5 files for a moment at a time, without locks, and names the cause when that fails."""
+"""Opens HDF5 files for a moment at a time, holding no lock, and names the cause when that fails."""
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import re
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ import h5py
 from h5py._objects import phil
 
 from tfinputs.errors import DamageError, DataError, Error
+from tfinputs.storage.files import is_io_error, unreadable
+from tfinputs.storage.formats import foreign
 
 # What h5py turns the library's failures into.
 FAILURES = (OSError, RuntimeError, KeyError, ValueError, TypeError)
@@ -46,11 +49,59 @@ def cause(error: BaseException) -> str:
     return inner[1] if inner and text.startswith(("Unable", "Can't")) else text
 
 
+def _is_io(error: BaseException) -> bool:
+    # The stdio driver reports a failed read with these words, and no number.
+    return is_io_error(error) or "fread failed" in str(error)
+
+
+def raise_if_io(error: BaseException) -> None:
+    """Passes on a failure of the disk or network, which says nothing of the file's contents."""
+    if _is_io(error):
+        raise error
+
+
+def account(error: BaseException) -> str:
+    """Returns what a failure to parse a file says about it."""
+    if re.search(r"bad (superblock )?version number", str(error)):
+        return (
+            f"is in a newer format than HDF5 {h5py.version.hdf5_version} reads, or else has a "
+            f"broken header ({cause(error)}). Upgrade h5py, or write it without libver='latest'"
+        )
+    return f"is damaged ({cause(error)}). Copy or write it again"
+
+
+def _failure(path: str, error: Exception) -> DataError:
+    if _is_io(error):
+        return unreadable(path, cause(error))
+    said = account(error)
+    return (DamageError if said.startswith("is damaged") else DataError)(f"{path} {said}.")
+
+
+def check_closed(path: str) -> None:
+    """Raises if a writer has the file open: what it has not flushed would read as zeros."""
+    if not os.path.isfile(path):
+        return
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise DataError(
+            f"{path} is open for writing, in this process or another, so rows may still be "
+            "missing. Let its writer close it first."
+        ) from None
+    except OSError:  # Some file systems have no locks, and opening reports all else.
+        pass
+
+
 def _refusal(path: str, error: Exception) -> DataError:
+    if _is_io(error):
+        return _failure(path, error)
     try:  # The stdio driver forgets the cause as it closes the file; the usual one keeps it.
         h5py.File(path, "r", locking=False).close()
     except FAILURES as fuller:
         error = fuller
+    else:
+        return unreadable(path, cause(error))
     if "already open for write" in str(error):
         return DataError(
             f"{path} is marked as open for writing. Let its writer finish; if that was killed, "
@@ -65,20 +116,20 @@ def _refusal(path: str, error: Exception) -> DataError:
         with open(path, "rb") as file:
             head = file.read(40)
     except OSError as failure:
-        return DataError(f"Cannot read {path}: {failure.strerror}. Check the path and permissions.")
+        return unreadable(path, failure.strerror)
     if head.startswith(b"version https://git-lfs"):
         return DataError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if head.startswith(b"MATLAB 5.0"):
-        return DataError(f"{path} is an older MATLAB file, not HDF5. Save it with -v7.3.")
     if not recognises(path):
+        if said := foreign(path):
+            return DataError(said)
         what = "it lacks the signature" if head else "it is empty"
-        return DataError(f"{path} is not an HDF5 file: {what}. Check the path.")
-    return DamageError(f"{path} is damaged ({cause(error)}). Copy or write it again.")
+        return DataError(f"{path} is not an HDF5 file: {what}. Check the path, or copy it again.")
+    return _failure(path, error)
 
 
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[h5py.File]:
-    """Opens `path` read-only. A failure of h5py inside the block is reported as damage.
+    """Opens `path` read-only. A failure of h5py inside the block is reported with its cause.
 
     No handle outlives the block, so none meets a fork, a pickle or the limit on open files.
     """
@@ -94,8 +145,6 @@ def opened(path: str) -> Iterator[h5py.File]:
         except FAILURES as error:
             if isinstance(error, Error):
                 raise
-            raise DamageError(
-                f"{path} is damaged ({cause(error)}). Copy or write it again."
-            ) from error
+            raise _failure(path, error) from error
         finally:
             file.close()

@@ -58,6 +58,9 @@ def _plain_plan(
     """Returns the plan that keeps no rows."""
     first = datasets[0]
     reader: readers.Reader
+    if first.transposed:
+        reader = readers.Transposed(datasets, files, numbers)
+        return Plan("h5py", reader, reader)
     if first.offset is not None:
         reader = readers.Contiguous(datasets, files, numbers)
         return Plan("contiguous", reader, reader)
@@ -144,12 +147,14 @@ class Joined:
 
     def read(self, indices: np.ndarray, wanted: Mapping[str, columns.Column]) -> Arrays:
         if len(self.plans) == 1:
-            return columns.features_of(self.plans[0].reader.read(indices), wanted)
+            return columns.features_of(self.plans[0].reader.read(indices), wanted, indices)
         which = np.searchsorted(self._starts, indices, side="right") - 1
         order = np.argsort(self._plan_of[which], kind="stable")
         plans, rows = self._plan_of[which[order]], (indices + self._shifts[which])[order]
         parts = [
-            columns.features_of(self.plans[plans[run.start]].reader.read(rows[run]), wanted)
+            columns.features_of(
+                self.plans[plans[run.start]].reader.read(rows[run]), wanted, indices[order[run]]
+            )
             for run in readers.runs(plans)
         ]
         back = np.argsort(order)

@@ -1,4 +1,4 @@
-"""The base of the readers, and the two simplest: contiguous rows, and h5py itself."""
+"""The base of the readers, and the simplest: contiguous rows, and h5py itself."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tfinputs.errors import DamageError, DataError
 from tfinputs.sources.columns import as_rows
 from tfinputs.sources.hdf5 import filters
 from tfinputs.sources.hdf5.datasets import Dataset, check_links
-from tfinputs.sources.hdf5.opening import FAILURES, cause, opened, phil
+from tfinputs.sources.hdf5.opening import FAILURES, cause, opened, phil, raise_if_io
 from tfinputs.storage.files import Files, take_rows
 
 _POINTS = 16  # Rows of up to this many elements are selected as one list of points.
@@ -68,6 +68,7 @@ class Reader(abc.ABC):
         """Returns JSON that changes with the datasets' contents."""
         return [
             [dataset.path, *(self.files.identities[self._numbers[f]] for f in dataset.files)]
+            + ["transposed"] * dataset.transposed
             for dataset in self.datasets
         ]
 
@@ -137,6 +138,21 @@ class ThroughH5py(Reader):
         return out if np.array_equal(ascending, indices) else take_rows(out, back)
 
 
+class Transposed(Reader):
+    """Reads datasets whose rows lie along the last stored axis. Quick only for runs of rows."""
+
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        ascending, back = np.unique(indices, return_inverse=True)
+        out = np.zeros((len(ascending), *self.entry.shape[1:]), self.entry.dtype)
+        which, rows = self._place(ascending)
+        for run in runs(which) if out.size else ():
+            with self._opened(self.datasets[which[run.start]]) as stored:
+                for span in runs(rows[run], 1):
+                    first, last = rows[run][span][[0, -1]]
+                    out[run][span] = stored[..., first : last + 1].T
+        return out if np.array_equal(ascending, indices) else take_rows(out, back)
+
+
 @functools.cache
 def _mislabels_lists() -> bool:
     """Returns whether h5py gives lists stored in the other byte order unswapped, as native."""
@@ -159,6 +175,8 @@ def _mend_byte_order(rows: np.ndarray, dtype: np.dtype) -> None:
 
 def _read_sorted(dataset: h5py.Dataset, rows: np.ndarray, out: np.ndarray) -> None:
     row_shape, memory_type = dataset.shape[1:], h5py.h5t.py_create(dataset.dtype)
+    if dataset.id.get_type().get_class() == h5py.h5t.OPAQUE:  # HDF5 converts no tag to another.
+        memory_type = dataset.id.get_type()
     space, spans = dataset.id.get_space(), runs(rows, 1)
 
     def read(target: np.ndarray) -> None:
@@ -188,13 +206,20 @@ def _damage(
     dataset: Dataset, stored: h5py.Dataset, rows: np.ndarray, error: Exception
 ) -> DataError:
     """Returns the error for a failed read, with the chunk at fault if one can be found."""
+    raise_if_io(error)
+    if "conversion path" in str(error):
+        return DataError(
+            f"{dataset} has a type that HDF5 cannot convert for NumPy, such as a compound with a "
+            "tagged opaque field. Store its fields as datasets of their own."
+        )
     if chunks := dataset.chunks:
         for slab in np.unique(rows // chunks[0]).tolist():
             for place in np.ndindex(dataset.grid[1:]):
                 corner = tuple(i * size for i, size in zip((slab, *place), chunks, strict=True))
                 try:
                     read_box(stored, corner, chunks)
-                except FAILURES:
+                except FAILURES as again:
+                    raise_if_io(again)
                     offset = stored.id.get_chunk_info_by_coord(corner).byte_offset
                     return chunk_damage(dataset, corner, offset or 0, f'HDF5 says "{cause(error)}"')
     return DamageError(

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,15 @@ import numpy as np
 from tfinputs._process import progress
 from tfinputs.errors import ConfigError, DamageError, DataError, choices
 from tfinputs.resources import Resources
-from tfinputs.sources import columns
+from tfinputs.sources import columns, layouts
 from tfinputs.sources.columns import Column, Features, Table
-from tfinputs.sources.hdf5 import datasets, plans, tree
-from tfinputs.sources.hdf5.opening import is_matlab, opened, recognises
+from tfinputs.sources.hdf5 import conventions, datasets, matlab, netcdf, plans, tree
+from tfinputs.sources.hdf5.agreement import Agreement
+from tfinputs.sources.hdf5.opening import check_closed, is_matlab, opened, recognises
 from tfinputs.spec import Arrays
 from tfinputs.storage.files import Files
-from tfinputs.storage.paths import Paths, expand, is_remote
+from tfinputs.storage.listing import data_files
+from tfinputs.storage.paths import Paths, is_remote
 
 __all__ = ["HDF5", "recognises"]
 
@@ -30,22 +33,20 @@ def _is_wanted(path: str) -> bool:
     return is_remote(path) or path.lower().endswith(_SUFFIXES) or recognises(path)
 
 
-def _check_alike(catalog: datasets.Catalog, chosen: Mapping[str, Column], first: str) -> None:
-    """Raises unless a further file has the same features as the first."""
-    for column in chosen.values():
-        path = "/".join((column.array, *column.fields))
-        entry = catalog.find(column.array)
-        if entry is None:
+def _check_written(found: Mapping[str, list[datasets.Dataset]]) -> None:
+    """Raises if a writer stopped before the end of a dataset."""
+    for parts in found.values():
+        for part in parts:
+            if part.stopped_at is None:
+                continue
+            # The last stored chunk may itself be only partly written.
+            height = (part.chunks or (1,))[0]
+            sure = max(0, part.stopped_at - height * (height > 1))
+            keep = f" and keep the rows before with .select(range({sure}))"
             raise DataError(
-                f"{catalog.name} lacks {path!r}, which {first} has. "
-                f"{choices(path, catalog.paths())}"
-            )
-        found = entry.problem or columns.leaves(entry).get(column.fields, "has other fields")
-        if found != column.feature:
-            raise DataError(
-                f"The files disagree: {path!r} is {column.feature!r} in {first}, but "
-                f"{found if isinstance(found, str) else f'is {found!r}'} in {catalog.name}. Write "
-                "them alike, or leave it out of `features`."
+                f"Rows {part.stopped_at:,} to {part.entry.shape[0] - 1:,} of {part} were never "
+                "written, and would read as zeros. Finish writing the file; or pass "
+                f"allow_unwritten=True{keep * (len(parts) == 1 and sure > 0)}."
             )
 
 
@@ -56,6 +57,7 @@ class _Opened(Table):
     _files: Files
     _arrays: dict[str, plans.Joined]
     _metadata: tree.Metadata
+    _changed: list[str]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,12 +68,20 @@ class HDF5(_Opened):
         paths: A file, a folder, a glob, or a list of them. Files are joined end to end.
         features: Paths of datasets, or a dict from feature names to paths. A column of a compound
             dataset is "table/column". None: the datasets that the file has.
+        unpack: Whether to give the values that a file means: netCDF's packed, unsigned and missing
+            values decoded, and classes numbered alike in all files. False: the stored values.
+        transpose: True, or paths of datasets, to reverse their axes, so that MATLAB's rows are the
+            examples. None is like False, but refuses MATLAB arrays that seem to need it.
+        allow_unwritten: Whether rows at the end that were never written may read as zeros.
         resources: The budgets from which each dataset's read plan is chosen.
     """
 
     paths: Paths
     _: dataclasses.KW_ONLY
     features: Features = None
+    unpack: bool = True
+    transpose: bool | Sequence[str] | None = None
+    allow_unwritten: bool = False
     resources: Resources = dataclasses.field(default_factory=Resources)
 
     def __post_init__(self) -> None:
@@ -79,41 +89,106 @@ class HDF5(_Opened):
         for path in listed:
             if isinstance(path, str) and is_remote(path.removeprefix("file://")):
                 raise ConfigError(f"{path} is not a local file, as HDF5 needs. Copy or mount it.")
-        given = Files(expand(self.paths, _is_wanted))
-        chosen: dict[str, Column] = {}
+        for name in ("unpack", "allow_unwritten"):
+            if not isinstance(getattr(self, name), bool):
+                raise ConfigError(f"{name} is {getattr(self, name)!r}; give True or False.")
+        given, transposed = Files(data_files(self.paths, _is_wanted)), self._transposed()
         found: dict[str, list[datasets.Dataset]] = {}
         size, notes = 0, list[str]()
         with progress("Opening files", len(given.paths), "files") as bar:
-            for name in given.paths:
+            for number, name in enumerate(given.paths):
+                check_closed(name)
                 with opened(name) as file:
-                    catalog = datasets.Catalog(file, name)
-                    if chosen:
-                        _check_alike(catalog, chosen, given.paths[0])
-                    else:
+                    catalog = datasets.Catalog(file, name, transposed)
+                    if not number:
                         chosen = self._choose(catalog, notes)
-                    size += columns.common_length(catalog, chosen)
+                        agreement = Agreement(chosen, self.unpack)
+                        own_names = tree.attribute(file, "class_names") is not None
+                    size += agreement.add(catalog)
                     for path in dict.fromkeys(column.array for column in chosen.values()):
-                        found.setdefault(path, []).extend(datasets.locate(file, name, path))
+                        found.setdefault(path, []).extend(catalog.locate(path))
                 bar.update()
+        for path in () if isinstance(transposed, bool) else transposed:
+            if path not in (known := [array.strip("/") for array in found]):
+                raise ConfigError(
+                    f"transpose names {path!r}, which is not read. {choices(path, known)}"
+                )
         linked = [name for parts in found.values() for part in parts for name in part.files]
         files = Files(list(dict.fromkeys(given.paths + linked)))
+        for name in files.paths[len(given.paths) :]:
+            check_closed(name)
         for number in range(len(given.paths)):  # What was noted of a file must be what is pinned.
             given.check_unchanged(number)
-        arrays = plans.plan(found, files, self.resources)
-        self._set(_given=given.paths, _files=files, _arrays=arrays, _metadata=tree.Metadata(files))
+        if not self.allow_unwritten:
+            _check_written(found)
+        chosen, arrays = agreement.columns(), plans.plan(found, files, self.resources)
+        # The file's own attribute of that name keeps its place, as long as it is true.
+        hidden = own_names and not agreement.class_names.keys() & set(agreement.changed)
+        metadata = tree.Metadata(files, {} if hidden else agreement.class_names)
+        self._set(_given=given.paths, _files=files, _arrays=arrays, _metadata=metadata)
+        self._set(_changed=agreement.changed)
         notes += [plan.note for array in arrays.values() for plan in array.plans if plan.note]
         self._start(chosen, size, notes)
 
+    def _transposed(self) -> bool | list[str]:
+        given = False if self.transpose is None else self.transpose
+        if isinstance(given, bool):
+            return given
+        if isinstance(given, (list, tuple)) and all(isinstance(path, str) for path in given):
+            return [path.strip("/") for path in given]
+        raise ConfigError(f"transpose is {given!r}; give True, False or a list of datasets.")
+
     def _choose(self, catalog: datasets.Catalog, notes: list[str]) -> dict[str, Column]:
-        if self.features is not None:
-            return columns.choose(catalog, self.features, notes)
-        catalog.check_found()
-        return columns.without_side_tables(catalog, columns.choose(catalog, None, notes), notes)
+        def arrays() -> dict[str, columns.Entry]:
+            return columns.entries(catalog, (column.array for column in chosen.values()))
+
+        def without(paths: list[str], why: str) -> dict[str, Column]:
+            kept = {name: column for name, column in chosen.items() if column.array not in paths}
+            notes.extend(f"{path!r} is left out: {why}." for path in paths if kept)
+            return kept or chosen
+
+        from_matlab = is_matlab(catalog.name)
+        if self.features is None:
+            readable = columns.entries(catalog, catalog.paths())
+            layouts.check_not_sparse(catalog.name, readable)
+            if not (catalog.complete and conventions.is_anndata(catalog.file)):
+                layouts.check_not_in_parts(catalog.name, readable, catalog.complete)
+        chosen = columns.choose(catalog, self.features, notes)
+        if self.features is None:
+            coordinates = netcdf.off_axis({path: catalog.dataset(path) for path in arrays()})
+            chosen = without(coordinates, "its first dimension is not that of the examples")
+            scalars = [path for path, entry in arrays().items() if entry.shape == (1, 1)]
+            chosen = without(scalars * from_matlab, "it is a single value")
+        if from_matlab and self.transpose is None:
+            matlab.check_axes(catalog.name, {path: entry.shape for path, entry in arrays().items()})
+        if self.features is None:
+            chosen = columns.without_side_tables(catalog, chosen, notes)
+            columns.common_length(catalog, chosen)
+            layouts.check_one_split(catalog.name, arrays())
+        return chosen
 
     @property
     def metadata(self) -> Mapping[str, Any]:
-        """The first file's attributes, as "path/of/node/name", and its scalar datasets."""
+        """The first file's attributes, as "path/of/node/name", and its scalar datasets.
+
+        "class_names" has the names of each feature's classes, where the files give them.
+        """
         return self._metadata
+
+    @property
+    def unpacked(self) -> tuple[str, ...]:
+        """The features whose values `unpack=False` would change."""
+        return tuple(name for name in self._changed if name in self._columns)
+
+    def fingerprint(self) -> str:
+        if self.unpacked:
+            return super().fingerprint()
+        # Without netCDF's default fill value as NaN: states hold the hash of the stored values.
+        stored = copy.copy(self)
+        stored._set(
+            _columns={n: dataclasses.replace(c, recode=None) for n, c in self._columns.items()}
+        )
+        return Table.fingerprint(stored)
 
     def _read_array(self, array: str, indices: np.ndarray, wanted: dict[str, Column]) -> Arrays:
         return self._arrays[array].read(indices, wanted)
@@ -142,7 +217,8 @@ class HDF5(_Opened):
         return all(plan.name == "memory" for plan in self._plans())
 
     def _identity(self) -> Any:
-        return ["HDF5", self._given, self._files.identities, self._column_identity()]
+        arguments = [self.unpack, self._transposed()]
+        return ["HDF5", self._given, self._files.identities, self._column_identity(), arguments]
 
     def _layout(self) -> dict[str, Any]:
         described = [plan.describe() for plan in self._plans()]

@@ -16,13 +16,22 @@ import numpy as np
 from tfinputs.errors import DataError
 from tfinputs.sources.columns import plain
 from tfinputs.sources.hdf5 import filters
-from tfinputs.sources.hdf5.opening import FAILURES, cause, is_matlab, opened
+from tfinputs.sources.hdf5.opening import (
+    FAILURES,
+    account,
+    cause,
+    check_closed,
+    is_matlab,
+    opened,
+    raise_if_io,
+)
 from tfinputs.storage.files import Files
 
 MAX_DEPTH = 256
 
 MATLAB_NOTE = (
-    "MATLAB wrote this file, so the axes are reversed: its 4 x 3 x 10 array is 10 rows of (3, 4)."
+    "MATLAB wrote this file, so the axes are reversed: its 4 x 3 x 10 array is 10 rows of (3, 4), "
+    "or 4 rows of (3, 10) with transpose=True."
 )
 
 _STORAGE = {0: "compact", 1: "contiguous", 2: "chunked", 3: "virtual"}
@@ -50,8 +59,9 @@ def node_at(group: h5py.Group, name: bytes, path: str) -> Node:
     try:
         return Node(path, group[name], link)
     except FAILURES as error:
+        raise_if_io(error)
         if link is None:
-            return Node(path, None, problem=f"is damaged ({cause(error)})")
+            return Node(path, None, problem=account(error))
         what = "a cycle of links" if "too many links" in str(error) else "a dangling link"
         return Node(path, None, link, f"is {what}: {link} cannot be opened")
 
@@ -127,7 +137,16 @@ def _value(owner: Any, container: Any, key: Any) -> Any:
     try:
         return resolved(plain(container[key]))
     except FAILURES as error:
+        raise_if_io(error)
         return f"<unreadable: {cause(error)}>"
+
+
+def attribute(target: Any, name: str) -> Any:
+    """Returns a node's attribute, or None. A lone number is given as such, not as an array."""
+    value = _value(target, target.attrs, name) if name in target.attrs else None
+    if isinstance(value, np.ndarray):
+        return value.item() if value.size == 1 else value.tolist()
+    return value
 
 
 def _attributes(target: Any) -> dict[str, Any]:
@@ -144,11 +163,13 @@ class Metadata(Mapping[str, Any]):
     """Every attribute as "path/of/node/name", and every scalar dataset by its path.
 
     An attribute that shares its name with a scalar dataset beside it is "path/of/node/@name".
-    Looking up a key opens only that node; listing the keys walks the file, once.
+    Looking up a key opens only that node; listing the keys walks the file, once. Any
+    `class_names` are given under that key.
     """
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, class_names: Mapping[str, Any]) -> None:
         self._files = files
+        self._known = {"class_names": class_names} if class_names else {}
         self._all: dict[str, Any] | None = None
 
     def _everything(self) -> dict[str, Any]:
@@ -165,6 +186,7 @@ class Metadata(Mapping[str, Any]):
                 f"{path}/{'@' * (f'{path}/{name}'.lstrip('/') in scalars)}{name}".lstrip("/"): value
                 for path, name, value in attributes
             }
+            self._all.update(self._known)
         return self._all
 
     def _look_up(self, file: h5py.File, key: str) -> list[Any]:
@@ -182,6 +204,8 @@ class Metadata(Mapping[str, Any]):
         return []
 
     def __getitem__(self, key: str) -> Any:
+        if key in self._known:
+            return self._known[key]
         if self._all is not None and key in self._all:
             return self._all[key]
         if isinstance(key, str):
@@ -269,6 +293,7 @@ def describe(path: str | os.PathLike[str], *, most: int | None = None) -> dict[s
     "dtype", "storage", "chunks" and "filters", and a scalar its "value".
     """
     path = os.path.abspath(path)
+    check_closed(path)
     with opened(path) as file:
         walked = walk(file)
         nodes = [_described(node) for node in itertools.islice(walked, most)]

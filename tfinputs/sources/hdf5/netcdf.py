@@ -1,0 +1,174 @@
+"""netCDF's conventions: packed and missing values, and coordinates beside the variables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from tfinputs.errors import DataError
+from tfinputs.sources.hdf5 import tree
+
+# What netCDF puts where nothing was written, in a variable that has no _FillValue. Bytes have
+# no value to spare for that.
+_DEFAULT_FILLS = {
+    "i2": -32767,
+    "u2": 65535,
+    "i4": -2147483647,
+    "u4": 4294967295,
+    "i8": -9223372036854775806,
+    "u8": 18446744073709551614,
+    "f4": 9.969209968386869e36,
+    "f8": 9.969209968386869e36,
+}
+
+
+class Packing(NamedTuple):
+    """How one file stores a variable. The missing and valid values are stored ones."""
+
+    dtype: np.dtype  # Of the values that are meant.
+    unsigned: bool = False
+    scale: float = 1.0
+    offset: float = 0.0
+    missing: tuple[float, ...] = ()
+    low: float = -math.inf
+    high: float = math.inf
+    declared: bool = False  # Whether attributes say any of this, and not only netCDF's defaults.
+
+
+def _numbers(dataset: h5py.Dataset, name: str) -> np.ndarray:
+    """Returns an attribute as a vector of numbers, which is empty if there are none."""
+    values = np.ravel(dataset.attrs.get(name, []))
+    if values.dtype.kind in "SUO":  # Some writers store a number as text.
+        try:
+            return values.astype(np.float64)
+        except (ValueError, TypeError):
+            return np.zeros(0)
+    return values if values.dtype.kind in "iuf" else np.zeros(0)
+
+
+def packing(dataset: h5py.Dataset, where: str) -> Packing | None:
+    """Returns what a dataset's attributes say of its values, or None if they are as stored."""
+    stored, marks = dataset.dtype.newbyteorder("="), dataset.attrs
+    if stored.kind not in "iuf" or not h5py.h5a.get_num_attrs(dataset.id):
+        return None
+    unsigned = stored.kind == "i" and tree.attribute(dataset, "_Unsigned") in ("true", "True")
+    dtype = codes = np.dtype(f"u{stored.itemsize}") if unsigned else stored
+    given = {n: _numbers(dataset, n) for n in ("scale_factor", "add_offset") if n in marks}
+    for name, values in given.items():
+        if len(values) != 1 or not np.isfinite(values[0]):
+            raise DataError(
+                f"{where} has the {name} {tree.attribute(dataset, name)!r:.60}, which is not one "
+                "number. Pass unpack=False, and scale the stored values yourself."
+            )
+    scale, offset = given.get("scale_factor", [1])[0], given.get("add_offset", [0])[0]
+    if scale != 1 or offset != 0:
+        dtype = np.result_type(codes, *(values.dtype for values in given.values()), np.float32)
+    elif len(given) == 2 and given["scale_factor"].dtype.kind == "f":
+        dtype = np.result_type(codes, given["scale_factor"].dtype)
+    if dtype.kind != "f":  # Integers have no NaN, and labels must stay integers.
+        return Packing(dtype, True, declared=True) if unsigned else None
+
+    def as_codes(name: str, exactly: bool = True) -> list[float]:
+        """Ignores values that the stored dtype cannot hold, as netCDF4 does."""
+        values = _numbers(dataset, name)
+        with np.errstate(invalid="ignore", over="ignore"):
+            cast = values.astype(stored)
+        if exactly and not np.array_equal(cast, values):
+            return []
+        return [value for value in cast.view(codes).tolist() if value == value]
+
+    # A float32 variable often has its missing value as a float64, which it means rounded.
+    missing = [v for n in ("_FillValue", "missing_value") for v in as_codes(n, stored.kind != "f")]
+    valid = as_codes("valid_range")
+    if len(valid) != 2:
+        valid = [*as_codes("valid_min"), -math.inf][:1] + [*as_codes("valid_max"), math.inf][:1]
+    declared = bool(
+        dtype != stored or scale != 1 or offset != 0 or missing or np.isfinite(valid).any()
+    )
+    is_netcdf = any(n in marks for n in ("_Netcdf4Coordinates", "_Netcdf4Dimid", "DIMENSION_LIST"))
+    default = _DEFAULT_FILLS.get(stored.str[1:])
+    if is_netcdf and default and "_FillValue" not in marks and not unsigned:
+        missing.append(default)
+    if not (declared or missing):
+        return None
+    return Packing(dtype, unsigned, scale, offset, tuple(set(missing)), *valid, declared)  # type: ignore[call-arg]
+
+
+class Unpacker:
+    """Turns the stored rows of several files into `dtype`, each by the packing of its own file."""
+
+    def __init__(
+        self, packings: Sequence[Packing | None], starts: np.ndarray, dtype: np.dtype
+    ) -> None:
+        each = [found or Packing(dtype) for found in packings]
+        if len(set(each)) == 1:
+            each = each[:1]
+        self._starts, self._dtype, self._count = starts, dtype, len(each)
+        self._unsigned = np.array([found.unsigned for found in each])
+        most = max(len(found.missing) for found in each)
+        # For each step that any file needs: its operation, and its operand in each file.
+        tests: list[tuple[Any, Any, float]] = [
+            (np.less, [found.low for found in each], -math.inf),
+            (np.greater, [found.high for found in each], math.inf),
+        ]
+        for column in zip(*([*p.missing, *[math.nan] * most][:most] for p in each), strict=True):
+            tests.append((np.equal, column, math.nan))
+        sums = [
+            (np.multiply, [found.scale for found in each], 1.0),
+            (np.add, [found.offset for found in each], 0.0),
+        ]
+        self._tests, self._sums = (
+            [(step, np.array(by, dtype)) for step, by, idle in steps if set(by) != {idle}]
+            for steps in (tests, sums)
+        )
+
+    def __call__(self, stored: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        files: Any = 0
+        if self._count > 1:
+            files = np.searchsorted(self._starts, indices, side="right") - 1
+            files = files.reshape(-1, *[1] * (stored.ndim - 1))
+        values = stored.astype(self._dtype)
+        if stored.dtype.kind == "i" and self._unsigned.any():
+            unsigned = stored.view(stored.dtype.str.replace("i", "u"))
+            np.copyto(values, unsigned, "unsafe", where=self._unsigned[files])
+        missing = [test(values, by[files]) for test, by in self._tests]
+        for step, by in self._sums:
+            step(values, by[files], out=values)
+        for mask in missing:
+            np.putmask(values, mask, np.nan)
+        return values
+
+
+def time_units(dataset: h5py.Dataset) -> str | None:
+    """Returns units such as "days since 2000-01-01", without a time of midnight."""
+    units = tree.attribute(dataset, "units")
+    if isinstance(units, str) and " since " in units:
+        return units.replace("T00:", " 00:").partition(" 00:00:00")[0].strip()
+    return None
+
+
+def _dimensions(dataset: h5py.Dataset) -> list[Any]:
+    """Returns, for each axis, the dataset that is its coordinate, or None."""
+    if dataset.is_scale:
+        return [dataset.id] + [None] * (dataset.ndim - 1)
+    if "DIMENSION_LIST" not in dataset.attrs:
+        return [None] * dataset.ndim
+    return [axis[0].id if len(axis) else None for axis in dataset.dims]
+
+
+def off_axis(arrays: dict[str, h5py.Dataset]) -> list[str]:
+    """Returns the coordinates and fixed fields, such as `lat` and `mask(lat, lon)`.
+
+    The examples are the first dimension of the variable with the most axes. Names tell the
+    dimensions apart, since their lengths may be equal by chance.
+    """
+    dimensions = {path: _dimensions(dataset) for path, dataset in arrays.items()}
+    main = max(arrays, key=lambda path: (arrays[path].ndim, arrays[path].size))
+    if (examples := dimensions[main][0]) is None:
+        return []
+    inner = {axis for axes in dimensions.values() if axes[0] == examples for axis in axes[1:]}
+    return [path for path, axes in dimensions.items() if axes[0] in inner - {None, examples}]
