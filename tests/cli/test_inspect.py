@@ -53,7 +53,7 @@ def test_the_table_shows_the_same_and_says_what_it_cuts(sprites):
 
 def test_a_huge_dataset_is_not_read_nor_a_huge_tree_walked(tmp_path, monkeypatch):
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_dataset("x", (10**10, 64, 64), "u1", chunks=(1, 64, 64), compression="gzip")
+        file.create_dataset("x", (10**10, 64, 64), "u1", chunks=(1, 64, 64), fillvalue=0)
         for number in range(20):
             file.create_group(f"group{number}")
     monkeypatch.setattr(inspect, "_MOST_NODES", 5)
@@ -104,7 +104,7 @@ def test_the_starter_config_loads_from_anywhere(tmp_path, monkeypatch):
     ("target", "flags", "feature"),
     [
         ("tfrecord/tfx_cifar10/cifar10_train.tfrecord", [], "image"),
-        ("tfrecord/tfx_taxi", [], "fare"),
+        ("tfrecord/tfx_taxi/data_tfrecord-00000-of-00012.gz", [], "fare"),
         ("tfds/squad", ["--split=validation"], "answers/text"),
         ("t2t/translate_ende_wmt32k", ["--split=dev"], "targets"),
     ],
@@ -133,3 +133,21 @@ def test_files_that_the_shell_expanded_are_one_source(tmp_path):
     assert tfinputs_command("inspect", *shards, "--json").json["examples"] == 6
     os.truncate(shards[1], shards[1].stat().st_size - 2)
     assert "truncated" in tfinputs_command("inspect", *shards).out
+
+
+def test_like_groups_share_a_line(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for number in range(60):
+            file[f"data/demo_{number}/actions"] = np.zeros((30 + number % 40, 7))
+            file[f"data/demo_{number}"].attrs["task"] = number
+    out = tfinputs_command("inspect", tmp_path / "a.h5").out
+    assert "  data/demo_* (60 groups): actions float64 (30..69, 7)\n" in out
+    assert "@task  0 and others" in out and out.count("\n") < 12
+    assert "data/demo_59/actions" in tfinputs_command("inspect", tmp_path / "a.h5", "--all").out
+
+
+def test_a_folder_that_makes_no_source_shows_its_first_file(tmp_path):
+    write_hdf5(tmp_path / "a.h5", x=images(3))
+    write_hdf5(tmp_path / "b.h5", y=images(3))
+    out = tfinputs_command("inspect", tmp_path).out
+    assert "b.h5 lacks 'x'" in out and f"Contents of {tmp_path / 'a.h5'}" in out

@@ -1,12 +1,13 @@
 """Usage: tfinputs inspect TARGET [--json | --config] [--all]
 
 Shows how many examples there are, each feature's shape and dtype, the metadata, how the data is
-stored and how it would be read. For HDF5 it lists every node with its attributes, even if the file
-makes no source.
+stored and how it would be read. For HDF5 it lists every node with its attributes, even if the files
+make no source. Many like groups share a line, unless --all is given.
 """
 
 from __future__ import annotations
 
+import collections
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,10 +22,11 @@ from tfinputs.sources.base import Derived, Source
 from tfinputs.spec import dtype_name
 from tfinputs.storage import paths
 
-_MOST_NODES = 1000
+_MOST_NODES = 5000
+_FOLDED_FROM = 5  # Nodes whose names differ only in their numbers.
 _MOST_FILES = 3
 _MOST_CHARACTERS = 600  # Of one value.
-_MOST_BYTES_COUNTED = 2**30  # Streamed data can be counted only by reading all of it.
+_MOST_BYTES_COUNTED = 2**30  # Streamed or compressed data is counted only by reading all of it.
 _SIZES = ("bytes", "memory", "disk")
 
 
@@ -58,8 +60,8 @@ def _report(pipeline: Pipeline, everything: bool) -> dict[str, Any]:
     try:
         source = pipeline.source
     except Error as error:
-        file = _lone_hdf5_file(pipeline)
-        if file is None or isinstance(error, DamageError):
+        file = None if isinstance(error, DamageError) else _first_hdf5_file(pipeline)
+        if file is None:
             raise
         return {**report, "problem": str(error), "tree": _tree(file, everything)}
     layout = _layout(source)
@@ -71,6 +73,8 @@ def _report(pipeline: Pipeline, everything: bool) -> dict[str, Any]:
     # Listing an HDF5 source's metadata would walk the whole file again; the tree has it all.
     is_listed = "tree" in report and not isinstance(source.metadata, dict)
     report["metadata"] = _flattened(report["tree"]) if is_listed else dict(source.metadata)
+    if is_listed and isinstance(names := source.metadata.get("class_names"), Mapping):
+        report["metadata"]["class_names"] = names
     try:
         if report["examples"] is not None:
             source._check_whole()
@@ -79,13 +83,14 @@ def _report(pipeline: Pipeline, everything: bool) -> dict[str, Any]:
     return report
 
 
-def _lone_hdf5_file(pipeline: Pipeline) -> str | None:
-    """Returns the file, if the target is one HDF5 file and nothing was chosen from it."""
+def _first_hdf5_file(pipeline: Pipeline) -> str | None:
+    """Returns the first file, if the target is HDF5 and nothing was chosen from it."""
+    from tfinputs.sources.hdf5.source import recognises
+
     call = pipeline.source_call
     if call is None or call.factory.__name__ != "HDF5" or list(call.arguments) != ["paths"]:
         return None
-    files = paths.expand(call.arguments["paths"])
-    return files[0] if len(files) == 1 else None
+    return paths.expand(call.arguments["paths"], recognises)[0]
 
 
 def _tree(file: str, everything: bool) -> dict[str, Any]:
@@ -112,8 +117,9 @@ def _layout(source: Source) -> dict[str, Any]:
 
 
 def _count(source: Source, everything: bool) -> int | None:
-    parts = source._parts() if source._prefers_streaming() and not everything else None
-    if parts is not None and not parts.declared and sum(parts.sizes) > _MOST_BYTES_COUNTED:
+    parts = None if everything else source._parts()
+    is_slow = source._prefers_streaming() or getattr(parts, "compressed", False)
+    if parts and is_slow and not parts.declared and sum(parts.sizes) > _MOST_BYTES_COUNTED:
         return None
     return len(source)
 
@@ -128,7 +134,7 @@ def _sections(report: dict[str, Any], everything: bool) -> Iterator[str]:
     layout, tree = dict(report.get("layout", {})), report.get("tree", {})
     notes = dict.fromkeys([*layout.pop("notes", []), *tree.get("notes", [])])
     if report["source"] is None:
-        yield output.printable(f"{tree['path']} makes no source as it stands: {report['problem']}")
+        yield output.printable(f"This makes no source as it stands: {report['problem']}")
     else:
         count = report["examples"]
         counted = (
@@ -143,20 +149,89 @@ def _sections(report: dict[str, Any], everything: bool) -> Iterator[str]:
         yield f"Read plan\n{output.table(map(_plan_row, datasets))}"
     if layout:
         yield f"Storage\n{output.table(_layout_rows(layout, everything))}"
-    if report.get("metadata") and (not tree or report["metadata"] != _flattened(tree)):
-        entries = ((key, text(value)) for key, value in _leaves(report["metadata"]))
+    listed = _flattened(tree) if tree else {}
+    if rest := {k: v for k, v in report.get("metadata", {}).items() if listed.get(k) != v}:
+        entries = ((key, text(value)) for key, value in _leaves(rest))
         yield f"Metadata\n{output.table(entries)}"
     if tree:
         lines = [f"Contents of {output.printable(tree['path'])}"]
-        for node in tree["nodes"]:
-            lines.append(output.table([(node["path"], _about(node, text))]))
-            if attributes := node["attributes"].items():
-                lines.append(output.table(((f"@{k}", text(v)) for k, v in attributes), indent=6))
+        for nodes in [[node] for node in tree["nodes"]] if everything else _folded(tree["nodes"]):
+            lines += _node_lines(nodes[0], text) if len(nodes) == 1 else _folded_lines(nodes, text)
         if not tree["complete"]:
             lines.append(f"  ... only {_MOST_NODES:,} nodes are listed; --all lists every one")
         yield "\n".join(lines)
     if notes:
         yield f"Notes\n{output.table((note,) for note in notes)}"
+
+
+def _node_lines(node: Mapping[str, Any], text: Callable[[Any], str]) -> Iterator[str]:
+    yield output.table([(node["path"], _about(node, text))])
+    if attributes := node["attributes"].items():
+        yield output.table(((f"@{k}", text(v)) for k, v in attributes), indent=6)
+
+
+def _folded(nodes: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
+    """Returns each node by itself, except that like siblings and all below them come together.
+
+    Those get "folded", a pattern for the siblings, and "inner", their own path below that.
+    """
+    from tfinputs.sources import layouts
+
+    siblings = collections.defaultdict(list)
+    for node in nodes:
+        parent, slash, name = node["path"].rpartition("/")
+        siblings[parent + slash + layouts.pattern(name)].append(node["path"])
+    datasets = (node["path"] for node in nodes if node["kind"] == "dataset")
+    patterns = {
+        path: pattern
+        for pattern, members in [*layouts.like_groups(datasets).items(), *siblings.items()]
+        if len(members) >= _FOLDED_FROM
+        for path in members
+    }
+    folded = collections.defaultdict(list)
+    for node in nodes:
+        above = itertools.accumulate(node["path"].split("/"), "{}/{}".format)
+        if (top := next((path for path in above if path in patterns), None)) is None:
+            folded[node["path"], False].append(node)
+        else:
+            inner = node["path"][len(top) + 1 :]
+            folded[patterns[top], True].append({**node, "folded": patterns[top], "inner": inner})
+    return list(folded.values())
+
+
+def _folded_lines(nodes: list[dict[str, Any]], text: Callable[[Any], str]) -> Iterator[str]:
+    """Yields a line such as `demo_* (60 groups): actions float64 (30..69, 7)`, and attributes."""
+    from tfinputs.sources.layouts import pattern
+
+    tops = [node for node in nodes if not node["inner"]]
+    names = collections.Counter(node["inner"] for node in nodes)
+    # Numbered names inside, such as frames, are folded too, unless they are only a few cameras.
+    alike = collections.Counter(map(pattern, names))
+    kinds, attributes = collections.defaultdict(list), collections.defaultdict(list)
+    for node in nodes:
+        name = node["inner"]
+        name = pattern(name) if alike[pattern(name)] >= _FOLDED_FROM else name
+        if node["kind"] != "group":
+            shape = node.get("shape") or ()
+            kinds[name, node.get("dtype") or node["kind"], len(shape)].append(shape)
+        for key, value in node["attributes"].items():
+            attributes[f"{name}/@{key}".lstrip("/")].append(value)
+    parts = []
+    for (name, dtype, rank), shapes in kinds.items():
+        sizes = [
+            f"{min(axis)}" + f"..{max(axis)}" * (min(axis) < max(axis))
+            for axis in zip(*shapes, strict=True)
+        ]
+        some = f" in {len(shapes):,}" * (len(shapes) < len(tops))
+        parts.append(f"{name} {dtype} ({', '.join(sizes)}{',' * (rank == 1)}){some}".lstrip())
+    count = f"{len(tops):,} {tops[0]['kind']}s"
+    yield output.table([(f"{tops[0]['folded']} ({count}){':' * bool(parts)} {'; '.join(parts)}",)])
+    rows = [
+        (key, text(values[0]) + " and others" * any(value != values[0] for value in values))
+        for key, values in attributes.items()
+    ]
+    if rows:
+        yield output.table(rows, indent=6)
 
 
 def _leaves(metadata: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
