@@ -6,6 +6,7 @@ import _thread
 import atexit
 import concurrent.futures
 import contextlib
+import errno
 import gc
 import logging
 import os
@@ -18,6 +19,10 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 log = logging.getLogger("tfinputs")
+
+# What a network disk reports during an outage, and the seconds to wait before each new attempt.
+_PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ECONNRESET}
+_PAUSES = (0.05, 0.25, 1.0)
 
 
 class PerProcess(Generic[T]):
@@ -100,6 +105,22 @@ def release(iterators: list[Any]) -> None:
         _thread.start_new_thread(iterators.clear, ())  # `threading` takes locks that may be held.
     else:
         iterators.clear()
+
+
+def retrying(read: Callable[[], T]) -> T:
+    """Returns `read()`, which is called again if it fails on an I/O error that may pass."""
+    for pause in _PAUSES:
+        try:
+            return read()
+        except Exception as error:
+            cause: BaseException | None = error
+            while cause is not None and getattr(cause, "errno", None) not in _PASSING:
+                cause = cause.__context__
+            if cause is None:
+                raise
+            log.warning("%s Trying again in %g s.", error, pause)
+        time.sleep(pause)
+    return read()
 
 
 def parallel_map(function: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:

@@ -5,12 +5,14 @@ Write `from tfinputs._tf import tf`: `import tfinputs` must not import TensorFlo
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from tfinputs._process import log
 from tfinputs.errors import DataError, Error
 
 
@@ -36,10 +38,38 @@ else:
 # TensorFlow wraps a message in node names and stack traces; these marks let us find it again.
 _OPEN, _CLOSE = "[tfinputs: ", " :tfinputs]"
 
+_CALLBACKS: list[Any] = []
+
 
 def plain(function: Callable[..., Any]) -> Any:
     """Returns `function` marked so that tf.data traces it without AutoGraph, which is slow."""
     return tf.autograph.experimental.do_not_convert(lambda *arguments: function(*arguments))
+
+
+def leave_gpus_alone() -> None:
+    """Hides the GPUs from TensorFlow, which would take all their memory, unless it has started."""
+    if tf.config.get_visible_devices("GPU"):
+        with contextlib.suppress(RuntimeError):  # Started: the program uses them on purpose.
+            tf.config.set_visible_devices([], "GPU")
+            log.warning(
+                "The GPUs are now hidden from TensorFlow, to leave their memory to JAX or PyTorch. "
+                "To keep them, call tf.config.list_logical_devices() first."
+            )
+
+
+def eager_context() -> Any:
+    """Returns the state of eager execution, which alone knows the current device scope."""
+    return importlib.import_module("tensorflow.python.eager.context").context()
+
+
+def call_python(function: Callable[..., Any], inputs: Any, dtypes: Any, name: str) -> Any:
+    """Returns `tf.numpy_function`, with `function` kept for as long as a graph may call it."""
+    outputs = tf.numpy_function(function, inputs, dtypes, name=name)
+    # From 2.22 on, TensorFlow frees it with the Python dataset, which the graph can outlive.
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        graph = tf.compat.v1.get_default_graph()
+        _CALLBACKS.extend(getattr(graph, "_py_funcs_used_in_graph", [])[-1:])
+    return outputs
 
 
 def marked(message: str) -> str:

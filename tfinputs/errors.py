@@ -6,6 +6,8 @@ import difflib
 import numbers
 from collections.abc import Iterable
 
+import numpy as np
+
 
 class Error(Exception):
     """The base of every error that tfinputs raises."""
@@ -39,6 +41,8 @@ def choices(wrong: str, known: Iterable[str], *, most: int = 20) -> str:
 
 def check_int(name: str, value: object, *, least: int = 1) -> int:
     """Returns `value` as an int, or raises unless it is a whole number of at least `least`."""
+    if getattr(value, "shape", None) == ():  # A scalar array or variable, of any framework.
+        value = np.asarray(value.numpy() if hasattr(value, "numpy") else value).item()
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ConfigError(f"{name} is {value!r}; give a whole number of at least {least}.")
     return int(value)

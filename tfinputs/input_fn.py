@@ -1,40 +1,38 @@
-"""InputFn: joins a source, an order, a share and ops in a tf.data.Dataset."""
+"""InputFn: the arguments of a pipeline, and the ways in which frameworks call it."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from tfinputs import consumers, plan
+from tfinputs import estimator_feed, keras_feed, plan
 from tfinputs._process import log
-from tfinputs._tf import plain, tf
-from tfinputs.buckets import Bucketed, BucketPlan, Buckets, padded_keys
+from tfinputs._tf import tf
+from tfinputs.batches import Batches, by_device
+from tfinputs.buckets import Buckets
 from tfinputs.errors import ConfigError, DamageError, DataError, check_choice, check_int
-from tfinputs.finish import Finish
-from tfinputs.ops.run import push_down
+from tfinputs.jax_feed import Placement
 from tfinputs.order import Blocks
-from tfinputs.reading import indexed, streamed, with_options
-from tfinputs.resources import thread_count
+from tfinputs.pipeline import EVAL, INFER, TRAIN, Pipeline
+from tfinputs.reading import Start, service
 from tfinputs.share import (
     Share,
-    checkpoint_step,
+    has_parameter_servers,
     is_input_context,
+    remote_worker,
+    require_one_process,
     run_config,
-    runs_remotely,
     share_for,
     tpu_context,
 )
-from tfinputs.sources import remembered
 from tfinputs.sources.base import Source
 from tfinputs.spec import Batch
 
 if TYPE_CHECKING:
-    from tfinputs.resume import ResumeState
-
-TRAIN, EVAL, INFER = "train", "eval", "infer"  # Estimator's modes are these plain strings.
+    from tfinputs.resume import Resumed, ResumeState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,20 +44,21 @@ class InputFn:
     Attributes:
         source: The examples.
         batch_size: The global batch size. None: the caller's `params["batch_size"]`.
-        training: True: endless and shuffled. False: once, in stored order, padded to whole steps,
-            with `_mask` marking the real rows. None: the caller's `mode` decides.
+        training: True: endless and shuffled. False: once, in stored order. None: the caller's
+            `mode` decides. A `mode` of "eval" or "infer" always evaluates.
         seed: Decides the order and every random draw. It must be the same on all hosts.
         label: A feature's name gives `(features, labels)`, and several names a dict of labels.
             None gives one dict of features.
         ops: Applied in turn to each batch, as `op(batch, seeds)`.
         tpu: Makes every shape static and every dtype one that a TPU takes, or refuses. None: on
             under TPUEstimator's context.
+        pad: Whether evaluation is padded to whole steps, with `_mask` marking the real rows. None:
+            only where shapes or step counts must be equal, as on several replicas or a TPU.
         keep_uint8: With `tpu`, leaves uint8 as it is: a quarter of the bytes of int32.
-        start_step: The first step to deliver. None: that of Estimator's checkpoint, else 0. An
-            evaluation that `mode` asks for always starts at 0.
+        start_step: The first step of training. None: that of Estimator's checkpoint, else 0.
         shuffle: False keeps stored order in training too; `Blocks` reads whole blocks.
         buckets: Batches examples of similar length together.
-        on_error: "skip" goes past damaged rows: training draws another, evaluation clears `_mask`.
+        on_error: "skip" goes past damaged rows: training draws another, evaluation omits it.
         read: "indexed", "streamed", or "auto" for what suits the source.
         cycle_length: Files that streamed training reads at a time.
         shuffle_buffer_size: Rows that streamed training mixes at a time.
@@ -75,6 +74,7 @@ class InputFn:
     label: str | Sequence[str] | None = None
     ops: Sequence[Callable[[Batch, Any], Batch]] = ()
     tpu: bool | None = None
+    pad: bool | None = None
     keep_uint8: bool = False
     start_step: int | None = None
     shuffle: bool | Blocks = True
@@ -84,22 +84,27 @@ class InputFn:
     cycle_length: int = 16
     shuffle_buffer_size: int = 10_000
     service: str | None = None
+    # A field, so that `dataclasses.replace` keeps it. Only `resume` sets it.
+    _resumed: Resumed | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    _tpu_ops: ClassVar[Sequence[Any]] = ()  # For recipes: ops that follow `ops` only on a TPU.
 
     def __post_init__(self) -> None:
         self._check_arguments()
-        if not self._streams:
+        pipeline = self.pipeline
+        if not pipeline.streams:
             with contextlib.suppress(*[DamageError] if self.on_error == "skip" else []):
                 self.source._check_whole()
             if len(self.source) == 0:
                 raise DataError(f"{self.source._describe()} has no examples. Check the data.")
             if self.buckets is not None:
-                self._skipped.update(self._bucketed.damaged.tolist())
-        self._finished_row_bytes  # noqa: B018 (a wrong op is an error now)
+                damaged = pipeline.bucketed.damaged.tolist()
+                (set() if pipeline.skipped is None else pipeline.skipped).update(damaged)
+        # A wrong op is an error now, and not in the middle of a job.
+        pipeline.finish(self.training is not False, bool(self.tpu)).rehearse(self.batch_size or 8)
         if self.service is not None:
-            from tfinputs.reading import service
-
-            service.check(self.service, self._finish(True, bool(self.tpu)))
-        log.info("Reading %s %s.", self.source._describe(), self._way)
+            service.check(self.service, pipeline.finish(True, bool(self.tpu)))
+        log.info("Reading %s %s.", self.source._describe(), pipeline.way)
 
     def _check_arguments(self) -> None:
         if not isinstance(self.source, Source):
@@ -112,7 +117,7 @@ class InputFn:
                 object.__setattr__(self, name, check_int(name, getattr(self, name), least=least))
         for name, least in (("seed", -(2**63)), ("cycle_length", 1), ("shuffle_buffer_size", 1)):
             object.__setattr__(self, name, check_int(name, getattr(self, name), least=least))
-        for name in ("training", "tpu"):
+        for name in ("training", "tpu", "pad"):
             if getattr(self, name) not in (True, False, None):
                 raise ConfigError(f"{name} is {getattr(self, name)!r}; give True, False or None.")
         if not isinstance(self.shuffle, (bool, Blocks)):
@@ -139,49 +144,58 @@ class InputFn:
             params, input_context = None, params
         if params is not None and not isinstance(params, Mapping):
             raise ConfigError(f"params is {params!r}; give a dict such as {{'batch_size': 256}}.")
+        estimator, on_tpu = estimator_feed.calling_estimator(), tpu_context(params) is not None
         mode, config = self._mode(mode), run_config(params, config)
+        config = estimator.config if config is None and estimator is not None else config
         share = share_for(
             self._batch_size(params), params, config, input_context, training=mode == TRAIN
         )
-        on_tpu = tpu_context(params) is not None
         if on_tpu and self.buckets is not None:
             raise ConfigError("TPUEstimator takes one shape. Use source.pack or ops.PadOrTrim.")
         tpu = on_tpu if self.tpu is None else self.tpu
-        if runs_remotely(params):
-            from tfinputs.reading import service
-
-            reason = service.obstacle(self._finish(mode == TRAIN, tpu))
-            if reason or not self._streams:
-                remedy = reason or "Give read='streamed'."
-                raise ConfigError(f"TPUEstimator runs this pipeline on the TPU's hosts. {remedy}")
-        divided = on_tpu or input_context is not None or share.count > 1
-        return self._build(share, mode, tpu, config, divided=divided)[0]
+        divided, pad = (
+            on_tpu or input_context is not None or share.count > 1,
+            self._pads(share, tpu),
+        )
+        if mode == TRAIN and not divided and self.service is None:
+            require_one_process(
+                "Call it with input_context=tf.distribute.InputContext(world size, rank, world "
+                "size) as its shard, or with InputContext() if the same batches are meant.",
+                strategies=True,
+            )
+        if mode == EVAL and pad and self.pad is None and estimator_feed.is_canned(estimator):
+            estimator_feed.refuse_padding(estimator, *self.pipeline.evaluation_rows(share))
+        if mode == INFER and self.on_error == "skip" and estimator_feed.is_canned(estimator):
+            raise ConfigError("Each row needs its own prediction. Predict with on_error='raise'.")
+        fn = self
+        start_step: Start = self._first_step(mode)
+        if mode == TRAIN and (model_dir := getattr(config, "model_dir", None)):
+            fn = estimator_feed.checked(self, share, str(model_dir))
+            if self.start_step is None:
+                # Asked again whenever Estimator recovers a session, if Python is there to ask.
+                latest = functools.partial(estimator_feed.checkpoint_step, str(model_dir))
+                start_step = latest() if remote_worker(params) else latest
+        fn._check_share(share, mode, params)
+        return fn.pipeline.dataset(
+            share, mode, start_step=start_step, pad=pad, tpu=tpu, divided=divided
+        )
 
     def keras(
         self,
         x: str | Sequence[str] | None = None,
         y: str | Sequence[str] | None = None,
         *,
+        model: Any = None,
         mode: str | None = None,
         input_context: Any = None,
     ) -> tf.data.Dataset:
-        """Returns a dataset for `fit`, `evaluate` or, with `mode="infer"`, `predict`.
+        """Returns a dataset for `fit`, `evaluate` or `predict`.
 
         `x` and `y` are a feature's name, or several for a dict. By default `y` is the label and
-        `x` the other features. Evaluation adds weights that make the default loss and
-        `weighted_metrics` exact in spite of padding.
+        `x` the other features. With `model`, each `fit` goes on after the batches that the model
+        has taken. An evaluation that must be padded needs `model` too.
         """
-        mode = self._mode(mode)
-        weight = 1.0
-        if mode == EVAL:
-            delivered, real = self._evaluation_rows()
-            weight = delivered / real
-        convert = functools.partial(
-            consumers.for_keras, label=self.label, x=x, y=y, weight=weight, targets=mode != INFER
-        )
-        share = share_for(self._batch_size(None), input_context=input_context)
-        divided = input_context is not None
-        return self._build(share, mode, bool(self.tpu), divided=divided, convert=convert)[0]
+        return keras_feed.dataset(self, x, y, model=model, mode=mode, input_context=input_context)
 
     def numpy(
         self,
@@ -189,23 +203,67 @@ class InputFn:
         shard: tuple[int, int] | None = None,
         devices: int | None = None,
         mode: str | None = None,
-    ) -> Iterator[Any]:
+    ) -> Batches:
         """Returns an iterator of batches of read-only NumPy arrays.
 
         `shard=(rank, world)` gives one process's slice of each global batch. With `devices`,
         that slice is split again, along a new first axis of that size.
         """
         mode = self._mode(mode)
-        if shard is None:
-            consumers.warn_if_one_of_many()
+        if shard is None and mode == TRAIN:
+            require_one_process("Pass shard=(rank, world size), or shard=(0, 1) if that is meant.")
         share = share_for(self._batch_size(None), shard=shard)
-        if devices is not None:
-            if mode == INFER:
-                raise ConfigError("Unpadded batches cannot be split by device. Use mode='eval'.")
-            for size in self._batch_sizes(share):
-                share_for(size, shard=(0, share.count * check_int("devices", devices)))
-        return consumers.numpy_batches(
-            lambda: self._build(share, mode, bool(self.tpu), divided=shard is not None), devices
+        if devices is None:
+            return self._batches([share], mode, lambda batch: batch)
+        devices = check_int("devices", devices)
+        split = functools.partial(by_device, devices)
+        return self._batches([share], mode, split, pieces=share.count * devices)
+
+    def jax(self, sharding: Any, *, mode: str | None = None) -> Batches:
+        """Returns an iterator of global `jax.Array`s with a `jax.sharding.Sharding`.
+
+        This process reads only the rows that its own devices hold.
+        """
+        placement, size = Placement(sharding), self._batch_size(None)
+        shares = [share_for(size, shard=(index, placement.count)) for index in placement.indices]
+        if placement.count > 1:
+            self.pipeline.require_static_shapes(self._mode(mode) == TRAIN)
+        return self._batches(shares, self._mode(mode), placement.assemble, pieces=placement.pieces)
+
+    def _batches(
+        self, shares: Sequence[Share], mode: str, assemble: Callable[..., Any], pieces: int = 0
+    ) -> Batches:
+        """Returns the batches of `shares`. With `pieces`, devices hold that many equal parts."""
+        if pieces:
+            if mode == INFER or (mode == EVAL and self.pad is False):
+                raise ConfigError(
+                    "Unpadded batches cannot be split by device. Use mode='eval' without "
+                    "pad=False, and keep the rows that `_mask` marks."
+                )
+            for size in self.pipeline.batch_sizes(shares[0]):
+                share_for(size, shard=(0, pieces))
+        self._check_hosts(shares[0], mode)
+        tpu = bool(self.tpu)
+        build = functools.partial(
+            self.pipeline.dataset,
+            mode=mode,
+            pad=bool(pieces) or self._pads(shares[0], tpu),
+            tpu=tpu,
+            divided=True,
+        )
+
+        def state(step: int) -> ResumeState:
+            if (mode == TRAIN) == (self.training is not False):
+                return self.state(step, hosts=shares[0].count)
+            evaluation = dataclasses.replace(self, training=False, start_step=None)
+            return evaluation.state(step, hosts=shares[0].count)
+
+        return Batches(
+            self._first_step(mode),
+            datasets=lambda step: [build(share, start_step=step) for share in shares],
+            assemble=assemble,
+            state=state,
+            errors=self.pipeline.errors,
         )
 
     def steps(self, batch_size: int | None = None) -> int:
@@ -214,26 +272,26 @@ class InputFn:
         Pass `batch_size` if it comes from `params`.
         """
         params = {"batch_size": batch_size}
-        share = share_for(self._batch_size(params), params)
-        if self.buckets is not None:
-            return BucketPlan(share, self._bucketed, self.seed, False, False).epoch_steps
-        return -(-len(self.source) // share.global_batch)
+        return self.pipeline.steps(share_for(self._batch_size(params), params))
 
-    def state(self, step: int, *, batch_size: int | None = None, hosts: int = 1) -> ResumeState:
+    def state(
+        self, step: int, *, batch_size: int | None = None, hosts: int | None = None
+    ) -> ResumeState:
         """Returns what to save beside a checkpoint that was made after `step` steps.
 
-        Pass `batch_size` if it comes from `params`. `hosts` matters only to streamed reading.
+        Pass `batch_size` if it comes from `params`. `hosts` matters only to streamed reading,
+        and is by default the number for which this input function's dataset is built.
         """
         from tfinputs import resume
 
-        return resume.state_of(self, step, batch_size, hosts)
+        return resume.state_of(self, step, batch_size=batch_size, hosts=hosts)
 
     def resume(
         self,
         state: ResumeState,
         *,
         batch_size: int | None = None,
-        hosts: int = 1,
+        hosts: int | None = None,
         allow_changes: bool = False,
     ) -> InputFn:
         """Returns this input function from the state's step on.
@@ -242,36 +300,52 @@ class InputFn:
         """
         from tfinputs import resume
 
-        step = resume.checked_step(self, state, batch_size, hosts, allow_changes)
-        return dataclasses.replace(self, start_step=step)
+        return resume.resumed(
+            self, state, batch_size=batch_size, hosts=hosts, allow_changes=allow_changes
+        )
 
     @property
     def skipped(self) -> list[int]:
         """The indices of the damaged examples that this process has gone past so far."""
-        return sorted(self._skipped.copy())
+        return sorted((self.pipeline.skipped or set()).copy())
 
     @property
     def dropped(self) -> int:
         """How many examples are left out for being longer than the last bucket."""
-        return 0 if self.buckets is None else self._bucketed.dropped
+        return 0 if self.buckets is None else self.pipeline.bucketed.dropped
 
     @functools.cached_property
-    def _skipped(self) -> set[int]:
-        return set()
+    def pipeline(self) -> Pipeline:
+        """What builds the datasets. It is for tfinputs' own commands, and may change."""
+        return Pipeline(
+            source=self.source,
+            ops=self.ops,
+            label=self.label,
+            keep_uint8=self.keep_uint8,
+            seed=self.seed,
+            shuffle=self.shuffle,
+            buckets=self.buckets,
+            streams=self._streams,
+            cycle_length=self.cycle_length,
+            shuffle_buffer_size=self.shuffle_buffer_size,
+            service=self.service,
+            tpu_ops=self._tpu_ops,
+            unevenness=self._resumed.unevenness if self._resumed else 0.0,
+            skipped=set() if self.on_error == "skip" else None,
+        )
 
-    @functools.cached_property
-    def _bucketed(self) -> Bucketed:
-        assert self.buckets is not None
-        return Bucketed(self.buckets, self.source, self.on_error == "skip")
-
-    @functools.cached_property
-    def _streams(self) -> bool:
+    def _needs_index(self) -> list[str]:
+        """Returns the settings that only indexed reading can serve."""
         needs = {
             "buckets": self.buckets is not None,
             "on_error='skip'": self.on_error == "skip",
             "a block order": isinstance(self.shuffle, Blocks),
         }
-        needed = [name for name, wanted in needs.items() if wanted]
+        return [name for name, wanted in needs.items() if wanted]
+
+    @property
+    def _streams(self) -> bool:
+        needed = self._needs_index()
         if self.service is not None and self.read == "indexed":
             raise ConfigError("tf.data service needs streamed reading. Leave `read` out.")
         if self.read != "streamed" and self.service is None:
@@ -284,158 +358,74 @@ class InputFn:
             )
         return True
 
-    @property
-    def _way(self) -> str:
-        return "streamed" if self._streams else "indexed"
-
-    @functools.cached_property
-    def _pushed_down(self) -> tuple[Source, Sequence[Any]]:
-        return push_down(self.source, self.ops)
-
-    @functools.cached_property
-    def _finished_row_bytes(self) -> int | None:
-        finish = self._finish(self.training is not False, bool(self.tpu))
-        return finish.rehearse(self.batch_size or 8)
-
-    @functools.cached_property
-    def _training_source(self) -> Source:
-        """The source with its memory of rows, which outlives each dataset that is made from it."""
-        return remembered.remembering(self._pushed_down[0])
-
     def _batch_size(self, params: Mapping[str, Any] | None) -> int | None:
         if self.buckets and self.buckets.batch_sizes:  # They overrule any other.
             return None if (params or {}).get("batch_size") else self.buckets.batch_sizes[0]
         return self.batch_size
 
-    def _batch_sizes(self, share: Share) -> Sequence[int]:
-        return (self.buckets and self.buckets.batch_sizes) or [share.global_batch]
-
-    def _evaluation_rows(self) -> tuple[int, int]:
-        """Returns how many rows an evaluation delivers, and how many of them are real."""
-        sizes = self._batch_sizes(share_for(self._batch_size(None)))
-        counts = list(map(len, self._bucketed.members)) if self.buckets else [len(self.source)]
-        sizes = sizes if len(sizes) == len(counts) else [sizes[0]] * len(counts)
-        padded = sum(-(-count // size) * size for count, size in zip(counts, sizes, strict=True))
-        return padded, sum(counts)
-
     def _mode(self, mode: str | None) -> str:
-        if mode is not None:
-            check_choice("mode", mode, (TRAIN, EVAL, INFER))
-        if self.training is not None:
-            return TRAIN if self.training else INFER if mode == INFER else EVAL
         if mode is None:
+            if self.training is None:
+                raise ConfigError(
+                    "Neither `training` nor `mode` says whether this is training. Give InputFn("
+                    "training=True or False), or call it with mode='train', 'eval' or 'infer'."
+                )
+            return TRAIN if self.training else EVAL
+        check_choice("mode", mode, (TRAIN, EVAL, INFER))
+        if mode == TRAIN and self.training is False:
             raise ConfigError(
-                "Neither `training` nor `mode` says whether this is training. Give "
-                "InputFn(training=True or False), or call it with mode='train', 'eval' or 'infer'."
+                "This input function has training=False, but is called with mode='train'. Train "
+                "on one that has training=True; with shuffle=False it keeps the stored order."
             )
         return mode
 
-    def _start_step(self, mode: str, config: Any) -> int:
-        if mode == TRAIN:
-            return checkpoint_step(config) if self.start_step is None else self.start_step
-        if self.training is None or not self.start_step:
-            return 0
-        log.warning("This evaluation leaves out its first %d steps (start_step).", self.start_step)
-        return self.start_step
+    def _pads(self, share: Share, tpu: bool) -> bool:
+        """Returns whether an evaluation for this caller is padded."""
+        if tpu and self.pad is False:
+            raise ConfigError("A TPU needs batches of one size. Leave pad=False out.")
+        needed = tpu or share.rows_per_batch < share.global_batch
+        return needed if self.pad is None else self.pad
 
-    def _finish(self, training: bool, tpu: bool) -> Finish:
-        source, ops = self._pushed_down
-        source = source if training else source.for_evaluation()
-        keys = padded_keys(self.buckets, self.source) if self.buckets else ()
-        return Finish(source, ops, training, self.label, tpu, self.keep_uint8, keys)
-
-    def _reader(self, source: Source, share: Share, mode: str, start_step: int) -> indexed.Reader:
-        rows: plan.Plan
-        if self.buckets is not None:
-            if mode == INFER:
-                raise ConfigError("Buckets would reorder the predictions. Leave `buckets` out.")
-            rows = BucketPlan(share, self._bucketed, self.seed, mode == TRAIN, bool(self.shuffle))
-        elif mode == TRAIN:
-            rows = plan.Training(share, len(source), source._groups(), self.seed, self.shuffle)
-        else:
-            rows = plan.Evaluation(share, len(source), self.seed)
-        end = None if rows.steps is None else rows.steps * share.batches_per_step
-        if mode == INFER and isinstance(rows, plan.Evaluation):
-            end = rows.real_batches()
-        afresh = source
-        if mode == TRAIN and isinstance(self.shuffle, Blocks):
-            afresh = remembered.in_blocks(source, self.shuffle, share.count)
-            source = remembered.in_blocks(source, self.shuffle, share.count)
-        elif mode == TRAIN:
-            source, afresh = self._training_source, remembered.remembering(source)
-        skips = self.on_error == "skip"
-        return indexed.Reader(
-            source,
-            rows,
-            first=start_step * share.batches_per_step,
-            end=end,
-            rows=None if self.buckets or mode == INFER else share.rows_per_batch,
-            masked=mode == EVAL or (mode == INFER and skips),
-            bucketed=self.buckets is not None,
-            trim=mode == INFER,
-            skipped=self._skipped if skips else None,
-            finished_row_bytes=self._finished_row_bytes,
-            afresh=afresh,
-        )
-
-    def _stream(self, source: Source, share: Share, mode: str, start_step: int) -> streamed.Stream:
-        parts = source._parts()
-        assert parts is not None
-        if mode != TRAIN:
-            return streamed.evaluation(
-                parts, share, seed=self.seed, start_step=start_step, pad=mode == EVAL
+    def _first_step(self, mode: str) -> int:
+        """Returns the step to start at. An evaluation starts late only from its own state."""
+        if mode == TRAIN or not self.start_step:
+            return self.start_step or 0
+        if self._resumed is not None and self._resumed.step == self.start_step:
+            return 0 if self._resumed.training else self.start_step
+        if self.training is False:
+            raise ConfigError(
+                f"start_step={self.start_step} would leave the first examples out of this "
+                "evaluation. Give start_step=None, or to go on with an evaluation that was "
+                "stopped, use test.resume(test.state(step))."
             )
-        return streamed.training(
-            parts,
-            share,
-            seed=self.seed,
-            start_step=start_step,
-            shuffle=bool(self.shuffle),
-            cycle_length=self.cycle_length,
-            buffer_size=self.shuffle_buffer_size,
-            threads=thread_count(source._resources),
-        )
+        return 0
 
-    def _build(
-        self,
-        share: Share,
-        mode: str,
-        tpu: bool,
-        config: Any = None,
-        *,
-        divided: bool,
-        convert: Callable[[Any], Any] = lambda element: element,
-    ) -> tuple[tf.data.Dataset, indexed.Reader | None]:
-        finish = self._finish(mode == TRAIN, tpu)
-        source, start_step = finish.source, self._start_step(mode, config)
-        if self.service is not None and mode == TRAIN:
-            from tfinputs.reading import service
-
-            served = service.training(
-                self.service,
-                source,
-                share,
-                lambda stored: convert(finish(stored)),
-                seed=self.seed,
-                start_step=start_step,
-                shuffle=bool(self.shuffle),
-                cycle_length=self.cycle_length,
-                buffer_size=self.shuffle_buffer_size,
+    def _check_hosts(self, share: Share, mode: str) -> None:
+        """Raises if a resumed stream would go on among another number of hosts than it had."""
+        then = self._resumed
+        if then is None or then.step != self.start_step or then.training != (mode == TRAIN):
+            return
+        if self.pipeline.streams and then.hosts not in (None, share.count):
+            raise ConfigError(
+                f"Cannot resume {self.source._describe()} at step {then.step}: it is streamed, and "
+                f"the number of hosts was {then.hosts} and is now {share.count}, so examples would "
+                "be lost and repeated. Use as many hosts, or resume with allow_changes=True. With "
+                "read='indexed', a job can resume on any number."
             )
-            return served, None
-        threads = thread_count(source._resources)
-        reader = None if self._streams else self._reader(source, share, mode, start_step)
-        if reader is not None and reader.groups:
-            dataset = reader.finished_together(lambda stored: convert(finish(stored)))
-            # One more, or slicing a finished call would wait for the reads that follow it.
-            return with_options(dataset, threads + 1, divided=divided), reader
-        if reader is None:
-            stream = self._stream(source, share, mode, start_step)
-        else:
-            stream = streamed.Stream(reader.dataset(), dict)
-        dataset = stream.batches.map(
-            plain(lambda *read: convert(finish(stream.stored(*read)))),
-            num_parallel_calls=threads,
-            deterministic=True,
-        ).prefetch(2 * share.batches_per_step)
-        return with_options(dataset, 2 * threads, divided=divided), reader
+
+    def _check_share(
+        self, share: Share, mode: str, params: Mapping[str, Any] | None = None
+    ) -> None:
+        """Raises unless a dataset built here gives this caller its own rows, wherever it runs."""
+        self._check_hosts(share, mode)
+        if (worker := remote_worker(params)) is None or (mode == TRAIN and self.service):
+            return
+        if mode == TRAIN and has_parameter_servers():
+            raise ConfigError(
+                "ParameterServerStrategy does not tell its workers apart, so all would train on "
+                "the same batches. Give service=, the address of a tf.data service."
+            )
+        reason = service.obstacle(self.pipeline.finish(mode == TRAIN, False))
+        if reason or not self.pipeline.streams:
+            remedy = reason or "Give read='streamed'."
+            raise ConfigError(f"This pipeline would run on {worker}. {remedy}")

@@ -107,9 +107,9 @@ class Evaluation(Plan):
     def substitutes(self, first: int, seeds: np.ndarray) -> np.ndarray:
         return hashing.randint(seeds, self._size)
 
-    def real_batches(self) -> int:
-        """Returns how many of this caller's batches hold a real row."""
+    def real_rows(self) -> int:
+        """Returns how many of this caller's rows are real. They come before its padding."""
         share = self.share
         steps, rest = divmod(self._size, share.global_batch)
         own = min(max(rest - share.index * share.rows_per_step, 0), share.rows_per_step)
-        return steps * share.batches_per_step + -(-own // share.rows_per_batch)
+        return steps * share.rows_per_step + own

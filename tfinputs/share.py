@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
-from tfinputs._tf import tf
+from tfinputs._tf import eager_context, tf
 from tfinputs.errors import ConfigError, check_int
 
 _PER_HOST_V2 = 3  # tf.compat.v1.estimator.tpu.InputPipelineConfig.PER_HOST_V2
+
+# Each launcher's count of processes. SLURM_NTASKS is not one: a batch script's lone process has it.
+_PROCESS_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,11 +68,52 @@ def run_config(params: Mapping[str, Any] | None, config: Any) -> Any:
     return internal.config if config is None and internal is not None else config
 
 
-def runs_remotely(params: Mapping[str, Any] | None) -> bool:
-    """Returns whether TPUEstimator will run the dataset in another process than this."""
-    context = tpu_context(params)
-    device = context.current_input_fn_deployment()[0] if context is not None else None
-    return tf.DeviceSpec.from_string(device or "").job not in (None, "localhost")
+def remote_worker(params: Mapping[str, Any] | None = None) -> str | None:
+    """Returns the other process that will run a dataset built here and now, if there is one."""
+    if (context := tpu_context(params)) is not None:
+        device = tf.DeviceSpec.from_string(context.current_input_fn_deployment()[0] or "")
+        return None if device.job in (None, "localhost") else f"the TPU host {device.to_string()}"
+    if has_parameter_servers():
+        return "ParameterServerStrategy's workers"
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        return None
+    # A strategy builds each worker's dataset inside that worker's device scope.
+    with tf.init_scope():
+        eager = eager_context()
+        device, own = eager.device_spec, tf.DeviceSpec.from_string(eager.host_address_space())
+    is_own = device.job is None or (device.job, device.task or 0) == (own.job, own.task)
+    return None if is_own else f"the worker {device.to_string()}"
+
+
+def _cluster_jobs() -> set[str]:
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        return set()
+    return {tf.DeviceSpec.from_string(d.name).job for d in tf.config.list_logical_devices("CPU")}
+
+
+def has_parameter_servers() -> bool:
+    """Returns whether this process is the coordinator of a ParameterServerStrategy."""
+    return "ps" in _cluster_jobs()
+
+
+def require_one_process(remedy: str, *, strategies: bool = False) -> None:
+    """Raises if this process is one of several, which would all train on the same batches.
+
+    With `strategies`, a TensorFlow cluster is taken to divide the batches by itself.
+    """
+    counts = {name: os.environ.get(name, "") for name in _PROCESS_COUNTS}
+    # The first launcher that is set decides, since torchrun may run inside a SLURM step.
+    known = [(name, int(count)) for name, count in counts.items() if count.isdigit()][:1]
+    if (jax := sys.modules.get("jax")) and getattr(jax.distributed, "is_initialized", bool)():
+        known.append(("jax.process_count()", jax.process_count()))
+    if (torch := sys.modules.get("torch.distributed")) and getattr(torch, "is_initialized", bool)():
+        known.append(("torch.distributed.get_world_size()", torch.get_world_size()))
+    for name, count in known:
+        if count > 1 and not (strategies and _cluster_jobs() != {"localhost"}):
+            raise ConfigError(
+                f"{name} is {count}, but nothing says which process this is, so all would train on "
+                f"the same batches. {remedy}"
+            )
 
 
 def is_input_context(value: Any) -> bool:
@@ -135,11 +181,3 @@ def share_for(
     if global_batch is None:
         raise ConfigError("There is no batch size. Give batch_size, or params['batch_size'].")
     return _cut(global_batch, index, count, batches)
-
-
-def checkpoint_step(config: Any) -> int:
-    """Returns the step of the newest checkpoint of the Estimator with this config, else 0."""
-    # Not the graph's global step: under a distribution strategy the input graph has none.
-    model_dir = getattr(config, "model_dir", None)
-    checkpoint = tf.train.latest_checkpoint(str(model_dir)) if model_dir else None
-    return int(tf.train.load_variable(checkpoint, "global_step")) if checkpoint else 0

@@ -1,4 +1,6 @@
+import contextlib
 import dataclasses
+import errno
 import gc
 import os
 import pickle
@@ -46,12 +48,56 @@ class StoredSquares(Squares):
 
 
 def test_evaluation_pads_ten_rows_to_three_batches_of_four():
-    test = InputFn(numbers(), batch_size=4, training=False, label="y")
+    test = InputFn(numbers(), batch_size=4, training=False, label="y", pad=True)
     batches = list(test.numpy())
     assert len(batches) == test.steps() == 3
     features, labels = batches[-1]
     np.testing.assert_equal(features, {"x": [8, 9, 9, 9], "_mask": [True, True, False, False]})
     assert labels.tolist() == [2, 0, 0, 0]
+
+
+@pytest.mark.parametrize("size", [3, 8, 10, 70])
+def test_evaluation_on_one_replica_has_a_short_last_batch_and_no_padding(size):
+    test = InputFn(numbers(size), batch_size=4, training=False)
+    batches = list(test.numpy())
+    assert len(batches) == test.steps() == test().cardinality()
+    assert joined(batches)["x"].tolist() == list(range(size))
+    assert joined(batches)["_mask"].all()
+    assert test().element_spec["x"].shape == [None if size % 4 else 4]
+
+
+def test_evaluation_is_padded_wherever_shapes_or_step_counts_must_be_equal():
+    test = InputFn(numbers(), batch_size=8, training=False)
+    two_replicas = test(tf.distribute.InputContext(1, 0, 2)).as_numpy_iterator()
+    for batches, rows in [
+        (dataclasses.replace(test, tpu=True).numpy(), 16),
+        (test.numpy(devices=2), 16),
+        (two_replicas, 16),
+        (test.numpy(shard=(1, 2)), 8),
+        (dataclasses.replace(test, pad=False).numpy(shard=(1, 2)), 4),
+    ]:
+        assert joined(list(batches))["x"].size == rows
+    with pytest.raises(tfinputs.ConfigError, match="TPU needs batches of one size"):
+        dataclasses.replace(test, tpu=True, pad=False)()
+
+
+def test_padding_rows_of_packed_text_hold_no_token():
+    packed = tfinputs.Indexable([{"ids": [n + 1] * 3} for n in range(5)]).pack({"ids": 3})
+    rows = joined(list(InputFn(packed, batch_size=4, training=False, pad=True).numpy()))
+    for name in ("ids", "ids_segment_ids"):
+        assert (rows[name] > 0).sum(axis=1).tolist() == [3] * 5 + [0] * 3
+
+
+def test_a_source_and_an_op_never_draw_the_same_numbers():
+    class Draws(Squares):
+        def read(self, indices, seeds):
+            return {"x": tfinputs.hashing.fold(seeds, 0)}  # As the first op's seeds are made.
+
+    def keep_seeds(batch, seeds):
+        return {**batch, "seed": seeds}
+
+    batch = next(InputFn(Draws(64), batch_size=64, training=True, ops=[keep_seeds]).numpy())
+    assert len({*batch["x"], *batch["seed"]}) == 128
 
 
 def test_three_rows_fill_training_batches_of_eight():
@@ -82,11 +128,13 @@ def test_a_small_stored_source_is_not_read_again_in_later_epochs():
     assert sum(map(len, source.reads)) <= 64 * max(os.cpu_count(), 2)  # Threads may overlap once.
 
 
-def test_mode_decides_only_where_training_does_not():
+def test_a_mode_that_evaluates_is_obeyed_and_held_out_data_is_never_trained_on():
     either = InputFn(numbers(), batch_size=4, start_step=2)
     assert either(mode="train").cardinality() == tf.data.INFINITE_CARDINALITY
     assert either(mode="eval").cardinality() == 3
-    assert dataclasses.replace(either, training=True)(mode="eval").cardinality() < 0
+    assert dataclasses.replace(either, training=True)(mode="eval").cardinality() == 3
+    with pytest.raises(tfinputs.ConfigError, match="training=False, but .* mode='train'"):
+        dataclasses.replace(either, training=False)(mode="train")
     with pytest.raises(tfinputs.ConfigError, match="Neither `training` nor `mode`"):
         either()
 
@@ -128,14 +176,16 @@ def test_numpy_splits_a_share_by_device():
         test.numpy(shard=(1, 2), devices=3)
 
 
-@pytest.mark.parametrize("variable", ["SLURM_NTASKS", "WORLD_SIZE"])
-def test_numpy_warns_when_several_processes_would_read_alike(monkeypatch, recwarn, variable):
+@pytest.mark.parametrize("variable", ["SLURM_STEP_NUM_TASKS", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"])
+def test_several_processes_are_refused_the_same_training_batches(monkeypatch, variable):
     monkeypatch.setenv(variable, "4")
     train = InputFn(numbers(), batch_size=4, training=True)
-    train.numpy(shard=(0, 4))
-    assert not [warning for warning in recwarn if "same batches" in str(warning.message)]
-    with pytest.warns(UserWarning, match=f"{variable} is 4.*same batches"):
-        train.numpy()
+    for call in (train, train.numpy):
+        with pytest.raises(tfinputs.ConfigError, match=f"{variable} is 4.*same batches.*shard"):
+            call()
+    assert len(next(train.numpy(shard=(0, 4)))["x"]) == 1
+    assert len(next(iter(train(input_context=tf.distribute.InputContext(4, 0, 4))))["x"]) == 1
+    assert len(list(train.numpy(mode="eval"))) == 3  # One process may well evaluate alone.
 
 
 def test_tpu_casts_keep_every_value():
@@ -168,17 +218,6 @@ def test_tpu_refuses_what_cannot_fit():
         on_tpu([{"ids": [1]}, {"ids": [1, 2]}])
     with pytest.raises(tfinputs.DataError, match="^The uint64 feature 'id' exceeds int64"):
         list(on_tpu([{"id": np.uint64(2**63)}]).numpy())
-
-
-def test_keras_gets_tensors_and_weights_but_never_the_mask():
-    test = InputFn(numbers(5), batch_size=4, training=False, label="y")
-    x, y, weight = list(test.keras().as_numpy_iterator())[-1]
-    np.testing.assert_allclose([x, y, weight], [[4] * 4, [1] * 4, [8 / 5, 0, 0, 0]])
-    x, y = next(InputFn(numbers(), batch_size=4, training=True).keras("x", "x").as_numpy_iterator())
-    assert x.tolist() == y.tolist()
-    assert test.keras(mode="infer").element_spec == tf.TensorSpec([None], tf.int64)
-    with pytest.raises(tfinputs.ConfigError, match="Give `label`"):
-        dataclasses.replace(test, label=None).keras()
 
 
 def test_several_labels_come_as_a_dict():
@@ -253,7 +292,11 @@ def test_skipping_damage_shifts_no_other_row(caplog):
     assert damaged.skipped == [2, 7]
     assert "Row 7 is damaged" in caplog.text
 
-    batch = joined(list(dataclasses.replace(damaged, training=False).numpy()))
+    test = dataclasses.replace(damaged, training=False, batch_size=1)
+    assert [batch["x"].tolist() for batch in test.numpy()] == [
+        [i * i] for i in range(12) if i not in (2, 7)
+    ]
+    batch = joined(list(dataclasses.replace(damaged, training=False, pad=True).numpy()))
     assert np.flatnonzero(~batch["_mask"]).tolist() == [2, 7]
     assert (batch["x"] == np.arange(12) ** 2)[batch["_mask"]].all()
 
@@ -343,10 +386,62 @@ def test_a_graph_goes_on_after_its_dataset_is_dropped(tmp_path):
     assert [batch["data"].numpy().sum() for batch in copy.take(3)] == [6, 22, 6]
 
 
-def test_an_evaluation_that_starts_late_says_so(caplog):
-    test = InputFn(numbers(), batch_size=4, training=False, start_step=2)
-    assert real_rows(test)["x"].tolist() == [8, 9]
-    assert "leaves out its first 2 steps" in caplog.text
+def test_an_evaluation_starts_late_only_from_a_state_of_its_own():
+    train = InputFn(numbers(), batch_size=4, training=True)
+    test = dataclasses.replace(train.resume(train.state(2)), training=False)
+    assert real_rows(test)["x"].tolist() == list(range(10))
+    assert real_rows(test.resume(test.state(2)))["x"].tolist() == [8, 9]
+    with pytest.raises(tfinputs.ConfigError, match="start_step=2 would leave"):
+        InputFn(numbers(), batch_size=4, training=False, start_step=2).numpy()
+
+
+class Flaky(Squares):
+    """Fails the first `times` reads of row 12."""
+
+    def __init__(self, error, times):
+        super().__init__(100)
+        self.errors = [error] * times
+
+    def read(self, indices, seeds):
+        if 12 in indices and self.errors:
+            raise self.errors.pop()
+        return super().read(indices, seeds)
+
+
+def test_a_passing_io_error_is_retried():
+    source = Flaky(OSError(errno.EIO, "Input/output error"), 2)
+    train = InputFn(source, batch_size=4, training=True, shuffle=False)
+    assert joined(take(train.numpy(), 6))["x"].tolist() == [i * i for i in range(24)]
+    assert not source.errors
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_loop_that_catches_an_error_loses_no_step(stored):
+    def train():
+        source = Flaky(RuntimeError("No luck."), 1)
+        source._is_stored = lambda: stored  # Such batches are read several at a time.
+        return InputFn(source, batch_size=4, training=True, shuffle=False)
+
+    def firsts(batches):
+        found = []
+        for _ in range(8):
+            with contextlib.suppress(tfinputs.DataError, tf.errors.OpError):
+                found.append(int(next(batches)["x"][0]))
+        return found
+
+    expected = [(4 * step) ** 2 for step in range(7)]
+    assert firsts(train().numpy()) == expected
+    assert firsts(iter(train()())) == expected[: 0 if stored else 3]  # And then it fails for good.
+
+
+def test_an_iterator_knows_its_step_and_its_state_and_closes():
+    train = InputFn(numbers(), batch_size=4, training=True, start_step=np.array(2))
+    with train.numpy() as batches:
+        take(batches, 3)
+        assert batches.step == 5
+        state, following = batches.state(), next(batches)
+    assert next(batches, None) is None
+    np.testing.assert_equal(next(train.resume(state).numpy()), following)
 
 
 def test_a_message_from_inside_the_graph_arrives_as_it_was_written():

@@ -74,7 +74,6 @@ def pinned_input():
 def test_a_state_of_version_1_resumes_with_the_same_batch():
     resumed = pinned_input().resume(ResumeState.from_json(VERSION_1))
     assert next(resumed.numpy())["id"].tolist() == [4, 1, 9, 6]
-    assert pinned_input().state(7).to_json() == VERSION_1
 
 
 @pytest.mark.parametrize(
@@ -132,7 +131,7 @@ def other_values():
         ({"seed": 4}, "seed was 3 and is now 4"),
         ({"batch_size": 2}, "batch_size was 4 and is now 2"),
         ({"shuffle": False}, "shuffle was True and is now False"),
-        ({"shuffle": tfinputs.Blocks(2, lanes=2)}, r"is now Blocks\(size=2, lanes=2\)"),
+        ({"shuffle": tfinputs.Blocks(2, lanes=2)}, r"is now Blocks\(size=2, lanes=2, window=16\)"),
         ({"training": False}, "training was True and is now False"),
         ({"source": numbered(11)}, "the number of examples was 10 and is now 11"),
         ({"source": other_values()}, "the fingerprint of the data was"),
@@ -214,7 +213,9 @@ def test_a_stream_depends_on_its_hosts_and_its_shuffle(tmp_path):
     state = streamed.state(7, hosts=2)
     assert streamed.resume(state, hosts=2).start_step == 7
     with pytest.raises(ConfigError, match="the number of hosts was 2 and is now 1"):
-        streamed.resume(state)
+        streamed.resume(state, hosts=1)
+    with pytest.raises(ConfigError, match="the number of hosts was 2 and is now 4"):
+        streamed.resume(state).numpy(shard=(0, 4))
     for name, value in [("cycle_length", 1), ("shuffle_buffer_size", 3), ("read", "indexed")]:
         with pytest.raises(ConfigError, match=f"and is now {value}"):
             dataclasses.replace(streamed, **{name: value}).resume(state, hosts=2)
@@ -267,7 +268,7 @@ def test_damage_is_refused_wherever_it_lies():
         ('{"epoch": 3}', "no resume state"),
         ("[" * 100_000, "not JSON"),
         (" " * 5_000_000, "larger than 4 MiB"),
-        ('{"format": "tfinputs.ResumeState", "version": 2}', "version 2.*Upgrade tfinputs"),
+        ('{"format": "tfinputs.ResumeState", "version": 3}', "version 3.*Upgrade tfinputs"),
     ],
     ids=["other", "deep", "huge", "newer"],
 )
@@ -281,7 +282,7 @@ def test_a_missing_file_or_a_folder_is_refused(tmp_path):
     for path in (tmp_path / "state.json", tmp_path):
         with pytest.raises(DataError, match="Cannot read the resume state"):
             ResumeState.load(path)
-    with pytest.raises(DataError, match="Cannot write the resume state"):
+    with pytest.raises(DataError, match="Cannot write .* not a regular file"):
         train().state(0).save(tmp_path)
 
 

@@ -14,7 +14,7 @@ from tfinputs.spec import Batch
 
 def tpu(input_fn: InputFn, report: Report) -> None:
     """Reports every feature that a TPU refuses, where InputFn would stop at the first."""
-    strict = input_fn._finish(input_fn.training is not False, tpu=True)
+    strict = input_fn.pipeline.finish(input_fn.training is not False, tpu=True)
 
     def try_each(batch: Batch, seeds: Any) -> Batch:
         for name, value in batch.items():
@@ -28,7 +28,7 @@ def tpu(input_fn: InputFn, report: Report) -> None:
 
 
 def remote(input_fn: InputFn, report: Report) -> None:
-    obstacle = service.obstacle(input_fn._finish(True, tpu=False))
+    obstacle = service.obstacle(input_fn.pipeline.finish(True, tpu=False))
     if obstacle is not None:
         report.add_error("remote", obstacle)
         return
@@ -50,7 +50,7 @@ def remote(input_fn: InputFn, report: Report) -> None:
 
 def hosts(input_fn: InputFn, job: Job, report: Report) -> None:
     source = input_fn.source
-    parts = source._parts() if input_fn._streams or job.remote else None
+    parts = source._parts() if input_fn.pipeline.streams or job.remote else None
     files = 0 if parts is None else sum(size > 0 for size in parts.sizes)
     if input_fn.training is not False and 0 < files < job.hosts:
         otherwise = "" if job.remote else ', or set read = "indexed"'

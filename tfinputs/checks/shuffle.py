@@ -28,7 +28,7 @@ _LONGEST_CLASS_NAME = 200
 
 def needs_measuring(input_fn: InputFn) -> bool:
     """Returns False for a permutation of all indices, which the stored order cannot affect."""
-    return input_fn._streams or input_fn.shuffle is not True
+    return input_fn.pipeline.streams or input_fn.shuffle is not True
 
 
 class Columns:
@@ -62,11 +62,11 @@ def _delivered(input_fn: InputFn, names: Sequence[str], rows: int) -> dict[str, 
     share, source = Share(size, 0, 1, size), input_fn.source._only(names)
     finish = Finish(source, (), True, None, False, False, ())
     stored: Callable[..., Batch] = dict
-    if input_fn._streams:
-        stream = input_fn._stream(source, share, "train", 0)
+    if input_fn.pipeline.streams:
+        stream = input_fn.pipeline.stream(source, share, "train", 0)
         dataset, stored = stream.batches, stream.stored
     else:
-        dataset = input_fn._reader(source, share, "train", 0).dataset()
+        dataset = input_fn.pipeline.reader(source, share, "train", 0).dataset()
     dataset = dataset.map(plain(lambda *read: pick(finish(stored(*read)), names, "label")))
     batches = list(itertools.islice(dataset.as_numpy_iterator(), -(-rows // size)))
     return {name: np.concatenate([batch[name] for batch in batches]) for name in names}

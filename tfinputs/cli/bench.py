@@ -93,7 +93,7 @@ def _measure(input_fn: InputFn, hosts: int, seconds: float, start: float) -> dic
     return {
         "source": input_fn.source._describe(),
         "mode": mode,
-        "reading": input_fn._way,
+        "reading": input_fn.pipeline.way,
         "batch_size": share.global_batch,
         "hosts": hosts,
         "examples_measured": sum(sizes),
@@ -134,7 +134,7 @@ def _stages(input_fn: InputFn, share: Share, mode: str, seconds: float) -> dict[
     from tfinputs.ops.run import run_ops
     from tfinputs.reading import SEEDS
 
-    finish = input_fn._finish(mode == "train", tpu=False)
+    finish = input_fn.pipeline.finish(mode == "train", tpu=False)
     costs = {}
 
     def timed(name: str, stage: Callable[..., Any], given: Any) -> Any:
@@ -143,12 +143,12 @@ def _stages(input_fn: InputFn, share: Share, mode: str, seconds: float) -> dict[
         costs[name] = _seconds_each(results, seconds)
         return next(iter(results))
 
-    if input_fn._streams:
-        stream = input_fn._stream(finish.source, share, mode, 0)
+    if input_fn.pipeline.streams:
+        stream = input_fn.pipeline.stream(finish.source, share, mode, 0)
         costs["read"] = _seconds_each(stream.batches.repeat(), seconds)
         stored = timed("parse", stream.stored, next(iter(stream.batches)))
     else:
-        reading = input_fn._reader(finish.source, share, mode, 0).dataset()
+        reading = input_fn.pipeline.reader(finish.source, share, mode, 0).dataset()
         costs["read"] = _seconds_each(reading.repeat(), seconds)
         stored = next(iter(reading))
     decode = dataclasses.replace(finish, ops=(), label=None)

@@ -2,10 +2,58 @@
 
 from __future__ import annotations
 
-from tfinputs._tf import tf
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs._process import callback
+from tfinputs._tf import call_python, check, marked, plain, tf
+from tfinputs.errors import Error
 
 SEEDS = "_seeds"  # int64, one for each row.
 BUCKET_LENGTH = "_bucket_length"  # A scalar, only with buckets.
+
+Start = int | Callable[[], int]  # A first step, or a function that gives it for each new iterator.
+
+
+def starting(
+    start_step: Start,
+    numbers: Callable[[int], Sequence[int]],
+    build: Callable[[Any], tf.data.Dataset],
+) -> tf.data.Dataset:
+    """Returns `build(numbers(step))`, where the step may be known only once iteration begins."""
+    if not callable(start_step):
+        return build(numbers(start_step))
+
+    def ask() -> np.ndarray:
+        try:
+            with callback():
+                return np.array(numbers(start_step()), np.int64)
+        except Error as error:
+            raise ValueError(marked(str(error))) from None
+
+    asked = tf.data.Dataset.range(1).map(plain(lambda _: call_python(ask, [], tf.int64, "start")))
+    return asked.flat_map(plain(lambda given: build(tf.ensure_shape(given, [None]))))
+
+
+def stop_at_first_error(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Returns a dataset whose iterator, once it has failed, fails for good.
+
+    tf.data itself goes on with the next element, so a loop that catches the error would lose
+    batches, and its steps would no longer be the pipeline's.
+    """
+
+    def in_turn(expected: tf.Tensor, numbered: tuple[tf.Tensor, Any]) -> Any:
+        message = (
+            "An earlier batch of this iterator failed, and going on would leave it out. Make a new "
+            "iterator with InputFn.resume, or use InputFn.numpy, which tries the same step again."
+        )
+        with tf.control_dependencies([check(tf.equal(numbered[0], expected), message)]):
+            return expected + 1, numbered[1]
+
+    # `enumerate` counts the elements that fail too.
+    return dataset.enumerate().scan(np.int64(0), plain(in_turn))
 
 
 def with_options(dataset: tf.data.Dataset, threads: int, *, divided: bool) -> tf.data.Dataset:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from tfinputs import hashing
-from tfinputs._process import callback, log
-from tfinputs._tf import marked, plain, tf
+from tfinputs._process import callback, log, retrying
+from tfinputs._tf import call_python, marked, plain, tf
 from tfinputs.errors import DamageError, DataError, Error
-from tfinputs.plan import Plan, Rows
-from tfinputs.reading import BUCKET_LENGTH, SEEDS
+from tfinputs.plan import Evaluation, Plan, Rows, Training
+from tfinputs.reading import BUCKET_LENGTH, SEEDS, Start, starting, stop_at_first_error
 from tfinputs.resources import thread_count
 from tfinputs.sources.base import Source
 from tfinputs.sources.damage import damaged_rows
@@ -27,6 +27,8 @@ _BATCHES_PER_CALL = 16
 _FEWEST_TOGETHER = 8
 _PLANNED_ROWS = 2**15
 _STRING_BYTES = 4096  # A guess, only for sizing calls.
+_ENDLESS = 2**62
+_SOURCE_SALT = -6  # Ops fold their place, from 0 up, into the same seeds.
 _SUBSTITUTIONS = 100
 _REPORTS = 10  # Skipped rows that are logged one by one; after that, at each doubling.
 
@@ -45,12 +47,16 @@ def batches_per_call(source: Source, rows: int) -> int:
 
 
 class Reader:
-    """Reads batches `first` to `end` (None: for ever) of a plan.
+    """Reads the batches of a plan from `start_step` on.
 
-    `rows` is the size of every batch, or None if sizes differ. With `skipped`, damaged rows are
-    replaced and their indices are added to it. With `trim`, padding rows are cut off.
-    `finished_row_bytes` is what `Finish.rehearse` returned. `afresh` equals `source` but has kept
-    no rows yet; it takes over once the dataset is dropped.
+    Args:
+        pad: Whether the plan's padding rows are delivered.
+        masked: Whether batches have `_mask`.
+        drop_damaged: Whether skipped rows are left out, and not replaced.
+        skipped: Receives the indices of damaged rows. None: damage is an error.
+        errors: Receives the latest error, of which TensorFlow keeps only the text.
+        afresh: Equals `source`, but holds no rows in memory yet. It takes the place of `source`
+            once the dataset is dropped, which frees those rows.
     """
 
     def __init__(
@@ -58,57 +64,90 @@ class Reader:
         source: Source,
         plan: Plan,
         *,
-        first: int,
-        end: int | None,
-        rows: int | None,
+        start_step: Start,
+        pad: bool,
         masked: bool,
-        bucketed: bool,
-        trim: bool,
+        drop_damaged: bool,
         skipped: set[int] | None,
-        finished_row_bytes: int | None,
+        errors: list[Error],
         afresh: Source,
     ) -> None:
-        self._source, self._plan, self._first, self._end = source, plan, first, end
-        self._rows, self._trim, self._skipped, self._afresh = rows, trim, skipped, afresh
-        self._per_call = 1 if rows is None else batches_per_call(source, rows)
-        self.groups = False
-        if finished_row_bytes and rows and end is None:
-            fitting = _FINISHED_BYTES_PER_CALL // (rows * finished_row_bytes)
-            together = min(2 * self._per_call, fitting)
-            if together >= _FEWEST_TOGETHER:
-                self.groups, self._per_call = True, together
+        self._source, self._plan, self._start_step, self._afresh = source, plan, start_step, afresh
+        self._skipped, self._errors = skipped, errors
+        self._trim = plan.steps is not None and not pad
+        self._drop_damaged = drop_damaged and skipped is not None
+        bucketed = not isinstance(plan, (Training, Evaluation))
+        # The size of every batch but a short last one, if there is such a size.
+        self._rows = None if bucketed or self._drop_damaged else plan.share.rows_per_batch
         self._stored = with_lengths(source.stored_spec)
         self._outputs: Spec = {**self._stored, SEEDS: Feature((), np.int64)}
         if masked:
             self._outputs[MASK] = Feature((), bool)
         if bucketed:
             self._outputs[BUCKET_LENGTH] = Feature((), np.int32)
-        self._per_plan = self._per_call * max(1, _PLANNED_ROWS // (self._per_call * (rows or 1)))
         self._planned: dict[int, Rows] = {}
         self._planning = threading.Lock()
-        self.error: Error | None = None  # TensorFlow keeps only an exception's text.
 
     def dataset(self) -> tf.data.Dataset:
         """Returns the batches as they were read."""
-        if self._per_call == 1:
-            return self._counted(self._calls(lambda first: self._tensors(first, self._rows)))
-        calls = self._calls(lambda first: self._split(self._tensors(first, None)))
-        return self._counted(calls.unbatch())
+        plan, size = self._plan, self._rows
+        end = _ENDLESS if plan.steps is None else plan.steps * plan.share.batches_per_step
+        short = 0
+        if self._trim and isinstance(plan, Evaluation):
+            end, short = divmod(plan.real_rows(), plan.share.rows_per_batch)
+        if size is None:
+            batches = self._calls(lambda first: self._tensors(first, 1, None), end + bool(short), 1)
+            if self._trim and (self._drop_damaged or plan.share.count > 1):
+                return batches.filter(plain(lambda batch: tf.reduce_any(batch[MASK])))
+            return self._counted(batches, end + bool(short))
+        if (count := batches_per_call(self._source, size)) == 1:
+            batches = self._calls(lambda first: self._tensors(first, 1, size), end, 1)
+        else:
 
-    def finished_together(self, finish: Callable[[Batch], Any]) -> tf.data.Dataset:
-        """Returns the batches after `finish`, which runs once a call and not once a batch.
+            def several(first: tf.Tensor) -> Batch:
+                return self._split(self._tensors(first, tf.minimum(end - first, count), None))
 
-        For small batches, that saves more than the ops cost. Only for a reader that `groups`.
+            batches = self._calls(several, end, count).unbatch()
+        if short and self._first_batch() <= end:
+            last = tf.data.Dataset.range(end, end + 1)
+            last = last.map(plain(lambda first: self._tensors(first, 1, None)))
+            batches = batches.concatenate(last)
+        return self._counted(batches, end + bool(short))
+
+    def finished_together(
+        self, finish: Callable[[Batch], Any], row_bytes: int | None
+    ) -> tf.data.Dataset | None:
+        """Returns training batches after `finish`, which runs once a call and not once a batch.
+
+        For small batches, that saves more than the ops cost. Returns None for large ones, and if
+        `row_bytes`, the size of a row after `finish`, is not known.
         """
-        count, rows = self._per_call, self._per_call * (self._rows or 0)
-        calls = self._calls(lambda first: self._split(finish(self._tensors(first, rows)), count))
+        if not row_bytes or not (size := self._rows):
+            return None
+        fitting = _FINISHED_BYTES_PER_CALL // (size * row_bytes)
+        if (count := min(2 * batches_per_call(self._source, size), fitting)) < _FEWEST_TOGETHER:
+            return None
+
+        def several(first: tf.Tensor) -> Any:
+            return self._split(finish(self._tensors(first, count, count * size)), count)
+
+        calls = stop_at_first_error(self._calls(several, _ENDLESS, count))
         # Unlike `unbatch`, this hands out slices without copying them.
         slices = plain(lambda *parts: tf.data.Dataset.from_tensor_slices(_as_element(parts)))
-        return self._counted(calls.flat_map(slices))
+        return self._counted(calls.flat_map(slices), _ENDLESS)
 
-    def _calls(self, work: Callable[[tf.Tensor], Any]) -> tf.data.Dataset:
-        end = 2**62 if self._end is None else self._end
-        firsts = tf.data.Dataset.range(min(self._first, end), end, self._per_call)
+    def _first_batch(self) -> int:
+        assert not callable(self._start_step)
+        return self._start_step * self._plan.share.batches_per_step
+
+    def _calls(self, work: Callable[[tf.Tensor], Any], end: int, count: int) -> tf.data.Dataset:
+        """Returns `work` of the number of every `count`-th batch before batch `end`."""
+        per_step = self._plan.share.batches_per_step
+        firsts = starting(
+            self._start_step,
+            lambda step: [min(step * per_step, end)],
+            lambda numbers: tf.data.Dataset.range(numbers[0], end, count),
+        )
         threads = thread_count(self._source._resources)
         calls = firsts.map(plain(work), num_parallel_calls=threads, deterministic=True)
         weakref.finalize(calls, self._let_go).atexit = False
@@ -121,13 +160,13 @@ class Reader:
         """
         self._source, self._planned = self._afresh, {}
 
-    def _counted(self, batches: tf.data.Dataset) -> tf.data.Dataset:
-        count = -1 if self._end is None else max(self._end - self._first, 0)
+    def _counted(self, batches: tf.data.Dataset, end: int) -> tf.data.Dataset:
+        count = -1 if end == _ENDLESS else max(end - self._first_batch(), 0)
         return batches.apply(tf.data.experimental.assert_cardinality(count))
 
-    def _tensors(self, first: tf.Tensor, rows: int | None) -> Batch:
+    def _tensors(self, first: tf.Tensor, count: Any, rows: int | None) -> Batch:
         dtypes = [tf.as_dtype(feature.dtype) for feature in self._outputs.values()]
-        tensors = tf.numpy_function(self._call, [first], dtypes, name="tfinputs_read")
+        tensors = call_python(self._call, [first, count], dtypes, "tfinputs_read")
         for tensor, feature in zip(tensors, self._outputs.values(), strict=True):
             tensor.set_shape([rows, *feature.shape])
         return dict(zip(self._outputs, tensors, strict=True))
@@ -140,47 +179,54 @@ class Reader:
             lambda rows: tf.reshape(rows, [count, self._rows, *rows.shape[1:]]), element
         )
 
-    def _call(self, first: np.ndarray) -> list[np.ndarray]:
+    def _call(self, first: np.ndarray, count: np.ndarray) -> list[np.ndarray]:
         try:
             with callback():
-                return self._arrays(int(first))
+                return retrying(lambda: self._arrays(int(first), int(count)))
         except Error as error:
-            self.error = error
+            failure = error
         except Exception as error:  # Above all StopIteration, which would end the data in silence.
-            self.error = DataError(f"Reading {self._source._describe()} raised {error!r}.")
-            self.error.__cause__ = error
-        raise ValueError(marked(str(self.error))) from None
+            failure = DataError(f"Reading {self._source._describe()} raised {error!r}.")
+            failure.__cause__ = error
+        self._errors[:] = [failure]
+        raise ValueError(marked(str(failure))) from None
 
     def _rows_of(self, first: int, count: int) -> Rows:
         """Returns `plan.rows`, which it works out far ahead.
 
-        The arithmetic is a hundred NumPy calls, whatever the number of rows, and each hands the
-        interpreter lock to the training loop and waits to get it back.
+        The arithmetic is a hundred NumPy calls, whatever the number of rows. Each call hands the
+        GIL to the training loop, and then waits to get it back.
         """
-        if self._rows is None:
+        if (size := self._rows) is None:
             return self._plan.rows(first, count)
-        offset = (first - self._first) % self._per_plan
+        # Spans start at multiples of `batches`, and overlap so that any call lies in one of them.
+        batches = max(_PLANNED_ROWS // size, 1)
+        start, offset = first - first % batches, first % batches
         with self._planning:
             planned = self._planned
-            if first - offset not in planned:
-                planned[first - offset] = self._plan.rows(first - offset, self._per_plan)
-                if len(planned) > 2:
-                    del planned[next(iter(planned))]
-            rows = planned[first - offset]
-        return rows.only(slice(offset * self._rows, (offset + count) * self._rows))
+            if start not in planned or len(planned[start].seeds) < (offset + count) * size:
+                planned[start] = self._plan.rows(start, batches + count - 1)
+            rows = planned[start]
+            if len(planned) > 2:
+                del planned[next(iter(planned))]
+        return rows.only(slice(offset * size, (offset + count) * size))
 
-    def _arrays(self, first: int) -> list[np.ndarray]:
-        count = self._per_call if self._end is None else min(self._per_call, self._end - first)
+    def _source_seeds(self, seeds: np.ndarray) -> np.ndarray:
+        """Returns seeds for the source's own draws, which must be independent of the ops'."""
+        return seeds if self._source._is_stored() else hashing.fold(seeds, _SOURCE_SALT)
+
+    def _arrays(self, first: int, count: int) -> list[np.ndarray]:
         rows = self._rows_of(first, count)
         if self._trim:
-            rows = rows.only(rows.real)
+            rows = _real(rows)
         try:
-            batch = self._source.read(rows.indices, rows.seeds)
+            batch = self._source.read(rows.indices, self._source_seeds(rows.seeds))
         except DamageError:
             if self._skipped is None:
                 raise
             rows = self._mended(first, rows, self._skipped)
-            batch = self._source.read(rows.indices, rows.seeds)
+            rows = _real(rows) if self._drop_damaged else rows
+            batch = self._source.read(rows.indices, self._source_seeds(rows.seeds))
         self._check(batch, len(rows.indices))
         batch = {**batch, SEEDS: rows.seeds}
         if rows.real is not None:
@@ -193,9 +239,9 @@ class Reader:
         """Returns `rows` with a sound row, chosen by its seed, in place of each damaged one."""
         indices = rows.indices.copy()
         real = None if rows.real is None else rows.real.copy()
-        doubtful = np.arange(len(indices))
+        doubtful, own_seeds = np.arange(len(indices)), self._source_seeds(rows.seeds)
         for attempt in range(_SUBSTITUTIONS):
-            errors = damaged_rows(self._source, indices[doubtful], rows.seeds[doubtful])
+            errors = damaged_rows(self._source, indices[doubtful], own_seeds[doubtful])
             if not errors:
                 return Rows(indices, rows.seeds, real, rows.length)
             for position, error in errors.items():
@@ -228,6 +274,11 @@ class Reader:
                     f"{self._source._describe()}.read must return {name!r} as an array of {rows} "
                     f"rows of {feature!r}, but returned {got!s:.80}. Correct `read` or the spec."
                 )
+
+
+def _real(rows: Rows) -> Rows:
+    """Returns the real rows. If there are none it returns all, as a source may refuse no rows."""
+    return rows.only(rows.real) if rows.real is not None and rows.real.any() else rows
 
 
 def _as_element(arguments: tuple[Any, ...]) -> Any:

@@ -1,17 +1,18 @@
 """Training through tf.data service: the dispatcher deals out tasks, and its workers do the rest.
 
-A task is one group of an epoch's parts. Tasks are numbered from 0 without end, because a finite
-job never ends once a worker has died with a task in hand.
+Each host has a job for its own rows, and a task is one group of an epoch's files.
+Tasks are numbered from 0 without end, because a finite job never ends once a worker has died with a
+task in hand.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import socket
 import time
 import urllib.parse
-from collections.abc import Callable, Iterable
+import uuid
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tfinputs import hashing, plan
@@ -21,7 +22,7 @@ from tfinputs.errors import ConfigError
 from tfinputs.finish import Finish
 from tfinputs.ops import draws
 from tfinputs.reading import SEEDS
-from tfinputs.reading.streamed import batched, shuffled
+from tfinputs.reading.streamed import Piece, batched, shuffled, training_pieces
 from tfinputs.share import Share
 from tfinputs.sources.base import Parts, Source
 from tfinputs.sources.python import Generator
@@ -61,7 +62,7 @@ def _calls_python(finish: Finish, ops: int) -> bool:
     """Returns whether decoding and the first `ops` ops put a call to Python in the graph."""
     first = dataclasses.replace(finish, ops=finish.ops[:ops], label=None, tpu=False, bucket_keys=())
 
-    def run() -> None:
+    with tf.__internal__.FuncGraph("tfinputs_service").as_default() as graph:
         stored = {
             name: tf.raw_ops.Placeholder(
                 dtype=tf.as_dtype(feature.dtype), shape=[8, *feature.shape]
@@ -69,35 +70,9 @@ def _calls_python(finish: Finish, ops: int) -> bool:
             for name, feature in with_lengths(finish.source.stored_spec).items()
         }
         first({**stored, SEEDS: tf.raw_ops.Placeholder(dtype=tf.int64, shape=[8])})
-
-    return any(node.op in _PYTHON_OPS for nodes in _traced(run) for node in nodes)
-
-
-def _traced(build: Callable[[], Any]) -> list[Iterable[Any]]:
-    """Returns the nodes of the graph that `build` makes, and of each function in it."""
-    with tf.__internal__.FuncGraph("tfinputs_service").as_default() as graph:
-        build()
     definition = graph.as_graph_def()
-    return [definition.node, *(function.node_def for function in definition.library.function)]
-
-
-def _job_name(graphs: list[Iterable[Any]]) -> str:
-    """Returns a name that hosts with one pipeline agree on, and that no other pipeline has.
-
-    Clients that name the same job share it, and the dispatcher does not compare their datasets.
-    """
-    digests = []
-    for nodes in graphs:
-        digest = hashlib.sha256()
-        for node in nodes:
-            digest.update(node.op.encode())
-            for key, value in sorted(node.attr.items()):
-                # Names and TensorFlow's own seeds depend on what else the process has done.
-                is_function = value.HasField("func") or value.list.func
-                if not (is_function or key.startswith(("_", "seed", "shared_name"))):
-                    digest.update(value.SerializeToString(deterministic=True))
-        digests.append(digest.digest())
-    return f"tfinputs-{hashlib.sha256(b''.join(sorted(digests))).hexdigest()[:16]}"
+    graphs = [definition.node, *(function.node_def for function in definition.library.function)]
+    return any(node.op in _PYTHON_OPS for nodes in graphs for node in nodes)
 
 
 def _host_and_port(address: Any) -> tuple[str, int]:
@@ -129,28 +104,35 @@ def _wait_for(address: str) -> None:
 
 
 def rows(
-    parts: Parts, *, seed: int, start_step: int, shuffle: bool, cycle_length: int, buffer_size: int
+    parts: Parts,
+    pieces: Sequence[Piece],
+    *,
+    seed: int,
+    start_step: int,
+    shuffle: bool,
+    cycle_length: int,
+    buffer_size: int,
 ) -> tf.data.Dataset:
     """Returns the (unparsed row, seed) pairs of all tasks. A worker gets those of its own."""
-    count = len(parts.sizes)
+    count = len(pieces)
     tasks_per_epoch = -(-count // cycle_length)
     # Nobody knows which rows an earlier run got, so a resumed one begins epochs of its own.
     order_key = int(hashing.fold(seed, plan.ORDER, start_step)[0])
     seeds_key = int(hashing.fold(seed, plan.TRAINING_SEEDS, start_step)[0])
 
-    def seeded_chunks(epoch: tf.Tensor, part: tf.Tensor) -> tf.data.Dataset:
+    def seeded_chunks(epoch: tf.Tensor, piece: tf.Tensor) -> tf.data.Dataset:
+        part, skip, take = tf.unstack(tf.gather(tf.constant(pieces, tf.int64), piece))
         key = draws.fold(draws.fold(tf.constant(seeds_key, tf.int64), epoch), part)
 
         def numbered(first: tf.Tensor, chunk: Any) -> Any:
             end = first + tf.shape(tf.nest.flatten(chunk)[0], tf.int64)[0]
             return end, (chunk, draws.fold(key, tf.range(first, end)))
 
-        zero = tf.constant(0, tf.int64)
-        return parts.rows(part, zero, tf.constant(-1, tf.int64)).scan(zero, plain(numbered))
+        return parts.rows(part, skip, take).scan(skip, plain(numbered))
 
     def one_task(task: tf.Tensor) -> tf.data.Dataset:
         epoch, group = task // tasks_per_epoch, task % tasks_per_epoch
-        chunks = plain(lambda part: seeded_chunks(epoch, part))
+        chunks = plain(lambda piece: seeded_chunks(epoch, piece))
         if not shuffle:
             ends = [(group + side) * count // tasks_per_epoch for side in (0, 1)]
             return tf.data.Dataset.range(*ends).flat_map(chunks).unbatch()
@@ -174,24 +156,24 @@ def training(
     finish: Callable[[Batch], Any],
     **order: Any,
 ) -> tf.data.Dataset:
-    """Returns this caller's batches from the job that all hosts share. `order` is for `rows`."""
+    """Returns this caller's batches from a job of its own. `order` is for `rows`."""
     parts = source._parts()
     assert parts is not None
 
     def element(unparsed: Any, seeds: tf.Tensor) -> Any:
         return finish({**parts.parse(unparsed), SEEDS: seeds})
 
-    def on_workers() -> tf.data.Dataset:
-        batches = batched(rows(parts, **order), share.rows_per_batch)
-        return batches.map(plain(element), num_parallel_calls=tf.data.AUTOTUNE)
-
-    job_name = _job_name(_traced(on_workers))
+    batches = batched(rows(parts, training_pieces(parts, share), **order), share.rows_per_batch)
+    batches = batches.map(plain(element), num_parallel_calls=tf.data.AUTOTUNE)
     _wait_for(address)
+    # Clients that name one job divide its batches, so no other host or experiment may have this
+    # name. Copies of this dataset, as on ParameterServerStrategy's workers, do share the job.
+    job_name = f"tfinputs-{uuid.uuid4().hex}"
     service = tf.data.experimental.service
-    served = on_workers().apply(
+    served = batches.apply(
         service.distribute(service.ShardingPolicy.DYNAMIC, address, job_name=job_name)
     )
     options = tf.data.Options()
-    # The job gives each batch to one host only, so there is nothing left to shard.
+    # Whole global batches, which a strategy may distribute by itself, differ between jobs too.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return served.prefetch(2 * share.batches_per_step).with_options(options)

@@ -11,14 +11,14 @@ from tfinputs import hashing, plan
 from tfinputs._tf import plain, tf
 from tfinputs.errors import DataError
 from tfinputs.ops import draws
-from tfinputs.reading import SEEDS
+from tfinputs.reading import SEEDS, Start, starting
 from tfinputs.share import Share
 from tfinputs.sources.base import Parts
 from tfinputs.spec import MASK, Batch
 
 Piece = tuple[int, int, int]  # A part, the rows to skip, and the rows to take (-1: all).
 
-_UNEVENNESS = 1.02  # How far hosts' bytes may differ when whole files are dealt to them.
+_UNEVEN_BYTES = 1.02  # How far hosts' bytes may differ when whole files are dealt to them.
 
 
 def _all_counts(parts: Parts) -> list[int]:
@@ -38,13 +38,23 @@ def _range_of(counts: Sequence[int], share: Share) -> list[Piece]:
     return pieces
 
 
-def _training_pieces(parts: Parts, share: Share) -> list[Piece]:
-    """Returns whole files where that is even, which needs no count; else a range of rows."""
-    if not parts.declared:
-        loads = [sum(parts.sizes[host :: share.count]) for host in range(share.count)]
-        if max(loads) <= _UNEVENNESS * min(loads):
-            return [(part, 0, -1) for part in range(share.index, len(parts.sizes), share.count)]
+def training_pieces(parts: Parts, share: Share, unevenness: float = 0.0) -> list[Piece]:
+    """Returns this caller's rows: whole files where that is even, else a range of rows.
+
+    Every host takes as many rows at each step, so one that owns fewer would favour them. Hosts may
+    differ by one row, or by the fraction `unevenness`.
+    """
+    own = [(part, 0, -1) for part in range(share.index, len(parts.sizes), share.count)]
+    if share.count == 1 and not parts.declared:
+        return own
     counts = _all_counts(parts)
+    sizes, rows = (
+        [sum(values[host :: share.count]) for host in range(share.count)]
+        for values in (parts.sizes, counts)
+    )
+    even = min(rows) > 0 and max(rows) <= min(rows) + max(1, unevenness * min(rows))
+    if even and not parts.declared and max(sizes) <= _UNEVEN_BYTES * min(sizes):
+        return own
     if sum(counts) < share.count:
         raise DataError(
             f"{sum(counts)} examples cannot be streamed to {share.count} hosts, each with its own. "
@@ -89,21 +99,16 @@ class Stream:
 def training(
     parts: Parts,
     share: Share,
+    pieces: Sequence[Piece],
     *,
     seed: int,
-    start_step: int,
+    start_step: Start,
     shuffle: bool,
     cycle_length: int,
     buffer_size: int,
     threads: int,
 ) -> Stream:
-    """Returns this caller's rows, shuffled anew each epoch, for ever."""
-    pieces = _training_pieces(parts, share)
-    first_epoch, replay = 0, 0
-    if start_step:
-        uncounted = [part for part, _, take in pieces if take < 0]
-        size = sum(parts.counts(uncounted)) + sum(max(take, 0) for _, _, take in pieces)
-        first_epoch, replay = divmod(start_step * share.rows_per_step, size)
+    """Returns the rows of `pieces`, shuffled anew each epoch, for ever."""
     key = int(hashing.fold(seed, plan.ORDER, share.index)[0])
     cycle_length = min(cycle_length, len(pieces))
 
@@ -120,8 +125,19 @@ def training(
         )
         return shuffled(chunks.unbatch(), buffer_size, epoch_seed + 1)
 
-    rows = tf.data.Dataset.range(first_epoch, 2**62).flat_map(plain(one_epoch)).skip(replay)
-    batches = batched(rows, share.rows_per_batch).enumerate(start_step * share.batches_per_step)
+    def place(step: int) -> list[int]:
+        """Returns the epoch of a step, the rows of that epoch before it, and its first batch."""
+        if not step:  # Which needs no count.
+            return [0, 0, 0]
+        uncounted = [part for part, _, take in pieces if take < 0]
+        size = sum(parts.counts(uncounted)) + sum(max(take, 0) for _, _, take in pieces)
+        return [*divmod(step * share.rows_per_step, size), step * share.batches_per_step]
+
+    def batches_from(at: Any) -> tf.data.Dataset:
+        rows = tf.data.Dataset.range(at[0], 2**62).flat_map(plain(one_epoch)).skip(at[1])
+        return batched(rows, share.rows_per_batch).enumerate(at[2])
+
+    batches = starting(start_step, place, batches_from)
     seeds_key = int(hashing.fold(seed, plan.TRAINING_SEEDS)[0])
 
     def stored(number: tf.Tensor, rows: Any) -> Batch:
@@ -133,8 +149,10 @@ def training(
     return Stream(batches.apply(tf.data.experimental.assert_cardinality(-1)), stored)
 
 
-def evaluation(parts: Parts, share: Share, *, seed: int, start_step: int, pad: bool) -> Stream:
-    """Returns this caller's range of rows once, padded to as many steps as every other's."""
+def evaluation(
+    parts: Parts, share: Share, *, seed: int, start_step: int, pad: bool, masked: bool
+) -> Stream:
+    """Returns this caller's range of rows once; with `pad`, in as many steps as every other's."""
     counts = _all_counts(parts)
     total, pieces = sum(counts), _range_of(counts, share)
     low, real = total * share.index // share.count, sum(take for _, _, take in pieces)
@@ -145,14 +163,15 @@ def evaluation(parts: Parts, share: Share, *, seed: int, start_step: int, pad: b
         first = _as_dataset([(np.flatnonzero(counts)[0], 0, 1)]).flat_map(plain(parts.rows))
         copies = first.unbatch().cache().repeat(padding)
         rows = rows.concatenate(copies.apply(tf.data.experimental.assert_cardinality(padding)))
-    batches = batched(rows, share.rows_per_batch, whole=pad).enumerate()
+    whole = pad or real % share.rows_per_batch == 0
+    batches = batched(rows, share.rows_per_batch, whole=whole).enumerate()
     seeds_key = int(hashing.fold(seed, plan.EVALUATION_SEEDS)[0])
 
     def stored(number: tf.Tensor, rows: Any) -> Batch:
-        size = share.rows_per_batch if pad else tf.shape(tf.nest.flatten(rows)[0], tf.int64)[0]
+        size = share.rows_per_batch if whole else tf.shape(tf.nest.flatten(rows)[0], tf.int64)[0]
         own = number * share.rows_per_batch + tf.range(size, dtype=tf.int64)
-        own.set_shape([share.rows_per_batch if pad else None])
+        own.set_shape([share.rows_per_batch if whole else None])
         seeds = draws.fold(tf.constant(seeds_key, tf.int64), low + own)
-        return {**parts.parse(rows), SEEDS: seeds, **({MASK: own < real} if pad else {})}
+        return {**parts.parse(rows), SEEDS: seeds, **({MASK: own < real} if masked else {})}
 
     return Stream(batches.skip(start_step * share.batches_per_step), stored)

@@ -1,0 +1,257 @@
+"""Builds the tf.data.Dataset of one caller: plan, read, decode, ops, prefetch."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tfinputs import plan
+from tfinputs._tf import plain, tf
+from tfinputs.buckets import Bucketed, BucketPlan, Buckets, padded_keys
+from tfinputs.errors import ConfigError, Error
+from tfinputs.finish import Finish
+from tfinputs.ops.run import push_down
+from tfinputs.order import Blocks
+from tfinputs.reading import Start, indexed, stop_at_first_error, streamed, with_options
+from tfinputs.resources import thread_count
+from tfinputs.share import Share
+from tfinputs.sources import remembered
+from tfinputs.sources.base import Source
+from tfinputs.spec import MASK, Batch
+
+TRAIN, EVAL, INFER = "train", "eval", "infer"  # Estimator's modes are these plain strings.
+
+# How packed sequences name their segment ids and their positions: ours, and Tensor2Tensor's.
+_PACKING_SUFFIXES = {"_segment_ids": "_positions", "_segmentation": "_position"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Pipeline:
+    """The checked arguments of an `InputFn`, and what is worked out from them only once.
+
+    Attributes:
+        streams: Whether reading is streamed, and not indexed.
+        tpu_ops: Run after `ops`, and only for a TPU.
+        unevenness: By how much streamed hosts may differ in their number of rows.
+        skipped: The damaged examples passed so far. None: damage is an error.
+        hosts: The number of hosts for which a stream was last built, if one was.
+        descriptions: What resume states have said of this pipeline.
+        errors: The latest error of an indexed read. TensorFlow passes on only its text.
+    """
+
+    source: Source
+    ops: Sequence[Any]
+    label: str | Sequence[str] | None
+    keep_uint8: bool
+    seed: int
+    shuffle: bool | Blocks
+    buckets: Buckets | None
+    streams: bool
+    cycle_length: int
+    shuffle_buffer_size: int
+    service: str | None
+    tpu_ops: Sequence[Any]
+    unevenness: float
+    skipped: set[int] | None
+    hosts: list[int] = dataclasses.field(default_factory=list)
+    descriptions: dict[Any, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    errors: list[Error] = dataclasses.field(default_factory=list)
+
+    @property
+    def way(self) -> str:
+        return "streamed" if self.streams else "indexed"
+
+    @functools.cached_property
+    def bucketed(self) -> Bucketed:
+        assert self.buckets is not None
+        return Bucketed(self.buckets, self.source, self.skipped is not None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "errors": []}  # Their causes may not pickle.
+
+    @functools.cached_property
+    def _pushed_down(self) -> tuple[Source, Sequence[Any]]:
+        return push_down(self.source, self.ops)
+
+    @functools.cached_property
+    def _training_source(self) -> Source:
+        """The source with its memory of rows, which outlives each dataset that is made from it."""
+        return remembered.remembering(self._pushed_down[0])
+
+    def batch_sizes(self, share: Share) -> Sequence[int]:
+        """Returns the global batch size of each bucket, or the only one."""
+        return (self.buckets and self.buckets.batch_sizes) or [share.global_batch]
+
+    def steps(self, share: Share) -> int:
+        """Returns the global steps of one pass over the data."""
+        if self.buckets is not None:
+            return BucketPlan(share, self.bucketed, self.seed, False, False).epoch_steps
+        return -(-len(self.source) // share.global_batch)
+
+    def evaluation_rows(self, share: Share) -> tuple[int, int]:
+        """Returns how many rows a padded evaluation delivers in all, and how many are real."""
+        sizes = self.batch_sizes(share)
+        counts = list(map(len, self.bucketed.members)) if self.buckets else [len(self.source)]
+        sizes = sizes if len(sizes) == len(counts) else [sizes[0]] * len(counts)
+        padded = sum(-(-count // size) * size for count, size in zip(counts, sizes, strict=True))
+        return padded, sum(counts)
+
+    def finish(self, training: bool, tpu: bool) -> Finish:
+        """Returns the step from a batch as it was read to an element of the dataset."""
+        source, ops = self._pushed_down
+        source = source if training else source.for_evaluation()
+        keys = padded_keys(self.buckets, self.source) if self.buckets else ()
+        ops = (*ops, *self.tpu_ops) if tpu else ops
+        return Finish(source, ops, training, self.label, tpu, self.keep_uint8, keys)
+
+    def require_static_shapes(self, training: bool) -> None:
+        """Raises unless all slices of a global batch have one shape, whichever rows they hold."""
+        finish = self.finish(training, False)
+
+        def check(batch: Batch, seeds: Any) -> Batch:
+            for name, value in batch.items():
+                feature = self.source.spec.get(name) if name not in finish.bucket_keys else None
+                bucketed = finish.bucket_keys and not (feature and None in feature.shape)
+                if not value.shape[2 if bucketed else 1 :].is_fully_defined():
+                    raise ConfigError(
+                        f"The feature {name!r} has the shape {value.shape}, and each process would "
+                        "pad it to its own longest row. Fix the shape with ops.PadOrTrim, Buckets "
+                        "or source.pack."
+                    )
+            return batch
+
+        dataclasses.replace(finish, ops=[*finish.ops, check]).rehearse(8)
+
+    def reader(
+        self, source: Source, share: Share, mode: str, start_step: Start = 0, pad: bool = False
+    ) -> indexed.Reader:
+        """Returns the indexed reader of `source`, which has the rows of this pipeline's own."""
+        rows: plan.Plan
+        if self.buckets is not None:
+            if mode == INFER:
+                raise ConfigError("Buckets would reorder the predictions. Leave `buckets` out.")
+            rows = BucketPlan(share, self.bucketed, self.seed, mode == TRAIN, bool(self.shuffle))
+        elif mode == TRAIN:
+            rows = plan.Training(share, len(source), source._groups(), self.seed, self.shuffle)
+        else:
+            rows = plan.Evaluation(share, len(source), self.seed)
+        afresh = source
+        if mode == TRAIN and isinstance(self.shuffle, Blocks):
+            afresh = remembered.in_blocks(source, self.shuffle, share.count)
+            source = remembered.in_blocks(source, self.shuffle, share.count)
+        elif mode == TRAIN:
+            afresh = remembered.remembering(source)
+            own = source is self._pushed_down[0]
+            source = self._training_source if own else remembered.remembering(source)
+        return indexed.Reader(
+            source,
+            rows,
+            start_step=start_step,
+            pad=pad,
+            masked=mode == EVAL or (mode == INFER and self.skipped is not None),
+            drop_damaged=mode == EVAL and not pad,
+            skipped=self.skipped,
+            errors=self.errors,
+            afresh=afresh,
+        )
+
+    def stream(
+        self, source: Source, share: Share, mode: str, start_step: Start = 0, pad: bool = False
+    ) -> streamed.Stream:
+        """Returns the streamed reading of `source`, which has the rows of this pipeline's own."""
+        parts = source._parts()
+        assert parts is not None
+        self.hosts[:] = [share.count]
+        if mode != TRAIN:
+            assert not callable(start_step)
+            return streamed.evaluation(
+                parts, share, seed=self.seed, start_step=start_step, pad=pad, masked=mode == EVAL
+            )
+        return streamed.training(
+            parts,
+            share,
+            streamed.training_pieces(parts, share, self.unevenness),
+            seed=self.seed,
+            start_step=start_step,
+            shuffle=bool(self.shuffle),
+            cycle_length=self.cycle_length,
+            buffer_size=self.shuffle_buffer_size,
+            threads=thread_count(source._resources),
+        )
+
+    def dataset(
+        self,
+        share: Share,
+        mode: str,
+        *,
+        start_step: Start,
+        pad: bool,
+        tpu: bool,
+        divided: bool,
+        convert: Callable[[Any], Any] = lambda element: element,
+    ) -> tf.data.Dataset:
+        """Returns the caller's `share` of the batches.
+
+        Args:
+            share: Which rows of each global batch to deliver.
+            mode: "train", "eval" or "infer".
+            start_step: The first step. In training it may be a function, which each new iterator
+                calls once, when its first batch is asked for.
+            pad: Whether an evaluation is padded to whole steps. Other modes are never padded.
+            tpu: Whether to apply a TPU's rules for shapes and dtypes.
+            divided: Whether `share` is already one worker's, so that no strategy may shard it.
+            convert: A last function of each element. It must treat each row by itself.
+        """
+        finish, pad = self.finish(mode == TRAIN, tpu), pad and mode == EVAL
+
+        def element(stored: Batch) -> Any:
+            return convert(finish(_without_padded_segments(stored) if pad else stored))
+
+        if self.service is not None and mode == TRAIN:
+            from tfinputs.reading import service
+
+            return service.training(
+                self.service,
+                finish.source,
+                share,
+                element,
+                seed=self.seed,
+                start_step=start_step() if callable(start_step) else start_step,
+                shuffle=bool(self.shuffle),
+                cycle_length=self.cycle_length,
+                buffer_size=self.shuffle_buffer_size,
+            )
+        threads = thread_count(finish.source._resources)
+        if self.streams:
+            stream = self.stream(finish.source, share, mode, start_step, pad)
+        else:
+            reader = self.reader(finish.source, share, mode, start_step, pad)
+            row_bytes = finish.rehearse(share.rows_per_batch) if mode == TRAIN else None
+            if (together := reader.finished_together(element, row_bytes)) is not None:
+                # One thread more than the readers use. Without it, splitting a ready group into
+                # batches queues behind the next reads, and the training loop waits.
+                return with_options(together, threads + 1, divided=divided)
+            stream = streamed.Stream(reader.dataset(), dict)
+        batches = stream.batches.map(
+            plain(lambda *read: element(stream.stored(*read))),
+            num_parallel_calls=threads,
+            deterministic=True,
+        )
+        batches = stop_at_first_error(batches).prefetch(2 * share.batches_per_step)
+        return with_options(batches, 2 * threads, divided=divided)
+
+
+def _without_padded_segments(stored: Batch) -> Batch:
+    """Empties packed sequences in padding rows, since models weight their loss by segment id."""
+    stored = dict(stored)
+    for name in list(stored):
+        for segments, positions in _PACKING_SUFFIXES.items():
+            tokens = name.removesuffix(segments)
+            if tokens != name and stored[name].dtype.is_integer:
+                for key in stored.keys() & {name, tokens, tokens + positions}:
+                    real = tf.reshape(stored[MASK], [-1] + [1] * (stored[key].shape.rank - 1))
+                    emptied = tf.where(real, stored[key], tf.zeros([], stored[key].dtype))
+                    stored[key] = tf.ensure_shape(emptied, stored[key].shape)
+    return stored

@@ -1,0 +1,80 @@
+"""A checksum of the rows under a source, for the formats whose `fingerprint` only samples them."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tfinputs import hashing
+from tfinputs._process import parallel_map, progress
+from tfinputs.errors import DamageError
+from tfinputs.resources import thread_count
+from tfinputs.sources.base import Source
+from tfinputs.spec import STRING, Arrays
+from tfinputs.storage import cache
+
+# Resume states hold the checksum, so these numbers must not change.
+_RUN_BYTES = 2**20
+_RUNS = 2**11  # Of one feature. A larger one is sampled by this many runs, evenly spaced.
+_UNKNOWN_BYTES = 256  # What a string or a varying axis counts as.
+
+
+def leaves(source: Source) -> Iterator[Source]:
+    """Yields the sources under `source` that are made of no other."""
+    held = [value if isinstance(value, tuple) else (value,) for value in vars(source).values()]
+    children = {id(x): x for values in held for x in values if isinstance(x, Source)}
+    if not children:
+        yield source
+    for child in children.values():
+        yield from leaves(child)
+
+
+def checksum(source: Source) -> str:
+    """Returns text that changes with any row, however the files are laid out or compressed."""
+    # Other leaves cover all rows in their fingerprint, or compute rows that may not repeat.
+    sampled = [
+        leaf
+        for leaf in leaves(source)
+        if leaf._is_stored() and type(leaf).fingerprint is Source.fingerprint
+    ]
+    sums = {_of_feature(leaf, name) for leaf in sampled for name in leaf.stored_spec}
+    return hashlib.sha256(b"".join(sorted(sums))).hexdigest()[:16]
+
+
+def _of_feature(leaf: Source, name: str) -> bytes:
+    source, feature = leaf._only([name]), leaf.stored_spec[name]
+    values = math.prod(_UNKNOWN_BYTES if size is None else size for size in feature.shape)
+    row_bytes = values * (_UNKNOWN_BYTES if feature.dtype == STRING else feature.dtype.itemsize)
+    rows = max(_RUN_BYTES // max(row_bytes, 1), 1)
+    runs = -(-len(leaf) // rows)
+    taken = min(runs, max(_RUNS * _RUN_BYTES // max(row_bytes, _RUN_BYTES), 1))
+
+    def of_run(number: int) -> bytes:
+        start = (runs - 1) * number // max(taken - 1, 1) * rows
+        indices = np.arange(start, min(start + rows, len(leaf)))
+        array = source.read(indices, hashing.fold(0, indices))[name]
+        bar.update()
+        if array.dtype != STRING:
+            return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8)).digest()
+        sizes = np.fromiter(map(len, array.flat), "<i8")
+        return hashlib.sha256(b"".join([sizes.tobytes(), *array.flat])).digest()
+
+    def of_sound_run(number: int) -> bytes:
+        try:
+            return of_run(number)
+        except DamageError:  # For the job itself to raise or skip.
+            return b"damaged"
+
+    def build() -> Arrays:
+        digests = parallel_map(of_sound_run, range(taken), thread_count(leaf._resources))
+        digest = hashlib.sha256(b"".join([name.encode(), *digests]))
+        return {"sum": np.frombuffer(digest.digest(), np.uint8)}
+
+    with progress(f"Checksumming {name}", taken, "runs") as bar:
+        if (identity := source._identity()) is None:
+            return build()["sum"].tobytes()
+        key = [identity, name]
+        return cache.cached_arrays(leaf._resources, "checksum-v1", key, build)["sum"].tobytes()
