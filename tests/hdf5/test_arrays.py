@@ -276,7 +276,7 @@ def test_arrays_on_disk_are_read_by_rows(tmp_path, library):
         loaded = Arrays(array)
     np.testing.assert_array_equal(read(loaded)["data"], data)  # It fits, so its file may close.
     if library == "h5py":
-        np.testing.assert_array_equal(source[8]["x"], data[8])
+        np.testing.assert_array_equal(pickle.loads(pickle.dumps(source))[8]["x"], data[8])
     elif library in ("netCDF4", "h5py, writable"):
         with pytest.raises(DataError, match="must stay open"):
             source[8]

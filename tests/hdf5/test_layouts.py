@@ -218,6 +218,7 @@ def test_a_pandas_store_is_refused_with_lines_that_read_it(path, format):
         ("train/x test/x validation/x", "splits", ["train/x"]),
         ("data/demo_0/a data/demo_1/a", "2 like groups, 'data/demo_.'", ["data/demo_0/a"]),
         ("ann/scan bob/scan cy/scan", "3 like groups", ["ann/scan"]),
+        ("farm_0/a farm_1/a", "2 like groups", ["farm_0/a"]),
         ("episode_0 episode_1", "one dataset for each", ["episode_0"]),
     ],
 )

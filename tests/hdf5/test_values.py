@@ -324,6 +324,8 @@ def test_partial_chunks_that_the_writer_left_unfiltered(tmp_path, step):
 
 @pytest.mark.parametrize("name", ["Zstd", "Blosc"])
 def test_plugin_filters(tmp_path, name):
+    # Importing netCDF4 offers HDF5 its own plugins, which cannot write through h5py.
+    pytest.importorskip("hdf5plugin").register(force=True)
     options, data = getattr(pytest.importorskip("hdf5plugin"), name)(), noise(40, 50) // 50
     path = write(
         tmp_path / "a.h5",

@@ -102,7 +102,11 @@ class _Given:
                 raise ConfigError(f"{key!r} {layouts.SPARSE.format(load='Give')}.")
         self._data: dict[str, np.ndarray] = {}
         self._entries: dict[str, Entry] = {}
+        self.has_handles = any(map(lazy.is_lazy, self._given.values()))
         self.lazy: dict[str, lazy.Rows] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_given": {}}
 
     def find(self, path: str) -> Entry | None:
         if path in self._given and path not in self._entries:
@@ -171,6 +175,7 @@ class _Opened(Table):
     _catalog: _Given | npy.File
     _readers: dict[str, npy.Reader]
     _metadata: dict[str, Any]
+    _has_handles: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -226,7 +231,12 @@ class Arrays(_Opened):
         if isinstance(catalog, npy.File):
             readers = npy.readers(catalog, names, self.resources)
         self._set(_catalog=catalog, _readers=readers, _metadata=metadata)
+        self._set(_has_handles=isinstance(catalog, _Given) and catalog.has_handles)
         self._start(chosen, size, notes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # What was given may be h5py's objects, which do not pickle; the catalog has what is read.
+        return {**self.__dict__, "data": None} if self._has_handles else self.__dict__
 
     def __repr__(self) -> str:
         if isinstance(self._catalog, npy.File):

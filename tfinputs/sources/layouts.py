@@ -22,8 +22,9 @@ _SPLIT = re.compile(r"train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval", re.IGNO
 _MARK = re.compile(r"mask|(^|[/_])(is|in)_", re.IGNORECASE)
 # Like groups that hold views of the same examples, and not further examples.
 _VIEW = re.compile(
-    "cam|view|sensor|channel|band|layer|level|scale|robot|arm|agent|obs|left|right|front|back|rear"
-    "|top|bottom|wrist|side|input|output|target|feature|label",
+    r"(?<![a-z])([a-z]*(cam|camera|view)|sensor|channel|band|layer|level|scale|robot|arm|agent|obs"
+    r"|left|right|front|back|rear|top|bottom|wrist|side|input|output|target|feature|label)"
+    r"s?(?![a-z])",
     re.IGNORECASE,
 )
 _PART = re.compile(
@@ -31,7 +32,7 @@ _PART = re.compile(
     r"|batch|chunk|part|shard|fold|run|trial)[_\W]?\*",
     re.IGNORECASE,
 )
-_MANY = 8  # Numbered arrays of several axes. Fewer may be the views of an example.
+_MANY = 8  # Like groups, or numbered arrays of several axes. Fewer may be the views of an example.
 
 
 def pattern(name: str) -> str:
@@ -104,7 +105,8 @@ def check_not_in_parts(file: str, arrays: Mapping[str, Entry], complete: bool = 
 
     for key, groups in like_groups(arrays).items():
         names = [group.rpartition("/")[2] for group in groups]
-        if not all(_VIEW.search(name) or _SPLIT.fullmatch(name) for name in names):
+        are_views = all(_VIEW.search(name) or _SPLIT.fullmatch(name) for name in names)
+        if len(groups) > _MANY or not are_views:
             first = [path for path in arrays if path.startswith(f"{groups[0]}/")]
             raise refusal(f"{counted(groups)} like groups, {key!r}, so perhaps one group", first)
     numbered = collections.defaultdict(list)

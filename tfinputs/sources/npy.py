@@ -116,7 +116,8 @@ class File:
             else:
                 raise DataError(
                     foreign(path)
-                    or f"{path} is not a .npy or .npz file. Check the path, or copy it again."
+                    or f"{path} is not a .npy or .npz file. Check the path, or let tfinputs.open "
+                    f"tell the format."
                 )
 
     @contextlib.contextmanager

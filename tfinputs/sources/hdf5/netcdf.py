@@ -95,7 +95,8 @@ def packing(dataset: h5py.Dataset, where: str) -> Packing | None:
         missing.append(default)
     if not (declared or missing):
         return None
-    return Packing(dtype, unsigned, scale, offset, tuple(set(missing)), *valid, declared)  # type: ignore[call-arg]
+    low, high = valid
+    return Packing(dtype, unsigned, scale, offset, tuple(set(missing)), low, high, declared)
 
 
 class Unpacker:
