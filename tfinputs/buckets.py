@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -76,7 +77,7 @@ class Bucketed:
     """The examples of a source, sorted into buckets."""
 
     def __init__(self, buckets: Buckets, source: Source, skip_damage: bool) -> None:
-        self.buckets = buckets
+        self.buckets, self._source, self._skip_damage = buckets, source, skip_damage
         measured = lengths.measure(source, padded_keys(buckets, source), skip_damage=skip_damage)
         longest = measured.max(axis=1)
         self.damaged = np.flatnonzero(longest < 0)
@@ -98,6 +99,12 @@ class Bucketed:
         if not any(map(len, self.members)):
             raise DataError(f"No example of {source._describe()} fits a bucket. Add longer ones.")
 
+    @functools.cached_property
+    def evaluated(self) -> Bucketed:
+        """The same examples as evaluation reads them, where they may have other lengths."""
+        source = self._source.for_evaluation()
+        return self if source is self._source else Bucketed(self.buckets, source, self._skip_damage)
+
     def groups(self, bucket: int) -> tuple[list[np.ndarray], list[float]]:
         """Returns the part of each of the source's groups in a bucket, and that part's weight."""
         found, weights = [], []
@@ -117,6 +124,7 @@ class BucketPlan(plan.Plan):
         self, share: Share, bucketed: Bucketed, seed: int, training: bool, shuffle: bool
     ) -> None:
         self.share, self._seed, self._training = share, seed, training
+        bucketed = bucketed if training else bucketed.evaluated
         self._lengths, self._members = bucketed.buckets.lengths, bucketed.members
         sizes = bucketed.buckets.batch_sizes or [share.global_batch] * len(self._lengths)
         self._shares = [share.resized(size) for size in sizes]

@@ -71,6 +71,14 @@ def test_an_overlong_example_is_refused_or_counted(caplog):
     assert sum(batch["_mask"].sum() for batch in test.numpy()) == 21
 
 
+def test_evaluation_is_bucketed_by_its_own_lengths():
+    cropped = tokenised().map(lambda e: {"ids": e["ids"][:3]}, training_only=True)
+    both = InputFn(cropped, batch_size=1, buckets=Buckets([3, 11]))
+    assert {batch["ids"].shape[1] for batch in take(both.numpy(mode="train"), 23)} == {3}
+    found = {int(b["ids"][0, 0]): int(b["_length_ids"][0]) for b in both.numpy(mode="eval")}
+    assert found == {i + 1: len(text.split()) for i, text in enumerate(SENTENCES)}
+
+
 def test_the_longer_of_a_pair_picks_the_bucket():
     pairs = tfinputs.Indexable([{"a": [1], "b": [1, 2, 3]}, {"a": [4, 5], "b": [6]}])
     batches = list(InputFn(pairs, batch_size=1, training=False, buckets=Buckets([2, 4])).numpy())

@@ -337,6 +337,17 @@ def test_a_partition_keeps_an_image_and_its_own_phrases_on_one_side(tmp_path):
             assert len(set(phrases[:, 0])) == 2
 
 
+@pytest.mark.parametrize("name", ["4", "10_ball_2"])
+def test_an_unfinished_file_is_refused(tmp_path, name):
+    with h5py.File(write(tmp_path), "r+") as file:
+        shape = file.pop(name).shape
+        file.create_dataset(name, shape, "f4")
+        with pytest.raises(tfinputs.DataError, match="open for writing"):
+            loader(tmp_path)
+    with pytest.raises(tfinputs.DataError, match=f"'{name}'.*never written"):
+        loader(tmp_path)
+
+
 def test_mixed_phrases_need_the_same_word_ids(tmp_path):
     write(tmp_path)
     shifted = {word: number + 1 for word, number in TOK2IDX.items()}
@@ -463,7 +474,7 @@ def test_bad_files_vocabularies_and_batch_numbers(tmp_path):
     with pytest.raises(tfinputs.DataError, match="val_features.h5 does not exist"):
         loader(tmp_path, "val")
     path.write_bytes(path.read_bytes()[:-5])
-    with pytest.raises(tfinputs.DamageError, match="train_features.h5 as HDF5.*truncated"):
+    with pytest.raises(tfinputs.DamageError, match="train_features.h5 is truncated"):
         loader(tmp_path)
 
 
@@ -475,7 +486,7 @@ def test_the_cache_is_used_is_no_pickle_and_notices_changes(tmp_path, monkeypatc
         return loader(tmp_path, "val", resources=resources, **args).get_batch(0)[1][0, 1].tolist()
 
     assert ball() == [0, 0, 0, 1, 0, 0, 0, 0]
-    (entry,) = (p for p in (tmp_path / "cache" / "grounding-index-v1").iterdir() if not p.suffix)
+    (entry,) = (p for p in (tmp_path / "cache" / "grounding-index-v2").iterdir() if not p.suffix)
     assert entry.read_bytes().startswith(b"PK")
     with monkeypatch.context() as patch:
         for module, name in [(h5py, "File"), (pickle, "load"), (pickle, "loads")]:

@@ -53,6 +53,12 @@ def test_every_start_is_drawn_the_last_too_and_an_exact_fit_works(tmp_path):
         dataset[3]
 
 
+@pytest.mark.parametrize(("pad", "sizes"), [(None, [2, 1]), (True, [2, 2])])
+def test_evaluation_is_padded_only_on_request(tmp_path, pad, sizes):
+    test = HDF5Dataset(numbered(tmp_path, [2, 3, 2]), 2, False, 4).input_fn(batch_size=2, pad=pad)
+    assert [len(batch["video"]) for batch in test.numpy()] == sizes
+
+
 def test_a_partition_keeps_the_clips_of_a_video_together(tmp_path):
     path = numbered(tmp_path, [6, 2, 9, 7, 8, 6])
     windows = Clips(path, sequence_length=3, every_window=True, too_short="skip")
@@ -62,6 +68,9 @@ def test_a_partition_keeps_the_clips_of_a_video_together(tmp_path):
             {row["video"][0, 0, 0, 0] for row in side} for side in source.partition(0.6)
         )
         assert sorted([*fit, *held_out]) == [0, 2, 3, 4, 5]
+    dataset = HDF5Dataset(path, 3, resolution=4, every_window=True, too_short="skip")
+    sides = tfinputs.Indexable(dataset).partition(0.6)
+    assert not set.intersection(*({content(row["video"])[0] for row in side} for side in sides))
     with pytest.raises(DataError, match="`group`"):
         windows.partition(0.6, group="start")
 

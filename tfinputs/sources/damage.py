@@ -2,10 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 import numpy as np
 
 from tfinputs.errors import DamageError
 from tfinputs.sources.base import Source
+
+
+@contextlib.contextmanager
+def needing_every_row(action: str) -> Iterator[None]:
+    """Corrects the advice in errors of a scan that runs before any InputFn could skip a row."""
+    try:
+        yield
+    except DamageError as error:
+        cause = str(error).replace(", or pass on_error='skip' to InputFn", "")
+        raise DamageError(
+            f"{cause} {action} needs every example. To go on without the damaged ones, leave them "
+            "out first with source.select; an InputFn with on_error='skip' lists them in `skipped` "
+            "once it has evaluated the source."
+        ) from None
 
 
 def damaged_rows(source: Source, indices: np.ndarray, seeds: np.ndarray) -> dict[int, DamageError]:

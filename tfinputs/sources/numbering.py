@@ -24,8 +24,10 @@ def _table(metadata: Mapping[str, Any], key: str) -> Mapping[str, Any]:
 
 
 def with_tables(metadata: Mapping[str, Any], tables: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Returns `metadata` with `tables` in place of its own, without listing it, which is slow."""
+    """Returns `metadata` with `tables` in place of its own, and lazy if it was."""
     changed = {key: table for key, table in tables.items() if table or _table(metadata, key)}
+    if changed and isinstance(metadata, dict):
+        return {**metadata, **changed}
     return collections.ChainMap(changed, metadata) if changed else metadata  # type: ignore[arg-type]
 
 
@@ -79,8 +81,10 @@ class United:
 
 def _looked_up(labels: np.ndarray, table: dict[int, int], name: str, source: Source) -> np.ndarray:
     distinct, inverse = np.unique(labels, return_inverse=True)
-    try:  # A negative label marks an example that has none.
-        new = [table.get(old, old) if old < 0 else table[old] for old in distinct.tolist()]
+    # A negative number, or an unsigned type's greatest, marks an example that has no label.
+    missing = [old for old in distinct.tolist() if not 0 <= old < np.iinfo(labels.dtype).max]
+    try:
+        new = [table.get(old, old) if old in missing else table[old] for old in distinct.tolist()]
     except KeyError as error:
         raise DataError(
             f"{source._describe()} has the label {error} in {name!r}, but no class name for it, "

@@ -13,6 +13,7 @@ from tfinputs import hashing, order
 from tfinputs._process import log
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int
 from tfinputs.sources import base, lengths
+from tfinputs.sources.damage import needing_every_row
 from tfinputs.sources.mapped import Computed, require_unweighted
 from tfinputs.spec import Arrays, Feature, Spec, zeros
 from tfinputs.storage import cache
@@ -93,7 +94,8 @@ class Packed(Computed):
 
     @functools.cached_property
     def _sizes(self) -> np.ndarray:
-        return lengths.measure(self.source, list(self.lengths))
+        with needing_every_row("pack"):
+            return lengths.measure(self.source, list(self.lengths))
 
     @functools.cached_property
     def _rows(self) -> Arrays:

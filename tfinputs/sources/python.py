@@ -100,7 +100,7 @@ class Indexable(Source):
         return f"Indexable({type(self.data).__name__})"
 
     def _origins(self, indices: np.ndarray) -> list[Origin]:
-        if isinstance(self.data, Source):
+        if hasattr(self.data, "_origins"):  # A source, or a recipe's dataset.
             return self.data._origins(indices)
         return [Origin(id(self.data), np.arange(len(indices)), indices)]
 

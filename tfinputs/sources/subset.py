@@ -14,6 +14,7 @@ from tfinputs._process import progress
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.sources import base, user_code
 from tfinputs.sources.base import Derived, Example, Source
+from tfinputs.sources.damage import needing_every_row
 from tfinputs.spec import Arrays, Feature
 
 _WATCHED_CALLS = 64
@@ -116,7 +117,7 @@ def column(source: Source, name: str, needed_by: str) -> np.ndarray:
             "another feature, or derive one with source.map."
         )
     source, parts = source.for_evaluation()._only([name]), [np.empty(0, feature.dtype)]
-    with progress(f"Reading {name}", len(source)) as bar:
+    with progress(f"Reading {name}", len(source)) as bar, needing_every_row(needed_by):
         for indices in base.index_batches(len(source), 4096 if len(source.spec) == 1 else 256):
             parts.append(base.load(source, indices, hashing.fold(0, indices))[name].reshape(-1))
             bar.update(len(indices))
@@ -133,7 +134,7 @@ def filtered(
             base.require_feature(source, name, "filter")
         scanned = source._only(features)
     kept, watched = np.zeros(len(source), bool), user_code.GlobalDraws(keep)
-    with progress("Filtering", len(source)) as bar:
+    with progress("Filtering", len(source)) as bar, needing_every_row("filter"):
         for index, example in enumerate(scanned):
             kept[index] = bool(watched(example))
             bar.update()

@@ -14,6 +14,7 @@ import tfinputs
 from tfinputs._process import log
 from tfinputs.errors import DataError
 from tfinputs.recipes.factors._pickled import read_pickle
+from tfinputs.storage.files import is_io_error, unreadable
 
 _ABOUT = ("title", "description", "date", "version", "author")
 _DSPRITES_NAMES = ("color", "shape", "scale", "orientation", "posX", "posY")
@@ -100,6 +101,8 @@ class _File:
             if not isinstance(metadata, dict):
                 raise ValueError("it is not a dict")
         except Exception as error:  # Refused, or damaged in any way in which zipfile can fail.
+            if is_io_error(error):
+                raise unreadable(self.path, str(error)) from None
             log.warning("Left out the metadata of %s: %s. The arrays are read.", self.path, error)
             return {}
         return metadata

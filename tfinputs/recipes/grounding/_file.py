@@ -14,6 +14,7 @@ import numpy as np
 from tfinputs import Resources
 from tfinputs._process import progress
 from tfinputs.errors import DamageError, DataError, choices
+from tfinputs.sources.hdf5 import opening
 from tfinputs.storage import cache
 
 # What the index keeps of a region's overlap with a pair's true box: one bit for each.
@@ -54,13 +55,14 @@ class FeatureFile:
 
     def __init__(self, path: str, threshold: float, augmented: bool, resources: Resources) -> None:
         self.path = path
+        opening.check_closed(path)
         status = os.stat(path)
         self._pinned = status.st_size, status.st_mtime_ns
         # With the ctime, since `cp -p` and rsync keep the mtime.
         key = [path, *self._pinned, status.st_ctime_ns, threshold, augmented]
         self.index = Index(
             **cache.cached_arrays(
-                resources, "grounding-index-v1", key, lambda: self._scan(threshold, augmented)
+                resources, "grounding-index-v2", key, lambda: self._scan(threshold, augmented)
             )
         )
 
@@ -78,16 +80,8 @@ class FeatureFile:
     @contextlib.contextmanager
     def _opened(self) -> Iterator[h5py.File]:
         try:
-            try:
-                file = h5py.File(self.path, "r")
-            except OSError:  # Some network file systems have no locks.
-                file = h5py.File(self.path, "r", locking=False)
-            with file:
+            with opening.opened(self.path) as file:
                 yield file
-        except (OSError, RuntimeError, KeyError) as error:
-            raise DamageError(
-                f"Cannot read {self.path} as HDF5: {error}. Copy or write it again."
-            ) from None
         finally:
             self._check_unchanged(os.stat(self.path))
 
@@ -240,6 +234,11 @@ class _Scan:
                 f"{text(name)!r} in {self.path} is stored in another file, whose changes would go "
                 "unnoticed. Copy it into this one."
             )
+        if not dataset.get_storage_size() and dataset.shape and all(dataset.shape):
+            raise DataError(
+                f"{text(name)!r} in {self.path} was created but never written, and would read as "
+                "zeros. Finish writing the file, or drop the pair."
+            )
         if dataset.get_type().get_class() not in (h5py.h5t.FLOAT, h5py.h5t.INTEGER):
             raise DataError(f"{text(name)!r} in {self.path} is {dataset.dtype}, not numbers.")
         return dataset
@@ -256,7 +255,7 @@ class _Scan:
             )
         (regions, columns), kind = dataset.shape, dataset.get_type()
         plain = kind in (h5py.h5t.IEEE_F32LE, h5py.h5t.IEEE_F64LE) or dataset.dtype == "<f2"
-        if not plain or not dataset.get_storage_size() or dataset.get_offset() is None:
+        if not plain or dataset.get_offset() is None:
             return regions, columns, 0, 0
         return regions, columns, dataset.get_offset(), kind.get_size()
 

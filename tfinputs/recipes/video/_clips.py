@@ -171,7 +171,7 @@ class Clips(Source):
             starts = windows - videos.before[which]
         elif self._fixed:
             starts = np.zeros_like(which)
-        else:  # A negative draw: the ops take 0, 1, ... from the same seeds.
+        else:
             starts = hashing.randint(seeds, videos.windows[which], -3)
         steps = self.stride * np.arange(self.sequence_length)
         rows = ((videos.firsts[which] + starts)[:, None] + steps).reshape(-1)

@@ -66,13 +66,17 @@ class HDF5Dataset:
         clip = source.read(np.array([int(index) % len(self)]), np.array([seed]))["video"][0]
         return {"video": preprocess(clip, self.resolution, channels_first=self.channels_first)}
 
+    def _origins(self, indices: np.ndarray) -> Any:
+        """Lets a partition of `Indexable(self)` keep the clips of a video together."""
+        return self.source._origins(indices)
+
     @property
     def skipped(self) -> list[int]:
         """The numbers of the videos that are left out for being too short."""
         return self.source.skipped
 
     def input_fn(self, **options: Any) -> InputFn:
-        """Returns the clips as an InputFn of `{"video": batch}`, with a static shape.
+        """Returns the clips as an InputFn of `{"video": batch}`, each of a static shape.
 
         `options` are InputFn's. `training` defaults to `train`, and `ops` follow the recipe's.
         """
