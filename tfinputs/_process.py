@@ -99,9 +99,10 @@ def release(iterators: list[Any]) -> None:
     """Empties a list of tf.data iterators, but never on a thread that one of them waits for.
 
     An iterator's destructor waits for the calls under way, and Python's garbage collector can run
-    in any of them.
+    in any of them, or on a thread that holds a lock which they need.
     """
-    if threading.get_ident() in _callbacks.get(_Callbacks).running:
+    calls = _callbacks.get(_Callbacks)
+    if threading.get_ident() in (calls.collector, *calls.running.copy()):
         _thread.start_new_thread(iterators.clear, ())  # `threading` takes locks that may be held.
     else:
         iterators.clear()

@@ -9,7 +9,8 @@ import contextlib
 import importlib
 import importlib.util
 import re
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tfinputs._process import log
@@ -39,6 +40,7 @@ else:
 _OPEN, _CLOSE = "[tfinputs: ", " :tfinputs]"
 
 _CALLBACKS: list[Any] = []
+_SESSIONS: dict[int, Callable[..., Any]] = {}  # By the id of the object whose method each runs.
 
 
 def plain(function: Callable[..., Any]) -> Any:
@@ -60,6 +62,43 @@ def leave_gpus_alone() -> None:
 def eager_context() -> Any:
     """Returns the state of eager execution, which alone knows the current device scope."""
     return importlib.import_module("tensorflow.python.eager.context").context()
+
+
+def call_on_cpu(method: Any, like: Mapping[str, Any], arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a bound `method` of a dict of tensors, in NumPy, run on the calling thread.
+
+    `like` gives each array's `dtype`, and its `shape` after the axis of rows. No pool of threads
+    is used, because its threads might be the ones that are waiting for this call.
+    """
+    try:
+        if eager_context()._context_handle is None:
+            # Eager execution would start TensorFlow's devices. That takes the GPUs' memory from
+            # JAX or PyTorch, and no strategy can be set up afterwards.
+            if (key := id(method.__self__)) not in _SESSIONS:
+                _SESSIONS[key] = _in_session(method, like)
+                weakref.finalize(method.__self__, _SESSIONS.pop, key, None).atexit = False
+            return _SESSIONS[key](arrays)
+        with tf.__internal__.eager_context.eager_mode(), tf.device("CPU"):
+            tensors = {
+                name: tf.convert_to_tensor(array, tf.as_dtype(array.dtype))
+                for name, array in arrays.items()
+            }
+            return {name: value.numpy() for name, value in method(tensors).items()}
+    except (tf.errors.OpError, UnicodeDecodeError) as error:
+        raise as_error(error) from None
+
+
+def _in_session(function: Callable[..., Any], like: Mapping[str, Any]) -> Callable[..., Any]:
+    with tf.Graph().as_default() as graph:
+        inputs = {
+            name: tf.compat.v1.placeholder(tf.as_dtype(row.dtype), [None, *row.shape])
+            for name, row in like.items()
+        }
+        outputs, tables = dict(function(dict(inputs))), tf.compat.v1.tables_initializer()
+    config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
+    session = tf.compat.v1.Session(graph=graph, config=config)
+    session.run(tables)
+    return lambda arrays: session.run(outputs, {inputs[name]: arrays[name] for name in inputs})
 
 
 def call_python(function: Callable[..., Any], inputs: Any, dtypes: Any, name: str) -> Any:

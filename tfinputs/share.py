@@ -88,7 +88,8 @@ def remote_worker(params: Mapping[str, Any] | None = None) -> str | None:
 def _cluster_jobs() -> set[str]:
     if not tf.compat.v1.executing_eagerly_outside_functions():
         return set()
-    return {tf.DeviceSpec.from_string(d.name).job for d in tf.config.list_logical_devices("CPU")}
+    jobs = {tf.DeviceSpec.from_string(d.name).job for d in tf.config.list_logical_devices("CPU")}
+    return jobs - {None, "localhost"}
 
 
 def has_parameter_servers() -> bool:
@@ -109,7 +110,7 @@ def require_one_process(remedy: str, *, strategies: bool = False) -> None:
     if (torch := sys.modules.get("torch.distributed")) and getattr(torch, "is_initialized", bool)():
         known.append(("torch.distributed.get_world_size()", torch.get_world_size()))
     for name, count in known:
-        if count > 1 and not (strategies and _cluster_jobs() != {"localhost"}):
+        if count > 1 and not (strategies and _cluster_jobs()):
             raise ConfigError(
                 f"{name} is {count}, but nothing says which process this is, so all would train on "
                 f"the same batches. {remedy}"

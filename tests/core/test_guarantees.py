@@ -208,6 +208,20 @@ def test_streamed_shares_are_disjoint_and_complete_and_resume(streamed):
         assert_same(take(resumed.numpy(shard=(1, 2)), 6 - step), shares[1][step:])
 
 
+def test_streamed_hosts_own_equal_numbers_of_rows_whatever_their_bytes(tmp_path):
+    ids = iter(range(12))
+    for shard, (count, size) in enumerate([(2, 50_000), (10, 10_000)]):
+        with tf.io.TFRecordWriter(f"{tmp_path}/data-{shard}.tfrecord") as writer:
+            for _ in range(count):
+                example = tf.train.Example()
+                example.features.feature["id"].int64_list.value.append(next(ids))
+                example.features.feature["blob"].bytes_list.value.append(bytes(size))
+                writer.write(example.SerializeToString())
+    source = tfinputs.TFRecords(tmp_path, features=["id"])
+    train = InputFn(source, batch_size=4, training=True, read="streamed")
+    assert sorted(joined(global_batches(train, hosts=2, steps=3))["id"]) == list(range(12))
+
+
 def test_a_streamed_order_depends_on_our_seed_alone(tmp_path):
     train = InputFn(tfrecords(tmp_path), batch_size=SIZE, training=True, read="streamed")
     order = next(train.numpy())["label"].tolist()

@@ -1,6 +1,7 @@
 """What the tests run in processes of their own. Each waits on stdin, so none outlives its test."""
 
 import contextlib
+import io
 import itertools
 import json
 import os
@@ -8,6 +9,7 @@ import pathlib
 import sys
 
 import numpy as np
+import PIL.Image
 
 import tfinputs
 from tests.jobs.support import keep_seeds, numbered, say, write_shards
@@ -157,15 +159,6 @@ def evaluating_worker(index, pattern):
     sys.stdin.read()
 
 
-def keras_worker(index):
-    from tests.jobs.test_keras import distributed_run
-
-    strategy = _strategy(index, 2)
-    for by_function in (False, True):
-        say(result=distributed_run(by_function, strategy))
-    sys.stdin.read()
-
-
 def devices_started_by_construction(folder):
     """Says which input functions start TensorFlow's devices by being made."""
     from tensorflow.python.eager import context
@@ -178,8 +171,21 @@ def devices_started_by_construction(folder):
     def per_example(folder):
         tfinputs.InputFn(numbered(1), ops=[tfinputs.ops.ApplyPerExample(dict)])
 
-    guilty = []
-    for name, make in {**catalogue.ALL, "service": served, "per example": per_example}.items():
+    def decoded_in_python(folder):
+        png = io.BytesIO()
+        PIL.Image.new("L", (1, 1), 7).save(png, "PNG")
+        example = tf.train.Example()
+        example.features.feature["image"].bytes_list.value.append(png.getvalue())
+        with tf.io.TFRecordWriter(f"{folder}/a.tfrecord") as writer:
+            writer.write(example.SerializeToString())
+        features = {"image": tfinputs.Feature((1, 1), "uint8", encoding="image")}
+        assert tfinputs.TFRecords(folder, features=features).map(dict)[0]["image"] == 7
+
+    guilty, own_cases = (
+        [],
+        {"service": served, "per example": per_example, "map": decoded_in_python},
+    )
+    for name, make in {**catalogue.ALL, **own_cases}.items():
         own = pathlib.Path(folder, name)
         own.mkdir()
         if "tfds" in name:
@@ -193,25 +199,33 @@ def devices_started_by_construction(folder):
     say(by=guilty)
 
 
-def jax_process(rank):
-    """Sums ids over two processes of four devices each, in training and in evaluation."""
-    os.environ["JAX_PLATFORMS"] = "cpu"
-    import jax
+def remote_server(cluster, job, index):
+    server = tf.distribute.Server(cluster, job_name=job, task_index=index, protocol="grpc")
+    say(target=str(server.target))
+    sys.stdin.read()
 
-    jax.config.update("jax_num_cpu_devices", 4)
-    jax.distributed.initialize("127.0.0.1:7070", 2, rank, cluster_detection_method="deactivate")
-    place = {
-        "shard": (jax.process_index(), jax.process_count()),
-        "devices": jax.local_device_count(),
-    }
-    gathered = jax.pmap(lambda ids: jax.lax.all_gather(ids, "replica"), "replica")
-    total = jax.pmap(
-        lambda batch: jax.lax.psum((batch["x"][:, 0] * batch["_mask"]).sum(), "replica"), "replica"
+
+def refusal(call):
+    try:
+        call()
+    except tfinputs.ConfigError as error:
+        return str(error)
+
+
+def coordinator(cluster, pattern):
+    """Says what becomes of pipelines that are built here for other processes."""
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec(cluster), rpc_layer="grpc"
     )
-    train = itertools.islice(training_input().numpy(**place), 5)
-    test = tfinputs.InputFn(numbered(27), batch_size=16, training=False).numpy(**place)
-    say(
-        batches=[np.asarray(gathered(batch["id"]))[0].reshape(-1) for batch in train],
-        totals=[np.asarray(total(batch))[0] for batch in test],
+    indexed, streamed = (
+        tfinputs.InputFn(tfinputs.TFRecords(pattern), batch_size=4, training=True, read=read)
+        for read in ("indexed", "streamed")
     )
+    if "ps" in cluster:
+        strategy = tf.distribute.ParameterServerStrategy(resolver)
+        say(refusal=refusal(lambda: strategy.distribute_datasets_from_function(streamed)))
+    else:
+        tf.config.experimental_connect_to_cluster(resolver, make_master_device_default=False)
+        with tf.device("/job:worker/replica:0/task:0/device:CPU:0"):  # As TPUStrategy does.
+            say(refusal=refusal(indexed), ids=[batch["id"] for batch in streamed().take(2)])
     sys.stdin.read()

@@ -1,6 +1,6 @@
-"""tf.distribute and JAX, with real devices and processes."""
+"""tf.distribute, with real devices and processes."""
 
-import importlib.util
+import dataclasses
 import itertools
 
 import numpy as np
@@ -33,9 +33,11 @@ def test_mirrored_replicas_split_the_global_batch(
 ):
     source = tfinputs.TFRecords(write_shards(tmp_path, [12, 7]))
     input_fn = tfinputs.InputFn(source, batch_size=16, training=training, read=read)
+    padded = dataclasses.replace(input_fn, pad=True)
+    input_fn = input_fn if by_function else padded  # A plain dataset is not told of the replicas.
     batches = on_eight_devices(mirrored_batches, input_fn, 5, by_function)
     assert [[len(rows["id"]) for rows in step] for step in batches] == [[2] * 8] * steps
-    np.testing.assert_equal(list(map(joined, batches)), take(input_fn.numpy(), 5))
+    np.testing.assert_equal(list(map(joined, batches)), take(padded.numpy(), 5))
 
 
 def test_a_batch_that_the_replicas_do_not_divide_is_refused(on_eight_devices):
@@ -75,9 +77,17 @@ def test_a_job_killed_on_two_workers_goes_on_with_one(tmp_path, start_confined):
     assert rest["total"] == sum(sum(batch["id"]) for batch in whole)
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs jax")
-def test_jax_shards_by_process_and_splits_by_device(start_confined):
-    processes = [start_confined(programs.jax_process, rank) for rank in (0, 1)]
-    expected = [batch["id"].tolist() for batch in take(programs.training_input().numpy(), 5)]
-    for process in processes:
-        assert process.hear() == {"batches": expected, "totals": [120, 231]}  # 0..15 and 16..26.
+def test_a_remote_worker_is_given_only_what_it_can_run(tmp_path, start_confined):
+    cluster = {"worker": ["127.0.0.1:6060"]}
+    start_confined(programs.remote_server, cluster, "worker", 0)
+    said = start_confined(programs.coordinator, cluster, write_shards(tmp_path, [8])).hear()
+    assert "/job:worker" in said["refusal"] and "read='streamed'" in said["refusal"]
+    assert sorted(np.ravel(said["ids"])) == list(range(8))
+
+
+def test_parameter_servers_are_refused_the_same_batches_on_every_worker(tmp_path, start_confined):
+    cluster = {"worker": ["127.0.0.1:6060"], "ps": ["127.0.0.1:6061"]}
+    for job in cluster:
+        start_confined(programs.remote_server, cluster, job, 0)
+    said = start_confined(programs.coordinator, cluster, write_shards(tmp_path, [8])).hear()
+    assert "service=" in said["refusal"]

@@ -3,6 +3,8 @@
 import dataclasses
 import importlib.util
 import json
+import os
+import re
 
 import numpy as np
 import pytest
@@ -39,7 +41,7 @@ def test_trains_evaluates_and_predicts_from(name, tmp_path):
     assert len(list(model.predict(in_order))) == case.examples
 
 
-def test_mode_decides_unless_training_does(tmp_path):
+def test_one_input_function_serves_every_mode(tmp_path):
     both, seen = InputFn(numbered(10), batch_size=4, label="id"), []
     model = estimators.estimator(tmp_path, seen.append)
 
@@ -49,9 +51,6 @@ def test_mode_decides_unless_training_does(tmp_path):
     assert scores["examples"] == 10
     np.testing.assert_equal(seen, take(both.numpy(mode="train"), 5) + list(both.numpy(mode="eval")))
     assert [row["x"].item() for row in model.predict(both)] == list(range(10))
-    seen.clear()
-    model.train(dataclasses.replace(both, training=False))  # From the start, not from step 5.
-    assert joined(seen)[1].tolist() == [*range(10), 9, 9]
 
 
 @pytest.mark.parametrize("read", ["indexed", "streamed"])
@@ -61,6 +60,59 @@ def test_short_calls_of_train_go_on_where_the_last_stopped(tmp_path, read):
     for steps in (1, 3, 2):
         estimators.estimator(tmp_path, seen.append).train(train, steps=steps)
     np.testing.assert_equal(seen, take(train.numpy(), 6))
+
+
+def test_a_wrapper_that_hides_the_config_goes_on_too(tmp_path):
+    first, second = (InputFn(numbered(n), batch_size=4, training=True) for n in (10, 7))
+    seen = []
+    model = estimators.estimator(tmp_path, seen.append)
+    for _ in range(2):
+        model.train(lambda: tf.data.Dataset.zip(first(), second()), steps=2)
+    np.testing.assert_equal(seen, take(zip(first.numpy(), second.numpy(), strict=False), 4))
+
+
+def test_a_restart_with_other_settings_is_refused_until_the_state_is_deleted(tmp_path):
+    train, seen = InputFn(numbered(10), batch_size=4, training=True), []
+    model, changed = estimators.estimator(tmp_path, seen.append), dataclasses.replace(train, seed=1)
+    model.train(train, steps=2)
+    with pytest.raises(tfinputs.ConfigError, match="step 2: seed was 0 and is now 1") as caught:
+        model.train(changed, steps=1)
+    os.remove(re.search(r"delete (\S+)", str(caught.value))[1])
+    model.train(changed, steps=1)
+    np.testing.assert_equal(seen[2], take(changed.numpy(), 3)[2])
+    with pytest.raises(tfinputs.ConfigError, match="seed was 1 and is now 0"):
+        model.train(train, steps=1)
+
+
+@pytest.mark.parametrize("read", ["indexed", "streamed"])
+def test_a_recovered_session_goes_on_from_its_checkpoint(tmp_path, read):
+    source, seen = tfinputs.TFRecords(write_shards(tmp_path / "data", [4, 6])), []
+    train = InputFn(source, batch_size=4, training=True, read=read)
+
+    def see(batch):
+        seen.append(batch)
+        if len(seen) == 4:
+            raise tf.errors.AbortedError(None, None, "A worker was preempted.")
+
+    estimators.estimator(tmp_path, see, save_checkpoints_steps=2).train(train, max_steps=6)
+    whole = take(train.numpy(), 6)
+    assert len(seen) in (6, 8)  # The hook that saves step 4 may run before the one that fails.
+    np.testing.assert_equal(seen, whole[:4] + whole[10 - len(seen) :])
+
+
+def test_a_canned_estimator_never_counts_padding(tmp_path):
+    def regressor(**arguments):
+        columns = [tf.feature_column.numeric_column("x")]
+        return tf.estimator.LinearRegressor(columns, str(tmp_path), **arguments)
+
+    source = tfinputs.Arrays({"x": np.ones(10, "float32"), "y": np.arange(10, dtype="float32")})
+    test = InputFn(source, batch_size=8, label="y")
+    scores = regressor().evaluate(test)
+    assert (scores["label/mean"], scores["average_loss"]) == (4.5, 28.5)  # It predicts 0.
+    with pytest.raises(tfinputs.ConfigError, match="weight_column='_mask'"):
+        regressor().evaluate(dataclasses.replace(test, tpu=True))
+    padded = dataclasses.replace(test, tpu=True, pad=True)
+    assert regressor(weight_column="_mask").evaluate(padded)["label/mean"] == 4.5
 
 
 def test_a_killed_job_goes_on_from_its_checkpoint(tmp_path, start):
@@ -180,7 +232,7 @@ def test_the_calls_of_a_pod_add_up_to_the_global_batch(tmp_path, deployment, mod
 
     assert [[len(batch["id"]) for batch in step] for step in steps] == [rows] * 2
     assert steps[0][0]["image"].dtype == np.int32
-    whole = take(pod_input(batch_size=16).numpy(mode=mode), 5)
+    whole = take(pod_input(batch_size=16, pad=True).numpy(mode=mode), 5)
     np.testing.assert_equal(list(map(joined, steps)), whole[3:] if mode == "train" else whole)
 
 
@@ -191,7 +243,9 @@ def test_a_sliced_evaluation_is_one_global_batch(tmp_path):
         "eval_training_input_configuration": modes.SLICED,
     }
     steps = pod_batches(pod_input(), tmp_path, "eval", 2, **config)
-    np.testing.assert_equal(steps, [[b] for b in pod_input(batch_size=16).numpy(mode="eval")])
+    np.testing.assert_equal(
+        steps, [[b] for b in pod_input(batch_size=16, pad=True).numpy(mode="eval")]
+    )
 
 
 def test_remote_hosts_are_given_only_what_they_can_run(tmp_path):

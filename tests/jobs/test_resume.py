@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 
+import h5py
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -219,6 +220,55 @@ def test_a_stream_depends_on_its_hosts_and_its_shuffle(tmp_path):
     for name, value in [("cycle_length", 1), ("shuffle_buffer_size", 3), ("read", "indexed")]:
         with pytest.raises(ConfigError, match=f"and is now {value}"):
             dataclasses.replace(streamed, **{name: value}).resume(state, hosts=2)
+
+
+def test_a_state_learns_the_hosts_of_a_stream_that_is_built_after_it(tmp_path):
+    streamed = train(source=tfinputs.TFRecords(write_shards(tmp_path, [4, 6])), read="streamed")
+    state = streamed.state(0)
+    streamed.resume(state).numpy(shard=(0, 2))
+    state.step = 3
+    saved = state.to_json()
+    assert streamed.resume(ResumeState.from_json(saved)).numpy(shard=(1, 2)).step == 3
+    with pytest.raises(ConfigError, match="hosts was 2 and is now 1.*allow_changes"):
+        streamed.resume(ResumeState.from_json(saved)).numpy()
+    assert streamed.resume(ResumeState.from_json(saved), allow_changes=True).numpy().step == 3
+
+
+def test_an_edit_anywhere_in_the_data_is_refused_and_another_layout_is_not(tmp_path):
+    def stored(values, name, **layout):
+        with h5py.File(tmp_path / name, "w") as file:
+            file.create_dataset("x", data=values, **layout)
+        return train(source=tfinputs.HDF5(tmp_path / name).select(slice(0, None)))
+
+    values = np.arange(300_000)
+    state = stored(values, "a.h5").state(3)
+    assert stored(values, "b.h5", compression="gzip").resume(state).start_step == 3
+    values[200_001] = 0
+    with pytest.raises(ConfigError, match="the checksum of the data's rows"):
+        stored(values, "c.h5").resume(state)
+
+
+def test_labels_that_a_function_gives_count_where_they_decide_the_order():
+    def balanced(classes):
+        return train(source=numbered(12).map(lambda row: {"y": row["id"] % classes}).balance("y"))
+
+    with pytest.raises(ConfigError, match="the class or source of each example"):
+        balanced(3).resume(balanced(2).state(1))
+
+
+def test_a_state_that_describes_nothing_is_refused():
+    with pytest.raises(ConfigError, match="does not say what it was made for"):
+        train().resume(ResumeState.from_json(ResumeState(3, {}).to_json()))
+
+
+def test_a_changed_default_is_noticed():
+    def shift(default):
+        return dataclasses.make_dataclass(
+            "Shift", [("axis", int, default)], bases=(Shift,), frozen=True
+        )
+
+    with pytest.raises(ConfigError, match=r"axis=1\) and is now .*axis=2"):
+        train(ops=[shift(2)(5)]).resume(train(ops=[shift(1)(5)]).state(7))
 
 
 def test_a_generator_that_grew_is_refused():

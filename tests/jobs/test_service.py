@@ -24,8 +24,9 @@ def pattern(tmp_path_factory):
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_the_tasks_of_an_epoch_hold_each_example_once(pattern, shuffle):
     parts = tfinputs.TFRecords(pattern)._parts()
+    pieces = [(part, 0, -1) for part in range(len(COUNTS))]
     rows = service.rows(
-        parts, seed=0, start_step=0, shuffle=shuffle, cycle_length=2, buffer_size=99
+        parts, pieces, seed=0, start_step=0, shuffle=shuffle, cycle_length=2, buffer_size=99
     )
     unparsed, seeds = next(iter(rows.batch(600)))
     epochs = parts.parse(unparsed)["id"].numpy().reshape(3, 200)
@@ -83,7 +84,7 @@ def visits(batches, start_step=0):
 
 
 @pytest.mark.slow
-def test_two_hosts_share_a_job_that_outlives_a_killed_worker(pattern, start_confined):
+def test_two_hosts_get_their_own_rows_and_outlive_a_killed_worker(pattern, start_confined):
     def read(client, steps, **request):
         client.tell(json.dumps({"steps": steps, **request}))
         return client.hear()["batches"]
@@ -93,7 +94,6 @@ def test_two_hosts_share_a_job_that_outlives_a_killed_worker(pattern, start_conf
     hosts = [start_confined(programs.service_client, pattern) for _ in range(2)]
     for server in servers:
         server.hear()
-    # So that the hosts' processes differ in what they have traced.
     stored_order = read(hosts[0], 1, shard=[0, 1], shuffle=False)
     assert np.diff(stored_order[0]["id"]).tolist() == [1] * 19
 
@@ -111,6 +111,12 @@ def test_two_hosts_share_a_job_that_outlives_a_killed_worker(pattern, start_conf
     # Only what the dead worker held, and what is still on its way, is missing.
     whole = [count == 200 for count in collections.Counter(epoch for epoch, _ in found).values()]
     assert sum(whole) >= 25
+
+    # Two experiments that are alike in every way each see all examples.
+    for host in hosts:
+        assert sorted(joined(read(host, 10, shard=[0, 1], shuffle=False, seed=1))["id"]) == [
+            *range(200)
+        ]
 
     # Neither a changed op nor a resumed run is served from the job that is still running.
     changed = joined(read(hosts[0], 3, shard=[0, 2], high=7))
