@@ -8,8 +8,10 @@ from typing import Any
 
 from tfinputs._tf import check, tf
 from tfinputs.errors import ConfigError, choices
-from tfinputs.ops.base import REHEARSAL, BuiltIn
-from tfinputs.ops.run import run_ops
+from tfinputs.ops import captures, layout
+from tfinputs.ops.base import REHEARSAL, BuiltIn, checked, rehearsing
+from tfinputs.ops.notes import notes_of
+from tfinputs.ops.run import run_ops, with_padded_axes
 from tfinputs.reading import BUCKET_LENGTH, SEEDS
 from tfinputs.sources.base import Source
 from tfinputs.spec import MASK, Batch, with_lengths
@@ -49,7 +51,10 @@ class Finish:
         return self.after_decoding(batch, seeds, mask)
 
     def after_decoding(self, batch: Batch, seeds: tf.Tensor, mask: tf.Tensor | None) -> Any:
-        batch = dict(run_ops(self.ops, batch, seeds, training=self.training))
+        batch = with_padded_axes(batch, self.source.spec)
+        batch = run_ops(self.ops, batch, seeds, training=self.training)
+        batch = self._with_sound_labels(batch)
+        captures.copy_into_graph()
         if self.tpu:
             batch = {name: self._for_tpu(name, value) for name, value in batch.items()}
         if mask is not None:
@@ -85,6 +90,22 @@ class Finish:
             return None
         return sum(tensor.shape[1:].num_elements() * tensor.dtype.size for tensor in results)
 
+    def _with_sound_labels(self, batch: Batch) -> Batch:
+        """Refuses labels that ops have blended, or left in place while moving their image."""
+        result = dict(batch)
+        for name, note in notes_of(batch).items():
+            value = batch[name]
+            if not (name in names(self.label) if self.label else layout.holds_points(name, value)):
+                continue
+            if note.doubt and rehearsing():
+                raise ConfigError(note.doubt)
+            if note.doubt_in_pixels:
+                # Only the first two columns are sure to be coordinates; a class may follow them.
+                places = value[..., :2] if value.shape.rank > 2 else value
+                fits = tf.reduce_all(~(tf.cast(places, tf.float32) > 2))
+                result[name] = checked(value, fits, note.doubt_in_pixels)
+        return result
+
     def _for_tpu(self, name: str, value: tf.Tensor) -> tf.Tensor:
         if value.dtype == tf.string:
             raise ConfigError(
@@ -103,8 +124,7 @@ class Finish:
         if value.dtype == tf.uint64:
             fits = tf.reduce_all(tf.bitcast(value, tf.int64) >= 0)
             message = f"The uint64 feature {name!r} exceeds int64, a TPU's widest. Leave it out."
-            with tf.control_dependencies([check(fits, message)]):
-                value = tf.identity(value)
+            value = checked(value, fits, message)
         if value.dtype == tf.uint8 and self.keep_uint8:
             return value
         return tf.cast(value, _TPU_CASTS.get(value.dtype.name, value.dtype))

@@ -39,7 +39,9 @@ def traced(ops, batch, *, training=True):
     """Returns `ops` as a graph function of a batch like `batch`, and seeds."""
     signature = {name: _signature(name, batch) for name in batch}
     seeds = tf.TensorSpec([len(next(iter(batch.values())))], tf.int64)
-    function = tf.function(lambda b, s: run_ops(ops, b, s, training=training), autograph=False)
+    function = tf.function(
+        lambda b, s: dict(run_ops(ops, b, s, training=training)), autograph=False
+    )
     return function.get_concrete_function(signature, seeds)
 
 

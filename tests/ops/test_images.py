@@ -138,13 +138,13 @@ def test_short_side_with_a_crop_is_the_same_for_arrays_padded_arrays_and_files()
 
 
 KINDS = [("JPEG", "RGB"), ("JPEG", "L"), ("JPEG", "CMYK"), ("PNG", "RGB"), ("PNG", "L")]
-KINDS += [("PNG", "RGBA"), ("PNG", "P"), ("GIF", "P"), ("BMP", "RGB")]
+KINDS += [("PNG", "RGBA"), ("PNG", "P"), ("GIF", "P"), ("BMP", "RGB"), ("BMP", "P")]
 FILES = [encode(picture(40 + 3 * i, 70 - 4 * i, i), *kind) for i, kind in enumerate(KINDS)]
 
 
 @pytest.mark.parametrize(("channels", "mode"), [(3, "RGB"), (1, "L"), (4, "RGBA")])
 def test_every_kind_of_file_decodes_as_pillow_reads_it(channels, mode):
-    result = run([ops.DecodeImage("x", channels)], {"x": strings(*FILES)})
+    result = run([ops.DecodeImage("x", channels, palette="colors")], {"x": strings(*FILES)})
     expected = padded(x=[np.atleast_3d(decode(file, mode)) for file in FILES])
     assert result["x"].dtype == np.uint8
     equal(result["_length_x"], expected["_length_x"])
@@ -170,7 +170,7 @@ def test_cropping_while_decoding_equals_cropping_afterwards(training):
 @pytest.mark.parametrize("op", [ops.DecodeImage("x"), ops.RandomResizedCrop("x", 8)])
 def test_what_is_no_image_is_an_error(op):
     for wrong in (b"<html>gone</html>", b""):
-        with pytest.raises(DataError, match=f"'x', of {len(wrong)} bytes, is not a JPEG"):
+        with pytest.raises(DataError, match=f"'x' has no JPEG .* its {len(wrong)} bytes"):
             run([op], {"x": strings(FILES[0], wrong)})
     for cut in (FILES[0][:40], FILES[3][:10], FILES[3][:200]):
         with pytest.raises(DataError, match="(?i)jpeg|png"):

@@ -234,6 +234,27 @@ def test_image_ops_work_in_graph_mode_on_batches_of_unknown_size():
     equal(predicted, real_rows(test))
 
 
+def test_the_other_ops_work_on_batches_of_unknown_size():
+    source = tfinputs.Arrays({"x": strings(b"\1\0", b"\0\1\1\1", b"\1\1"), "y": [0, 5, 9]})
+    steps = [
+        ops.DecodeRaw("x", "uint8", [-1]),
+        ops.Reshape("x", [-1, 2]),
+        ops.Apply(lambda batch: {**batch, "x": batch["x"] * 2}),
+        ops.ApplyPerExample(lambda example: {**example, "x": example["x"] // 2}),
+        ops.PadOrTrim("x", 2, 9),
+        ops.CheckRange("x", 0, 1),
+        ops.OneHot("x", 2),
+        ops.Transpose("x", (1, 0, 2)),
+        ops.RandomInteger("z", 1),
+        ops.Cast("y", "float32"),
+        ops.Rescale("y", 0, 255),
+    ]
+    test = InputFn(source, batch_size=2, training=False, ops=steps)
+    result = joined(list(test.numpy(mode="infer")))
+    equal(result["x"][..., 1], [[[1, 0], [0, 0]], [[0, 1], [1, 1]], [[1, 0], [1, 0]]])
+    equal([result["_length_x"], result["y"], result["z"]], [[1, 2, 1], [0, 5, 9], [0, 0, 0]])
+
+
 def test_one_imagenet_config_serves_training_and_evaluation(tmp_path, monkeypatch):
     kinds = [("JPEG", "RGB"), ("JPEG", "L"), ("JPEG", "CMYK"), ("PNG", "RGB")]
     files = [encode(picture(60, 80 + 40 * (i % 2), i), *kind) for i, kind in enumerate(kinds)]

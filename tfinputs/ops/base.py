@@ -51,8 +51,8 @@ class BuiltIn:
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         raise NotImplementedError
 
-    def _fusable(self) -> Sequence[str]:
-        """Returns the features that it reads and writes, if XLA may compile it.
+    def _fusable(self, batch: Batch) -> Sequence[str]:
+        """Returns the features that it reads and writes, if XLA may compile it for `batch`.
 
         Not if it checks values, as XLA drops assertions, nor if its arithmetic could be rounded
         differently for another batch size.
@@ -63,11 +63,11 @@ class BuiltIn:
         """Returns about how many plain passes over `value` it costs when it is not compiled."""
         return 1
 
-    def _draw(self, seeds: tf.Tensor) -> tf.Tensor:
+    def _draw(self, seeds: tf.Tensor) -> Any:
         """Returns what `_apply` needs of the seeds. This part is never compiled."""
         return seeds
 
-    def _apply(self, batch: Batch, drawn: tf.Tensor) -> Batch:
+    def _apply(self, batch: Batch, drawn: Any) -> Batch:
         return self(batch, drawn)
 
     def _refuse(self, problem: str) -> ConfigError:
@@ -113,6 +113,21 @@ class BuiltIn:
             raise self._refuse(f"{field} is {value!r}; give (height, width), or one for both.")
         return sides[0], sides[-1]
 
+    def _flag(self, field: str) -> None:
+        if not isinstance(getattr(self, field), bool):
+            raise self._refuse(f"give True or False for {field}.")
+
+    def _choice(self, field: str, *known: Any) -> None:
+        if getattr(self, field) not in (None, *known):
+            raise self._refuse(f"{field} must be {' or '.join(map(repr, known))}.")
+
+    def _check_axes(self, count: int | None = 2) -> None:
+        """Checks the field `axes`, which is None or has `count` axes of an example."""
+        if (axes := getattr(self, "axes")) is not None:  # noqa: B009 (not every op has it)
+            self._set(axes=(axes := self._ints("axes", axes, least=-32)))
+            if not axes or len(axes) != (count or len(axes)):
+                raise self._refuse(f"give {'two' if count else 'one or more'} axes.")
+
     def _shape(self, value: Any) -> tuple[int, ...]:
         """Returns a shape in which one axis may be left open, as -1."""
         shape = self._ints("shape", [-1 if n is None else n for n in _items(value)], least=-1)
@@ -141,7 +156,9 @@ class BuiltIn:
         value = self._ranked(batch, key)
         if value.dtype == tf.string:
             raise self._refuse(
-                f"{key!r} holds strings. Decode it first, with ops.DecodeRaw or ops.DecodeImage."
+                f"{key!r} holds strings. Decode bytes first, with ops.DecodeRaw or ops.DecodeImage."
+                " Turn class names or words into numbers with a lookup table "
+                "(tf.lookup.StaticHashTable) in ops.Apply, or with source.map."
             )
         if value.dtype.is_complex:
             raise self._refuse(f"{key!r} is complex. Take its parts first, with ops.Apply.")
@@ -178,7 +195,9 @@ def checked(value: tf.Tensor, condition: tf.Tensor, *message: str | tf.Tensor) -
 
 def first(values: tf.Tensor, wrong: tf.Tensor) -> tf.Tensor:
     """Returns the value of the first row that is `wrong`, for a message."""
-    return tf.gather(values, tf.argmax(wrong))
+    # One more row, since there may be none.
+    wrong = tf.concat([wrong, [True]], 0)
+    return tf.gather(tf.concat([values, tf.zeros([1], values.dtype)], 0), tf.argmax(wrong))
 
 
 def row_count(value: tf.Tensor) -> int | tf.Tensor:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from tfinputs._tf import tf
-from tfinputs.ops import draws, fusion, padding
+from tfinputs.ops import draws, fusion, padding, ranges
 from tfinputs.ops.base import BuiltIn, Op, sizes_of
 from tfinputs.ops.images import Pixels
+from tfinputs.ops.notes import replaced
 from tfinputs.spec import Batch
 
 _HUES = 1025  # A table of turns, with none in the middle: cos() may round differently by row.
@@ -38,7 +39,8 @@ class ColorJitter(BuiltIn):
 
     `brightness`, `contrast` and `saturation` each scale by a factor from 1 - x to 1 + x, at least
     0. `hue` turns by up to that share of a circle either way. The result is clipped, once, to
-    `value_range`, which must be the range of the input.
+    `value_range`, the range of the input. By default that is what the ops before have made it,
+    and else 0 to 255, which is checked.
     """
 
     key: str
@@ -47,13 +49,14 @@ class ColorJitter(BuiltIn):
     saturation: float = 0.0
     hue: float = 0.0
     _: dataclasses.KW_ONLY
-    value_range: Sequence[float] = (0, 255)
+    value_range: Sequence[float] = ranges.BYTES
 
     def __post_init__(self) -> None:
         self._name(self.key)
         for field in ("brightness", "contrast", "saturation", "hue"):
             self._set(**{field: self._number(field, getattr(self, field), 0)})
-        self._set(value_range=self._interval("value_range", self.value_range))
+        if not isinstance(self.value_range, ranges.Assumed):
+            self._set(value_range=self._interval("value_range", self.value_range))
         if self.hue > 0.5:
             raise self._refuse("hue is a share of a full circle; give at most 0.5.")
         if self.value_range[0] == self.value_range[1]:
@@ -68,20 +71,36 @@ class ColorJitter(BuiltIn):
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         images = Pixels(self, batch, self.key)
-        channels = images.value.shape[-1]
-        if channels not in (1, 3):
+        if images.channels_first or images.value.shape[-1] not in (1, 3):
             raise self._refuse(
                 f"each {self.key!r} has the shape {images.feature.shape[1:]}. Give images whose "
-                "last axis has 1 or 3 channels."
+                "last axis has 1 or 3 channels; if they have channels first, use ops.Transpose."
             )
+        blended = images.note.blended or images.dtype.is_integer
         if not self._random:
-            return {**batch, self.key: tf.cast(images.feature, tf.float32)}
+            return replaced(batch, self.key, tf.cast(images.feature, tf.float32), blended=blended)
+        if isinstance(self.value_range, ranges.Assumed):
+            return self._with_range(batch, images, seeds)
         shape = sizes_of(images.value)
-        pixels = tf.reshape(images.value, [shape[0], math.prod(shape[1:4]), channels])
+        pixels = tf.reshape(images.zeroed(), [shape[0], math.prod(shape[1:4]), images.channels])
         matrix, offset = self._map(images, pixels, seeds)
         result = fusion.compiled_for(pixels, self._mapped)(pixels, matrix, offset)
         result = tf.reshape(result, sizes_of(images.feature))
-        return {**batch, self.key: padding.filled(result, images.sizes)}
+        ends = images.note.range or self.value_range
+        return padding.refilled(self, batch, self.key, result, range=ends, blended=blended)
+
+    def _with_range(self, batch: Batch, images: Pixels, seeds: tf.Tensor) -> Batch:
+        """Returns the result for the range that the feature is known or checked to have."""
+        if (ends := images.note.range) is None:
+            value, ends = ranges.as_bytes(self, batch, self.key, "value_range"), (0, 255)
+            batch = replaced(batch, self.key, value)
+        elif np.ptp(ends[0]) or np.ptp(ends[1]):
+            raise self._refuse(
+                f"after ops.Normalize, each channel of {self.key!r} has a range of its own, so no "
+                "value_range fits. Put this op before that one."
+            )
+        ends = float(np.min(ends[0])), float(np.max(ends[1]))
+        return dataclasses.replace(self, value_range=ends)(batch, seeds)
 
     def _map(self, images: Pixels, pixels: tf.Tensor, seeds: tf.Tensor) -> tuple[Any, Any]:
         """Returns each row's matrix, [to, from], and offset."""

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfinputs._tf import tf
-from tfinputs.ops import draws, padding
+from tfinputs.ops import draws, layout, padding
 from tfinputs.ops.base import BuiltIn, Keys, Nothing, Op, Size, sizes_of
 from tfinputs.ops.images import Pixels, require_aligned
+from tfinputs.ops.notes import replaced
 from tfinputs.spec import Batch
 
 # Up to this many pixels in a row, gathering them is cheaper than a step of a loop.
@@ -44,13 +45,19 @@ def _cropped(images: Pixels, top: Any, left: Any, size: Sequence[int]) -> tf.Ten
 
 @dataclasses.dataclass(frozen=True)
 class CenterCrop(BuiltIn):
-    """Keeps `size` (height, width) of each image, from the offsets (side - size) // 2."""
+    """Keeps `size` (height, width) of each image, from the offsets (side - size) // 2.
+
+    `axes` are an example's axes of height and width, where its shape does not show them.
+    """
 
     keys: Keys
     size: Size
+    _: dataclasses.KW_ONLY
+    axes: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         self._set(keys=self._names(self.keys), size=self._size("size", self.size))
+        self._check_axes()
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         return _crop(self, batch, None, 0)
@@ -60,19 +67,22 @@ class CenterCrop(BuiltIn):
 class RandomCrop(BuiltIn):
     """Keeps `size` of each image, from one random place for all of `keys`; central in evaluation.
 
-    With `padding`, the image first gains that many zeros on each side.
+    With `padding`, the image first gains that many zeros on each side. `axes` are as for
+    `CenterCrop`.
     """
 
     keys: Keys
     size: Size
     _: dataclasses.KW_ONLY
     padding: int = 0
+    axes: Sequence[int] | None = None
 
     _random = True
 
     def __post_init__(self) -> None:
         self._set(keys=self._names(self.keys), size=self._size("size", self.size))
         self._set(padding=self._int("padding", self.padding, least=0))
+        self._check_axes()
 
     def for_evaluation(self) -> Op:
         return _CentralCrop(self)
@@ -91,6 +101,8 @@ class _CentralCrop(BuiltIn):
 
 def _crop(op: CenterCrop | RandomCrop, batch: Batch, seeds: tf.Tensor | None, margin: int) -> Batch:
     """Returns the batch cropped at places drawn from `seeds`, or without them at the centre."""
+    layout.require_pictures(op, batch, op.keys)
+    batch = layout.left_behind(op, batch, op.keys, masks=seeds is not None)
     views, size = [Pixels(op, batch, key) for key in op.keys], op._size("size", op.size)
 
     def corner(images: Pixels) -> list[Any]:
@@ -107,7 +119,7 @@ def _crop(op: CenterCrop | RandomCrop, batch: Batch, seeds: tf.Tensor | None, ma
     for images in views:
         top, left = shared or corner(images)
         if margin:
-            images.value = tf.pad(images.value, [[0, 0]] * 2 + [[margin] * 2] * 2 + [[0, 0]])
+            images.value = tf.pad(images.zeroed(), [[0, 0]] * 2 + [[margin] * 2] * 2 + [[0, 0]])
         batch = images.put(batch, _cropped(images, top, left, size))
     return batch
 
@@ -116,13 +128,15 @@ def _crop(op: CenterCrop | RandomCrop, batch: Batch, seeds: tf.Tensor | None, ma
 class RandomFlip(BuiltIn):
     """Mirrors images left to right with probability `rate`, with one draw for all of `keys`.
 
-    `vertical` mirrors top to bottom instead. In evaluation nothing is mirrored.
+    `vertical` mirrors top to bottom instead. Or `axes` names an example's axes, each of which is
+    mirrored on a draw of its own. In evaluation nothing is mirrored.
     """
 
     keys: Keys
     _: dataclasses.KW_ONLY
     rate: float = 0.5
     vertical: bool = False
+    axes: int | Sequence[int] | None = None
 
     _random = True
 
@@ -130,37 +144,52 @@ class RandomFlip(BuiltIn):
         self._set(keys=self._names(self.keys), rate=self._number("rate", self.rate))
         if not 0 <= self.rate <= 1:
             raise self._refuse("rate is a probability; give a value from 0 to 1.")
-        if not isinstance(self.vertical, bool):
-            raise self._refuse("give True or False for vertical.")
+        self._flag("vertical")
+        self._check_axes(None)
+        if self.vertical and self.axes is not None:
+            raise self._refuse("axes takes the place of vertical. Leave vertical out.")
 
     def for_evaluation(self) -> Op:
         return Nothing()
 
-    def _fusable(self) -> Sequence[str]:
+    def _fusable(self, batch: Batch) -> Sequence[str]:
         return self.keys
 
-    def _draw(self, seeds: tf.Tensor) -> tf.Tensor:
-        return draws.uniform(seeds) < self.rate
+    def _draw(self, seeds: tf.Tensor) -> Any:
+        count = 1 if self.axes is None else len(self._ints("axes", self.axes, least=-32))
+        return [draws.uniform(seeds, draw=draw) < self.rate for draw in range(count)]
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         return self._apply(batch, self._draw(seeds))
 
-    def _apply(self, batch: Batch, drawn: tf.Tensor) -> Batch:
+    def _apply(self, batch: Batch, drawn: Any) -> Batch:
+        layout.require_pictures(self, batch, self.keys)
+        batch = layout.left_behind(self, batch, self.keys, masks=0 < self.rate < 1)
         for key in self.keys:
-            images = Pixels(self, batch, key)
-            value, axis = images.feature, images.axes[0 if self.vertical else 1]
-            shape = sizes_of(value)
-            if axis in images.sizes:  # Only the real part turns round; padding stays at the end.
-                places, ends = tf.range(shape[axis]), images.sizes[axis][:, None]
-                moved = drawn[:, None] & (places < ends)
-                result = _picked(value, axis, tf.where(moved, ends - 1 - places, places))
+            if self.axes is None:
+                axes = [layout.plane_of(self, batch, key)[not self.vertical]]
             else:
-                # Reverse is fastest on the middle of three axes; this Select copies whole rows.
-                lines = tf.reshape(
-                    value, [math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])]
-                )
-                mirrored = tf.reshape(tf.reverse(lines, [1]), shape)
-                result = tf.raw_ops.Select(condition=drawn, x=mirrored, y=value)
-            result.set_shape(value.shape)
-            batch = {**batch, key: result}
+                axes = layout.axes_of(self, batch, key, self._ints("axes", self.axes, least=-32))
+            value, sizes = batch[key], padding.measured_sizes(self, batch, key)
+            for axis, rows in zip(axes, drawn, strict=True):
+                value = _mirrored(value, axis, rows, sizes.get(axis))
+            batch = replaced(batch, key, value)
         return batch
+
+
+def _mirrored(value: tf.Tensor, axis: int, rows: tf.Tensor, lengths: tf.Tensor | None) -> tf.Tensor:
+    """Returns `value` with the `rows` that are true reversed along `axis`."""
+    shape = sizes_of(value)
+    if lengths is not None:  # Only the real part turns round; padding stays at the end.
+        places, ends = tf.range(shape[axis]), lengths[:, None]
+        moved = rows[:, None] & (places < ends)
+        result = _picked(value, axis, tf.where(moved, ends - 1 - places, places))
+    else:
+        # Reverse is fastest on the middle of three axes; this Select copies whole rows.
+        lines = tf.reshape(
+            value, [math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])]
+        )
+        mirrored = tf.reshape(tf.reverse(lines, [1]), shape)
+        result = tf.raw_ops.Select(condition=rows, x=mirrored, y=value)
+    result.set_shape(value.shape)
+    return result

@@ -9,8 +9,10 @@ from typing import Any
 
 from tfinputs._tf import tf
 from tfinputs.errors import ConfigError
-from tfinputs.ops import padding
+from tfinputs.ops import exactness, padding
 from tfinputs.ops.base import REHEARSAL, BuiltIn, checked, row_count
+from tfinputs.ops.following import followed
+from tfinputs.ops.notes import note_of, noted, notes_of
 from tfinputs.spec import Batch, check_name, length_key
 
 
@@ -41,16 +43,31 @@ def features_from(op: Any, result: Any) -> Batch:
         try:
             features[name] = tf.convert_to_tensor(value)
         except (TypeError, ValueError):
+            kind = "dict" if isinstance(value, Mapping) else type(value).__name__
             raise ConfigError(
-                f"The op {name_of(op)} returned a {type(value).__name__} as {name!r}. Return one "
+                f"The op {name_of(op)} returned a {kind} as {name!r}. Return one "
                 "dense tensor for each feature."
             ) from None
     return features
 
 
-def batch_from(op: Any, result: Any, before: Batch, seeds: tf.Tensor) -> Batch:
+def run_on_batch(op: Any, call: Callable[[Batch], Any], batch: Batch, seeds: tf.Tensor) -> Batch:
+    """Returns what a user's `op` makes of a batch through `call`, with every check of it."""
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    start = len(graph.get_operations()) if graph else 0
+    # With its notes, so that built-in ops which the user's op calls know the padded axes.
+    result = features_from(op, call(noted(batch, notes_of(batch))))
+    added = graph.get_operations()[start:] if graph else []
+    complete = _with_every_row(op, dict(result), batch, seeds)
+    if graph:
+        exactness.require_stateless(name_of(op), graph, added)
+        exactness.require_row_wise(name_of(op), added, batch, seeds, result)
+    return followed(name_of(op), batch, complete)
+
+
+def _with_every_row(op: Any, batch: Batch, before: Batch, seeds: tf.Tensor) -> Batch:
     """Returns what a user's op returned, checked to have as many rows as it was given."""
-    batch, rows = features_from(op, result), seeds.shape[0]
+    rows = seeds.shape[0]
     remedy = ". An op must keep every row; to drop examples, use source.filter."
     for name, value in batch.items():
         if value is before.get(name):
@@ -95,14 +112,14 @@ class _Function(BuiltIn):
         return False
 
     def _call(self, features: Batch, seeds: tf.Tensor) -> Any:
-        return with_autograph(self.fn)(*(dict(features), seeds)[: 1 + self._random])
+        return with_autograph(self.fn)(*(features, seeds)[: 1 + self._random])
 
 
 class Apply(_Function):
     """Replaces the batch by `fn(batch)`, or by `fn(batch, seeds)` if it needs two arguments."""
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        return batch_from(self, self._call(batch, seeds), batch, seeds)
+        return run_on_batch(self, lambda given: self._call(given, seeds), batch, seeds)
 
 
 class ApplyPerExample(_Function):
@@ -115,7 +132,7 @@ class ApplyPerExample(_Function):
         lengths = set(map(length_key, batch))
         names = [name for name in batch if name not in lengths]
         ranks = {name: self._ranked(batch, name).shape.rank for name in names}
-        sizes = {name: padding.real_sizes(batch, name) for name in names}
+        sizes = {name: padding.measured_sizes(self, batch, name) for name in names}
 
         def example_at(row: tf.Tensor) -> Batch:
             example = {}
@@ -125,14 +142,16 @@ class ApplyPerExample(_Function):
             return example
 
         # A loop must know its results' types before it is built, so trace once on the side.
-        with tf.__internal__.FuncGraph(REHEARSAL).as_default():
+        with tf.__internal__.FuncGraph(REHEARSAL).as_default() as graph:
             given = example_at(row := tf.raw_ops.Placeholder(dtype=tf.int32, shape=[]))
-            sample = features_from(self, self._call(given, seeds[row]))
+            sample = features_from(self, self._call(dict(given), seeds[row]))
+        exactness.require_stateless(name_of(self), graph, graph.get_operations())
         result: Batch = {}
         for name in names:
             if sample.get(name) is given[name]:  # Untouched, so it stays out of the loop.
                 del sample[name]
                 result = padding.put(result, name, batch[name], sizes[name])
+                result = noted(result, {**notes_of(result), name: note_of(batch, name)})
         varying = [
             name for name in sample if not self._ranked(sample, name).shape.is_fully_defined()
         ]

@@ -11,9 +11,10 @@ from typing import Any
 
 from tfinputs._tf import tf
 from tfinputs.ops.base import BuiltIn, rehearsing
+from tfinputs.ops.notes import noted, notes_of
 from tfinputs.spec import Batch, length_key
 
-Step = tuple[BuiltIn, Any]  # An op, and what it has drawn.
+Step = tuple[BuiltIn, Any, Batch]  # An op, what it has drawn, and the batch that it was given.
 
 # Calling compiled code costs what a few passes over a batch of 28 x 28 rows do, and compiling
 # holds up the first batch, so small rows and cheap runs are left as they are.
@@ -35,27 +36,33 @@ def compiled_for(value: tf.Tensor, function: Callable[..., Any]) -> Callable[...
 
 
 def admits(op: BuiltIn, batch: Batch) -> bool:
-    """Returns whether `op` may join a run that starts at `batch`."""
-    keys = op._fusable()
+    """Returns whether `op` may join a run, when it is given `batch`."""
+    keys = op._fusable(batch)
     return bool(keys) and all(
         key in batch and length_key(key) not in batch and _suits(batch[key]) for key in keys
     )
 
 
-def run(steps: Sequence[Step], batch: Batch) -> Batch:
-    """Returns `batch` after a run of admitted ops."""
-    inputs = {key: batch[key] for op, _ in steps for key in op._fusable()}
-    passes = dict.fromkeys(inputs, 0)
-    for op, _ in steps:
-        for key in op._fusable():
-            passes[key] += op._passes(batch[key])
+def fused(steps: Sequence[Step], result: Batch) -> Batch:
+    """Returns the `result` of a run of admitted ops, from one compiled call if that is faster.
+
+    The ops have been traced one by one already, which checks them and gives the notes. TensorFlow
+    prunes those nodes once nothing uses them.
+    """
+    passes: dict[str, int] = {}
+    for op, _, given in steps:
+        for key in op._fusable(given):
+            passes[key] = passes.get(key, 0) + op._passes(steps[0][2][key])
+    if max(passes.values(), default=0) < _LEAST_PASSES or tf.executing_eagerly():
+        return result
+    start = steps[0][2]
 
     def apply(features: Batch, drawn: Sequence[tf.Tensor]) -> Batch:
-        for (op, _), values in zip(steps, drawn, strict=True):
+        features = noted(features, notes_of(start))
+        for (op, _, _), values in zip(steps, drawn, strict=True):
             features = op._apply(features, values)
-        return features
+        return dict(features)
 
-    dearest = max(passes, key=passes.__getitem__, default="")
-    worth_it = passes.get(dearest, 0) >= _LEAST_PASSES
-    function = compiled_for(batch[dearest], apply) if worth_it else apply
-    return {**batch, **function(inputs, [drawn for _, drawn in steps])}
+    inputs = {key: start[key] for key in passes}
+    function = compiled_for(inputs[max(passes, key=passes.__getitem__)], apply)
+    return noted(result | function(inputs, [drawn for _, drawn, _ in steps]), notes_of(result))

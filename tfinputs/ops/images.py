@@ -4,38 +4,48 @@ from __future__ import annotations
 
 import abc
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from tfinputs._tf import tf
-from tfinputs.ops import padding
+from tfinputs.ops import layout, padding
 from tfinputs.ops.base import BuiltIn, checked, first, row_count, sizes_of
+from tfinputs.ops.decoding import Decoder
+from tfinputs.ops.notes import Note, note_of
 from tfinputs.ops.raw import encoded
 from tfinputs.spec import Batch
 
-_JPEG, _PNG = b"\xff\xd8\xff", b"\x89PN"
-_STARTS = (_JPEG, _PNG, b"GIF", b"RIF")  # The last is WebP's. A BMP file has just "BM".
-
 
 class Images(abc.ABC):
-    """A feature as [rows, frames, height, width, channels]. A still image is one frame."""
+    """A feature as [rows, frames, height, width, channels].
+
+    Frames are all the axes before the height, and channels all those after the width. So a still
+    image is one frame, and an image with its channels first is one grey frame for each channel.
+    """
 
     key: str
     dtype: tf.DType
     rows: Any
     frames: Any
     channels: Any
-    sides: tuple[
-        Any, Any
-    ]  # The real height and width: each an int, or int32 with one for each row.
+    grey: bool  # Whether it has one channel, wherever its channels are.
+    note: Note
+    # The real height and width: each an int, or int32 with one for each row.
+    sides: tuple[Any, Any]
 
     @abc.abstractmethod
     def row(self, row: tf.Tensor, box: tf.Tensor | None = None) -> tf.Tensor:
         """Returns a row's frames: all that is real, or the box (top, left, height, width)."""
 
     @abc.abstractmethod
-    def put(self, batch: Batch, value: tf.Tensor, sides: Sequence[Any] = (None, None)) -> Batch:
-        """Returns `batch` with this feature as `value`. Of `sides`, tensors become its lengths."""
+    def put(
+        self, batch: Batch, value: tf.Tensor, sides: Sequence[Any] = (None, None), **changes: Any
+    ) -> Batch:
+        """Returns `batch` with this feature as `value`, and `changes` to its note.
+
+        Of `sides`, tensors become its lengths.
+        """
 
     def per_row(self, *columns: Any) -> tf.Tensor:
         """Returns ints, and tensors with one for each row, as the columns of an int32 table."""
@@ -60,23 +70,20 @@ class Images(abc.ABC):
 
 
 class Pixels(Images):
-    """Examples of the shape (H, W), (H, W, C) or (T, H, W, C)."""
+    """Arrays, which may be padded."""
 
     def __init__(self, op: BuiltIn, batch: Batch, key: str) -> None:
-        value = op._numeric(batch, key)
-        if value.shape.rank not in (3, 4, 5):
-            raise op._refuse(
-                f"each {key!r} has the shape {value.shape[1:]}. Give (height, width), (height, "
-                "width, channels) or (frames, height, width, channels); ops.Reshape can help."
-            )
+        self.axes, value = layout.plane_of(op, batch, key), batch[key]
         self.key, self.dtype, self.feature = key, value.dtype, value
-        self.sizes = padding.real_sizes(batch, key)
-        self.axes = (2, 3) if value.shape.rank == 5 else (1, 2)
-        self._added = {3: [1, 4], 4: [1], 5: []}[value.shape.rank]
-        for axis in self._added:
-            value = tf.expand_dims(value, axis)
-        self.value = value
-        self.rows, self.frames, height, width, self.channels = sizes_of(value)
+        self.sizes, self.note = padding.measured_sizes(op, batch, key), note_of(batch, key)
+        self.rows, *shape = sizes_of(value)
+        height, width = shape[self.axes[0] - 1 : self.axes[1]]
+        self.before, self.after = shape[: self.axes[0] - 1], shape[self.axes[1] :]
+        self.frames, self.channels = math.prod(self.before), math.prod(self.after)
+        static = value.shape.as_list()
+        self.channels_first = not self.after and 3 in static[1 : self.axes[0]]
+        self.grey = not self.channels_first and set(static[self.axes[1] + 1 :]) <= {1}
+        self.value = tf.reshape(value, [self.rows, self.frames, height, width, self.channels])
         self.sides = tuple(
             self.sizes.get(axis, side if isinstance(side, int) else tf.fill([self.rows], side))
             for axis, side in zip(self.axes, (height, width), strict=True)
@@ -85,6 +92,12 @@ class Pixels(Images):
     @property
     def padded(self) -> bool:
         return any(map(tf.is_tensor, self.sides))
+
+    def zeroed(self) -> tf.Tensor:
+        """Returns `value` with zeros as its padding, whatever an op before has put there."""
+        if self.note.fill == 0:
+            return self.value
+        return tf.reshape(padding.filled(self.feature, self.sizes), sizes_of(self.value))
 
     @functools.cached_property
     def _shape(self) -> tf.TensorShape:
@@ -100,112 +113,47 @@ class Pixels(Images):
         frames.set_shape(self._shape)
         return frames
 
-    def put(self, batch: Batch, value: tf.Tensor, sides: Sequence[Any] = (None, None)) -> Batch:
+    def put(
+        self, batch: Batch, value: tf.Tensor, sides: Sequence[Any] = (None, None), **changes: Any
+    ) -> Batch:
         sizes = {axis: size for axis, size in self.sizes.items() if axis not in self.axes}
         sizes |= {a: side for a, side in zip(self.axes, sides, strict=True) if tf.is_tensor(side)}
-        value = tf.squeeze(value, self._added) if self._added else value
-        return padding.put(batch, self.key, value, sizes)
+        value = tf.reshape(value, [self.rows, *self.before, *sizes_of(value)[2:4], *self.after])
+        fill = self.note.fill if self.note.fill == 0 else None  # New padding is always zero.
+        return padding.put(batch, self.key, value, sizes, plane=self.axes, fill=fill, **changes)
 
 
 class Encoded(Images):
     """One JPEG, PNG, GIF or BMP file for each example, told by content and decoded on demand."""
 
-    def __init__(self, op: BuiltIn, batch: Batch, key: str, channels: int) -> None:
-        files = encoded(op, batch, key)
-        starts = tf.strings.substr(files, 0, 3)
-        known = tf.reduce_any(tf.equal(starts[:, None], _STARTS), 1)
-        known |= tf.equal(tf.strings.substr(files, 0, 2), b"BM")
-        with tf.control_dependencies([
-            checked(
-                starts,
-                tf.reduce_all(known),
-                f"{op!r}: an example's {key!r}, of ",
-                first(tf.strings.length(files), ~known),
-                " bytes, is not a JPEG, PNG, GIF or BMP file. Leave it out with source.filter, or "
-                "use ops.DecodeRaw for bare pixels.",
-            )
-        ]):  # fmt: skip
-            self._files = tf.identity(files)
-        self._is_jpeg, self._is_png = tf.equal(starts, _JPEG), tf.equal(starts, _PNG)
-        self.key, self.dtype, self.channels = key, tf.uint8, channels
-        self.rows, self.frames = row_count(files), 1
+    def __init__(self, op: BuiltIn, batch: Batch, decoder: Decoder) -> None:
+        self.key, self.dtype, self.channels = decoder.name, decoder.result_dtype, decoder.channels
+        self._decoder, self._subject = decoder, [f"{op!r}: an example's {self.key!r}"]
+        self._files = encoded(op, batch, self.key)
+        self._kinds = decoder.kinds(self._files, self._subject)
+        self.rows, self.frames, self.grey = row_count(self._files), 1, self.channels == 1
+        self.note = Note(range=(0, 255) if self.dtype == tf.uint8 else None)
 
     def measured(self) -> Encoded:
-        """Sets `sides`, from the headers. Rare formats are decoded for it."""
+        """Sets `sides`, from the headers."""
 
-        def of_other(row: tf.Tensor, file: tf.Tensor) -> tf.Tensor:
-            def of_png() -> tf.Tensor:
-                # The width and height follow the signature and the first chunk's length and name.
-                head = tf.strings.substr(file, 0, 24)
-                words = tf.io.decode_raw(head, tf.uint8, fixed_length=24)
-                words = tf.bitcast(tf.reshape(tf.reverse(words, [0]), [6, 4]), tf.int32)
-                return tf.ensure_shape(words[:3], [3])
+        def sides(row: tf.Tensor) -> tf.Tensor:
+            return self._decoder.sides(at(self._files, row), at(self._kinds, row))
 
-            return tf.cond(
-                tf.gather(self._is_png, row), of_png, lambda: tf.shape(_any(file, 3, None))
-            )
-
-        def shape(row: tf.Tensor) -> tf.Tensor:
-            file = tf.gather(self._files, row)
-            return tf.cond(
-                tf.gather(self._is_jpeg, row),
-                lambda: tf.io.extract_jpeg_shape(file),
-                lambda: of_other(row, file),
-            )
-
-        height, width, _ = tf.unstack(padding.each_row(shape, self.rows, tf.int32, [3]), axis=1)
+        height, width = tf.unstack(padding.each_row(sides, self.rows, tf.int32, [2]), axis=1)
         self.sides = height, width
         return self
 
     def row(self, row: tf.Tensor, box: tf.Tensor | None = None) -> tf.Tensor:
-        file, channels = tf.gather(self._files, row), self.channels
+        file, kind = at(self._files, row), at(self._kinds, row)
+        return tf.expand_dims(self._decoder.pixels(file, kind, self._subject, box), 0)
 
-        def jpeg() -> tf.Tensor:
-            if channels == 1:  # The decoder cannot make grey from CMYK.
-                return tf.cond(
-                    tf.equal(tf.io.extract_jpeg_shape(file)[2], 4),
-                    lambda: _from_rgb(_jpeg(file, 3, box), 1),
-                    lambda: _jpeg(file, 1, box),
-                )
-            return _from_rgb(_jpeg(file, 3, box), channels)
-
-        def other() -> tf.Tensor:
-            if channels == 3:
-                return _any(file, 3, box)
-            return tf.cond(
-                tf.gather(self._is_png, row),
-                lambda: _any(file, channels, box),
-                lambda: _from_rgb(_any(file, 3, box), channels),
-            )
-
-        image = tf.expand_dims(tf.cond(tf.gather(self._is_jpeg, row), jpeg, other), 0)
-        image.set_shape([1, None, None, channels])
-        return image
-
-    def put(self, batch: Batch, value: tf.Tensor, sides: Sequence[Any] = (None, None)) -> Batch:
+    def put(
+        self, batch: Batch, value: tf.Tensor, sides: Sequence[Any] = (None, None), **changes: Any
+    ) -> Batch:
         sizes = {axis: side for axis, side in enumerate(sides, 1) if tf.is_tensor(side)}
-        return padding.put(batch, self.key, tf.squeeze(value, 1), sizes)
-
-
-def _jpeg(file: tf.Tensor, channels: int, box: tf.Tensor | None) -> tf.Tensor:
-    if box is None:
-        return tf.io.decode_jpeg(file, channels)
-    return tf.io.decode_and_crop_jpeg(file, box, channels)  # Skips the blocks outside the box.
-
-
-def _any(file: tf.Tensor, channels: int, box: tf.Tensor | None) -> tf.Tensor:
-    image = tf.raw_ops.DecodeImage(contents=file, channels=channels, expand_animations=False)
-    if box is None:
-        return image
-    top, left, height, width = tf.unstack(box)
-    return tf.slice(image, [top, left, 0], [height, width, channels])
-
-
-def _from_rgb(image: tf.Tensor, channels: int) -> tf.Tensor:
-    if channels == 1:
-        luma = tf.reduce_sum(tf.cast(image, tf.int32) * [299, 587, 114], 2, keepdims=True)
-        return tf.cast((luma + 500) // 1000, tf.uint8)
-    return image if channels == 3 else tf.pad(image, [[0, 0], [0, 0], [0, 1]], constant_values=255)
+        changes |= {"plane": (1, 2), "fill": 0, "range": self.note.range}
+        return padding.put(batch, self.key, tf.squeeze(value, 1), sizes, **changes)
 
 
 def at(side: Any, row: tf.Tensor) -> Any:

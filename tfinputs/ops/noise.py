@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tfinputs._tf import tf
 from tfinputs.ops import draws, padding
 from tfinputs.ops.base import BuiltIn, Op, as_float, sizes_of
+from tfinputs.ops.notes import replaced
 from tfinputs.spec import Batch, check_name
 
 
@@ -20,7 +21,7 @@ class _NewFeature(BuiltIn):
     def _added(self, batch: Batch, value: tf.Tensor) -> Batch:
         if self.key in batch:
             raise self._refuse(f"the batch has a feature {self.key!r} already. Give a new name.")
-        return {**batch, self.key: value}
+        return replaced(batch, self.key, value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +68,7 @@ class AddNoise(BuiltIn):
 
     def __post_init__(self) -> None:
         self._set(key=self._name(self.key), stddev=self._number("stddev", self.stddev, 0))
-        if not isinstance(self.training_only, bool):
-            raise self._refuse("give True or False for training_only.")
+        self._flag("training_only")
 
     def for_evaluation(self) -> Op:
         return dataclasses.replace(self, stddev=0.0) if self.training_only else self
@@ -76,7 +76,7 @@ class AddNoise(BuiltIn):
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         value = as_float(self._numeric(batch, self.key))
         if not self.stddev:
-            return {**batch, self.key: value}
+            return replaced(batch, self.key, value)
         shape = sizes_of(value)
         # By coordinate where an axis varies: a flat position would depend on the batch's padding.
         fixed = max((a + 1 for a in range(1, len(shape)) if value.shape[a] is None), default=1)
@@ -84,4 +84,4 @@ class AddNoise(BuiltIn):
             seeds = draws.fold(seeds[..., None], tf.range(size, dtype=tf.int64))
         noisy = value + tf.cast(draws.normal(seeds, shape[fixed:]) * self.stddev, value.dtype)
         noisy.set_shape(value.shape)
-        return {**batch, self.key: padding.filled(noisy, padding.real_sizes(batch, self.key))}
+        return padding.refilled(self, batch, self.key, noisy)

@@ -7,42 +7,77 @@ from typing import Any
 
 from tfinputs._tf import tf
 from tfinputs.errors import ConfigError
-from tfinputs.ops.base import rehearsing, sizes_of
+from tfinputs.ops.base import BuiltIn, rehearsing, sizes_of
+from tfinputs.ops.notes import note_of, replaced
 from tfinputs.spec import Batch, length_key
 
 Sizes = dict[int, Any]  # From an axis of the batch to an int32 tensor: each row's size along it.
 
-# Once a padded feature has a static shape, only this note on its lengths says which axes they mean.
-_AXES = "_tfinputs_axes"
+
+def padded_axes(batch: Batch, key: str) -> tuple[int, ...] | None:
+    """Returns the axes that a feature's lengths describe, or None if nothing tells which."""
+    if (lengths := batch.get(length_key(key))) is None:
+        return ()
+    if (axes := note_of(batch, key).padded) is not None:
+        return axes
+    shape, count = batch[key].shape, columns_of(lengths)
+    for found in (varying(shape), tuple(range(1, shape.rank or 0))):
+        if len(found) == count:
+            return found
+    return None
+
+
+def varying(shape: tf.TensorShape) -> tuple[int, ...]:
+    return tuple(axis for axis in range(1, shape.rank or 0) if shape[axis] is None)
+
+
+def columns_of(lengths: tf.Tensor) -> int | None:
+    return lengths.shape[1] if lengths.shape.rank == 2 else 1
 
 
 def real_sizes(batch: Batch, key: str) -> Sizes:
     """Returns the real size of each row along each padded axis of a feature."""
-    if (lengths := batch.get(length_key(key))) is None:
-        return {}
-    shape = batch[key].shape
-    columns = [lengths] if lengths.shape.rank == 1 else tf.unstack(lengths, axis=1)
-    axes = getattr(lengths, _AXES, [axis for axis in range(1, shape.rank) if shape[axis] is None])
-    if len(axes) != len(columns):
-        axes = range(1, len(columns) + 1)
-    if axes[-1] >= shape.rank:
+    if (axes := padded_axes(batch, key)) is None:
         raise ConfigError(
-            f"{length_key(key)!r} does not fit {key!r}, which now has the shape {shape}. The op "
-            "that changed the shape must also change or remove the lengths."
+            f"Nothing says which axes of {key!r}, of shape {batch[key].shape[1:]}, "
+            f"{length_key(key)!r} describes. Make the feature in ops.ApplyPerExample, which pads "
+            "and measures it for you, or remove the lengths."
         )
+    if not axes:
+        return {}
+    lengths = tf.cast(batch[length_key(key)], tf.int32)
+    columns = tf.unstack(lengths, axis=1) if lengths.shape.rank == 2 else [lengths]
     return dict(zip(axes, columns, strict=True))
 
 
-def put(batch: Batch, key: str, value: tf.Tensor, sizes: Mapping[int, tf.Tensor]) -> Batch:
-    """Returns `batch` with a feature and its lengths replaced."""
-    batch = {**batch, key: value}
+def measured_sizes(op: BuiltIn, batch: Batch, key: str) -> Sizes:
+    """Returns `real_sizes` to an op that would be wrong if it took padding for values."""
+    if note_of(batch, key).unmeasured:
+        raise op._refuse(
+            f"{key!r} is padded, but an op before has dropped {length_key(key)!r}, so the padding "
+            "would be taken for values. Have that op return it too, as in {**batch, ...}."
+        )
+    return real_sizes(batch, key)
+
+
+def put(
+    batch: Batch, key: str, value: tf.Tensor, sizes: Mapping[int, tf.Tensor], **changes: Any
+) -> Batch:
+    """Returns `batch` with a feature and its lengths replaced, and `changes` to its note."""
+    axes = tuple(sorted(sizes))
+    batch = replaced(batch, key, value, padded=axes, **changes)
     batch.pop(length_key(key), None)
-    if axes := sorted(sizes):
+    if axes:
         columns = [sizes[axis] for axis in axes]
-        lengths = tf.identity(columns[0]) if len(axes) == 1 else tf.stack(columns, axis=1)
-        setattr(lengths, _AXES, axes)
-        batch[length_key(key)] = lengths
+        batch[length_key(key)] = columns[0] if len(axes) == 1 else tf.stack(columns, axis=1)
     return batch
+
+
+def refilled(op: BuiltIn, batch: Batch, key: str, value: tf.Tensor, **changes: Any) -> Batch:
+    """Returns `batch` with new values for a feature, and the padding as it was."""
+    fill = note_of(batch, key).fill or 0
+    value = filled(value, measured_sizes(op, batch, key), tf.constant(fill * 1.0, value.dtype))
+    return replaced(batch, key, value, fill=fill, **changes)
 
 
 def filled(value: tf.Tensor, sizes: Sizes, filler: Any = None) -> tf.Tensor:

@@ -7,10 +7,39 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tfinputs._tf import tf
 from tfinputs.ops import padding
 from tfinputs.ops.base import BuiltIn, checked, first, row_count
 from tfinputs.spec import Batch
+
+_WITH_MAP = "Read it in source.map."
+_AS_IMAGE = "Use ops.DecodeImage."
+
+# How files start, with "?" for any byte. Bare values hardly ever match so many bytes.
+_HEADERS = {
+    b"RIFF????WAVE": "a WAV file. Use tf.audio.decode_wav in ops.ApplyPerExample.",
+    b"RF64????WAVE": f"a WAV file. {_WITH_MAP}",
+    b"FORM????AIF": f"an AIFF file. {_WITH_MAP}",
+    b"fLaC?\0\0\x22": f"a FLAC file. {_WITH_MAP}",
+    b"OggS\0\2": f"an Ogg file. {_WITH_MAP}",
+    b"ID3\3\0": f"an MP3 file. {_WITH_MAP}",
+    b"ID3\4\0": f"an MP3 file. {_WITH_MAP}",
+    b"\0\0\0?ftyp": f"an MP4 file. {_WITH_MAP}",
+    b"\x93NUMPY": "a .npy file. Read it with np.load in source.map.",
+    b"PK\3\4?\0": f"a zip file, such as .npz or torch.save writes. {_WITH_MAP}",
+    b"II*\0\x08\0\0\0": f"a TIFF file. {_WITH_MAP}",
+    b"\x89PNG\r\n": f"a PNG file. {_AS_IMAGE}",
+    b"\xff\xd8\xff???JFIF": f"a JPEG file. {_AS_IMAGE}",
+    b"\xff\xd8\xff???Exif": f"a JPEG file. {_AS_IMAGE}",
+    b"GIF8?a": f"a GIF file. {_AS_IMAGE}",
+    b"BM????\0\0\0\0??\0\0(": f"a BMP file. {_AS_IMAGE}",
+    b"\x08?\x12?\x12?\x08": "a serialized tensor, as from tf.io.serialize_tensor. Use "
+    "tf.io.parse_tensor and tf.ensure_shape in ops.ApplyPerExample.",
+}
+_HEAD = max(map(len, _HEADERS))
+_PATTERNS = np.array([list(header.ljust(_HEAD, b"?")) for header in _HEADERS], np.uint8)
 
 
 def encoded(op: BuiltIn, batch: Batch, key: str) -> tf.Tensor:
@@ -26,11 +55,17 @@ def encoded(op: BuiltIn, batch: Batch, key: str) -> tf.Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class DecodeRaw(BuiltIn):
-    """Reads each example's bytes as a little-endian array. If `shape` starts with -1, it varies."""
+    """Reads each example's bytes as a little-endian array. If `shape` starts with -1, it varies.
+
+    Bytes that start as a file of a known format does are refused, unless `keep_header`.
+    """
 
     key: str
     dtype: Any
     shape: Sequence[int]
+    _: dataclasses.KW_ONLY
+    # It changes no value, so it is not compared when a job resumes.
+    keep_header: bool = dataclasses.field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         if str(getattr(self.dtype, "byteorder", self.dtype)).startswith(">"):
@@ -38,6 +73,7 @@ class DecodeRaw(BuiltIn):
         self._set(
             key=self._name(self.key), dtype=self._dtype(self.dtype), shape=self._shape(self.shape)
         )
+        self._flag("keep_header")
         if -1 in self.shape[1:]:
             raise self._refuse("only the first axis may be -1.")
 
@@ -46,6 +82,9 @@ class DecodeRaw(BuiltIn):
         counts, varies = tf.strings.length(strings), -1 in self.shape
         unit = abs(math.prod(self.shape)) * dtype.size
         wrong = tf.not_equal(counts % unit, 0) if varies else tf.not_equal(counts, unit)
+        if not self.keep_header:
+            # A fixed number of bytes leaves no room for a header, unless the user counted it.
+            wrong = self._headless(strings, wrong | varies, wrong)
         strings = checked(
             strings,
             ~tf.reduce_any(wrong),
@@ -63,4 +102,17 @@ class DecodeRaw(BuiltIn):
             data = tf.io.decode_raw(strings, tf.uint8)
         data = tf.reshape(data, shape + [dtype.size] * (dtype.size > 1))
         value = tf.cast(data, dtype) if dtype == tf.bool else tf.bitcast(data, dtype)
-        return padding.put(batch, self.key, value, sizes)
+        return padding.put(batch, self.key, value, sizes, fill=0)
+
+    def _headless(self, strings: tf.Tensor, among: tf.Tensor, result: tf.Tensor) -> tf.Tensor:
+        """Returns `result`, once no string `among` them has been found to be a whole file."""
+        heads = tf.io.decode_raw(tf.strings.substr(strings, 0, _HEAD), tf.uint8, fixed_length=_HEAD)
+        found = tf.reduce_all(tf.equal(heads[:, None], _PATTERNS) | (ord("?") == _PATTERNS), 2)
+        found = tf.reduce_any(found & among[:, None], 0)
+        return checked(
+            result,
+            ~tf.reduce_any(found),
+            f"{self!r}: an example's {self.key!r} is ",
+            first(tf.constant(list(_HEADERS.values())), found),
+            " To take its header for values too, give keep_header=True.",
+        )

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from tfinputs._tf import tf
-from tfinputs.ops import draws, padding
+from tfinputs.ops import draws, layout, padding
 from tfinputs.ops.base import BuiltIn, Keys, Op, Size
+from tfinputs.ops.decoding import Decoder
 from tfinputs.ops.images import Encoded, Images, Pixels, at, require_aligned
 from tfinputs.spec import Batch
 
@@ -72,17 +73,51 @@ def _resampled(
 class _Resizing(BuiltIn):
     keys: Keys
     nearest: Keys
+    interpolate: Keys  # It changes no value, so it is not compared when a job resumes.
     channels: int
+    dtype: str | None
+    palette: str | None
 
-    def _check_keys(self) -> None:
-        self._set(keys=self._names(self.keys), nearest=self._names(self.nearest, least=0))
-        for key in self.nearest:
-            if key not in self.keys:
-                raise self._refuse(f"nearest names {key!r}; name it in keys too.")
+    def _check_keys(self, keys: Sequence[str]) -> None:
+        for field in ("nearest", "interpolate"):
+            self._set(**{field: self._names(getattr(self, field), least=0)})
+            for key in getattr(self, field):
+                if key not in keys:
+                    raise self._refuse(f"{field} names {key!r}; name it in keys too.")
 
-    def _check_channels(self) -> None:
+    def _check_decoding(self) -> None:
         if self._int("channels", self.channels) not in (1, 3, 4):
             raise self._refuse("channels must be 1 (grey), 3 (RGB) or 4 (RGBA).")
+        self._set(dtype=None if self.dtype is None else self._dtype(self.dtype))
+        self._choice("dtype", "uint8", "uint16")
+        self._choice("palette", "indices", "colors")
+        if self.palette == "indices" and self.channels != 1:
+            raise self._refuse("a palette's indices are one channel. Give channels=1.")
+
+    def _encoded(self, batch: Batch, key: str) -> Encoded:
+        palette = self.palette or ("indices" if key in self.nearest else None)
+        return Encoded(self, batch, Decoder(key, self.channels, self.dtype, palette))
+
+    def _put(
+        self,
+        batch: Batch,
+        images: Images,
+        sides: Sequence[Any],
+        *,
+        boxes: tf.Tensor | None = None,
+        crop: Sequence[int] | None = None,
+    ) -> Batch:
+        """Returns `batch` with `images` as `_resampled` gives them."""
+        key, changes = images.key, dict[str, Any]()
+        if key not in self.nearest:
+            changes["blended"] = images.note.blended or images.dtype.is_integer
+            if key not in self.interpolate:
+                among = len({*getattr(self, "keys", [key])} - {*self.nearest})
+                doubt = layout.interpolated(self, batch, key, images.grey, among)
+                changes["doubt"] = images.note.doubt or doubt
+        batch = layout.resized_beside(self, batch, key)
+        value = _resampled(images, key in self.nearest, sides, boxes=boxes, crop=crop)
+        return images.put(batch, value, (None, None) if crop else sides, **changes)
 
     def _pixels(self, batch: Batch, key: str) -> Pixels:
         images = Pixels(self, batch, key)
@@ -92,7 +127,7 @@ class _Resizing(BuiltIn):
 
     def _images(self, batch: Batch, key: str) -> Images:
         if self._get(batch, key).dtype == tf.string:
-            return Encoded(self, batch, key, self.channels).measured()
+            return self._encoded(batch, key).measured()
         return self._pixels(batch, key)
 
 
@@ -101,28 +136,39 @@ class DecodeImage(_Resizing):
     """Decodes a JPEG, PNG, GIF or BMP file in each example, to 1, 3 or 4 `channels`.
 
     The result is uint8, padded, with its heights and widths in `_length_x`. With `size`, each
-    image is resized as by `Resize`, and the result is float32 from 0 to 255.
+    image is resized as by `Resize`, whose `nearest` and `interpolate` apply.
+
+    Attributes:
+        dtype: "uint16" keeps the values of 16-bit PNGs and all other files. "uint8" keeps the top
+            8 bits. None: a 16-bit PNG is an error.
+        palette: Whether one channel holds a palette file's "indices" or the grey of its "colors".
+            None: the feature's name decides, or it is an error where the two differ.
     """
 
     key: str
     channels: int = 3
     size: Size | None = None
+    _: dataclasses.KW_ONLY
+    dtype: str | None = None
+    palette: str | None = None
+    nearest: Keys = ()
+    interpolate: Keys = dataclasses.field(default=(), compare=False)
 
     def __post_init__(self) -> None:
-        self._name(self.key)
-        self._check_channels()
+        self._check_keys([self._name(self.key)])
+        self._check_decoding()
         if self.size is not None:
             self._set(size=self._size("size", self.size))
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        files = Encoded(self, batch, self.key, self.channels)
+        files = self._encoded(batch, self.key)
         if self.size is not None:
-            return files.put(batch, _resampled(files, False, self._size("size", self.size)))
+            return self._put(batch, files, self._size("size", self.size))
         height, width = map(tf.reduce_max, files.measured().sides)
         value = padding.each_row(
             lambda row: padding.padded_to(files.row(row), {1: height, 2: width}),
             files.rows,
-            tf.uint8,
+            files.dtype,
             [1, None, None, self.channels],
         )
         return files.put(batch, value, files.sides)
@@ -133,22 +179,27 @@ class Resize(_Resizing):
     """Resizes images to `size` (height, width), as float32 in the range that they had.
 
     Those of `keys` that `nearest` names, such as segmentations, take the nearest pixel instead
-    and keep their dtype.
+    and keep their dtype. Integers that may be classes are refused unless `nearest` or
+    `interpolate` names them. `axes` are an example's axes of height and width.
     """
 
     keys: Keys
     size: Size
     _: dataclasses.KW_ONLY
     nearest: Keys = ()
+    interpolate: Keys = dataclasses.field(default=(), compare=False)
+    axes: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        self._check_keys()
+        self._set(keys=self._names(self.keys))
+        self._check_keys(self.keys)
+        self._check_axes()
         self._set(size=self._size("size", self.size))
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        layout.require_pictures(self, batch, self.keys)
         for key in self.keys:
-            images, size = self._pixels(batch, key), self._size("size", self.size)
-            batch = images.put(batch, _resampled(images, key in self.nearest, size))
+            batch = self._put(batch, self._pixels(batch, key), self._size("size", self.size))
         return batch
 
 
@@ -157,7 +208,7 @@ class ResizeShortSide(_Resizing):
     """Resizes so that the short side is `size` and the long one ceil(long * size / short).
 
     With `crop`, only that much of the centre is kept, and the shape is static. Encoded images are
-    decoded to `channels`. `nearest` and the dtype are as for `Resize`.
+    decoded as by `DecodeImage`. The other arguments and the result are as for `Resize`.
     """
 
     keys: Keys
@@ -166,10 +217,16 @@ class ResizeShortSide(_Resizing):
     crop: Size | None = None
     nearest: Keys = ()
     channels: int = 3
+    interpolate: Keys = dataclasses.field(default=(), compare=False)
+    axes: Sequence[int] | None = None
+    dtype: str | None = None
+    palette: str | None = None
 
     def __post_init__(self) -> None:
-        self._check_keys()
-        self._check_channels()
+        self._set(keys=self._names(self.keys))
+        self._check_keys(self.keys)
+        self._check_axes()
+        self._check_decoding()
         self._set(size=self._int("size", self.size))
         if self.crop is not None:
             self._set(crop=self._size("crop", self.crop))
@@ -178,6 +235,8 @@ class ResizeShortSide(_Resizing):
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         crop = None if self.crop is None else self._size("crop", self.crop)
+        layout.require_pictures(self, batch, self.keys)
+        batch = layout.left_behind(self, batch, self.keys) if crop else batch
         for key in self.keys:
             images = self._images(batch, key)
             remedy = f", and would become over {_LONGEST:,} long. Leave it out with source.filter."
@@ -185,8 +244,7 @@ class ResizeShortSide(_Resizing):
             images.require(self, (height > _LONGEST) | (width > _LONGEST), [remedy])
             # Anew, from the checked sides, so that nothing is allocated before the check.
             sides = [tf.cast(n, tf.int32) if tf.is_tensor(n) else n for n in self._sides(images)]
-            value = _resampled(images, key in self.nearest, sides, crop=crop)
-            batch = images.put(batch, value, (None, None) if crop else sides)
+            batch = self._put(batch, images, sides, crop=crop)
         return batch
 
     def _sides(self, images: Images) -> list[Any]:
@@ -201,14 +259,14 @@ class ResizeShortSide(_Resizing):
 class RandomResizedCrop(_Resizing):
     """Resizes a random box of each image to `size`, with one box for all of `keys`.
 
-    Of an encoded JPEG, only the box is decoded. `nearest` and the dtype are as for `Resize`.
+    Of an encoded JPEG, only the box is decoded. Other arguments are those of `Resize` and
+    `DecodeImage`.
 
     Attributes:
         scale: The box's share of the area is uniform in this range.
         ratio: Its width over its height is log-uniform in this range.
         short_side: Evaluation resizes the short side to this and keeps the centre. None: 8/7 of
             `size`, which is 256 for 224.
-        channels: What encoded images are decoded to.
     """
 
     keys: Keys
@@ -219,12 +277,18 @@ class RandomResizedCrop(_Resizing):
     short_side: int | None = None
     nearest: Keys = ()
     channels: int = 3
+    interpolate: Keys = dataclasses.field(default=(), compare=False)
+    axes: Sequence[int] | None = None
+    dtype: str | None = None
+    palette: str | None = None
 
     _random = True
 
     def __post_init__(self) -> None:
-        self._check_keys()
-        self._check_channels()
+        self._set(keys=self._names(self.keys))
+        self._check_keys(self.keys)
+        self._check_axes()
+        self._check_decoding()
         size = self._size("size", self.size)
         scale, ratio = self._interval("scale", self.scale), self._interval("ratio", self.ratio)
         self._set(size=size, scale=scale, ratio=ratio)
@@ -235,17 +299,18 @@ class RandomResizedCrop(_Resizing):
 
     def for_evaluation(self) -> Op:
         short_side = self.short_side or max(self._size("size", self.size)) * 8 // 7
-        return ResizeShortSide(
-            self.keys, short_side, crop=self.size, nearest=self.nearest, channels=self.channels
-        )
+        shared = ("nearest", "channels", "interpolate", "axes", "dtype", "palette")
+        arguments = {name: getattr(self, name) for name in shared}
+        return ResizeShortSide(self.keys, short_side, crop=self.size, **arguments)
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        layout.require_pictures(self, batch, self.keys)
+        batch = layout.left_behind(self, batch, self.keys, masks=True)
         views = [self._images(batch, key) for key in self.keys]
         require_aligned(self, views)
         boxes = self._boxes(views[0].per_row(*views[0].sides), seeds)
         for images in views:
-            nearest, size = images.key in self.nearest, self._size("size", self.size)
-            batch = images.put(batch, _resampled(images, nearest, size, boxes=boxes))
+            batch = self._put(batch, images, self._size("size", self.size), boxes=boxes)
         return batch
 
     def _boxes(self, sides: tf.Tensor, seeds: tf.Tensor) -> tf.Tensor:

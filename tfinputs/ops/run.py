@@ -10,10 +10,11 @@ from tfinputs.errors import ConfigError, Error
 from tfinputs.ops import draws, functions, fusion
 from tfinputs.ops.base import BuiltIn, Nothing
 from tfinputs.ops.modes import TrainingOnly
+from tfinputs.ops.notes import Note, noted
 from tfinputs.ops.raw import DecodeRaw
 from tfinputs.ops.shapes import Select
 from tfinputs.sources.base import Source
-from tfinputs.spec import Batch, Feature
+from tfinputs.spec import Batch, Feature, Spec, varying_axes
 
 
 def push_down(source: Source, ops: Sequence[Any]) -> tuple[Source, Sequence[Any]]:
@@ -37,6 +38,12 @@ def push_down(source: Source, ops: Sequence[Any]) -> tuple[Source, Sequence[Any]
     return source, tuple(ops)
 
 
+def with_padded_axes(batch: Batch, spec: Spec) -> Batch:
+    """Returns a source's batch, with notes that say which axes its lengths describe."""
+    axes = {name: tuple(axis + 1 for axis in varying_axes(spec[name])) for name in spec}
+    return noted(batch, {name: Note(padded=found) for name, found in axes.items() if found})
+
+
 def run_ops(ops: Sequence[Any], batch: Batch, seeds: tf.Tensor, *, training: bool) -> Batch:
     """Returns `batch` after `ops`. Each op gets seeds of its own, from its place in the list."""
     waiting: list[fusion.Step] = []
@@ -51,18 +58,19 @@ def run_ops(ops: Sequence[Any], batch: Batch, seeds: tf.Tensor, *, training: boo
             continue
         own = draws.fold(seeds, place) if not isinstance(op, BuiltIn) or op._random else seeds
         if isinstance(op, BuiltIn) and fusion.admits(op, batch):
-            waiting.append((op, op._draw(own)))
+            waiting.append((op, drawn := op._draw(own), batch))
+            batch = op._apply(batch, drawn)
         else:
-            batch, waiting = _run(op, fusion.run(waiting, batch), own), []
-    return fusion.run(waiting, batch)
+            batch, waiting = _run(op, fusion.fused(waiting, batch), own), []
+    return fusion.fused(waiting, batch)
 
 
 def _run(op: Any, batch: Batch, seeds: tf.Tensor) -> Batch:
     try:
         if isinstance(op, BuiltIn):
             return op(batch, seeds)
-        result = functions.with_autograph(op)(dict(batch), seeds)
-        return functions.batch_from(op, result, batch, seeds)
+        function = functions.with_autograph(op)
+        return functions.run_on_batch(op, lambda given: function(given, seeds), batch, seeds)
     except Error:
         raise
     except Exception as error:

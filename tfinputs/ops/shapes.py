@@ -11,6 +11,7 @@ import numpy as np
 from tfinputs._tf import tf
 from tfinputs.ops import padding
 from tfinputs.ops.base import BuiltIn, Keys, Size, checked, first, row_count
+from tfinputs.ops.notes import Note, note_of, noted, notes_of, replaced
 from tfinputs.spec import Batch, check_name, length_key
 
 
@@ -25,7 +26,8 @@ class Select(BuiltIn):
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         kept = {key: self._get(batch, key) for key in self.keys}
-        return kept | {name: batch[name] for name in map(length_key, self.keys) if name in batch}
+        kept |= {name: batch[name] for name in map(length_key, self.keys) if name in batch}
+        return noted(kept, notes_of(batch))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Rename(BuiltIn):
                     "ops.Select."
                 )
             renamed[new] = value
-        return renamed
+        return noted(renamed, {names.get(old, old): note for old, note in notes_of(batch).items()})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Reshape(BuiltIn):
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         value = self._ranked(batch, self.key)
-        sizes, old = padding.real_sizes(batch, self.key), tuple(value.shape[1:])
+        sizes, old = padding.measured_sizes(self, batch, self.key), tuple(value.shape[1:])
         given = abs(math.prod(self.shape))
         if None not in old:
             shape = tuple(math.prod(old) // given if n == -1 else n for n in self.shape)
@@ -87,11 +89,11 @@ class Reshape(BuiltIn):
                 )
             last = max(sizes, default=0)
             sizes = sizes if shape[:last] == old[:last] else {}
-            return padding.put(
-                batch, self.key, tf.reshape(value, [row_count(value), *shape]), sizes
-            )
+            value = tf.reshape(value, [row_count(value), *shape])
+            return padding.put(batch, self.key, value, sizes, plane=None)
         if not sizes:  # A user's op has lost the static shape.
-            return {**batch, self.key: tf.reshape(value, [row_count(value), *self.shape])}
+            value = tf.reshape(value, [row_count(value), *self.shape])
+            return replaced(batch, self.key, value, plane=None)
         if list(sizes) != [1] or None in old[1:] or self.shape[:1] != (-1,):
             raise self._refuse(
                 f"{self.key!r} has the varying shape {old}, and its padding would be mixed into "
@@ -112,7 +114,7 @@ class Reshape(BuiltIn):
         value = tf.reshape(
             value[:, : longest * given], [row_count(value), longest, *self.shape[1:]]
         )
-        return padding.put(batch, self.key, value, {1: lengths})
+        return padding.put(batch, self.key, value, {1: lengths}, plane=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +129,7 @@ class Transpose(BuiltIn):
         if sorted(self.axes) != list(range(len(self.axes))):
             raise self._refuse(f"give each of the axes 0 to {len(self.axes) - 1} once.")
 
-    def _fusable(self) -> Sequence[str]:
+    def _fusable(self, batch: Batch) -> Sequence[str]:
         return [self.key]
 
     def _passes(self, value: tf.Tensor) -> int:
@@ -142,7 +144,9 @@ class Transpose(BuiltIn):
             )
         order = [0, *(axis + 1 for axis in self.axes)]
         sizes = {order.index(a): size for a, size in padding.real_sizes(batch, self.key).items()}
-        return padding.put(batch, self.key, tf.transpose(value, order), sizes)
+        moved = sorted(map(order.index, note_of(batch, self.key).plane or ()))
+        plane = tuple(moved) if moved and moved[0] + 1 == moved[1] else None
+        return padding.put(batch, self.key, tf.transpose(value, order), sizes, plane=plane)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,7 +175,9 @@ class PadOrTrim(BuiltIn):
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         value = self._ranked(batch, self.key)
         sizes, lengths = padding.real_sizes(batch, self.key), self._ints("length", self.length)
-        axes = list(sizes or range(1, value.shape.rank)[: len(lengths)])
+        note = note_of(batch, self.key)
+        unmeasured = padding.varying(value.shape) if note.unmeasured else ()
+        axes = list(sizes or unmeasured or range(1, value.shape.rank)[: len(lengths)])
         if len(axes) != len(lengths):
             raise self._refuse(
                 f"each {self.key!r} has the shape {value.shape[1:]}. Give one length for each "
@@ -182,8 +188,12 @@ class PadOrTrim(BuiltIn):
         sizes = {axis: tf.minimum(size, wanted[axis]) for axis, size in sizes.items()}
         filler = self._filler(value.dtype)
         if self.value:
-            value = padding.filled(value, sizes, filler)
-        return padding.put(batch, self.key, padding.padded_to(value, wanted, filler), sizes)
+            padding.measured_sizes(self, batch, self.key)
+        # A user's op may have put a mark of its own in the padding, which 0 leaves there.
+        if self.value or note.fill:
+            value, note = padding.filled(value, sizes, filler), Note(fill=self.value)
+        value = padding.padded_to(value, wanted, filler)
+        return padding.put(batch, self.key, value, sizes, fill=note.fill)
 
     def _filler(self, dtype: tf.DType) -> tf.Tensor:
         if self.value == 0:

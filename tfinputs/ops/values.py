@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from tfinputs._tf import tf
-from tfinputs.ops import padding
+from tfinputs.errors import ConfigError
+from tfinputs.ops import padding, ranges
 from tfinputs.ops.base import BuiltIn, checked
+from tfinputs.ops.notes import note_of, replaced
 from tfinputs.spec import Batch
 
 
@@ -53,72 +55,131 @@ def _scaled(value: tf.Tensor, shift: Any, factor: Any) -> tf.Tensor:
     return value if np.all(np.equal(factor, 1)) else value * np.asarray(factor, dtype)
 
 
+def _put_scaled(op: Any, batch: Batch, value: tf.Tensor, ends: Any, *, moves_zero: Any) -> Batch:
+    if note_of(batch, op.key).unmeasured and not moves_zero:
+        return replaced(batch, op.key, value, range=ends, blended=False)
+    return padding.refilled(op, batch, op.key, value, range=ends, blended=False)
+
+
+def _unless(value: tf.Tensor, wrong: tf.Tensor, problem: str, remedy: str) -> tf.Tensor:
+    """Returns `value`, checked to have no place that is `wrong`."""
+    shown = tf.reduce_max(tf.where(wrong, value, tf.constant(-np.inf, value.dtype)))
+    return checked(value, ~tf.reduce_any(wrong), problem, tf.cast(shown, tf.float64), remedy)
+
+
 @dataclasses.dataclass(frozen=True)
 class Cast(BuiltIn):
-    """Converts a feature to `dtype`. A value that an integer type cannot hold is an error.
+    """Converts a feature to `dtype`. A value that would wrap, overflow or change is an error.
 
-    Fractions are cut off towards zero, and floats are rounded to the nearest.
+    Floats are rounded to a narrower float, and resized or jittered pixels lose their fractions.
+    For other values that `dtype` cannot hold exactly, give `rounding`: "nearest", or for an
+    integer type "toward_zero".
     """
 
     key: str
     dtype: Any
+    _: dataclasses.KW_ONLY
+    rounding: str | None = None
 
     def __post_init__(self) -> None:
         self._set(key=self._name(self.key), dtype=self._dtype(self.dtype))
+        self._choice("rounding", "nearest", *["toward_zero"] * ("int" in self.dtype))
 
-    def _fusable(self) -> Sequence[str]:
-        return () if tf.as_dtype(self.dtype).is_integer else [self.key]
+    def _fusable(self, batch: Batch) -> Sequence[str]:
+        if self.key not in batch or tf.as_dtype(self.dtype).is_integer:
+            return ()
+        return () if self._limit(batch) else [self.key]
+
+    def _limit(self, batch: Batch) -> float | None:
+        """Returns the largest size that a value may have as a float, if one might be larger."""
+        old, new = batch[self.key].dtype, tf.as_dtype(self.dtype)
+        limit = 65504.0 if new == tf.float16 else math.inf
+        if new.is_floating and old.is_integer and old.size >= 4 and self.rounding is None:
+            # Such integers are labels or ids more often than measurements.
+            limit = 2.0 ** {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}[new.name]
+        if (ends := note_of(batch, self.key).range) is None:
+            ends = (0, old.max if old.is_integer or old.is_floating else 0)
+        return limit if np.max(np.abs(np.array(ends, float))) > limit else None
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         dtype, value = tf.as_dtype(self.dtype), self._get(batch, self.key)
         if not (dtype.is_complex and value.dtype.is_complex):
             value = self._numeric(batch, self.key)
+        note, holds = note_of(batch, self.key), f"{self!r}: {self.key!r} holds "
+        wider = f", which {self.dtype} cannot hold. Use a wider dtype, or correct the data."
         if dtype.is_integer and value.dtype != tf.bool:
             low, high = dtype.min, dtype.max
             if value.dtype.is_floating:
                 low, high = min(low, math.nextafter(low - 1, 0)), math.nextafter(high + 1, 0)
-            value = _within(
-                value,
-                low,
-                high,
-                f"{self!r}: {self.key!r} holds ",
-                f", which {self.dtype} cannot hold. Use a wider dtype, or correct the data.",
-            )
-        return {**batch, self.key: tf.cast(value, dtype)}
+                value = tf.round(value) if self.rounding == "nearest" else value
+            value = _within(value, low, high, holds, wider)
+            if value.dtype.is_floating and self.rounding is None and not note.blended:
+                remedy = (
+                    ", which is no whole number. Scale it first with ops.Rescale if need be, and "
+                    "give rounding='nearest' or 'toward_zero'."
+                )
+                value = _unless(value, tf.not_equal(value, tf.floor(value)), holds, remedy)
+        elif limit := self._limit(batch):
+            if value.dtype.is_floating:
+                lost = tf.math.is_inf(tf.cast(value, dtype)) & tf.math.is_finite(value)
+                value = _unless(value, lost, holds, wider)
+            else:
+                remedy = (
+                    f", but {self.dtype} holds every whole number only up to {limit:,.0f}. Use a "
+                    "wider dtype, or give rounding='nearest'."
+                )
+                value = _within(value, -limit, limit, holds, wider if self.rounding else remedy)
+        value = tf.cast(value, dtype)
+        return replaced(batch, self.key, value, range=None if dtype.is_bool else note.range)
 
 
 @dataclasses.dataclass(frozen=True)
 class Rescale(BuiltIn):
-    """Maps `from_range` linearly onto `low` to `high`, unclipped, as float32 (float64 stays)."""
+    """Maps `from_range` linearly onto `low` to `high`, unclipped, as float32 (float64 stays).
+
+    Without `from_range`, a feature is refused unless it is bool or seems to run from 0 to 255.
+    """
 
     key: str
     low: float
     high: float
-    from_range: Sequence[float] = (0, 255)
+    from_range: Sequence[float] = ranges.BYTES
 
     def __post_init__(self) -> None:
         self._set(
             key=self._name(self.key),
             low=self._number("low", self.low),
             high=self._number("high", self.high),
-            from_range=self._interval("from_range", self.from_range),
         )
+        if not isinstance(self.from_range, ranges.Assumed):
+            self._set(from_range=self._interval("from_range", self.from_range))
         if self.low == self.high or self.from_range[0] == self.from_range[1]:
             raise self._refuse("a range is empty; give it two different ends.")
 
-    def _fusable(self) -> Sequence[str]:
-        return [self.key]
+    def _fusable(self, batch: Batch) -> Sequence[str]:
+        unknown = note_of(batch, self.key).range is None
+        return () if unknown and isinstance(self.from_range, ranges.Assumed) else [self.key]
 
     def _passes(self, value: tf.Tensor) -> int:
         return 1 if value.dtype == tf.uint8 else 2
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        start, end = self.from_range
+        value, (start, end) = self._numeric(batch, self.key), self.from_range
+        if isinstance(self.from_range, ranges.Assumed):
+            known = note_of(batch, self.key).range
+            if known is None:
+                value = ranges.as_bytes(self, batch, self.key, "from_range")
+            elif value.dtype == tf.bool:
+                start, end = known
+            elif np.any(known[0] != 0) or np.any(known[1] != 255):
+                raise self._refuse(
+                    f"after the ops before, {self.key!r} runs from {np.min(known[0]):g} to "
+                    f"{np.max(known[1]):g}, not from 0 to 255. Give its range as from_range."
+                )
         shift = self.low * (end - start) / (self.high - self.low) - start
-        value = _scaled(
-            self._numeric(batch, self.key), shift, (self.high - self.low) / (end - start)
-        )
-        return {**batch, self.key: padding.filled(value, padding.real_sizes(batch, self.key))}
+        value = _scaled(value, shift, (self.high - self.low) / (end - start))
+        ends = min(self.low, self.high), max(self.low, self.high)
+        return _put_scaled(self, batch, value, ends, moves_zero=shift)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,7 +204,7 @@ class Normalize(BuiltIn):
         if np.min(self.std) <= 0:
             raise self._refuse("std must be above 0. Give 1 for a constant channel.")
 
-    def _fusable(self) -> Sequence[str]:
+    def _fusable(self, batch: Batch) -> Sequence[str]:
         return [self.key]
 
     def _passes(self, value: tf.Tensor) -> int:
@@ -157,10 +218,16 @@ class Normalize(BuiltIn):
             if value.shape.rank < 2 or value.shape[-1] != count:
                 raise self._refuse(
                     f"each {self.key!r} has the shape {value.shape[1:]}, which does not end in "
-                    f"{count}. Give one number, or one for each place on the last axis."
+                    f"{count}. Give one number, or one for each place on the last axis; "
+                    "ops.Transpose can put the channels there."
                 )
         value = _scaled(value, np.negative(self.mean), np.reciprocal(self.std))
-        return {**batch, self.key: padding.filled(value, padding.real_sizes(batch, self.key))}
+        ends = note_of(batch, self.key).range
+        if ends is not None and not np.ndim(ends[0]):
+            ends = tuple(np.subtract(end, self.mean) / self.std for end in ends)
+        else:
+            ends = None
+        return _put_scaled(self, batch, value, ends, moves_zero=np.any(self.mean))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,16 +246,20 @@ class OneHot(BuiltIn):
             raise self._refuse(
                 f"{self.key!r} is {value.dtype.name}. Use ops.Cast to 'int32' first."
             )
+        if doubt := note_of(batch, self.key).doubt:
+            raise ConfigError(doubt)
+        sizes = padding.measured_sizes(self, batch, self.key)
         value = _within(
-            value,
+            padding.filled(value, sizes) if note_of(batch, self.key).fill != 0 else value,
             0,
             self.depth - 1,
             f"{self!r}: {self.key!r} holds ",
             f", which is outside 0 to {self.depth - 1}. Correct the depth or the data.",
         )
-        sizes = padding.real_sizes(batch, self.key)
         classes = padding.filled(tf.cast(value, tf.int32), sizes, -1)  # -1 gives zeros.
-        return {**batch, self.key: tf.one_hot(classes, self.depth)}
+        plane = note_of(batch, self.key).plane or ((1, 2) if value.shape.rank == 3 else None)
+        value = tf.one_hot(classes, self.depth)
+        return padding.put(batch, self.key, value, sizes, fill=0, range=(0, 1), plane=plane)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -226,4 +297,4 @@ class CheckRange(BuiltIn):
             f", which is outside {self.low} to {self.high}. Correct the data or the range.",
         )
         with tf.control_dependencies([real]):
-            return {**batch, self.key: tf.identity(value)}
+            return replaced(batch, self.key, tf.identity(value))

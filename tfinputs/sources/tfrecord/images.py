@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
+from typing import Any
 
 from tfinputs._tf import check, tf
+from tfinputs.ops.decoding import PNG, Decoder
 from tfinputs.sources.tfrecord.schema import Field
 from tfinputs.spec import Batch, length_key, varying_axes
 
 
-def _decoded(field: Field, encoded: tf.Tensor, place: tf.Tensor) -> tf.Tensor:
+def _decoder(field: Field) -> Decoder:
+    shape, deep = field.feature.shape, field.feature.dtype.itemsize == 2
+    return Decoder(field.name, shape[-1] if len(shape) > 2 else 1, "uint16" if deep else None)
+
+
+def _subject(field: Field, place: tf.Tensor) -> tuple[Any, ...]:
+    return place, f": the feature {field.name!r}"
+
+
+def _decoded(field: Field, encoded: tf.Tensor, kind: Any, place: tf.Tensor) -> tf.Tensor:
     """Returns one image in its declared shape."""
     shape = field.feature.shape[-3:]
-    start = tf.strings.substr(encoded, 0, 3)
-    known = tf.reduce_any(tf.equal(start, [b"\xff\xd8\xff", b"\x89PN"]))
-    with tf.control_dependencies([check(known, *field.misfit(place, "no JPEG or PNG"))]):
-        image = tf.raw_ops.DecodeImage(
-            contents=encoded,
-            channels=shape[2] if len(shape) == 3 else 1,
-            dtype=tf.as_dtype(field.feature.dtype),
-            expand_animations=False,
-        )
+    image = _decoder(field).pixels(encoded, kind, _subject(field, place))
     sizes = tf.unstack(tf.shape(image), 3)
     fits = tf.reduce_all(
         [True] + [tf.equal(size, want) for size, want in zip(sizes, shape, strict=False) if want]
@@ -35,27 +38,35 @@ def _of_one_size(field: Field, encoded: tf.Tensor, places: tf.Tensor) -> tf.Tens
     # Eagerly, map_fn cannot shape a result of no rows, and warns about running in parallel.
     if tf.executing_eagerly() and not len(encoded):
         return tf.zeros([0, *spec.shape], spec.dtype)
-    if not tf.executing_eagerly() and len(field.feature.shape) < 4:  # Frames may number 0.
-        # One kernel for the batch: for small images, the loop below costs as much as decoding.
-        one = tf.function(functools.partial(_decoded, field), autograph=False)
-        body = one.get_concrete_function(*[tf.TensorSpec((), tf.string)] * 2)
+    rows = encoded, _decoder(field).kinds(encoded, _subject(field, places)), places
+    if tf.executing_eagerly() or len(field.feature.shape) == 4:  # Frames may number 0.
+        return tf.map_fn(lambda row: _decoded(field, *row), rows, fn_output_signature=spec)
+
+    def each(function: Callable[..., tf.Tensor]) -> tf.Tensor:
+        # One kernel for the batch: for small images, a loop costs as much as decoding.
+        signature = [tf.TensorSpec((), part.dtype) for part in rows]
         return tf.raw_ops.MapDefun(
-            arguments=[encoded, places],
+            arguments=rows,
             captured_inputs=[],
             output_types=[spec.dtype],
             output_shapes=[spec.shape],
-            f=body,
+            f=tf.function(function, autograph=False).get_concrete_function(*signature),
         )[0]
-    return tf.map_fn(
-        lambda pair: _decoded(field, *pair), (encoded, places), fn_output_signature=spec
+
+    # Small images are mostly plain PNGs, and a branch for each would add a sixth to their cost.
+    return tf.cond(
+        tf.reduce_all(tf.equal(rows[1], PNG)),
+        lambda: each(lambda file, _, place: _decoded(field, file, PNG, place)),
+        lambda: each(lambda file, kind, place: _decoded(field, file, kind, place)),
     )
 
 
 def _of_any_size(field: Field, encoded: tf.Tensor, places: tf.Tensor) -> Batch:
     shape, count = field.feature.shape, tf.size(encoded)
+    kinds = _decoder(field).kinds(encoded, _subject(field, places))
 
     def decode(row: tf.Tensor, images: tf.TensorArray, sizes: tf.TensorArray) -> tuple:
-        image = _decoded(field, encoded[row], places[row])
+        image = _decoded(field, encoded[row], kinds[row], places[row])
         return row + 1, images.write(row, image), sizes.write(row, tf.shape(image))
 
     _, images, sizes = tf.while_loop(

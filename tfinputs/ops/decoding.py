@@ -1,0 +1,224 @@
+"""The one decoder of image files: JPEG, PNG, GIF and BMP, told apart by their content."""
+
+from __future__ import annotations
+
+import dataclasses
+import struct
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs._tf import tf
+from tfinputs.ops.base import checked, first
+from tfinputs.ops.notes import CLASSES, PICTURE, role_of
+
+# How a file is decoded. A PNG that needs more than one call of TensorFlow's decoder is _OTHER.
+_JPEG, PNG, _OTHER = range(3)
+_PNG_START, _PNG_DEPTH, _PNG_COLOR, _PNG_CHUNKS = b"\x89PN", 24, 25, 33
+
+# TensorFlow's decoder always looks colours up. With this palette in place of a file's own, the red
+# of a pixel is its index, and green and blue show that this was the palette in use.
+_MARKER = bytes(value for index in range(256) for value in (index, 1, 1))
+_MARKER_CHUNK = struct.pack(">I4s768sI", 768, b"PLTE", _MARKER, zlib.crc32(b"PLTE" + _MARKER))
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    """Decodes files to (height, width, `channels`).
+
+    A `subject` starts a message: strings, and tensors that have a value for each file.
+
+    Attributes:
+        name: The feature's name.
+        channels: 1, 3 or 4.
+        dtype: "uint16" keeps the values of all files, and "uint8" the top 8 bits of a 16-bit PNG.
+            None gives uint8, and refuses such a PNG.
+        palette: Whether one channel holds a palette file's "indices" or the grey of its "colors".
+            None goes by the name, and if that does not tell, refuses a file where they differ.
+    """
+
+    name: str
+    channels: int
+    dtype: str | None = None
+    palette: str | None = None
+
+    @property
+    def result_dtype(self) -> tf.DType:
+        return tf.as_dtype(self.dtype or "uint8")
+
+    @property
+    def _palette(self) -> str | None:
+        if self.channels > 1:
+            return "colors"
+        return self.palette or {CLASSES: "indices", PICTURE: "colors"}.get(role_of(self.name) or "")
+
+    def kinds(self, files: tf.Tensor, subject: Sequence[Any]) -> tf.Tensor:
+        """Checks a vector of files, and returns what `sides` and `pixels` need to know of each."""
+
+        def required(value: tf.Tensor, wrong: tf.Tensor, *problem: Any) -> tf.Tensor:
+            parts = [first(p, wrong) if tf.is_tensor(p) else p for p in (*subject, *problem)]
+            return checked(value, ~tf.reduce_any(wrong), *parts)
+
+        starts, head = tf.strings.substr(files, 0, 3), _bytes(files, 0, _PNG_CHUNKS)
+        jpeg, png = tf.equal(starts, b"\xff\xd8\xff"), tf.equal(starts, _PNG_START)
+        deep = png & tf.equal(head[:, _PNG_DEPTH], 16)
+        plain = deep if self.dtype == "uint16" else png
+        if self._palette != "colors":
+            plain &= tf.not_equal(head[:, _PNG_COLOR], 3)
+        kinds = tf.where(jpeg, _JPEG, tf.where(plain, PNG, _OTHER))
+        known = jpeg | png | tf.equal(starts, b"GIF") | _has(files, 0, b"BM")
+        kinds = required(
+            kinds,
+            ~(known | tf.equal(starts, b"RIF")),  # Newer TensorFlows also read WebP.
+            *(" has no JPEG or PNG file, nor a GIF or BMP, in its ", tf.strings.length(files)),
+            " bytes. Leave it out with source.filter, or use ops.DecodeRaw for bare pixels.",
+        )
+        if self.dtype is None:
+            kinds = required(
+                kinds,
+                deep,
+                " is a 16-bit PNG. Give the dtype 'uint16' to keep its values, or give the op that "
+                "decodes it dtype='uint8' to keep their top 8 bits.",
+            )
+        return kinds
+
+    def sides(self, file: tf.Tensor, kind: tf.Tensor) -> tf.Tensor:
+        """Returns a file's height and width. Only rare formats are decoded for it."""
+
+        def other() -> tf.Tensor:
+            # A PNG's fifth and sixth words are its width and height.
+            return tf.cond(
+                _has(file, 0, _PNG_START),
+                lambda: tf.reverse(_big_endian(file, 0, 6), [0])[:2],
+                lambda: tf.shape(_any(file, 3))[:2],
+            )
+
+        return tf.cond(tf.equal(kind, _JPEG), lambda: tf.io.extract_jpeg_shape(file)[:2], other)
+
+    def pixels(
+        self, file: tf.Tensor, kind: Any, subject: Sequence[Any], box: tf.Tensor | None = None
+    ) -> tf.Tensor:
+        """Returns one file's pixels: all, or those in the box (top, left, height, width)."""
+
+        def cut(image: tf.Tensor) -> tf.Tensor:
+            if box is None:
+                return image
+            top, left, height, width = tf.unstack(box)
+            return tf.slice(image, [top, left, 0], [height, width, self.channels])
+
+        branches = {
+            _JPEG: lambda: tf.cast(self._jpeg(file, box), self.result_dtype),
+            PNG: lambda: cut(_any(file, self.channels, self.result_dtype)),
+            _OTHER: lambda: tf.cast(cut(self._other(file, subject)), self.result_dtype),
+        }
+        image = branches[kind]() if isinstance(kind, int) else tf.switch_case(kind, branches)
+        return _shaped(image, self.channels)
+
+    def _jpeg(self, file: tf.Tensor, box: tf.Tensor | None) -> tf.Tensor:
+        def decoded(channels: int) -> tf.Tensor:
+            if box is None:
+                return tf.io.decode_jpeg(file, channels)
+            return tf.io.decode_and_crop_jpeg(file, box, channels)  # Skips the other blocks.
+
+        if self.channels > 1:
+            return _from_rgb(decoded(3), self.channels)
+        cmyk = tf.equal(tf.io.extract_jpeg_shape(file)[2], 4)  # The decoder cannot make it grey.
+        return tf.cond(cmyk, lambda: _from_rgb(decoded(3), 1), lambda: decoded(1))
+
+    def _other(self, file: tf.Tensor, subject: Sequence[Any]) -> tf.Tensor:
+        head, png, gif = _bytes(file, 0, 32), _has(file, 0, _PNG_START), _has(file, 0, b"GIF")
+        small_bmp = _has(file, 0, b"BM") & tf.equal(head[28], 8)
+
+        def bmp_colors() -> tf.Tensor:
+            # TensorFlow takes the indices of an 8-bit BMP for grey. The palette follows two headers
+            # and has blue first.
+            palette = tf.reshape(_bytes(file, 14 + tf.cast(head[14], tf.int32), 1024), [256, 4])
+            return tf.gather(palette[:, 2::-1], tf.cast(_any(file, 0)[:, :, 0], tf.int32))
+
+        def through_rgb() -> tf.Tensor:
+            return _from_rgb(tf.cond(small_bmp, bmp_colors, lambda: _any(file, 3)), self.channels)
+
+        def colors() -> tf.Tensor:
+            if self.channels == 3:
+                return through_rgb()
+            return tf.cond(png, lambda: _any(file, self.channels), through_rgb)
+
+        def marked() -> tf.Tensor:
+            image = _any(tf.cond(png, lambda: _marked_png(file), lambda: _marked_gif(file)), 3)
+            return checked(
+                image[:, :, :1],
+                tf.reduce_all(tf.equal(image[:, :, 1:], 1)),
+                *subject,
+                " is a GIF with transparency or a palette for each frame, so its indices cannot "
+                "be read. Save it as a PNG, or use ops.DecodeImage with palette='colors'.",
+            )
+
+        def indices() -> tf.Tensor:
+            found = tf.cond(small_bmp, lambda: _any(file, 0), marked)
+            if self._palette == "indices":
+                return found
+            return checked(
+                found,
+                tf.reduce_all(tf.equal(found, colors())),
+                *subject,
+                " has a palette. Decode its bytes with ops.DecodeImage, and give "
+                "palette='indices' for class numbers or palette='colors' for a grey picture.",
+            )
+
+        if self._palette == "colors":
+            return colors()
+        return tf.cond(gif | small_bmp | (png & tf.equal(head[_PNG_COLOR], 3)), indices, colors)
+
+
+def _bytes(files: tf.Tensor, start: Any, count: int) -> tf.Tensor:
+    return tf.io.decode_raw(tf.strings.substr(files, start, count), tf.uint8, fixed_length=count)
+
+
+def _has(files: tf.Tensor, start: Any, text: bytes) -> tf.Tensor:
+    return tf.equal(tf.strings.substr(files, start, len(text)), text)
+
+
+def _big_endian(file: tf.Tensor, start: Any, count: int) -> tf.Tensor:
+    words = tf.reshape(_bytes(file, start, 4 * count), [count, 4])
+    return tf.bitcast(tf.reverse(words, [1]), tf.int32)
+
+
+def _marked_png(file: tf.Tensor) -> tf.Tensor:
+    """Returns a palette PNG with the marker palette as the only chunk before its pixels."""
+    (start,) = tf.while_loop(
+        lambda at: ~_has(file, at + 4, b"IDAT"),
+        lambda at: [at + 12 + tf.clip_by_value(_big_endian(file, at, 1)[0], 0, 2**30)],
+        [_PNG_CHUNKS],
+    )
+    header, pixels = tf.strings.substr(file, 0, _PNG_CHUNKS), tf.strings.substr(file, start, -1)
+    return tf.strings.join([header, _MARKER_CHUNK, pixels])
+
+
+def _marked_gif(file: tf.Tensor) -> tf.Tensor:
+    """Returns a GIF with the marker palette as its global one, whose size byte 10 gives."""
+    sizes = np.array([6 << flags % 8 if flags >= 128 else 0 for flags in range(256)], np.int32)
+    size = tf.gather(sizes, tf.cast(_bytes(file, 10, 1)[0], tf.int32))
+    header, rest = tf.strings.substr(file, 0, 13), tf.strings.substr(file, 13 + size, -1)
+    return tf.strings.join([header, tf.strings.substr(_MARKER, 0, size), rest])
+
+
+def _any(file: tf.Tensor, channels: int, dtype: Any = "uint8") -> tf.Tensor:
+    """Returns what TensorFlow's own decoder gives. 0 channels: as many as the file has."""
+    image = tf.raw_ops.DecodeImage(
+        contents=file, channels=channels, dtype=dtype, expand_animations=False
+    )
+    return _shaped(image, channels or None)
+
+
+def _shaped(image: tf.Tensor, channels: int | None) -> tf.Tensor:
+    image.set_shape([None, None, channels])
+    return image
+
+
+def _from_rgb(image: tf.Tensor, channels: int) -> tf.Tensor:
+    if channels == 1:
+        luma = tf.reduce_sum(tf.cast(image, tf.int32) * [299, 587, 114], 2, keepdims=True)
+        return tf.cast((luma + 500) // 1000, tf.uint8)
+    return image if channels == 3 else tf.pad(image, [[0, 0], [0, 0], [0, 1]], constant_values=255)

@@ -1,0 +1,152 @@
+"""Reads the graph of a user's op, and refuses what would make batches differ from run to run.
+
+It refuses only what it can see to be so. It cannot see into Python code, and it follows rows only
+through common TensorFlow ops outside loops and nested functions.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from tfinputs._tf import tf
+from tfinputs.errors import ConfigError
+from tfinputs.spec import Batch, length_key
+
+_RANDOM = re.compile(
+    "Random(?!IndexShuffle).*|(Parameterized)?TruncatedNormal|Multinomial|SampleDistorted.*|Rng.*"
+    "|Stateful(?!PartitionedCall).*|NonDeterministicInts|.*CandidateSampler|Timestamp"
+)
+_CHANGES_STATE = re.compile(
+    "Assign.*|Resource(Scatter|Apply|StridedSliceAssign).*|LookupTable(Insert|Remove).*"
+    "|IteratorGetNext.*"
+)
+_DRAWS = re.compile("Stateless(Random(?!Get).*|.*TruncatedNormal.*|Multinomial|Shuffle|Sample.*)")
+
+# Ops whose result has its rows where their inputs have them, and is made of their values.
+_ELEMENTWISE = re.compile(
+    "Abs|Add|AddV2|Adjust.*|BiasAdd|Cast|ClipByValue|DivNoNan|EnsureShape|Equal|Exp|Floor|Greater.*"
+    "|Identity|Less.*|Log|Log1p|Logical.*|Maximum|Minimum|Mul|Neg|NotEqual|Pow|RealDiv|Round|Rsqrt"
+    "|Select.*|Sqrt|Square|SquaredDifference|StopGradient|Sub|Tanh|ConcatV2"
+    "|Bitwise.*|FloorDiv|FloorMod|RightShift"
+)
+# The same, but of their first input alone. The others are sizes or axes.
+_OF_FIRST = re.compile("ExpandDims|OneHot|Pad|PadV2|Reshape|Resize.*|Squeeze|StridedSlice")
+# Ops that combine or move values along the axes that their last input names.
+_ALONG = re.compile("All|Any|ArgM..|Cum(sum|prod)|GatherV2|Max|Mean|Min|Prod|ReverseV2|Roll|Sum")
+
+
+def nodes_in(graph: Any, operations: Iterable[Any]) -> Iterator[Any]:
+    """Yields the definitions of a graph's `operations`, and of those in the functions they call."""
+    waiting = [operation.node_def for operation in operations if operation.type != "Const"]
+    library = None
+    while waiting:
+        yield (node := waiting.pop())
+        for attribute in node.attr.values():
+            for name in filter(None, (f.name for f in (attribute.func, *attribute.list.func))):
+                if library is None:
+                    library = {f.signature.name: f for f in graph.as_graph_def().library.function}
+                if name in library:
+                    waiting.extend(library.pop(name).node_def)
+
+
+def require_stateless(name: str, graph: Any, operations: Sequence[Any]) -> None:
+    """Refuses the op called `name` if its `operations` keep a state from batch to batch."""
+    for node in nodes_in(graph, operations):
+        if _RANDOM.fullmatch(node.op):
+            cause = "draws from TensorFlow's own generator, as tf.random and tf.image.random_* do"
+        elif _CHANGES_STATE.fullmatch(node.op):
+            cause = "changes a variable or another state, as Keras's random layers do"
+        else:
+            continue
+        raise ConfigError(
+            f"The op {name} {cause} ({node.op}), so a resumed job would get other batches. Take "
+            "`seeds` as a second argument and draw with ops.uniform, ops.normal or ops.integers, "
+            "or use ops.ApplyPerExample(lambda example, seed: ...) and give seed=[seed, 0] to "
+            "tf.image.stateless_random_* or tf.random.stateless_*. Keras layers can go in the "
+            "model."
+        )
+
+
+def require_row_wise(
+    name: str, operations: Sequence[Any], given: Batch, seeds: tf.Tensor, result: Batch
+) -> None:
+    """Refuses the op called `name` if a row of its `result` depends on the rest of the batch."""
+    rows = seeds.shape[0]
+    if rows is None or rows < 2:
+        return
+    # The tensors that still have the batch's rows on their first axis, and whether each is padded.
+    by_row = {
+        value.ref(): length_key(key) in given for key, value in given.items() if key[0] != "_"
+    }
+    by_row[seeds.ref()] = False
+    from_seeds, faults = {seeds.ref()}, dict[Any, str]()
+    for operation in operations:
+        if not operation.outputs:
+            continue
+        kind, inputs, output = operation.type, list(operation.inputs), operation.outputs[0]
+        if not kind.startswith(("Shape", "Size")) and any(t.ref() in from_seeds for t in inputs):
+            from_seeds.update(tensor.ref() for tensor in operation.outputs)
+        has_rows = bool(output.shape.rank) and output.shape[0] == rows
+        if _DRAWS.fullmatch(kind):
+            if output.ref() in from_seeds:
+                raise _refusal(name, _one_seed(kind))
+            if has_rows:
+                faults[output.ref()] = _one_seed(kind)
+            continue
+        if _ELEMENTWISE.fullmatch(kind):
+            carriers = [t for t in inputs if t.shape.rank == output.shape.rank]
+        elif _OF_FIRST.fullmatch(kind) or _ALONG.fullmatch(kind):
+            inputs = carriers = inputs[:1]
+        else:
+            continue
+        padded = [by_row[t.ref()] for t in carriers if t.ref() in by_row]
+        fault = next((faults[t.ref()] for t in inputs if t.ref() in faults), None)
+        if fault := fault or (padded and _fault(operation, any(padded), has_rows)):
+            faults[output.ref()] = fault
+        elif padded and has_rows:
+            by_row[output.ref()] = any(padded)
+    for value in result.values():
+        if value.ref() in faults:
+            raise _refusal(name, faults[value.ref()])
+
+
+def _fault(operation: Any, padded: bool, has_rows: bool) -> str | None:
+    """Returns what is wrong with an operation whose first input has the batch's rows."""
+    kind, shape = operation.type, operation.inputs[0].shape
+    mixes = (
+        f"mixes the rows of a batch ({kind} along its first axis). Use ops.ApplyPerExample for "
+        "what concerns one example, and ops.Normalize with fixed numbers for statistics. To mix "
+        "rows on purpose, do it in the training step or with `map` on the finished dataset."
+    )
+    if kind == "StridedSlice":  # Its masks have a bit for each index, and the first is ours.
+        masks = ("ellipsis_mask", "new_axis_mask")
+        if any(operation.get_attr(mask) & 1 for mask in masks):
+            return None
+        steps = tf.get_static_value(operation.inputs[3], partial=True)
+        return None if has_rows and (steps is None or steps[0] == 1) else mixes
+    if not _ALONG.fullmatch(kind) or not shape.rank:
+        return None
+    if (named := tf.get_static_value(operation.inputs[-1])) is None:
+        return None
+    axes = {axis % shape.rank for axis in named.reshape(-1).tolist()}
+    if 0 in axes and (kind != "GatherV2" or has_rows):
+        return mixes
+    if padded and kind in ("Mean", "ReverseV2", "Roll") and any(shape[a] is None for a in axes):
+        return (
+            f"takes padding for values ({kind} along a padded axis), and a batch is padded to its "
+            "longest row. Use ops.ApplyPerExample, which sees no padding."
+        )
+    return None
+
+
+def _one_seed(kind: str) -> str:
+    return (
+        f"draws for a whole batch from one seed ({kind}). Draw with ops.uniform, ops.normal or "
+        "ops.integers, or use ops.ApplyPerExample(lambda example, seed: ...) and seed=[seed, 0]."
+    )
+
+
+def _refusal(name: str, fault: str) -> ConfigError:
+    return ConfigError(f"Batches would differ with the number of hosts, as the op {name} {fault}")

@@ -1,0 +1,150 @@
+"""Which axes of a feature are height and width, and which features are no pictures at all."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+
+from tfinputs._tf import tf
+from tfinputs.ops.base import BuiltIn
+from tfinputs.ops.notes import CLASSES, PICTURE, POINTS, note_of, replaced, role_of
+from tfinputs.spec import Batch
+
+_MOST_CHANNELS = 4  # An axis of up to this size is taken for channels without further evidence.
+_MOST_COORDINATES = 5  # A box and its class.
+
+
+def axes_of(op: BuiltIn, batch: Batch, key: str, axes: Sequence[int]) -> list[int]:
+    """Returns axes of an example, which may count from the end, as axes of the batch."""
+    shape = op._ranked(batch, key).shape[1:]
+    found = [axis % shape.rank + 1 for axis in axes if -shape.rank <= axis < shape.rank]
+    if len(set(found)) < len(axes):
+        raise op._refuse(
+            f"each {key!r} has the shape {shape}. Give different axes of these {shape.rank}; the "
+            "batch's axis is not counted."
+        )
+    return found
+
+
+def plane_of(op: BuiltIn, batch: Batch, key: str) -> tuple[int, int]:
+    """Returns the batch's axes for height and width: as given, as noted, or as the shape shows."""
+    shape = op._numeric(batch, key).shape[1:]
+    if (axes := getattr(op, "axes", None)) is not None:
+        height, width = axes_of(op, batch, key, axes)
+        if width != height + 1:
+            raise op._refuse("the width must follow the height. Use ops.Transpose first.")
+        return height, width
+    if plane := note_of(batch, key).plane:
+        return plane
+    if shape.rank not in (2, 3, 4):
+        raise op._refuse(
+            f"each {key!r} has the shape {shape}. Give (height, width), (height, width, channels) "
+            "or (frames, height, width, channels), with ops.Reshape if need be, or give axes."
+        )
+    *leading, last = (math.inf if size is None else size for size in shape)
+    if shape.rank == 2:
+        return 1, 2
+    side = min(leading[-2:])
+    bands = last < side and (4 * last <= side or leading[-2] == leading[-1])
+    if last <= _MOST_CHANNELS or bands:
+        return shape.rank - 2, shape.rank - 1
+    if min(leading[:-1]) <= _MOST_CHANNELS < leading[-1]:
+        return shape.rank - 1, shape.rank
+    raise op._refuse(
+        f"each {key!r} has the shape {shape}, which does not show the axes of height and width. "
+        f"For channels first or grey video, give axes={_example(op, (-2, -1))}; for channels last, "
+        f"axes={_example(op, (-3, -2))}. ops.Transpose and ops.Reshape can also put 1 or 3 "
+        "channels last."
+    )
+
+
+def _example(op: BuiltIn, plane: tuple[int, int]) -> object:
+    vertical = getattr(op, "vertical", None)  # A flip takes only the axis that it mirrors.
+    return plane if vertical is None else plane[not vertical]
+
+
+def holds_points(key: str, value: tf.Tensor) -> bool:
+    """Returns whether a feature's name and shape both say that it holds coordinates."""
+    if role_of(key) != POINTS or value.dtype in (tf.string, tf.bool) or not value.shape.rank:
+        return False
+    last = value.shape[-1] if value.shape.rank > 1 else None
+    if last is None or last < 2:
+        return bool(re.search("[xy]_?(min|max)", key))
+    return value.shape.rank < 4 or last <= _MOST_COORDINATES
+
+
+def require_pictures(op: BuiltIn, batch: Batch, keys: Sequence[str]) -> None:
+    """Refuses boxes and keypoints among `keys`, whose numbers would be moved as pixels are."""
+    shapes = [op._ranked(batch, key).shape[1:].as_list() for key in keys]
+    large = [s for s in shapes if sum(n is None or n > _MOST_COORDINATES for n in s) > 1]
+    for key, shape in zip(keys, shapes, strict=True):
+        table = len(shape) == 2 and 1 < (shape[1] or 0) <= _MOST_COORDINATES and not role_of(key)
+        # So narrow a picture is believed only if it has the sides of the other keys.
+        apart = table and not all(_has_plane(shape, other) for other in large)
+        if apart or holds_points(key, batch[key]):
+            raise op._refuse(
+                f"{key!r}, of shape {tuple(shape)}, seems to hold boxes or keypoints, and this op "
+                "moves only pixels. Move both in one ops.ApplyPerExample. If it is an image, name "
+                "it so with ops.Rename."
+            )
+
+
+def left_behind(op: BuiltIn, batch: Batch, keys: Sequence[str], *, masks: bool = False) -> Batch:
+    """Returns `batch` with a doubt on what no longer matches `keys` once `op` has moved them."""
+    for key, value in batch.items():
+        if key in keys or key.startswith("_"):
+            continue
+        if holds_points(key, value):
+            problem = (
+                f"the boxes or keypoints {key!r} would no longer match {keys[0]!r}. Move both in "
+                f"one ops.ApplyPerExample, or leave {key!r} out with ops.Select."
+            )
+        elif masks and role_of(key) == CLASSES and _covers(value, batch[keys[0]]):
+            problem = f"the mask {key!r} would no longer match {keys[0]!r}. Name both in keys."
+        else:
+            continue
+        batch = replaced(batch, key, value, doubt=str(op._refuse(problem)))
+    return batch
+
+
+def resized_beside(op: BuiltIn, batch: Batch, image: str) -> Batch:
+    """Returns `batch` with a doubt on coordinates, which resizing spoils if they count pixels."""
+    for key, value in batch.items():
+        if not key.startswith("_") and holds_points(key, value):
+            refusal = op._refuse(
+                f"the boxes or keypoints {key!r} count pixels, and would no longer match "
+                f"{image!r}. Divide them by the image's sides in ops.ApplyPerExample, or leave "
+                "them out with ops.Select."
+            )
+            batch = replaced(batch, key, value, doubt_in_pixels=str(refusal))
+    return batch
+
+
+def _has_plane(plane: Sequence[int | None], shape: Sequence[int | None]) -> bool:
+    """Returns whether two neighbouring axes of `shape` have the sizes of `plane`."""
+    return any(list(shape[axis : axis + 2]) == list(plane) for axis in range(len(shape) - 1))
+
+
+def _covers(mask: tf.Tensor, image: tf.Tensor) -> bool:
+    if (mask.shape.rank or 0) < 3:
+        return False
+    plane = mask.shape.as_list()[1:3] if mask.shape[1] != 1 else mask.shape.as_list()[-2:]
+    return image.dtype == tf.string or _has_plane(plane, image.shape.as_list()[1:])
+
+
+def interpolated(op: BuiltIn, batch: Batch, key: str, grey: bool, among: int) -> str | None:
+    """Refuses to blend what seems to be a mask. Returns a doubt if it could still be one.
+
+    `grey` says that it has one channel, and `among` is the number of features that the op blends.
+    """
+    dtype, role = batch[key].dtype, role_of(key)
+    if dtype.is_floating or role == PICTURE or (role != CLASSES and not grey):
+        return None
+    refusal = op._refuse(
+        f"the {dtype.name} feature {key!r} may hold classes, and interpolation would make up new "
+        f"ones. Give nearest={key!r} to keep its values, or interpolate={key!r} for intensities."
+    )
+    if role == CLASSES or among > 1 or dtype.name not in ("uint8", "int16", "uint16", "string"):
+        raise refusal
+    return str(refusal)

@@ -1,0 +1,85 @@
+"""What ops know of each feature beyond its shape and dtype. It is passed from op to op by name."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tfinputs._tf import tf
+from tfinputs.spec import Batch
+
+CLASSES, POINTS, PICTURE = "classes", "points", "picture"
+
+# The first pattern that matches a word of the name wins, so "image/mask" holds classes.
+_WORDS = (
+    (CLASSES, "mask|label|labelmap|seg|segmap|segmentation|class(es)?|annotation|instance|trimap"),
+    (PICTURE, "heatmap"),
+    (POINTS, "b?box(es)?|keypoint|kpt|landmark"),
+    (PICTURE, "image|img|photo|picture|video|frame|pixel|rgb"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Note:
+    """Facts about one feature, all known while tracing. Axes count the batch's too.
+
+    Attributes:
+        padded: The axes that its lengths describe. None: those whose size varies.
+        fill: What its padding holds. None: anything, since a user's op has changed it.
+        unmeasured: Whether it is padded, and a user's op has dropped its lengths.
+        plane: The axes of height and width, once an op has settled them.
+        range: Its nominal lowest and highest value, each a number or one for each channel.
+        blended: Whether it holds integer pixels that resizing or jitter has given fractions.
+        doubt: Why it would be wrong as a label, as a whole message.
+        doubt_in_pixels: The same for coordinates that are wrong unless they run from 0 to 1.
+    """
+
+    padded: tuple[int, ...] | None = None
+    fill: Any = 0
+    unmeasured: bool = False
+    plane: tuple[int, int] | None = None
+    range: tuple[Any, Any] | None = None
+    blended: bool = False
+    doubt: str | None = None
+    doubt_in_pixels: str | None = None
+
+
+class Noted(dict[str, Any]):
+    """A batch with notes on its features. To TensorFlow and to a user's op it is a dict."""
+
+    notes: Mapping[str, Note] = {}
+
+
+def noted(features: Batch, notes: Mapping[str, Note]) -> Noted:
+    batch = Noted(features)
+    batch.notes = {name: note for name, note in notes.items() if name in batch}
+    return batch
+
+
+def notes_of(batch: Batch) -> Mapping[str, Note]:
+    return batch.notes if isinstance(batch, Noted) else {}
+
+
+def note_of(batch: Batch, key: str) -> Note:
+    """Returns the note on a feature, with the range that its dtype implies."""
+    note = notes_of(batch).get(key, Note())
+    if note.range is None and key in batch and batch[key].dtype in (tf.uint8, tf.bool):
+        return dataclasses.replace(note, range=(0, 255 if batch[key].dtype == tf.uint8 else 1))
+    return note
+
+
+def replaced(batch: Batch, key: str, value: tf.Tensor, **changes: Any) -> Noted:
+    """Returns `batch` with a new value for a feature, and `changes` to its note."""
+    note = dataclasses.replace(note_of(batch, key), **changes)
+    return noted({**batch, key: value}, {**notes_of(batch), key: note})
+
+
+def role_of(name: str) -> str | None:
+    """Returns what a feature's name says that it holds, if anything."""
+    words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)]
+    for role, pattern in _WORDS:
+        if any(re.fullmatch(f"({pattern})s?", word) for word in words):
+            return role
+    return None
