@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import h5py
 import numpy as np
 import pytest
 
@@ -426,6 +427,32 @@ def test_classes_that_are_numbered_differently_are_refused_or_renumbered_by_name
 def test_class_names_that_agree_are_united():
     mixed = Mixture([pets("cat"), pets("cat", "dog").select([1])])
     assert mixed.metadata["class_names"] == {"label": ["cat", "dog"]}
+
+
+def test_class_names_that_a_file_lists_without_a_feature_are_compared_too(tmp_path):
+    sources = []
+    for names in (["cat", "dog"], ["dog", "cat"]):
+        with h5py.File(tmp_path / names[0], "w") as file:
+            file["id"], file["y"], file.attrs["class_names"] = [7, 8], [0, 1], names
+        sources.append(tfinputs.HDF5(tmp_path / names[0]))
+    with pytest.raises(tfinputs.ConfigError, match=r"\{'y': \['cat', 'dog'\]\}"):
+        Mixture([source.map(dict) for source in sources])
+    by_name = Mixture(sources, class_names={"y": ["cat", "dog"]})
+    by_hand = Mixture([sources[0], sources[1].map(lambda e: {**e, "y": 1 - e["y"]})])
+    assert [row["y"] for row in by_name] == [row["y"] for row in by_hand] == [0, 1, 1, 0]
+    assert by_hand.metadata["class_names"] == ["cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    ("change", "kept"),
+    [(lambda ids: ids[:2], True), (lambda ids: [*ids, 1], True), (lambda ids: ids + 1, False)],
+)
+def test_a_vocabulary_survives_a_map_that_cuts_or_extends_the_ids(change, kept):
+    class Text(tfinputs.Indexable):
+        metadata = property(lambda _: {"vocabularies": {"data": "abcdef"}})
+
+    mapped = Text([[2, 3, 4], [5, 2]]).map(lambda example: change(example["data"]))
+    assert mapped.metadata["vocabularies"] == ({"data": "abcdef"} if kept else {})
 
 
 def test_renumbering_leaves_padding_alone():

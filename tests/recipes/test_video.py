@@ -59,6 +59,15 @@ def test_evaluation_is_padded_only_on_request(tmp_path, pad, sizes):
     assert [len(batch["video"]) for batch in test.numpy()] == sizes
 
 
+@pytest.mark.parametrize("size", [3, 8])
+def test_an_image_op_finds_the_width_of_a_channels_first_clip(tmp_path, size):
+    frames = np.random.default_rng(0).integers(256, size=(2, 8, 8, 3), dtype=np.uint8)
+    dataset = HDF5Dataset(save(tmp_path / "videos.h5", frames, [0]), 2, resolution=size)
+    train = dataset.input_fn(batch_size=1, ops=[ops.RandomFlip("video", rate=1.0)])
+    expected = dataset[0]["video"][..., ::-1]
+    np.testing.assert_allclose(next(train.numpy())["video"][0], expected, atol=1e-5)
+
+
 def test_a_partition_keeps_the_clips_of_a_video_together(tmp_path):
     path = numbered(tmp_path, [6, 2, 9, 7, 8, 6])
     windows = Clips(path, sequence_length=3, every_window=True, too_short="skip")

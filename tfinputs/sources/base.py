@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tfinputs import hashing
-from tfinputs._tf import as_error, tf
+from tfinputs._tf import call_on_cpu, tf
 from tfinputs.errors import ConfigError, DamageError, choices
 from tfinputs.resources import Resources
-from tfinputs.spec import STRING, Arrays, Batch, Feature, Spec, unstack
+from tfinputs.spec import STRING, Arrays, Batch, Feature, Spec, unstack, with_lengths
 
 Example = dict[str, Any]
 
@@ -400,16 +400,7 @@ def load(source: Source, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
     stored = source.read(indices, seeds)
     if not source._decodes():
         return stored
-    # Eager ops run on this thread. A tf.function would wait for threads that may be waiting for us.
-    with tf.__internal__.eager_context.eager_mode(), tf.device("CPU"):
-        tensors = {
-            name: tf.convert_to_tensor(array, tf.as_dtype(array.dtype))
-            for name, array in stored.items()
-        }
-        try:
-            return {name: value.numpy() for name, value in source.decode(tensors).items()}
-        except (tf.errors.OpError, UnicodeDecodeError) as error:
-            raise as_error(error) from None
+    return call_on_cpu(source.decode, with_lengths(source.stored_spec), stored)
 
 
 def examples(source: Source, indices: np.ndarray, seeds: np.ndarray) -> list[Example]:

@@ -83,11 +83,11 @@ def _passed_on(
 
 
 def _drawn_from(new: np.ndarray, old: np.ndarray) -> bool:
-    """Returns whether `new` is `old`, or a list of ids that was cut from it."""
+    """Returns whether `new` is `old`, or that list of ids cut or extended."""
     if STRING in (new.dtype, old.dtype):
         return False
-    if new.ndim == old.ndim == 1 and len(new) < len(old):
-        return bool(np.isin(new, old).all())
+    if new.ndim == old.ndim == 1 and len(new) != len(old):
+        return bool(np.isin(new, old).all() or np.isin(old, new).all())
     return new.size == old.size and np.array_equal(new.reshape(-1), old.reshape(-1))
 
 
@@ -179,7 +179,7 @@ class Mapped(Computed):
         """The source's, but class names and vocabularies only for features that keep their ids."""
         if self.training_only:
             return self.source.metadata
-        return numbering.renamed(self.source.metadata, self._former_names)
+        return numbering.renamed(self.source, self._former_names)
 
     def _numberings(self) -> dict[str, Any]:
         known = self.source._numberings()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,11 +17,25 @@ from tfinputs.spec import Arrays, stack, unstack
 
 # The entries of `metadata` that are keyed by feature.
 _TABLES = ("class_names", "vocabularies", "n_classes")
+_UNKNOWN = "<the feature with the labels>"
 
 
 def _table(metadata: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     table = metadata.get(key)
     return table if isinstance(table, Mapping) else {}
+
+
+def _listed_classes(source: Source) -> list[Any]:
+    """Returns the class names that a file's attribute lists without naming their feature."""
+    found = source.metadata.get("class_names")
+    return list(found) if isinstance(found, (list, tuple)) or np.ndim(found) == 1 else []
+
+
+def _label_features(source: Source) -> list[str]:
+    """Returns the features that such a list is likely to describe."""
+    integers = [name for name, feature in source.spec.items() if feature.dtype.kind in "iu"]
+    likely = [name for name in integers if re.search("label|class|target|^y$", name.lower())]
+    return integers if len(integers) < 2 else likely or [_UNKNOWN]
 
 
 def with_tables(metadata: Mapping[str, Any], tables: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -34,15 +49,19 @@ def with_tables(metadata: Mapping[str, Any], tables: Mapping[str, Any]) -> Mappi
 def numbered(source: Source) -> list[str]:
     """Returns the features whose integers are known to stand for something."""
     tables = [source._numberings(), *(_table(source.metadata, key) for key in _TABLES)]
+    if _listed_classes(source):
+        tables.append(dict.fromkeys(_label_features(source)))
     return [name for name in source.spec if any(name in table for table in tables)]
 
 
-def renamed(metadata: Mapping[str, Any], former: Mapping[str, str]) -> Mapping[str, Any]:
-    """Returns `metadata` for the features that `former` maps to their old names, and no others."""
-    tables = {}
+def renamed(source: Source, former: Mapping[str, str]) -> Mapping[str, Any]:
+    """Returns metadata for the features that `former` maps to their old names, and no others."""
+    metadata, tables = source.metadata, {}
     for key in _TABLES:
         table = _table(metadata, key)
         tables[key] = {new: table[old] for new, old in former.items() if old in table}
+    if _listed_classes(source) and not {_UNKNOWN, *former.values()} & {*_label_features(source)}:
+        metadata = collections.ChainMap({"class_names": {}}, metadata)  # type: ignore[arg-type]
     return with_tables(metadata, tables)
 
 
@@ -56,7 +75,7 @@ class United:
         new_labels: By source and feature, the new label for each old one, where any differs.
     """
 
-    tables: dict[str, dict[str, Any]]
+    tables: dict[str, Any]
     numberings: dict[str, Any]
     new_labels: dict[int, dict[str, dict[int, int]]]
 
@@ -99,19 +118,16 @@ def _text(name: Any) -> str:
 
 def _classes(source: Source, wanted: Mapping[str, Any]) -> dict[str, dict[int, str]]:
     """Returns the name of each label, by feature."""
-    found = source.metadata.get("class_names")
-    if isinstance(found, (list, tuple, np.ndarray)):
-        # A file's attribute may list the classes without saying of which feature.
-        integers = [name for name, feature in source.spec.items() if feature.dtype.kind in "iu"]
-        likely = [name for name in integers if name in wanted or "label" in name.lower()]
-        found = dict.fromkeys(likely or integers[:1], found)
+    found = _table(source.metadata, "class_names")
+    if listed := _listed_classes(source):
+        found = dict.fromkeys(wanted or _label_features(source), listed)
     return {
         feature: {
             int(label): _text(name)
             for label, name in (names.items() if isinstance(names, Mapping) else enumerate(names))
         }
-        for feature, names in (found.items() if isinstance(found, Mapping) else ())
-        if feature in source.spec
+        for feature, names in found.items()
+        if feature in (*source.spec, _UNKNOWN)
     }
 
 
@@ -191,7 +207,8 @@ def unite(sources: Sequence[Source], class_names: Any) -> United:
     for name in wanted:
         require_feature(sources[0], name, "Mixture.class_names")
     classes = [_classes(source, wanted) for source in sources]
-    united, counts = {}, {}
+    united: dict[str, Any] = {}
+    counts: dict[str, int] = {}
     new_labels: dict[int, dict[str, dict[int, int]]] = {}
     for name in dict.fromkeys(name for table in (*classes, wanted) for name in table):
         own = [table.get(name, {}) for table in classes]
@@ -207,10 +224,12 @@ def unite(sources: Sequence[Source], class_names: Any) -> United:
         for name, count in _table(source.metadata, "n_classes").items():
             counts[name] = max(count, counts.get(name, 0), len(united.get(name, ())))
     vocabularies = [_table(source.metadata, "vocabularies") for source in sources]
-    tables = {
+    tables: dict[str, Any] = {
         "class_names": united,
         "vocabularies": _common(vocabularies, sources, wanted),
         "n_classes": counts,
     }
+    if not wanted and _listed_classes(sources[0]) and len(united) == 1:
+        (tables["class_names"],) = united.values()  # In the form in which the files have them.
     numberings = _common([source._numberings() for source in sources], sources, wanted)
     return United(tables, numberings, new_labels)
