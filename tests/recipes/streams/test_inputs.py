@@ -1,3 +1,4 @@
+import contextlib
 import types
 
 import numpy as np
@@ -8,6 +9,7 @@ import tfinputs
 from tests.helpers import ROOT, corpus, take
 from tests.t2t import made
 from tfinputs.recipes import streams
+from tfinputs.recipes.streams import preprocessing
 
 DIGITS = "streams_digits"
 # Of input and target. The first three agree, and the fourth's input is the longer.
@@ -47,21 +49,82 @@ def test_batches_are_what_is_declared_and_uint8_is_int32(usual):
     np.testing.assert_equal(labels, images[:, 0, 0, 0] % 3)
 
 
-def test_training_is_a_new_generator_of_whole_shuffled_epochs(usual):
-    assert isinstance(usual.train_stream(), types.GeneratorType)
-    seen = numbers(take(usual.train_stream(), 20))
-    assert sorted(seen[:100]) == sorted(seen[100:]) == list(range(100))
-    assert sorted(seen[:100]) != seen[:100] != seen[100:]
-    assert numbers(take(usual.train_stream(), 2)) == seen[:20]
+@pytest.fixture(scope="module")
+def order(digits):
+    """The digits of two epochs of training."""
+    return numbers(take(streams.inputs(1, DIGITS, digits, batch_size=10).train_stream(), 20))
 
 
-def test_evaluation_is_once_in_order_with_its_padding_marked(usual):
-    batches = list(usual.eval_stream())
+def test_training_is_whole_shuffled_epochs(order):
+    assert sorted(order[:100]) == sorted(order[100:]) == list(range(100))
+    assert sorted(order[:100]) != order[:100] != order[100:]
+
+
+def test_training_goes_on_in_each_new_generator_and_in_two_at_once(digits, order):
+    made = streams.inputs(1, DIGITS, digits, batch_size=10, start_step=2)
+    first, unused = made.train_stream(), made.train_stream()
+    assert isinstance(first, types.GeneratorType)
+    seen = take(first, 3) + take(made.train_stream(), 9) + [next(unused), next(first)]
+    first.close()
+    assert numbers(seen + take(made.train_stream(), 4)) == order[20:]
+
+
+def test_training_loses_nothing_when_the_number_of_devices_changes(digits, order):
+    later = streams.inputs(DIGITS, digits, batch_size_per_device=5)
+    next(later.train_stream(1))  # As trax does, to learn the shapes.
+    seen = take(later.train_stream(4), 2) + take(later.train_stream(2), 3)
+    assert numbers(seen) == order[:70]
+
+
+def test_training_goes_on_with_the_batch_that_failed(digits, order):
+    failing = {order[25]}
+
+    def fail_once(images):
+        if found := failing & set(images[:, 0, 0, 0].tolist()):
+            failing.difference_update(found)
+            raise OSError("The disk is away.")
+        return images
+
+    def flaky(batch):
+        images = tf.numpy_function(fail_once, [batch["image"]], tf.uint8)
+        return {**batch, "image": tf.ensure_shape(images, batch["image"].shape)}
+
+    made = streams.inputs(1, DIGITS, digits, batch_size=10, ops=[tfinputs.ops.Apply(flaky)])
+    seen = take(made.train_stream(), 2)
+    with pytest.raises(Exception, match="The disk is away"):
+        next(made.train_stream())
+    assert numbers(seen + take(made.train_stream(), 2)) == order[:40]
+
+
+@pytest.mark.parametrize(("devices", "sizes"), [(1, [7, 3]), (2, [6, 4]), (5, [5, 5])])
+def test_evaluation_is_once_in_order_with_no_row_to_miscount(digits, devices, sizes):
+    batches = list(streams.inputs(devices, DIGITS, digits, eval_batch_size=7).eval_stream())
+    assert [len(labels) for _, labels in batches] == sizes
+    assert np.concatenate([labels for _, labels in batches]).tolist() == [n % 3 for n in range(10)]
     assert numbers(batches) == list(range(10))
-    assert [len(labels) for _, labels in batches] == [4, 4, 4]  # 5, rounded down for 2 devices.
+    assert tf.nest.map_structure(len, batches[0]) == (sizes[0], sizes[0])
+
+
+@pytest.mark.parametrize(
+    ("devices", "shards", "rows"), [(4, [None], 12), (1, [(0, 2), (1, 2)], 16)]
+)
+def test_padding_that_would_pass_for_class_zero_needs_weights(digits, devices, shards, rows):
+    def evaluation(shard, **settings):
+        made = streams.inputs(devices, DIGITS, digits, eval_batch_size=8, shard=shard, **settings)
+        return list(made.eval_stream())
+
+    with pytest.raises(tfinputs.ConfigError, match=f"{rows - 10} rows of padding.*weights=True"):
+        evaluation(shards[0])
+    batches = [batch for shard in shards for batch in evaluation(shard, weights=True)]
+    _, labels, weights = map(np.concatenate, zip(*batches, strict=True))
+    assert len(labels) == rows
+    assert np.bincount(labels, weights).tolist() == [4, 3, 3]
+
+
+def test_pad_gives_full_batches_with_the_real_rows_marked(digits):
+    batches = list(streams.inputs(1, DIGITS, digits, eval_batch_size=4, pad=True).eval_stream())
     assert batches[-1].real.tolist() == [True, True, False, False]
     assert batches[-1][1].tolist() == [8 % 3, 9 % 3, 0, 0]
-    assert tf.nest.map_structure(len, batches[0]) == (4, 4)
 
 
 def test_the_2020_form_takes_devices_per_stream_and_has_its_own_train_eval_stream(digits):
@@ -69,19 +132,36 @@ def test_the_2020_form_takes_devices_per_stream_and_has_its_own_train_eval_strea
     outlines, _ = next(later.train_stream(3))
     assert len(outlines) == 96
     assert outlines.min() > 155
-    batches = list(later.train_eval_stream(8))
-    assert [len(labels) for _, labels in batches] == [56, 56]
+    batches = list(later.train_eval_stream(25))
+    assert [len(labels) for _, labels in batches] == [50, 50]
     assert numbers(batches) == list(range(255, 155, -1))
+    with pytest.raises(tfinputs.ConfigError, match="100 evaluation examples among 8 devices"):
+        later.train_eval_stream(8)
 
 
 def test_hosts_share_each_epoch_and_resume(digits):
     def host(number, **settings):
-        made = streams.inputs(1, DIGITS, digits, batch_size=25, shard=(number, 2), **settings)
+        made = streams.inputs(
+            1, DIGITS, digits, batch_size=25, shard=(number, 2), pad=True, **settings
+        )
         return numbers(take(made.train_stream(), 2))
 
     first, second = host(0), host(1)
     assert sorted(first + second) == list(range(100))
     assert host(1, start_step=1)[:25] == second[25:]
+
+
+def test_one_of_several_processes_needs_its_shard(digits, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(tfinputs.ConfigError, match="shard="):
+        next(streams.inputs(1, DIGITS, digits).train_stream())
+    made = streams.inputs(1, DIGITS, digits, shard=(1, 2), weights=True)
+    assert len(numbers(take(made.train_stream(), 1))) == 32
+    train = streams.train_and_eval_dataset(DIGITS, digits)[0]
+    with pytest.raises(tfinputs.ConfigError, match="shard="):
+        streams.shuffle_and_batch_data(train, ["label"], None, True, 1)
+    batches = streams.shuffle_and_batch_data(train, ["label"], None, True, 1, shard=(1, 2))
+    assert len(next(iter(batches))[1]) == 32
 
 
 def test_switches_for_order_repeating_and_weights(digits):
@@ -97,7 +177,7 @@ def test_switches_for_order_repeating_and_weights(digits):
     assert numbers(take(chosen.train_stream(), 1)) == list(range(32))
     first, again = take(chosen.eval_stream(), 2)
     assert sorted(numbers([first])) == list(range(10)) != numbers([first]) == numbers([again])
-    assert first[2].tolist() == [1.0] * 10 + [0.0] * 22
+    assert first[2].tolist() == [1.0] * 10
 
 
 def test_a_target_loses_its_last_axis_of_one_and_chunks_go_by_their_own_lengths(digits):
@@ -151,7 +231,7 @@ def test_a_problem_is_evaluated_on_dev_and_its_text_is_variable(text):
 
 
 def test_without_inputs_the_targets_are_both(text):
-    model = streams.inputs(1, "t2t_lm", text, buckets=([9], [4, 1]), weights=True)
+    model = streams.inputs(4, "t2t_lm", text, buckets=([9], [4, 1]), weights=True)
     _, (inputs, targets, weights) = model.eval_stream()
     assert inputs[0].tolist() == targets[0].tolist() == [506] * 7 + [1]
     assert not targets[1:].any()
@@ -210,7 +290,7 @@ def test_fixed_targets_give_plain_batches_padded_to_the_longest_row(tmp_path):
     assert (moods.input_shape, moods.target_shape) == ((None,), ())
     (first, labels), (second, _) = moods.eval_stream()
     assert (first.tolist(), labels.tolist()) == ([[5, 1, 0, 0, 0], [5, 5, 5, 5, 1]], [1, 0])
-    assert second.shape == (2, 3)
+    assert second.shape == (1, 3)
 
 
 def test_bair_is_one_sequence_with_a_mask_that_is_chunked_too(tmp_path):
@@ -222,7 +302,7 @@ def test_bair_is_one_sequence_with_a_mask_that_is_chunked_too(tmp_path):
     assert info["inputs"] == ((1, 64, 64, 3), 256, np.uint8)
     assert info["targets"] == ((15, 64, 64, 3), 256, np.uint8)
     settings = {"preprocess_fun": streams.bair_robot_pushing_preprocess, "eval_batch_size": 4}
-    bair = streams.inputs(1, f"t2t_{name}", tmp_path, n_chunks=2, **settings)
+    bair = streams.inputs(2, f"t2t_{name}", tmp_path, n_chunks=2, **settings)
     assert bair.input_shape == bair.target_shape == ((196608 // 2,),) * 2
     (batch,) = bair.eval_stream()
     inputs, targets, mask = (np.concatenate([a, b], axis=1) for a, b in batch)
@@ -236,6 +316,21 @@ def test_bair_is_one_sequence_with_a_mask_that_is_chunked_too(tmp_path):
     assert tuple(vars(hparams).values()) == streams.bair_robot_pushing_hparams() == (1, 15)
 
 
+def test_a_video_that_is_too_short_is_an_error_or_is_skipped(tmp_path):
+    for split in ("train", "dev"):
+        made.write(tmp_path, "video_toy", split, made.frames(3, 2, 4))
+    arguments = {
+        "dataset_name": "t2t_video_toy",
+        "data_dir": tmp_path,
+        "video_num_target_frames": 2,
+    }
+    with pytest.raises(tfinputs.Error, match="too_short"):
+        streams.inputs(1, **arguments)
+    ((first_frames, _),) = streams.inputs(1, **arguments, too_short="skip").eval_stream()
+    assert first_frames[:, 0, 0, 0, 0].tolist() == [0, 80]
+    assert len(streams.train_and_eval_dataset(**arguments, too_short="skip")[0]) == 2
+
+
 def test_mnist_is_standardised_as_its_problem_does(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (28, 28, 1), np.uint8)
     for split in ("train", "dev"):
@@ -246,6 +341,25 @@ def test_mnist_is_standardised_as_its_problem_does(tmp_path):
     np.testing.assert_allclose(
         example["inputs"], (pixels - pixels.mean()) / pixels.std(), atol=1e-5
     )
+
+
+def test_an_image_problem_that_only_its_code_explains_needs_standardize(tmp_path):
+    images = [np.arange(n * 6, dtype=np.uint8).reshape(n, 6, 1) ** 2 for n in (2, 5)]
+    for split in ("train", "dev"):
+        made.write(tmp_path, "image_own", split, [made.image(pixels, 1) for pixels in images])
+
+    def first_image(**settings):
+        inputs, _ = next(streams.inputs(1, "t2t_image_own", tmp_path, **settings).eval_stream())
+        return inputs[0]
+
+    with pytest.raises(tfinputs.ConfigError, match="standardize=True"):
+        first_image()
+    np.testing.assert_equal(first_image(standardize=False)[:2], images[0])
+    own = [tfinputs.ops.Rescale("inputs", 0.0, 510.0)]
+    np.testing.assert_allclose(first_image(ops=own)[:2], 2.0 * images[0], rtol=1e-6)
+    # The smaller image is padded to the larger, which must not shift its mean.
+    expected = np.pad((images[0] - images[0].mean()) / images[0].std(), [(0, 3), (0, 0), (0, 0)])
+    np.testing.assert_allclose(first_image(standardize=True), expected, atol=1e-5)
 
 
 def join_short_pairs(dataset, training, shapes):
@@ -266,6 +380,86 @@ def test_a_preprocess_fun_maps_and_filters_before_the_buckets(text):
     assert mask[0].tolist() == [0] * 12 + [1, 1, 0, 0]
     shapes = [(batch[0].shape[1], batch.real.sum()) for batch in joined.eval_stream()]
     assert shapes == [(8, 1), (16, 2)]
+
+
+def translate_by_table(dataset, training, shapes):
+    keys = tf.constant([504, 505, 1], tf.int64)
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, keys * 10), 0)
+    least = tf.constant(10, tf.int64)
+    dataset = dataset.map(lambda features, targets: (features, table.lookup(targets)))
+    return dataset.filter(lambda _, targets: targets[0] >= least), shapes
+
+
+@pytest.mark.parametrize("context", [contextlib.nullcontext, lambda: tf.Graph().as_default()])
+def test_a_preprocess_fun_may_build_tables_and_constants(text, context):
+    with context():
+        made = streams.inputs(1, "t2t_toy", text, preprocess_fun=translate_by_table)
+        found = [np.trim_zeros(row).tolist() for batch in made.eval_stream() for row in batch[1]]
+    assert found == [[5040, 5040, 10], [5050, 10]]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda data: data.map(lambda x, y: (x, tf.random.shuffle(y))),
+        lambda data: data.filter(lambda x, y: tf.random.uniform([]) < 0.9),
+    ],
+)
+def test_a_preprocess_fun_that_hosts_could_not_repeat_is_refused(text, step):
+    with pytest.raises(tfinputs.ConfigError, match="preprocess_fun.*ops="):
+        streams.inputs(1, "t2t_toy", text, preprocess_fun=lambda d, _, shapes: (step(d), shapes))
+
+
+def unchanged(dataset, training, shapes):
+    return dataset, shapes
+
+
+def test_preprocessing_keeps_weights_partitions_and_the_check_for_cut_files(tmp_path):
+    def preprocessed(source):
+        return preprocessing.preprocessed(source, unchanged, True, "y", "y")
+
+    source = tfinputs.Arrays({"y": [0] * 18 + [1, 1], "row": np.arange(20)})
+    balanced = tfinputs.InputFn(preprocessed(source.balance("y")), batch_size=40, training=True)
+    assert next(balanced.numpy())["y"].sum() == 20
+    sides = preprocessed(source.select(list(range(10)) * 2)).partition(0.5)
+    assert not set.intersection(*({int(example["row"]) for example in side} for side in sides))
+
+    (shard,) = made.write(tmp_path, "cut", "train", [{"y": [n]} for n in range(9)]).iterdir()
+    shard.write_bytes(shard.read_bytes()[:-3])
+    cut = tfinputs.TFRecords(shard, features={"y": tfinputs.Feature((), "int64")})
+    with pytest.raises(tfinputs.DamageError, match=shard.name):
+        tfinputs.InputFn(preprocessed(cut), batch_size=2, training=True)
+
+
+def test_shuffle_and_batch_data_gives_no_row_to_miscount():
+    source = tfinputs.Arrays({"y": np.arange(1, 7), "x": np.zeros(6)})
+
+    def targets(data, devices, **settings):
+        batches = streams.shuffle_and_batch_data(
+            data, ["y"], None, False, devices, eval_batch_size=4, **settings
+        )
+        return [target.tolist() for _, target in batches.as_numpy_iterator()]
+
+    assert targets(source, 1) == targets(source, 2) == [[1, 2, 3, 4], [5, 6]]
+    with pytest.raises(tfinputs.ConfigError, match="2 rows of padding.*pad=True"):
+        targets(source, 4)
+    assert targets(source, 4, pad=True) == [[1, 2, 3, 4], [5, 6, 0, 0]]
+    weighted = source.map(lambda example: {**example, "mask": [1.0, 2.0]})
+    *_, (last, _) = streams.shuffle_and_batch_data(weighted, ["y"], None, False, 4)
+    assert last["mask"].numpy().tolist() == [[1, 2]] * 6 + [[0, 0]] * 2
+
+
+def test_shuffle_and_batch_data_never_ignores_a_holdout(digits):
+    def batches(held_out_before):
+        train = streams.train_and_eval_dataset(DIGITS, digits, held_out_before)[0]
+        return streams.shuffle_and_batch_data(
+            train, ["label"], None, True, 5, eval_holdout_size=0.2
+        )
+
+    with pytest.raises(tfinputs.ConfigError, match="nothing would be held out"):
+        batches(0)
+    features, _ = next(batches(0.2).as_numpy_iterator())
+    assert sorted(features["image"][:, 0, 0, 0]) == sorted(2 * list(range(80)))
 
 
 def test_shuffle_and_batch_data_takes_what_train_and_eval_dataset_gives(text):
@@ -290,6 +484,7 @@ def test_shuffle_and_batch_data_takes_what_train_and_eval_dataset_gives(text):
         (f"{DIGITS}/bare", {"eval_holdout_size": 0.5}, "Give input_name and target_name"),
         (DIGITS, {"eval_holdout_size": 0.001}, "leaves one side empty"),
         (DIGITS, {"eval_holdout_size": 10}, "give a fraction"),
+        ("t2t_toy", {"standardize": True}, "whose inputs are images"),
         (DIGITS, {"input_name": "imag"}, "Did you mean 'image'"),
         (DIGITS, {"bucket_lenght": 8}, "Did you mean 'bucket_length'"),
         (DIGITS, {"buckets": ([8], [4])}, "one more batch size"),

@@ -11,9 +11,10 @@ import tfinputs
 from tfinputs._tf import plain, tf
 from tfinputs.errors import ConfigError, check_choice, check_int, choices
 from tfinputs.recipes.streams import datasets, preprocessing
+from tfinputs.recipes.streams.padding import WEIGHTS, Padding
+from tfinputs.share import require_one_process
 from tfinputs.storage.paths import Path
 
-MASK = "mask"  # The feature of loss weights. Not `_mask`, which marks real rows.
 STREAMS = ("train", "train_eval", "eval")
 
 
@@ -38,6 +39,7 @@ class Settings:
         max_eval_length: The last default bucket in evaluation. None: 32 times `bucket_length`.
         video_num_input_frames: The frames of a video's input.
         video_num_target_frames: The frames of its target, which follow those.
+        too_short: A video with fewer frames is an "error", or with "skip" is left out.
         target_name: The target feature, in place of the one that the dataset declares.
         overlong: An example beyond the last bucket is an "error", or with "drop" is left out.
         ops: tfinputs ops for each batch, after `preprocess_fun`.
@@ -46,6 +48,9 @@ class Settings:
         start_step: The first step of the training stream. None: an Estimator's own, else 0.
         repeat_eval: Makes the evaluation streams start again when they end.
         weights: Makes every batch (input, target, weights), with 0 for all padding.
+        pad: Fills every evaluation batch to its full size, for code that leaves the padding out.
+        standardize: Whether each image of a Tensor2Tensor problem gets mean 0 and variance 1.
+            None: as the problem's name, or else `preprocess_fun` and `ops`, say.
     """
 
     eval_holdout_size: float = 0
@@ -63,6 +68,7 @@ class Settings:
     max_eval_length: int | None = None
     video_num_input_frames: int = 1
     video_num_target_frames: int = 15
+    too_short: str = "error"
     target_name: str | None = None
     overlong: str = "error"
     ops: Sequence[Callable[..., Any]] = ()
@@ -71,6 +77,8 @@ class Settings:
     start_step: int | None = None
     repeat_eval: bool = False
     weights: bool = False
+    pad: bool = False
+    standardize: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("batch_size_per_device", "eval_batch_size", "bucket_length"):
@@ -165,9 +173,12 @@ class Prepared:
     training: bool
     settings: Settings
 
+    def padding(self, n_devices: int) -> Padding:
+        return Padding(n_devices, (self.settings.shard or (0, 1))[1], self.settings.pad)
+
     def input_fn(self, n_devices: int) -> tfinputs.InputFn:
         settings, spec = self.settings, self.source.spec
-        wanted = spec if self.input_key is None else [self.input_key, MASK]
+        wanted = spec if self.input_key is None else [self.input_key, WEIGHTS]
         names = list(dict.fromkeys([self.target_key, *(name for name in wanted if name in spec)]))
         n_devices = check_int("n_devices", n_devices)
         return tfinputs.InputFn(
@@ -177,6 +188,7 @@ class Prepared:
             # Selecting spares reading the rest, but the user's ops may need it.
             ops=settings.ops or [tfinputs.ops.Select(names)],
             start_step=settings.start_step if self.training else 0,
+            pad=self.padding(n_devices).is_needed or None,
             shuffle=settings.train_shuffle_files,
             shuffle_buffer_size=settings.shuffle_buffer_size,
             **_batching(spec, names, settings, n_devices, self.training),
@@ -216,8 +228,17 @@ class Dataset:
     def __init__(
         self, dataset_name: str, data_dir: Path | None, input_name: str | None, settings: Settings
     ) -> None:
-        frames = settings.video_num_input_frames, settings.video_num_target_frames
-        splits = datasets.open_splits(dataset_name, data_dir, settings.eval_holdout_size, frames)
+        window = datasets.Window(
+            settings.video_num_input_frames, settings.video_num_target_frames, settings.too_short
+        )
+        splits = datasets.open_splits(
+            dataset_name,
+            data_dir,
+            settings.eval_holdout_size,
+            window,
+            settings.standardize,
+            is_preprocessed=bool(settings.ops) or settings.preprocess_fun is not None,
+        )
         declared = splits.keys or (None, None)
         input_name, target_name = input_name or declared[0], settings.target_name or declared[1]
         if input_name is None or target_name is None:
@@ -269,7 +290,7 @@ def shuffle_and_batch_data(
     `settings` are those of `Settings`. `features_info` is not needed: the source knows its own.
     Evaluation's features hold `_mask`, which marks the real rows.
     """
-    source, shuffled = datasets.origin_of(dataset)
+    source, shuffled, holdout = datasets.origin_of(dataset)
     if isinstance(target_names, str) or len(target_names) != 1:
         raise ConfigError(f"target_names is {target_names!r}; give a list of one name.")
     if shuffled is not None:
@@ -277,14 +298,26 @@ def shuffle_and_batch_data(
     chosen = settings_from(
         {**settings, "shuffle_buffer_size": shuffle_buffer_size, "preprocess_fun": preprocess_fun}
     )
+    if chosen.eval_holdout_size not in (0, holdout):
+        raise ConfigError(
+            f"eval_holdout_size is {chosen.eval_holdout_size}, but shuffle_and_batch_data batches "
+            "all that it is given, so nothing would be held out. Give it to "
+            "train_and_eval_dataset instead, or split a source with source.partition."
+        )
     if not training and chosen.eval_shuffle_files:
         source = datasets.permuted(source, chosen.seed)
     context = None
     if chosen.shard is not None:
         index, count = chosen.shard
         context = tf.distribute.InputContext(count, index, count)
+    elif training:
+        require_one_process(
+            "Give shard=(rank, world size), or (0, 1) if that is meant.", strategies=True
+        )
     prepared = _prepared(source, None, target_names[0], training, chosen)
-    batches = prepared.input_fn(n_devices)(input_context=context)
-    target = prepared.target_key
-    batches = batches.map(plain(lambda b: (b, b[target])))
+    reader, padding = prepared.input_fn(n_devices), prepared.padding(n_devices)
+    batches = reader(input_context=context)
+    remedy = "Give pad=True, and use features['_mask'] as the rows' weights."
+    padding.refuse_if_countable(reader, batches.element_spec, prepared.target_key, remedy)
+    batches = batches.map(plain(lambda batch: padding.as_pair(batch, prepared.target_key)))
     return batches.repeat() if chosen.repeat_eval and not training else batches

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import tfinputs
-from tfinputs._tf import tf
+from tfinputs._tf import leave_gpus_alone, tf
 from tfinputs.errors import ConfigError, check_int, choices
 from tfinputs.recipes.streams import batching
+from tfinputs.recipes.streams.padding import WEIGHTS
 from tfinputs.recipes.streams.preparing import download_and_prepare
 from tfinputs.spec import length_key
 from tfinputs.storage.paths import Path
@@ -22,6 +25,8 @@ Shape = tuple[int | None, ...]
 
 class Inputs(NamedTuple):
     """A dataset's streams. Each is a function that returns a new generator of batches.
+
+    An evaluation starts at its first batch each time. Training goes on where it was left.
 
     A batch is `(input, target)`, or `(input, target, mask)` if the features hold `mask`. Its
     attribute `real` marks the rows that are not evaluation's padding. Shapes leave out the batch
@@ -105,9 +110,11 @@ class _Stream:
     def __init__(self, prepared: batching.Prepared, n_devices: int, n_chunks: int) -> None:
         self._settings = prepared.settings
         self._input_fn = prepared.input_fn(n_devices)
+        self._padding = prepared.padding(n_devices)
         self._spec = prepared.source.spec
-        with tf.Graph().as_default():  # Of its own: only the types are wanted.
-            features = self._input_fn().element_spec
+        # Only the types are wanted, so the dataset is built in a graph that never runs.
+        with tf.__internal__.FuncGraph("tfinputs_types").as_default():
+            features = self._input_fn(input_context=tf.distribute.InputContext()).element_spec
         buckets: tfinputs.Buckets | None = self._input_fn.buckets
 
         def part(name: str, squeeze: bool) -> _Part:
@@ -118,8 +125,15 @@ class _Stream:
 
         assert prepared.input_key is not None
         self.input, self.target = part(prepared.input_key, False), part(prepared.target_key, True)
-        has_mask = batching.MASK in features
-        self._mask = part(batching.MASK, self.target.squeezed) if has_mask else None
+        self._mask = part(WEIGHTS, self.target.squeezed) if WEIGHTS in features else None
+        if not self._settings.weights:
+            remedy = (
+                "Give weights=True for a third array that is 0 there, or pad=True if your code "
+                "counts only the rows that batch.real marks."
+            )
+            self._padding.refuse_if_countable(self._input_fn, features, self.target.name, remedy)
+        sizes = buckets.batch_sizes if buckets else [self._input_fn.batch_size]
+        self.step_size = sum(sizes)  # In proportion to the examples that a step takes.
 
     def _position_weights(self, batch: Mapping[str, np.ndarray], shape: Any) -> np.ndarray:
         """Returns 1 at the real positions of the target, and 0 at its padding."""
@@ -134,6 +148,8 @@ class _Stream:
         return weights
 
     def _as_tuple(self, batch: Mapping[str, np.ndarray]) -> Pair | Triple:
+        if "_mask" in batch and self._padding.is_trimmed:
+            batch = self._padding.trimmed(batch, np.count_nonzero(batch["_mask"]))
         target = self.target.whole(batch)
         real = batch["_mask"] if "_mask" in batch else np.ones(len(target), bool)
         # A padding row keeps a real input: one of zeros could give NaN, which no weight hides.
@@ -152,11 +168,44 @@ class _Stream:
         result.real = real
         return result
 
-    def batches(self) -> Iterator[Pair | Triple]:
+    def batches(self, skipped_steps: int = 0) -> Iterator[Pair | Triple]:
+        input_fn = self._input_fn
+        if skipped_steps:
+            start_step = (input_fn.start_step or 0) + skipped_steps
+            input_fn = dataclasses.replace(input_fn, start_step=start_step)
         while True:
-            yield from map(self._as_tuple, self._input_fn.numpy(shard=self._settings.shard))
+            yield from map(self._as_tuple, input_fn.numpy(shard=self._settings.shard))
             if not self._settings.repeat_eval:
                 return
+
+
+class _TrainingPosition:
+    """How far training has come. All generators of `train_stream` take their batches from here.
+
+    trax calls `train_stream` anew whenever it likes, and gets other batches each time.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._taken = 0  # The sum of `step_size` over the batches that were delivered.
+        self._open: tuple[_Stream, Iterator[Pair | Triple]] | None = None
+
+    def _next(self, stream: _Stream) -> Pair | Triple:
+        # Left as None if reading fails, so that the next call tries the same batch again.
+        current, self._open = self._open, None
+        if current is None or current[0] is not stream:
+            # Rounded down: a look at one small batch must not cost a larger batch its turn.
+            self._taken -= self._taken % stream.step_size
+            current = stream, stream.batches(self._taken // stream.step_size)
+        batch = next(current[1])
+        self._open, self._taken = current, self._taken + stream.step_size
+        return batch
+
+    def batches(self, stream: _Stream) -> Iterator[Pair | Triple]:
+        while True:
+            with self._lock:
+                batch = self._next(stream)
+            yield batch
 
 
 def _inputs(
@@ -170,15 +219,19 @@ def _inputs(
     chosen = batching.settings_from(settings)
     check_int("n_chunks", n_chunks, least=0)
     usual = 1 if n_devices is None else check_int("n_devices", n_devices)
+    leave_gpus_alone()  # Now, because preprocessing starts TensorFlow before any stream does.
     folder = download_and_prepare(dataset_name, data_dir)
     dataset = batching.Dataset(dataset_name, folder, input_name, chosen)
+
+    position = _TrainingPosition()
 
     @functools.cache
     def stream(which: str, devices: int) -> _Stream:
         return _Stream(dataset.stream(which), devices, n_chunks)
 
     def batches(which: str, n_devices: int = usual) -> Iterator[Any]:
-        return stream(which, n_devices).batches()
+        chosen = stream(which, n_devices)
+        return position.batches(chosen) if which == "train" else chosen.batches()
 
     train = stream("train", usual)
     stream("eval", usual)  # What is wrong with it is an error now, and not after hours of training.

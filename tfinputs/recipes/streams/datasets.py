@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tfinputs
-from tfinputs._process import log
 from tfinputs._tf import plain, tf
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.ops.padding import unpadded
@@ -21,9 +20,13 @@ from tfinputs.recipes.streams.preprocessing import Tensors, Transformed
 from tfinputs.spec import length_key
 from tfinputs.storage.paths import Path
 
-# What image problems do in their own code, for those that do no more than this.
-_STANDARDISED = re.compile(r"image_(mnist|mnist_tune|fashion_mnist|cifar(10|20|100)_plain)")
-_AS_STORED = re.compile(rf"{_STANDARDISED.pattern}_rev")
+# An image problem's preprocessing is in its code and not in its files. These are the problems that
+# do no more than standardize, and those that leave the pixels alone.
+_STANDARDIZED = re.compile(r"image_(mnist|mnist_tune|fashion_mnist|cifar(10|20|100)_plain)")
+_AS_STORED = re.compile(
+    rf"{_STANDARDIZED.pattern}_rev"
+    r"|image_(cifar(10|20|100)_plain_gen|imagenet(32|64)_gen|celebahq(128|256))(_dmol)?(_rev)?"
+)
 _ROWS_AT_A_TIME = 64
 
 
@@ -38,6 +41,14 @@ class FeatureInfo(NamedTuple):
     def num_classes(self) -> int | None:
         """TFDS's name for `n_classes`."""
         return self.n_classes
+
+
+class Window(NamedTuple):
+    """The arguments of `tfinputs.T2T` that make an example of a video."""
+
+    input_frames: int
+    target_frames: int
+    too_short: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,25 +90,34 @@ def _tfds_splits(dataset_name: str, data_dir: Path | None, holdout: float) -> Sp
     )
 
 
-def _standardised(batch: Tensors, seeds: Any) -> Tensors:
-    return {**batch, "inputs": tf.image.per_image_standardization(batch["inputs"])}
+def _standardized(example: Tensors) -> Tensors:
+    return {**example, "inputs": tf.image.per_image_standardization(example["inputs"])}
 
 
-def _t2t_splits(problem: str, data_dir: Path, holdout: float, frames: tuple[int, int]) -> Splits:
+def _standardized_batch(batch: Tensors, seeds: Any) -> Tensors:
+    if length_key("inputs") in batch:  # Padding must not count in an image's mean.
+        return tfinputs.ops.ApplyPerExample(_standardized)(batch, seeds)
+    return _standardized(batch)
+
+
+def _standardizes(problem: str, is_preprocessed: bool) -> bool:
+    """Returns whether an image problem standardizes, or raises if only its code could tell."""
+    if _STANDARDIZED.fullmatch(problem):
+        return True
+    if is_preprocessed or _AS_STORED.fullmatch(problem):
+        return False
+    raise ConfigError(
+        f"The files of {problem} do not say how its code preprocesses the images. Give "
+        "standardize=True for mean 0 and variance 1, which is Tensor2Tensor's default, or "
+        "standardize=False for the stored pixels. If it also resizes or augments, give `ops` too."
+    )
+
+
+def _t2t_splits(problem: str, data_dir: Path, holdout: float, window: Window) -> Splits:
     def split(name: str) -> tfinputs.Source:
-        source = tfinputs.T2T(
-            problem, data_dir=data_dir, split=name, input_frames=frames[0], target_frames=frames[1]
-        )
-        return Transformed(source, _standardised) if _STANDARDISED.fullmatch(problem) else source
+        return tfinputs.T2T(problem, data_dir=data_dir, split=name, **window._asdict())
 
     train = split("train")
-    known = _STANDARDISED.fullmatch(problem) or _AS_STORED.fullmatch(problem)
-    if train.metadata["kind"] == "image" and not known:
-        log.warning(
-            "The images of %s are delivered as stored. If the problem resizes, augments or "
-            "standardises them in its code, do the same with `ops` or `preprocess_fun`.",
-            problem,
-        )
     keys = ("inputs" if "inputs" in train.spec else "targets", "targets")
     if holdout:
         cut = _training_size(len(train), holdout)
@@ -106,13 +126,33 @@ def _t2t_splits(problem: str, data_dir: Path, holdout: float, frames: tuple[int,
 
 
 def open_splits(
-    dataset_name: str, data_dir: Path | None, holdout: float, frames: tuple[int, int]
+    dataset_name: str,
+    data_dir: Path | None,
+    holdout: float,
+    window: Window,
+    standardize: bool | None,
+    *,
+    is_preprocessed: bool = False,
 ) -> Splits:
+    """Returns the splits. `is_preprocessed` says that the user brings their own preprocessing."""
     if not isinstance(holdout, numbers.Real) or not 0 <= holdout < 1:
         raise ConfigError(f"eval_holdout_size is {holdout!r}; give a fraction from 0 to below 1.")
     if (problem := problem_of(dataset_name)) is None:
-        return _tfds_splits(dataset_name, data_dir, holdout)
-    return _t2t_splits(problem, data_dir or default_data_dir(dataset_name), holdout, frames)
+        splits = _tfds_splits(dataset_name, data_dir, holdout)
+    else:
+        splits = _t2t_splits(problem, data_dir or default_data_dir(dataset_name), holdout, window)
+    has_images = problem is not None and splits.train.metadata["kind"] == "image"
+    if standardize is None:
+        standardize = has_images and _standardizes(str(problem), is_preprocessed)
+    if not standardize:
+        return splits
+    if not has_images or len(splits.train.spec["inputs"].shape) != 3:
+        raise ConfigError(
+            "standardize is for Tensor2Tensor problems whose inputs are images, which "
+            f"{dataset_name} is not. Leave it out, and give `ops` or `preprocess_fun`."
+        )
+    train, held = (Transformed(side, _standardized_batch) for side in (splits.train, splits.eval))
+    return Splits(train, held, splits.keys)
 
 
 def permuted(source: tfinputs.Source, seed: int) -> tfinputs.Source:
@@ -151,20 +191,22 @@ def _unpadded(spec: dict[str, tfinputs.Feature], row: Tensors) -> Tensors:
     return example
 
 
-def _one_pass(source: tfinputs.Source, shuffle: bool, seed: int) -> tf.data.Dataset:
+def _one_pass(source: tfinputs.Source, shuffle: bool, seed: int, holdout: float) -> tf.data.Dataset:
     reader = tfinputs.InputFn(source, batch_size=_ROWS_AT_A_TIME, seed=seed)
-    rows = reader(mode="train" if shuffle else "infer").unbatch().take(len(source))
+    whole = tf.distribute.InputContext()  # In every process: `shuffle_and_batch_data` shards it.
+    batches = reader(mode="train" if shuffle else "infer", input_context=whole)
+    rows = batches.unbatch().take(len(source))
     if any(None in feature.shape for feature in source.spec.values()):
         rows = rows.map(plain(functools.partial(_unpadded, source.spec)))
     rows = rows.apply(tf.data.experimental.assert_cardinality(len(source)))
-    rows._tfinputs_origin = source, shuffle  # For `origin_of`.
+    rows._tfinputs_origin = source, shuffle, holdout  # For `origin_of`.
     return rows
 
 
-def origin_of(dataset: Any) -> tuple[tfinputs.Source, bool | None]:
-    """Returns the source behind a dataset, and whether it was asked to be shuffled."""
+def origin_of(dataset: Any) -> tuple[tfinputs.Source, bool | None, float]:
+    """Returns the source behind a dataset, its switch for shuffling, and its eval_holdout_size."""
     if isinstance(dataset, tfinputs.Source):
-        return dataset, None
+        return dataset, None, 0
     if not hasattr(dataset, "_tfinputs_origin"):
         raise ConfigError(
             "Batches are planned on indices, so the dataset must be a tfinputs.Source or come "
@@ -183,6 +225,8 @@ def train_and_eval_dataset(
     seed: int = 0,
     video_num_input_frames: int = 1,
     video_num_target_frames: int = 15,
+    too_short: str = "error",
+    standardize: bool | None = None,
 ) -> tuple[
     tf.data.Dataset, tf.data.Dataset, dict[str, FeatureInfo], tuple[list[str], list[str]] | None
 ]:
@@ -191,15 +235,15 @@ def train_and_eval_dataset(
     Each dataset is one pass of single examples: shuffled by `seed` if its switch is on, else in
     stored order. The names are None if a TFDS dataset declares none. `Settings` explains the rest.
     """
-    frames = video_num_input_frames, video_num_target_frames
-    splits = open_splits(dataset_name, data_dir, eval_holdout_size, frames)
+    window = Window(video_num_input_frames, video_num_target_frames, too_short)
+    splits = open_splits(dataset_name, data_dir, eval_holdout_size, window, standardize)
     info = {
         name: FeatureInfo(feature.shape, _n_classes(splits, name), feature.dtype)
         for name, feature in splits.train.spec.items()
     }
     return (
-        _one_pass(splits.train, train_shuffle_files, seed),
-        _one_pass(splits.eval, eval_shuffle_files, seed),
+        _one_pass(splits.train, train_shuffle_files, seed, eval_holdout_size),
+        _one_pass(splits.eval, eval_shuffle_files, seed, eval_holdout_size),
         info,
         None if splits.keys is None else ([splits.keys[0]], [splits.keys[1]]),
     )

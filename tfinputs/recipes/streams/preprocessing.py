@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,37 +13,32 @@ import tfinputs
 from tfinputs._process import PerProcess
 from tfinputs._tf import tf
 from tfinputs.errors import ConfigError, Error
-from tfinputs.spec import length_key
+from tfinputs.ops.base import REHEARSAL
+from tfinputs.sources.base import Derived
+from tfinputs.spec import with_lengths
 
 Tensors = dict[str, Any]
 Preprocess = Callable[[Any, bool, Any], tuple[Any, Any]]
 
 
-def _signature(spec: Mapping[str, tfinputs.Feature]) -> Tensors:
+def _signature(source: tfinputs.Source) -> Tensors:
     """Returns the TensorSpecs of a dense batch."""
-    signature = {}
-    for name, feature in spec.items():
-        signature[name] = tf.TensorSpec([None, *feature.shape], tf.as_dtype(feature.dtype))
-        if varying := feature.shape.count(None):
-            shape = [None] if varying == 1 else [None, varying]
-            signature[length_key(name)] = tf.TensorSpec(shape, tf.int32)
-    return signature
+    return {
+        name: tf.TensorSpec([None, *feature.shape], tf.as_dtype(feature.dtype))
+        for name, feature in with_lengths(source.spec).items()
+    }
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Transformed(tfinputs.Source):
+class Transformed(Derived):
     """A source with an op as part of its decoding, so that buckets see the lengths after it."""
 
-    source: tfinputs.Source
     op: Callable[[Tensors, Any], Tensors]
     _traced: PerProcess = dataclasses.field(default_factory=PerProcess, init=False, repr=False)
 
-    def __len__(self) -> int:
-        return len(self.source)
-
     def _apply(self, batch: Tensors) -> Tensors:
         batch = dict(batch)
-        for name, like in _signature(self.source.spec).items():
+        for name, like in _signature(self.source).items():
             batch[name].set_shape(like.shape)
         rows = tf.shape(next(iter(batch.values())))[0]
         return self.op(batch, tf.zeros([rows], tf.int64))
@@ -51,30 +46,23 @@ class Transformed(tfinputs.Source):
     def _function(self) -> Any:
         def trace() -> Any:
             function = tf.function(lambda batch: self._apply(batch), autograph=False)
-            return function.get_concrete_function(_signature(self.source.spec))
+            return function.get_concrete_function(_signature(self.source))
 
         return self._traced.get(trace)
 
     @functools.cached_property
     def spec(self) -> dict[str, tfinputs.Feature]:
-        with tf.Graph().as_default():  # Of its own, so that no device is started yet.
+        # A bare FuncGraph can capture a lookup table, and leaves TensorFlow's devices unstarted.
+        with tf.__internal__.FuncGraph(REHEARSAL).as_default():
             batch = {
-                name: tf.compat.v1.placeholder(like.dtype, like.shape)
-                for name, like in _signature(self.source.spec).items()
+                name: tf.raw_ops.Placeholder(dtype=like.dtype, shape=like.shape)
+                for name, like in _signature(self.source).items()
             }
             return {
                 name: tfinputs.Feature(value.shape.as_list()[1:], value.dtype)
                 for name, value in self._apply(batch).items()
                 if not name.startswith("_")
             }
-
-    @property
-    def stored_spec(self) -> dict[str, tfinputs.Feature]:
-        return self.source.stored_spec
-
-    @property
-    def metadata(self) -> Mapping[str, Any]:
-        return self.source.metadata
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> dict[str, np.ndarray]:
         return self.source.read(indices, seeds)
@@ -86,10 +74,6 @@ class Transformed(tfinputs.Source):
 
     def fingerprint(self) -> str:
         return self.source.fingerprint()
-
-    def for_evaluation(self) -> tfinputs.Source:
-        fixed = self.source.for_evaluation()
-        return self if fixed is self.source else dataclasses.replace(self, source=fixed)
 
     def _groups(self) -> Any:
         return self.source._groups()  # Or a mixture would lose its weights in silence.
@@ -109,7 +93,7 @@ class Examples:
 
     def filter(self, predicate: Callable[..., Any]) -> Examples:
         """Like `Dataset.filter`, but it reads the data once, now."""
-        op = tfinputs.ops.ApplyPerExample(lambda example: {"keep": predicate(*self.pair(example))})
+        op = _per_example(lambda example: {"keep": predicate(*self.pair(example))})
         scan = tfinputs.InputFn(self.source, batch_size=256, training=False, ops=[op])
         kept = [batch["keep"] for batch in scan.numpy(shard=(0, 1), mode="infer")]
         return dataclasses.replace(self, source=self.source.select(np.concatenate(kept)))
@@ -134,9 +118,9 @@ class _Unsupported(ConfigError, AttributeError):
     """Also an AttributeError, so that `hasattr` goes on working."""
 
 
-def _as_features(examples: Examples, target_key: str, example: Tensors) -> Tensors:
-    features, target = examples.pair(example)
-    return {**features, target_key: target}
+def _per_example(function: Callable[[Tensors], Tensors]) -> tfinputs.ops.Op:
+    function.__qualname__ = "preprocess_fun"  # What the op's errors call it.
+    return tfinputs.ops.ApplyPerExample(function)
 
 
 def preprocessed(
@@ -146,13 +130,23 @@ def preprocessed(
     shapes = {name: feature.shape for name, feature in source.spec.items()}
     name = getattr(function, "__name__", repr(function))
     try:
-        result = function(Examples(source, target_name), training, (shapes, shapes[target_name]))
+        # Eagerly, so that a table which it builds serves in every graph that reads the data.
+        with tf.__internal__.eager_context.eager_mode():
+            result = function(
+                Examples(source, target_name), training, (shapes, shapes[target_name])
+            )
         if not (isinstance(result, tuple) and result and isinstance(result[0], Examples)):
             raise ConfigError(f"preprocess_fun {name} must return (dataset, shapes).")
-        op = tfinputs.ops.ApplyPerExample(functools.partial(_as_features, result[0], target_key))
-        transformed = Transformed(result[0].source, op)
+
+        def as_features(example: Tensors) -> Tensors:
+            features, target = result[0].pair(example)
+            return {**features, target_key: target}
+
+        transformed = Transformed(result[0].source, _per_example(as_features))
         transformed.spec  # noqa: B018 (a broken function is an error now)
-    except Error:
+    except Error as error:
+        if "ops." in str(error):  # The remedy is an op, which cannot go where the fault is.
+            raise ConfigError(f"{error} Only an op can do so: give it as ops=[...].") from error
         raise
     except Exception as error:
         raise ConfigError(
