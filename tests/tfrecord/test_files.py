@@ -236,6 +236,20 @@ def test_a_source_survives_pickle_and_fork(tmp_path):
     assert (child.exitcode, ids(source)) == (0, list(range(20)))
 
 
+@pytest.mark.parametrize("compression", ["", "GZIP"])
+def test_a_pickle_reads_a_copy_with_another_mtime_but_no_other_data(tmp_path, compression):
+    path = numbered(tmp_path / "a", [1, 2], compression)
+    stored = pickle.dumps(TFRecords(path, resources=Resources(cache_dir=tmp_path / "cache")))
+    for numbers in ([1, 2], [2, 1]):
+        shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+        os.utime(numbered(path, numbers, compression), (9, 9))
+        if numbers == [1, 2]:
+            assert ids(pickle.loads(stored)) == numbers
+        else:
+            with pytest.raises(DataError, match="changed"):
+                ids(pickle.loads(stored))
+
+
 @pytest.mark.slow
 def test_ten_thousand_shards_need_few_open_files_and_no_tensorflow(tmp_path):
     for shard in range(10_000):

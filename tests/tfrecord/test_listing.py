@@ -14,7 +14,7 @@ from tests.tfrecord.files import flip, numbered
 from tfinputs import DataError
 
 
-@pytest.fixture(params=["TFRecords"])
+@pytest.fixture(params=["TFRecords", "HDF5"])
 def folder(request, tmp_path):
     """Returns a function that writes a file for each name, whose one row is its position."""
 

@@ -81,9 +81,14 @@ class Records(Source):
     def __post_init__(self) -> None:
         if not isinstance(self.resources, Resources):
             raise ConfigError(f"resources is {self.resources!r}; give a tfinputs.Resources.")
-        object.__setattr__(self, "shards", shards.find(self.paths))
-        seekable = all(shard.seekable for shard in self.shards)
-        object.__setattr__(self, "_in_place", Files(self.files) if seekable else None)
+        found = shards.find(self.paths)
+        local = [number for number, shard in enumerate(found) if not is_remote(shard.path)]
+        files = Files([found[number].path for number in local])
+        for place, number in enumerate(local):
+            found[number].check_unchanged()
+            found[number] = dataclasses.replace(found[number], pin=(files, place))
+        seekable = all(shard.seekable for shard in found)
+        vars(self).update(shards=found, _in_place=files if seekable else None)
         if self.counts is not None:
             counts = tuple(check_int("A count of records", n, least=0) for n in self.counts)
             if len(counts) != len(self.shards):

@@ -45,6 +45,8 @@ class Shard:
     stamps: tuple[int, ...]  # Times that move when it is written; zeros if it has none.
     compression: str = ""  # As TFRecordDataset names it.
     empty: bool = False
+    # A local file's place among `Files`, which can tell a copy on another machine from a change.
+    pin: tuple[Files, int] | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def seekable(self) -> bool:
@@ -56,6 +58,9 @@ class Shard:
         return [self.path, self.size, *self.stamps]
 
     def check_unchanged(self) -> None:
+        if self.pin is not None:
+            self.pin[0].check_unchanged(self.pin[1])
+            return
         now = _pinned(self.path)
         if (now.size, now.stamps[0]) != (self.size, self.stamps[0]):
             raise DataError(
