@@ -27,7 +27,7 @@ def _table(metadata: Mapping[str, Any], key: str) -> Mapping[str, Any]:
 
 def _listed_classes(source: Source) -> list[Any]:
     """Returns the class names that a file's attribute lists without naming their feature."""
-    found = source.metadata.get("class_names")
+    found: Any = source.metadata.get("class_names")
     return list(found) if isinstance(found, (list, tuple)) or np.ndim(found) == 1 else []
 
 
