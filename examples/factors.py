@@ -52,8 +52,9 @@ def train(data: factors.DSprites) -> tuple[list[float], float]:
     model.compile(
         tf.keras.optimizers.Adam(3e-3), tf.keras.losses.BinaryCrossentropy(from_logits=True)
     )
+    batches = fit.keras(x="image", y="image", model=model)
     history = model.fit(
-        fit.keras(x="image", y="image"), epochs=5, steps_per_epoch=100, shuffle=False, verbose=2
+        batches, epochs=5, steps_per_epoch=100, shuffle=False, verbose=2
     )
     return history.history["loss"], model.evaluate(test.keras(x="image", y="image"), verbose=0)
 

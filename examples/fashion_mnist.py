@@ -1,15 +1,17 @@
 """Trains on Fashion-MNIST stored as HDF5, as TFRecords and as a TFDS dataset.
 
     sudo apt-get install dataset-fashion-mnist
-    python examples/fashion_mnist.py [--data_dir=DIR]
+    python examples/fashion_mnist.py [--data_dir=DIR] [--formats=HDF5,TFRecords,TFDS]
 
-Only the source differs between the three. Fashion-MNIST is by Han Xiao, Kashif Rasul and Roland
-Vollgraf of Zalando Research, under the MIT licence.
+Only the source differs between the three. With --data_dir, a run that is killed goes on from its
+last epoch when started again, and ends with the same weights.
+
+Fashion-MNIST is by Han Xiao, Kashif Rasul and Roland Vollgraf of Zalando Research, under the MIT
+licence.
 """
 
 from __future__ import annotations
 
-import contextlib
 import gzip
 import pathlib
 import sys
@@ -25,6 +27,9 @@ import tfinputs
 from tfinputs import ops
 
 DEBIAN_FOLDER = pathlib.Path("/usr/share/datasets/fashion-mnist")
+FORMATS = ["HDF5", "TFRecords", "TFDS"]
+SPLITS = ("train", "test")
+EPOCHS = 4
 CLASSES = "top trouser pullover dress coat sandal shirt sneaker bag boot".split()  # noqa: SIM905
 
 
@@ -93,65 +98,85 @@ def write_tfds(
     )
 
 
-def sources(folder: pathlib.Path, split: str) -> dict[str, tfinputs.Source]:
-    """Returns the same examples from each of the three formats."""
-    raw = tfinputs.Feature((28, 28), "uint8", encoding="raw")
-    return {
-        "HDF5": tfinputs.HDF5(folder / f"{split}.h5"),
-        "TFRecords": tfinputs.TFRecords(
-            folder / split, features={"image": raw, "label": tfinputs.Feature((), "int64")}
-        ),
-        "TFDS": tfinputs.TFDS("local_fashion_mnist", split=split, data_dir=folder / "tfds"),
-    }
+def write(name: str, folder: pathlib.Path, original: pathlib.Path) -> None:
+    """Makes `folder`, with both splits in the format `name`. A kill leaves no half of it."""
+    splits = {split: load(split, original) for split in SPLITS}
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        partial = pathlib.Path(scratch, name)
+        partial.mkdir()
+        if name == "TFDS":
+            write_tfds(partial, splits)
+        for split, arrays in splits.items():
+            if name == "HDF5":
+                write_hdf5(partial / f"{split}.h5", *arrays)
+            elif name == "TFRecords":
+                write_tfrecords(partial / split, *arrays)
+        partial.rename(folder)
 
 
-def train_and_test(
-    train_source: tfinputs.Source, test_source: tfinputs.Source
-) -> tuple[float, int]:
-    """Returns the test accuracy of a small network, and how many examples it was tested on."""
-    import tensorflow as tf
+def source(name: str, folder: pathlib.Path, split: str) -> tfinputs.Source:
+    """Returns the same examples from any of the three formats."""
+    if name == "HDF5":
+        return tfinputs.HDF5(folder / f"{split}.h5")
+    if name == "TFRecords":
+        image = tfinputs.Feature((28, 28), "uint8", encoding="raw")
+        features = {"image": image, "label": tfinputs.Feature((), "int64")}
+        return tfinputs.TFRecords(folder / split, features=features)
+    return tfinputs.TFDS("local_fashion_mnist", split=split, data_dir=folder)
+
+
+def train_and_test(name: str, folder: pathlib.Path) -> None:
+    """Trains a small network, saves it as model.keras in `folder`, and prints its test accuracy."""
+    import keras
 
     flatten = [ops.Rescale("image", -1.0, 1.0), ops.Reshape("image", (784,))]
-    train = tfinputs.InputFn(
-        train_source, batch_size=256, training=True, label="label", ops=flatten
+    train, test = (
+        tfinputs.InputFn(
+            source(name, folder, split),
+            batch_size=256,
+            training=split == "train",
+            label="label",
+            ops=flatten,
+        )
+        for split in SPLITS
     )
-    test = tfinputs.InputFn(test_source, batch_size=256, training=False, label="label", ops=flatten)
 
-    epochs = 4
-    tf.keras.utils.set_random_seed(0)
-    model = tf.keras.Sequential(
-        [tf.keras.layers.Dense(256, activation="relu"), tf.keras.layers.Dense(len(CLASSES))]
-    )
+    keras.utils.set_random_seed(0)
+    dense = keras.layers.Dense
+    model = keras.Sequential([keras.Input((784,)), dense(256, "relu"), dense(len(CLASSES))])
     model.compile(
-        tf.keras.optimizers.Adam(
-            tf.keras.optimizers.schedules.CosineDecay(2e-3, epochs * train.steps())
-        ),
-        tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-        weighted_metrics=["accuracy"],  # Plain `metrics` would count the padding rows.
+        keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(2e-3, EPOCHS * train.steps())),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        metrics=["accuracy"],
     )
-    model.fit(train.keras(), epochs=epochs, steps_per_epoch=train.steps(), shuffle=False, verbose=2)
+    model.fit(
+        train.keras(model=model),
+        epochs=EPOCHS,
+        steps_per_epoch=train.steps(),
+        callbacks=[keras.callbacks.BackupAndRestore(str(folder / "backup"))],
+        shuffle=False,
+        verbose=2,
+    )
+    model.save(folder / "model.keras")
     accuracy = model.evaluate(test.keras(), return_dict=True, verbose=0)["accuracy"]
-    return accuracy, sum(int(features["_mask"].sum()) for features, _ in test.numpy())
+    counted = sum(len(labels) for _, labels in test.numpy())
+    print(f"{name}: test accuracy {accuracy:.2%} on {counted:,} examples")
 
 
 def main(argv: list[str]) -> None:
-    splits = {split: load(split, pathlib.Path(flags.FLAGS.original)) for split in ("train", "test")}
-    with contextlib.ExitStack() as stack:
-        name = flags.FLAGS.data_dir or stack.enter_context(tempfile.TemporaryDirectory())
-        folder = pathlib.Path(name).expanduser()
-        if not (folder / "tfds" / "local_fashion_mnist" / "1.0.0").exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            for split, arrays in splits.items():
-                write_hdf5(folder / f"{split}.h5", *arrays)
-                write_tfrecords(folder / split, *arrays)
-            write_tfds(folder / "tfds", splits)
-        tests = sources(folder, "test")
-        for name, source in sources(folder, "train").items():
-            accuracy, counted = train_and_test(source, tests[name])
-            print(f"{name}: test accuracy {accuracy:.2%} on {counted:,} examples")
+    with tempfile.TemporaryDirectory() as scratch:
+        root = pathlib.Path(flags.FLAGS.data_dir or scratch).expanduser()
+        root.mkdir(parents=True, exist_ok=True)
+        for name in flags.FLAGS.formats:
+            folder = root / f"fashion_mnist_{name.lower()}"
+            if not folder.exists():
+                write(name, folder, pathlib.Path(flags.FLAGS.original))
+            train_and_test(name, folder)
 
 
 if __name__ == "__main__":
-    flags.DEFINE_string("data_dir", None, "Where to keep the three copies. Default: nowhere.")
+    flags.DEFINE_string("data_dir", None, "Where to keep the data and models. Default: nowhere.")
+    flags.DEFINE_list("formats", FORMATS, "The formats to train from.")
+    flags.register_validator("formats", set(FORMATS).issuperset, f"Choose from {FORMATS}.")
     flags.DEFINE_string("original", str(DEBIAN_FOLDER), "The folder of the original .gz files.")
     app.run(main)

@@ -59,17 +59,11 @@ def train_and_test(data_file: pathlib.Path) -> tuple[float, float]:
         [
             tf.keras.layers.Conv2D(16, 5, padding="same", activation="relu"),
             tf.keras.layers.Conv2D(3, 3, padding="same"),
-            # A weight for each row then fits the loss, which is otherwise one for each pixel.
-            tf.keras.layers.Flatten(),
         ]
     )
-
-    def loss(frames: Any, predicted: Any) -> Any:
-        return tf.reduce_mean((tf.reshape(frames, tf.shape(predicted)) - predicted) ** 2, axis=1)
-
-    model.compile(tf.keras.optimizers.Adam(3e-3), loss, weighted_metrics=[])
+    model.compile(tf.keras.optimizers.Adam(3e-3), "mse")
     before = model.evaluate(test.keras(), verbose=0)
-    model.fit(train.keras(), epochs=3, steps_per_epoch=50, shuffle=False, verbose=2)
+    model.fit(train.keras(model=model), epochs=3, steps_per_epoch=50, shuffle=False, verbose=2)
     return before, model.evaluate(test.keras(), verbose=0)
 
 

@@ -8,12 +8,13 @@ Nothing is downloaded, and nothing is left behind unless --out is given.
 from __future__ import annotations
 
 import contextlib
+import io
 import itertools
 import os
 import pathlib
 import shlex
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from tfinputs._tf import tf
 from tfinputs.cli.output import show
 from tfinputs.errors import ConfigError, Error
 from tfinputs.spec import Batch
+from tfinputs.storage import atomic
 
 _BATCH_SIZE = 64
 _COMPARED_STEPS = 20
@@ -46,10 +48,6 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
         raise ConfigError(f"demo takes no {arguments[0]!r}. To keep its files, give --out=DIR.")
     with tempfile.TemporaryDirectory(prefix="tfinputs-demo-") as scratch, _keras_in(scratch):
         folder = pathlib.Path(flags.out or scratch).expanduser()
-        for name in (_DATA, _MODEL, _STATE):
-            if (folder / name).exists():
-                raise ConfigError(f"{folder / name} exists already. Give another --out.")
-        folder.mkdir(parents=True, exist_ok=True)
         _demonstrate(folder, flags.steps, tfinputs.Resources(cache_dir=scratch))
     if flags.out:
         show(f"\nNext: tfinputs inspect {shlex.quote(str(folder / _DATA))}")
@@ -71,18 +69,28 @@ def _keras_in(folder: str) -> Iterator[None]:
 def _demonstrate(folder: pathlib.Path, steps: int, resources: tfinputs.Resources) -> None:
     from tfinputs.cli import sprites
 
-    sprites.write(folder / _DATA)
+    contents = io.BytesIO()  # The HDF5 library crashes if a write of its own fails.
+    sprites.write(contents)
+    data, stop = contents.getvalue(), steps // 2
+    # The model is written last, so a run that failed leaves only what this one would write too.
+    _refuse_other_file(folder / _MODEL, lambda path: False)
+    _refuse_other_file(folder / _DATA, lambda path: path.read_bytes() == data)
+    _refuse_other_file(folder / _STATE, lambda path: (folder / _DATA).exists())
+    atomic.write_bytes(folder / _DATA, data)
     train, evaluation = _inputs(folder / _DATA, resources)
+    state = train.state(stop)
+    saved = state.to_json().encode().strip()
+    _refuse_other_file(folder / _STATE, lambda path: path.read_bytes().strip() == saved)
     show(
         f"Data      {_DATA}: 64 x 64 squares, ellipses and hearts, sorted by shape\n"
         f"          {len(train.source):,} to train on, {len(evaluation.source):,} held out"
     )
 
-    stop = steps // 2
     model = _model(len(sprites.SHAPES), steps)
     _fit(model, train, 0, stop)
-    model.save(str(folder / _MODEL))
-    train.state(stop).save(folder / _STATE)
+    state.save(folder / _STATE)
+    with atomic.writing(folder / _MODEL) as partial:
+        model.save(partial)
     show(f"Stop      saved {_MODEL} and {_STATE} at step {stop}")
 
     # As a new process would: everything comes from the three files.
@@ -97,12 +105,17 @@ def _demonstrate(folder: pathlib.Path, steps: int, resources: tfinputs.Resources
     _fit(model, resumed, stop, steps)
 
     scores = model.evaluate(evaluation.keras(), verbose=0, return_dict=True)
-    counted = sum(int(features["_mask"].sum()) for features, _ in evaluation.numpy(shard=(0, 1)))
+    counted = sum(len(labels) for _, labels in evaluation.numpy(shard=(0, 1)))
     show(
         f"Evaluate  accuracy {scores['accuracy']:.1%} on {counted:,} examples, each counted once, "
         f"in {evaluation.steps()} batches of {_BATCH_SIZE}"
     )
     show(f"Speed     the input alone delivers {_examples_a_second(train):,.0f} examples a second")
+
+
+def _refuse_other_file(path: pathlib.Path, is_ours: Callable[[pathlib.Path], bool]) -> None:
+    if os.path.lexists(path) and not (path.is_file() and is_ours(path)):
+        raise ConfigError(f"{path} exists already. Give another --out.")
 
 
 def _shape_as_label(batch: Batch) -> Batch:
@@ -141,7 +154,7 @@ def _model(classes: int, steps: int) -> Any:
     model.compile(
         keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(5e-3, steps)),
         "sparse_categorical_crossentropy",
-        weighted_metrics=["accuracy"],  # Plain `metrics` would count the padding rows.
+        metrics=["accuracy"],
     )
     return model
 
@@ -154,7 +167,7 @@ def _fit(model: Any, train: tfinputs.InputFn, first: int, end: int) -> None:
             bar.update()
 
         history = model.fit(
-            train.keras(),
+            train.keras(model=model),
             steps_per_epoch=end - first,
             shuffle=False,
             verbose=0,

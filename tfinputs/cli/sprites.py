@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import BinaryIO
 
 import h5py
 import numpy as np
@@ -35,7 +36,7 @@ def _sprite(shape: str, scale: float, angle: float) -> np.ndarray:
     return (x**2 + y**2 - 1) ** 3 <= x**2 * y**3
 
 
-def write(path: str | os.PathLike[str]) -> None:
+def write(target: str | os.PathLike[str] | BinaryIO) -> None:
     """Writes every combination of `FACTORS` once, the last factor changing fastest."""
     sizes = [len(values) for values in FACTORS.values()]
     images = np.zeros((*sizes[1:], SIDE, SIDE), np.uint8)
@@ -45,7 +46,7 @@ def write(path: str | os.PathLike[str]) -> None:
             left, top = round(FACTORS["posX"][x] * _TRAVEL), round(FACTORS["posY"][y] * _TRAVEL)
             images[shape, scale, angle, x, y, top:, left:][: len(sprite), : len(sprite)] = sprite
     classes = np.indices(sizes, np.int64).reshape(len(sizes), -1).T
-    with h5py.File(path, "w") as file:
+    with h5py.File(target, "w") as file:
         stored = file.create_dataset("imgs", data=images.reshape(-1, SIDE, SIDE), compression=1)
         stored.attrs.update(
             title="Demo sprites",
