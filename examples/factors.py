@@ -53,9 +53,7 @@ def train(data: factors.DSprites) -> tuple[list[float], float]:
         tf.keras.optimizers.Adam(3e-3), tf.keras.losses.BinaryCrossentropy(from_logits=True)
     )
     batches = fit.keras(x="image", y="image", model=model)
-    history = model.fit(
-        batches, epochs=5, steps_per_epoch=100, shuffle=False, verbose=2
-    )
+    history = model.fit(batches, epochs=5, steps_per_epoch=100, shuffle=False, verbose=2)
     return history.history["loss"], model.evaluate(test.keras(x="image", y="image"), verbose=0)
 
 

@@ -1,0 +1,297 @@
+"""The dataset that `InputFn.keras` returns.
+
+This module chooses the share, the features and the weights. `progress` counts the batches that a
+model has taken, `padding` refuses models that would count padding, and `calls` finds out which
+call of Keras reads the dataset. Importing those imports TensorFlow.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tfinputs._tf import leave_gpus_alone, tf
+from tfinputs.errors import ConfigError
+from tfinputs.finish import names, pick
+from tfinputs.pipeline import EVAL, INFER, TRAIN, Pipeline
+from tfinputs.share import Share, require_one_process, share_for
+from tfinputs.spec import MASK, Batch, length_key
+
+if TYPE_CHECKING:
+    from tfinputs.input_fn import InputFn
+    from tfinputs.keras_feed.calls import Call
+
+Keys = str | Sequence[str] | None
+
+_SAMPLED_BATCHES = 64  # The most training batches that are searched for padding in a label.
+
+# The pipelines that have been trained on from step 0, with neither `model` nor `start_step`.
+_USED: weakref.WeakSet[Pipeline] = weakref.WeakSet()
+
+
+def dataset(
+    fn: InputFn, x: Keys, y: Keys, *, model: Any, mode: str | None, input_context: Any
+) -> tf.data.Dataset:
+    """Returns the batches of `fn` as Keras takes them. See `InputFn.keras`."""
+    if tf.keras.backend.backend() != "tensorflow":
+        leave_gpus_alone()
+    if model is not None and not isinstance(model, tf.keras.Model):
+        raise ConfigError(f"model is a {type(model).__name__}; give the keras.Model to be fed.")
+    mode = fn._mode(mode)
+    if mode == INFER and fn.on_error == "skip":
+        raise ConfigError(_NO_SKIPPED_PREDICTIONS)
+    feed = _Feed(fn, x, y or fn.label, mode, model)
+    batch_size = fn._batch_size(None)
+    distribution = getattr(tf.keras, "distribution", None)  # Keras 2 has none.
+    distribution = distribution and distribution.distribution()
+    if input_context is not None:
+        share = share_for(batch_size, input_context=input_context)
+        return feed.dataset(share, several=False, divided=True)
+    if distribution is None:
+        if mode == TRAIN and fn.service is None:
+            require_one_process(
+                "Set a keras.distribution or make the strategy first, or give keras(input_context="
+                "tf.distribute.InputContext(world size, rank, world size)) as this one's shard.",
+                strategies=True,
+            )
+        # A tf.distribute strategy divides a short batch by itself, as it does for arrays.
+        return feed.dataset(share_for(batch_size), several=False, divided=False)
+
+    several = distribution.device_mesh.devices.size > 1
+
+    def own_share(index: int, count: int) -> tf.data.Dataset:
+        share = share_for(batch_size, shard=(index, count))
+        return feed.dataset(share, several=several, divided=True)
+
+    if getattr(distribution, "num_processes", 1) > 1 and not distribution.auto_shard_dataset:
+        return own_share(distribution.data_shard_id, distribution.num_data_shards)
+    whole = feed.dataset(share_for(batch_size), several=several, divided=False)
+    whole.own_share = own_share
+    return whole
+
+
+_NO_SKIPPED_PREDICTIONS = (
+    "With on_error='skip', predict could not say which examples its answers are for. Use "
+    "on_error='raise', or loop over numpy(mode='infer'), whose _mask marks the sound rows."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Feed:
+    """The arguments of one call of `InputFn.keras`."""
+
+    fn: InputFn
+    x: Keys
+    y: Keys
+    mode: str
+    model: Any
+    features: set[str] = dataclasses.field(default_factory=set)  # Known once they are traced.
+
+    def dataset(self, share: Share, *, several: bool, divided: bool) -> tf.data.Dataset:
+        """Returns `share` of the batches. With `several`, devices split each batch evenly."""
+        from tfinputs.keras_feed import calls, padding, progress
+
+        fn, mode, pipeline = self.fn, self.mode, self.fn.pipeline
+        fn._check_share(share, mode)
+        pad = mode == EVAL and (fn._pads(share, bool(fn.tpu)) or (several and fn.pad is None))
+        weight = self._weight(share) if pad else None
+        build = functools.partial(
+            pipeline.dataset,
+            share,
+            mode,
+            pad=pad,
+            tpu=bool(fn.tpu),
+            divided=divided,
+            convert=self._converter(weight),
+        )
+        first = fn._first_step(mode)
+        counted = None
+        if mode == TRAIN and self.model is not None:
+            counted = progress.progress_of(self.model, fn.start_step)
+            first = counted.next_place(fn.start_step)[0]
+        start = first if counted is None else functools.partial(counted.start, fn.start_step)
+        batches = build(start_step=start)
+        spec = batches.element_spec
+        labels = tf.nest.flatten(spec[1]) if isinstance(spec, tuple) else []
+        zero_padded, remedy = self._zero_padded_labels(), _remedy(fn)
+        once = mode == TRAIN and counted is None and fn.start_step is None
+        skips = mode == EVAL and fn.on_error == "skip"
+
+        # TensorFlow may keep these functions for ever, so they hold neither the model nor the data.
+        key = weakref.ref(pipeline)
+        given = None if self.model is None else weakref.ref(self.model)
+
+        def check(call: Call | None) -> None:
+            if call is None:
+                return
+            if call.method == "predict":
+                if skips:
+                    raise ConfigError(_NO_SKIPPED_PREDICTIONS)
+                if weight is not None:
+                    raise ConfigError(_NO_PADDED_PREDICTIONS)
+                return
+            if weight is not None:
+                padding.check_rows(call.model, labels, remedy)
+            for name, zero_is_class in zero_padded.items():
+                padding.check_label(call.model, name, zero_is_class)
+            if call.method == "fit" and once and key() in _USED:
+                raise ConfigError(_NO_SECOND_PASS)
+            if call.method == "fit" and counted and given and given() is not call.model:
+                raise ConfigError(
+                    "This dataset counts the batches of another model than the one being fitted. "
+                    "Call keras(model=) again, with the model whose fit you call."
+                )
+
+        def use() -> None:
+            if once and (used := key()) is not None:
+                if used in _USED:
+                    raise ConfigError(_NO_SECOND_PASS)
+                _USED.add(used)
+
+        served = counted is not None and fn.service is not None
+
+        def begin(call: Call | None) -> None:
+            if call is not None and call.method == "fit" and not call.peeking:
+                use()
+                if served and start() != first:  # type: ignore[operator]
+                    raise ConfigError(_NO_STALE_SERVICE)
+
+        def go_on(call: Call | None) -> None:
+            if call is None:
+                use()
+
+        if getattr(self.model, "loss", None) is not None:  # It is compiled, so refuse it now.
+            check(calls.Call("evaluate", self.model, peeking=False))
+        if _is_coordinator():  # The workers cannot call Python in this process.
+            if counted is not None:
+                raise ConfigError(
+                    "Remote workers cannot ask the model where to start. Leave model= out, and "
+                    "give InputFn(start_step=) the number of steps taken."
+                )
+            return batches
+        renew = functools.partial(build, start_step=start) if served else None
+        return calls.Watched(batches, check, begin, go_on, renew)
+
+    def _weight(self, share: Share) -> float | None:
+        """Returns the weight of a real row in a padded evaluation. None: no row is padding.
+
+        Keras divides its loss by all the rows, so the real ones must weigh as much as all.
+        """
+        delivered, real = self.fn.pipeline.evaluation_rows(share)
+        if self.fn.on_error == "skip":  # Damaged rows are padding too, and only reading finds them.
+            masks = self._sample(EVAL, lambda features: features[MASK])
+            real = sum(int(mask.sum()) for mask in masks.as_numpy_iterator())
+        if delivered == real:
+            return None
+        if self.fn._first_step(EVAL):
+            raise ConfigError(
+                "Keras keeps no partial scores. Evaluate without resume or start_step."
+            )
+        if self.model is None or self.y is None:
+            raise ConfigError(
+                f"This evaluation has {delivered - real} padding rows, which Keras could count. "
+                "To evaluate, call keras(model=model) with a `label` or y=, and compile metrics as "
+                f"weighted_metrics=; or {_remedy(self.fn)}. To predict, use keras(mode='infer')."
+            )
+        return delivered / real
+
+    def _converter(self, weight: float | None) -> Callable[[Any], Any]:
+        """Returns the function from an element to x, (x, y) or, with `weight`, (x, y, weights)."""
+        from tfinputs.keras_feed import padding
+
+        def convert(element: Any) -> Any:
+            features = _features(element, self.fn.label)
+            self.features.update(features)
+            inputs = pick(features, self._inputs(features), "x")
+            if self.mode == INFER or self.y is None:
+                return inputs
+            targets = pick(features, self.y, "y")
+            if weight is None:
+                return inputs, targets
+            rows = tf.cast(features[MASK], tf.float32) * weight
+            weights = tf.nest.map_structure(
+                lambda label: padding.row_weights(rows, label, self.model), targets
+            )
+            return inputs, targets, weights
+
+        return convert
+
+    def _inputs(self, features: Batch) -> str | Sequence[str]:
+        """Returns `x`, or else the names of the features that are neither labels nor ours."""
+        if self.x is not None:
+            return self.x
+        labels = names(self.fn.label or ())
+        found = [name for name in features if not name.startswith("_") and name not in labels]
+        found = [name for name in found if name not in names(self.y or ())] or found
+        return found[0] if len(found) == 1 else found
+
+    def _sample(self, mode: str, choose: Callable[[Batch], Any]) -> tf.data.Dataset:
+        """Returns what `choose` takes from the features of each whole global batch."""
+        return self.fn.pipeline.dataset(
+            share_for(self.fn._batch_size(None)),
+            mode,
+            start_step=0,
+            pad=False,
+            tpu=bool(self.fn.tpu),
+            divided=False,
+            convert=lambda element: choose(_features(element, self.fn.label)),
+        )
+
+    def _zero_padded_labels(self) -> dict[str, bool]:
+        """Returns the labels that are padded with zeros, each with whether 0 is also a class.
+
+        A label whose lengths are given to Keras is left to the model.
+        """
+        from tfinputs.keras_feed import padding
+
+        given = [*names(self.x or ()), *names(self.y or ())]
+        found = {}
+        for name in () if self.mode == INFER else names(self.y or ()):
+            if length_key(name) in self.features.difference(given):
+                mode = EVAL if self.fn.service else self.mode
+                sample = self._sample(mode, operator.itemgetter(name, length_key(name)))
+                sample = sample.take(_SAMPLED_BATCHES if self.mode == TRAIN else -1)
+                is_padded, zero_is_class = padding.zero_padded(sample.as_numpy_iterator())
+                if is_padded:
+                    found[name] = zero_is_class
+        return found
+
+
+_NO_PADDED_PREDICTIONS = (
+    "This dataset is padded for evaluate, so predict would also answer for its padding rows. Use "
+    "keras(mode='infer')."
+)
+_NO_SECOND_PASS = (
+    "This input function has been trained on already, and would give the same batches again from "
+    "step 0. To go on with the next batch, call keras(model=model) for every fit. To start again "
+    "on purpose, as for a new model, give InputFn(start_step=0)."
+)
+_NO_STALE_SERVICE = (
+    "The model has moved on since keras(model=) started this job of tf.data service. Restore the "
+    "model first, and call keras(model=) again for each fit."
+)
+
+
+def _features(element: Any, label: Keys) -> Batch:
+    """Returns an element of the pipeline as one dict, with its labels among the features."""
+    if label is None:
+        return element
+    features, labels = element
+    return {**features, **({label: labels} if isinstance(label, str) else labels)}
+
+
+def _remedy(fn: InputFn) -> str:
+    """Returns the ways to evaluate without padding rows."""
+    if fn.pad:
+        return "leave pad=True out"
+    return "use a batch size that divides the number of examples, or evaluate on one replica"
+
+
+def _is_coordinator() -> bool:
+    """Returns whether this process is connected to a cluster, whose workers run its datasets."""
+    devices = tf.config.list_logical_devices()
+    return len({tf.DeviceSpec.from_string(device.name).job for device in devices}) > 1

@@ -1,0 +1,122 @@
+"""Lets a dataset see which call of Keras reads it, so that it can refuse a wrong use.
+
+Keras tells a dataset nothing, and `fit`, `evaluate` and `predict` iterate over it alike. So the
+call is found on the stack, by the names of those methods and of their arguments.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from tfinputs._tf import tf
+from tfinputs.reading import starting
+
+PEEK = 8  # Outside Keras, an iterator that takes no more batches than this is only having a look.
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A running call of Keras on a dataset.
+
+    Attributes:
+        method: "fit", "evaluate" or "predict".
+        model: The model whose method it is.
+        peeking: Whether Keras only wants a batch's shapes, and will then start again.
+    """
+
+    method: str
+    model: Any
+    peeking: bool
+
+
+def _call_in(frame: FrameType | None) -> Call | None:
+    """Returns the innermost call of Keras on this stack, if its input is a dataset."""
+    peeking = False
+    while frame is not None:
+        name, module = frame.f_code.co_name, frame.f_globals.get("__name__", "")
+        if module.startswith(("keras.", "tf_keras.")):
+            peeking = peeking or name.endswith("_symbolic_build")
+            if name in ("fit", "evaluate", "predict"):
+                given = frame.f_locals
+                reads = isinstance(
+                    given.get("x"), (tf.data.Dataset, tf.distribute.DistributedDataset)
+                )
+                return Call(name, given["self"], peeking) if reads else None
+        frame = frame.f_back
+    return None
+
+
+def _call_on_any_thread() -> Call | None:
+    return next(filter(None, map(_call_in, sys._current_frames().values())), None)
+
+
+class Watched(tf.data.Dataset):
+    """The elements of `batches`, with functions that are told of each new iterator.
+
+    Args:
+        batches: The dataset.
+        check: Raises if the call, or None outside Keras, must not read it. May run twice.
+        begin: Runs when an iterator is asked for its first batch.
+        go_on: Runs when an iterator is asked for more than `PEEK` batches.
+        renew: If given, each iterator reads the dataset that this returns.
+    """
+
+    def __init__(
+        self,
+        batches: tf.data.Dataset,
+        check: Callable[[Call | None], None],
+        begin: Callable[[Call | None], None] = lambda call: None,
+        go_on: Callable[[Call | None], None] = lambda call: None,
+        renew: Callable[[], tf.data.Dataset] | None = None,
+    ) -> None:
+        def zeros_after(count: int, *functions: Callable[[Call | None], None]) -> tf.data.Dataset:
+            def run() -> int:
+                call = _call_on_any_thread()
+                for function in functions:
+                    function(call)
+                return count
+
+            zeros = tf.data.Dataset.range(1).repeat()
+            return starting(run, lambda count: [count], lambda given: zeros.take(given[0]))
+
+        # The functions are part of the graph, so they also run when Keras, a strategy or the user
+        # has wrapped this dataset in another. Choosing from one dataset costs no call per batch.
+        choices = zeros_after(PEEK, check, begin).concatenate(zeros_after(-1, go_on))
+        watched = tf.data.Dataset.choose_from_datasets([batches], choices)
+        if (count := batches.cardinality()) != tf.data.UNKNOWN_CARDINALITY:
+            watched = watched.apply(tf.data.experimental.assert_cardinality(count))
+        self._batches, self._check, self._renew = watched, check, renew
+        self.own_share: Callable[[int, int], tf.data.Dataset] | None = None
+        super().__init__(watched._variant_tensor)
+
+    def _inputs(self) -> list[tf.data.Dataset]:
+        return [self._batches]
+
+    @property
+    def element_spec(self) -> Any:
+        return self._batches.element_spec
+
+    def __iter__(self) -> Any:
+        # From inside the graph, only the text of the error would reach the caller.
+        self._check(_call_in(sys._getframe()))
+        return super().__iter__() if self._renew is None else iter(self._renew())
+
+    def rebatch(self, batch_size: Any, *args: Any, **kwargs: Any) -> tf.data.Dataset:
+        """As for any dataset, but a `shard` of the result reads only the rows that it keeps.
+
+        That pair of calls is how `keras.distribution` gives each process its part of a batch.
+        """
+        parts, own_share = super().rebatch(batch_size, *args, **kwargs), self.own_share
+        rows, plain_shard = tf.nest.flatten(self.element_spec)[0].shape[0], parts.shard
+
+        def shard(num_shards: int, index: int, name: str | None = None) -> tf.data.Dataset:
+            if own_share is not None and batch_size * num_shards == rows:
+                return own_share(index, num_shards)
+            return plain_shard(num_shards, index, name)
+
+        parts.shard = shard
+        return parts
