@@ -86,6 +86,7 @@ def test_padding_rows_need_a_model_and_never_reach_predict():
         model.predict(dataset, verbose=0)
     with pytest.raises(Exception, match="mode='infer'"):  # Wrapped, it fails inside TensorFlow.
         model.predict(dataset.prefetch(1), verbose=0)
+    assert model.get_weights()[0].item() == 1
     model.compile("sgd", "mse", metrics=["mae"])
     with pytest.raises(ConfigError, match="weighted_metrics="):
         model.evaluate(dataset, verbose=0)
@@ -105,7 +106,7 @@ class Rows(keras.metrics.Sum):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: identity(metrics=["mae"]), "'mae' would count"),
+        (lambda: identity(metrics=["mae"]), "would count"),
         (lambda: identity(weighted_metrics=[keras.metrics.TruePositives()]), "on a count"),
         (lambda: identity(weighted_metrics=["FalsePositives"]), "on a count"),
         (lambda: identity(weighted_metrics=[Rows()]), "update_state of its own"),

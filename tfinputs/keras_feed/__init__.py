@@ -119,15 +119,14 @@ class _Feed:
         labels = tf.nest.flatten(spec[1]) if isinstance(spec, tuple) else []
         zero_padded, remedy = self._zero_padded_labels(), _remedy(fn)
         once = mode == TRAIN and counted is None and fn.start_step is None
+        served = counted is not None and fn.service is not None
         skips = mode == EVAL and fn.on_error == "skip"
 
         # TensorFlow may keep these functions for ever, so they hold neither the model nor the data.
         key = weakref.ref(pipeline)
         given = None if self.model is None else weakref.ref(self.model)
 
-        def check(call: Call | None) -> None:
-            if call is None:
-                return
+        def check(call: Call) -> None:
             if call.method == "predict":
                 if skips:
                     raise ConfigError(_NO_SKIPPED_PREDICTIONS)
@@ -147,25 +146,15 @@ class _Feed:
                 )
 
         def use() -> None:
+            if served and callable(start) and start() != first:
+                raise ConfigError(_NO_STALE_SERVICE)
             if once and (used := key()) is not None:
                 if used in _USED:
                     raise ConfigError(_NO_SECOND_PASS)
                 _USED.add(used)
 
-        served = counted is not None and fn.service is not None
-
-        def begin(call: Call | None) -> None:
-            if call is not None and call.method == "fit" and not call.peeking:
-                use()
-                if served and start() != first:  # type: ignore[operator]
-                    raise ConfigError(_NO_STALE_SERVICE)
-
-        def go_on(call: Call | None) -> None:
-            if call is None:
-                use()
-
         if getattr(self.model, "loss", None) is not None:  # It is compiled, so refuse it now.
-            check(calls.Call("evaluate", self.model, peeking=False))
+            check(calls.Call("evaluate", self.model))
         if _is_coordinator():  # The workers cannot call Python in this process.
             if counted is not None:
                 raise ConfigError(
@@ -174,7 +163,7 @@ class _Feed:
                 )
             return batches
         renew = functools.partial(build, start_step=start) if served else None
-        return calls.Watched(batches, check, begin, go_on, renew)
+        return calls.Watched(batches, check, use, renew)
 
     def _weight(self, share: Share) -> float | None:
         """Returns the weight of a real row in a padded evaluation. None: no row is padding.

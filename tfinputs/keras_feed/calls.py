@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
 from tfinputs._tf import tf
+from tfinputs.errors import Error
 from tfinputs.reading import starting
 
 PEEK = 8  # Outside Keras, an iterator that takes no more batches than this is only having a look.
@@ -26,11 +27,31 @@ class Call:
         method: "fit", "evaluate" or "predict".
         model: The model whose method it is.
         peeking: Whether Keras only wants a batch's shapes, and will then start again.
+        state: On the JAX back end, the values that the call has taken out of the model's variables.
     """
 
     method: str
     model: Any
-    peeking: bool
+    peeking: bool = False
+    state: Sequence[Sequence[Any]] = ()
+
+    def run(self, function: Callable[[Call], None]) -> None:
+        """Calls `function`. If that refuses the call, the model keeps its weights."""
+        try:
+            function(self)
+        except Error:
+            # On JAX, Keras empties the variables before it asks for the first batch, and would
+            # fill them again only from the result of a step.
+            model = self.model
+            groups = [model.trainable_variables, model.non_trainable_variables]
+            if self.state and self.method == "fit":
+                groups.append(model.optimizer.variables)
+            if self.state:
+                groups.append(model.metrics_variables)
+            for variables, values in zip(groups, self.state, strict=False):
+                for variable, value in zip(variables, values, strict=True):
+                    variable.assign(value)
+            raise
 
 
 def _call_in(frame: FrameType | None) -> Call | None:
@@ -45,7 +66,7 @@ def _call_in(frame: FrameType | None) -> Call | None:
                 reads = isinstance(
                     given.get("x"), (tf.data.Dataset, tf.distribute.DistributedDataset)
                 )
-                return Call(name, given["self"], peeking) if reads else None
+                return Call(name, given["self"], peeking, given.get("state", ())) if reads else None
         frame = frame.f_back
     return None
 
@@ -59,33 +80,37 @@ class Watched(tf.data.Dataset):
 
     Args:
         batches: The dataset.
-        check: Raises if the call, or None outside Keras, must not read it. May run twice.
-        begin: Runs when an iterator is asked for its first batch.
-        go_on: Runs when an iterator is asked for more than `PEEK` batches.
+        check: Raises if a call of Keras must not read it. It may run twice for one iterator.
+        use: Runs once for each pass: a `fit`, or outside Keras more than `PEEK` batches.
         renew: If given, each iterator reads the dataset that this returns.
     """
 
     def __init__(
         self,
         batches: tf.data.Dataset,
-        check: Callable[[Call | None], None],
-        begin: Callable[[Call | None], None] = lambda call: None,
-        go_on: Callable[[Call | None], None] = lambda call: None,
+        check: Callable[[Call], None],
+        use: Callable[[], None],
         renew: Callable[[], tf.data.Dataset] | None = None,
     ) -> None:
-        def zeros_after(count: int, *functions: Callable[[Call | None], None]) -> tf.data.Dataset:
-            def run() -> int:
-                call = _call_on_any_thread()
-                for function in functions:
-                    function(call)
-                return count
+        def at_first_batch() -> int:
+            if (call := _call_on_any_thread()) is not None:
+                call.run(check)
+                if call.method == "fit" and not call.peeking:
+                    call.run(lambda call: use())
+            return PEEK
 
-            zeros = tf.data.Dataset.range(1).repeat()
-            return starting(run, lambda count: [count], lambda given: zeros.take(given[0]))
+        def after_peek() -> int:
+            if _call_on_any_thread() is None:
+                use()
+            return -1
+
+        def zeros(count: Callable[[], int]) -> tf.data.Dataset:
+            endless = tf.data.Dataset.range(1).repeat()
+            return starting(count, lambda count: [count], lambda given: endless.take(given[0]))
 
         # The functions are part of the graph, so they also run when Keras, a strategy or the user
         # has wrapped this dataset in another. Choosing from one dataset costs no call per batch.
-        choices = zeros_after(PEEK, check, begin).concatenate(zeros_after(-1, go_on))
+        choices = zeros(at_first_batch).concatenate(zeros(after_peek))
         watched = tf.data.Dataset.choose_from_datasets([batches], choices)
         if (count := batches.cardinality()) != tf.data.UNKNOWN_CARDINALITY:
             watched = watched.apply(tf.data.experimental.assert_cardinality(count))
@@ -102,7 +127,8 @@ class Watched(tf.data.Dataset):
 
     def __iter__(self) -> Any:
         # From inside the graph, only the text of the error would reach the caller.
-        self._check(_call_in(sys._getframe()))
+        if (call := _call_in(sys._getframe())) is not None:
+            call.run(self._check)
         return super().__iter__() if self._renew is None else iter(self._renew())
 
     def rebatch(self, batch_size: Any, *args: Any, **kwargs: Any) -> tf.data.Dataset:

@@ -52,12 +52,13 @@ def _spoiled(model: Any, labels: Sequence[tf.TensorSpec]) -> Iterator[str]:
     for metric in _metrics(model, weighted=True):
         if isinstance(metric, tf.keras.metrics.MeanMetricWrapper):
             metric = metric._fn
-        if not isinstance(metric, tf.keras.metrics.Metric):
-            if _gives_one_number(metric, model, labels):
-                yield f"the metric {_name(metric)} gives one number for a whole batch"
-        elif type(metric).__name__ in _COUNTS or getattr(metric, "num_regressors", 0):
+        kind = metric if isinstance(metric, str) else type(metric).__name__
+        if kind in _COUNTS or getattr(metric, "num_regressors", 0):
             yield f"the metric {_name(metric)} depends on a count"
-        elif not _is_builtin(metric.update_state):
+        elif not isinstance(metric, tf.keras.metrics.Metric):
+            if _gives_one_number(getattr(metric, "call", metric), model, labels):
+                yield f"the metric {_name(metric)} gives one number for a whole batch"
+        elif not _is_builtin(type(metric).update_state):
             yield f"the metric {_name(metric)} has an update_state of its own"
     for loss in _losses(model):
         if getattr(loss, "reduction", "mean") not in _MEAN_REDUCTIONS:
@@ -125,16 +126,7 @@ def _metrics(model: Any, *, weighted: bool) -> list[Any]:
     if not hasattr(model, "_compile_metrics"):
         compiled = model.compiled_metrics
     given = getattr(compiled, "_user_weighted_metrics" if weighted else "_user_metrics", None)
-    return [_resolved(metric) for metric in tf.nest.flatten(given) if metric is not None]
-
-
-def _resolved(metric: Any) -> Any:
-    """Returns the metric that a string names, unless Keras chooses one by the shapes."""
-    if isinstance(metric, str):
-        with contextlib.suppress(ValueError):
-            found = tf.keras.metrics.get(metric)
-            return found if isinstance(found, tf.keras.metrics.Metric) else metric
-    return metric
+    return [metric for metric in tf.nest.flatten(given) if metric is not None]
 
 
 def _name(thing: Any) -> str:
