@@ -60,6 +60,8 @@ def _call_in(frame: FrameType | None) -> Call | None:
     while frame is not None:
         name, module = frame.f_code.co_name, frame.f_globals.get("__name__", "")
         if module.startswith(("keras.", "tf_keras.")):
+            if ".callbacks" in module:  # A callback reads on its own account.
+                return None
             peeking = peeking or name.endswith("_symbolic_build")
             if name in ("fit", "evaluate", "predict"):
                 given = frame.f_locals
