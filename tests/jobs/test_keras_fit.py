@@ -135,6 +135,16 @@ def test_the_count_is_saved_with_the_model_and_harms_no_other(tmp_path):
     assert next(iter(stream().keras(model=copy)))[0].numpy().tolist() == [[7], [7]]
 
 
+@pytest.mark.skipif(not KERAS_2, reason="needs Keras 2")
+def test_a_saved_model_loads_and_goes_on(tmp_path):
+    model = recording()
+    fit(model, 2)
+    model.save(str(tmp_path))
+    loaded = keras.models.load_model(str(tmp_path))
+    fit(loaded, 1)
+    assert taken(loaded) == [0, 1, 2]
+
+
 def test_without_a_count_the_initial_epoch_decides_or_loss_scaling_is_refused():
     model = recording(
         keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=1.0)

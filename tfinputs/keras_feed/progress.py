@@ -142,12 +142,19 @@ def _attach(model: Any) -> None:
             optimizer["name"] = name if is_implied else f"{name}_tfinputs_{offset}_{origin}"
         return config
 
+    def children_to_save(save_type: Any = "checkpoint", **kwargs: Any) -> Any:
+        children = type(model)._trackable_children(model, save_type, **kwargs)
+        if save_type == "savedmodel":  # It cannot restore a Python value.
+            children.pop(_NAME, None)
+        return children
+
     # Not with setattr, through which Keras would track them as parts of the model.
     vars(model).update(
         {
             _NAME: _InWeights(progress),
             "make_train_function": make_counted_train_function,
             "get_compile_config": get_tagged_compile_config,
+            "_trackable_children": children_to_save,
         }
     )
 
