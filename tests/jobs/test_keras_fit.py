@@ -142,7 +142,7 @@ def test_a_saved_model_loads_and_goes_on(tmp_path):
     model.save(str(tmp_path))
     loaded = keras.models.load_model(str(tmp_path))
     fit(loaded, 1)
-    assert taken(loaded) == [0, 1, 2]
+    assert taken(loaded) == [0, 1, 2] and len(loaded.weights) == 3
 
 
 def test_without_a_count_the_initial_epoch_decides_or_loss_scaling_is_refused():

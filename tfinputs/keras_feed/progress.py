@@ -17,6 +17,7 @@ from tfinputs._tf import tf
 from tfinputs.errors import ConfigError
 
 _NAME = "_tfinputs_progress"  # The model's attribute, and so the entry in its checkpoints.
+_SAVED = "_tfinputs_saved"  # The attribute of a model that was loaded from a SavedModel.
 _TAG = re.compile(r"_tfinputs_(-?\d+)_(-?\d+)$")
 _NONE = -1
 
@@ -110,6 +111,8 @@ def _attach(model: Any) -> None:
     make_train_function, get_compile_config = model.make_train_function, model.get_compile_config
     if tag := _TAG.search(getattr(_inner_optimizer(model), "name", "")):
         progress.place = (max(_optimizer_steps(model) + int(tag[1]), 0), int(tag[2]))
+    if (saved := getattr(model, _SAVED, None)) is not None:
+        progress.place = tuple(saved.place.numpy().tolist())
 
     # Wrapping `fit` itself would come too late for `model.fit(train.keras(model=model))`, where
     # Python has looked the method up already. Every `fit` calls this before its first step.
@@ -144,8 +147,11 @@ def _attach(model: Any) -> None:
 
     def children_to_save(save_type: Any = "checkpoint", **kwargs: Any) -> Any:
         children = type(model)._trackable_children(model, save_type, **kwargs)
-        if save_type == "savedmodel":  # It cannot restore a Python value.
-            children.pop(_NAME, None)
+        # A SavedModel cannot restore a Python value, so it gets a variable.
+        if save_type == "savedmodel" and children.pop(_NAME, None) and _is_keras_2(model):
+            with tf.init_scope():
+                children[_SAVED] = tf.__internal__.tracking.AutoTrackable()
+                children[_SAVED].place = tf.Variable(progress.place, False, dtype=tf.int64)
         return children
 
     # Not with setattr, through which Keras would track them as parts of the model.
@@ -189,7 +195,9 @@ def _is_keras_2(model: Any) -> bool:
 
 def _steps_per_execution(model: Any) -> int:
     # Keras 2 lowers its variable for the last call of an epoch.
-    return int(model._steps_per_execution if _is_keras_2(model) else model.steps_per_execution)
+    return (
+        int(model._steps_per_execution.numpy()) if _is_keras_2(model) else model.steps_per_execution
+    )
 
 
 def _scales_loss(model: Any) -> bool:
