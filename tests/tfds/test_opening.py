@@ -178,7 +178,7 @@ def test_another_file_system_is_streamed(home, remote):
     for file in (home / "numbered/1.1.0").iterdir():
         tf.io.gfile.copy(file, f"{remote}/numbered/1.1.0/{file.name}", overwrite=True)
     evaluation = InputFn(TFDS("numbered", data_dir=remote), batch_size=4, training=False)
-    assert evaluation._way == "streamed"
+    assert evaluation.pipeline.way == "streamed"
     assert real_rows(evaluation)["n"].tolist() == list(range(10))
 
 
@@ -306,3 +306,11 @@ def test_metadata_cannot_make_a_module_run(copied, monkeypatch):
     with pytest.raises(DataError, match="planted.Feature"):
         TFDS(folder)
     assert "planted" not in sys.modules
+
+
+@pytest.mark.parametrize("name", ["numbered:1.1.0", "indexed"])
+def test_overlapping_slices_can_be_mixed_and_then_partitioned(home, name):
+    slices = [TFDS(name, split=split, data_dir=home) for split in ("train[:8]", "train[3:]")]
+    first, rest = map(numbers, tfinputs.Mixture(slices).partition(0.5))
+    assert not set(first) & set(rest)
+    assert sorted(first + rest) == sorted([*range(8), *range(3, 10)])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import resource
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from tfinputs.sources.tfds.prepared import first_line
 from tfinputs.sources.tfrecord.shards import describe
 from tfinputs.sources.tfrecord.streaming import RECORD
 from tfinputs.spec import STRING, Arrays, Feature, Spec
-from tfinputs.storage.files import Files
+from tfinputs.storage.files import Files, open_file_limit
 from tfinputs.storage.paths import is_remote
 
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
@@ -30,7 +29,7 @@ class _Idle:
     """Readers that no thread is using, by file; as many as the limit on open files allows."""
 
     def __init__(self) -> None:
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        limit = open_file_limit()
         self._capacity = 4096 if limit < 0 else min(limit // 8, 4096)
         self._readers: collections.OrderedDict[int, Any] = collections.OrderedDict()
         self._lock = threading.Lock()
@@ -101,17 +100,17 @@ class ArrayRecords(Source):
         idle.give(file, reader)
         return records
 
-    def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         firsts = np.cumsum([0, *self.counts])
         files = np.searchsorted(firsts, indices, side="right") - 1
         return files, indices - firsts[files]
 
     def where(self, index: int) -> str:
-        file, number = self._locate(np.array(index))
+        file, number = self.locate(np.array(index))
         return f"{self.files[int(file)]}, record {number}"
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        files, numbers = self._locate(check_indices(self, indices))
+        files, numbers = self.locate(check_indices(self, indices))
         records = np.empty(len(files), STRING)
         for file, rows in zip(*grouped(files), strict=False):
             records[rows] = np.array(self._read_file(int(file), numbers[rows].tolist()), STRING)

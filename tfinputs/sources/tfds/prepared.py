@@ -306,7 +306,8 @@ def _from_code(folder: str, info: dict[str, Any]) -> Any:
     """Returns a builder for a folder that does not describe its features, as before TFDS 4."""
     name, version = info["name"], info["version"]
     known = builder_class(name)
-    remedy = f"Prepare it again, or read its shards with tfinputs.TFRecords({folder!r})."
+    shards = os.path.join(folder, "*-train.*")
+    remedy = f"Prepare it again, or read a split's shards, as in tfinputs.TFRecords({shards!r})."
     if known is None:
         raise DataError(f"{folder} has no {FEATURES}, and TFDS has no code for {name!r}. {remedy}")
     home, config = os.path.dirname(folder), None

@@ -16,7 +16,8 @@ from tfinputs._tf import tf
 from tfinputs.errors import ConfigError, DamageError, DataError, choices
 from tfinputs.resources import Resources
 from tfinputs.sources import base
-from tfinputs.sources.base import Parts, Source
+from tfinputs.sources.base import Origin, Parts, Source
+from tfinputs.sources.subset import grouped
 from tfinputs.sources.tfds import columns, prepared
 from tfinputs.sources.tfds.columns import Column
 from tfinputs.sources.tfds.split import Split
@@ -87,7 +88,9 @@ def _metadata(info: Any, picks: Picks, notes: Mapping[str, Any]) -> dict[str, An
     for name, (column, key) in picks.items():
         connector = column.connector
         if key in kept.get("class_names", ()):
-            class_names[name] = kept["class_names"][key]
+            names = kept["class_names"][key]
+            has_gaps = isinstance(names, dict)  # Then JSON has turned the numbers into text.
+            class_names[name] = {int(n): text for n, text in names.items()} if has_gaps else names
         elif key != column.name or column.kind != columns.PLAIN:
             continue
         elif isinstance(connector, tfds.features.ClassLabel) and connector.num_classes:
@@ -138,7 +141,7 @@ class TFDS(Source):
     _picks: Picks = dataclasses.field(init=False, repr=False)
     _metadata: dict[str, Any] = dataclasses.field(init=False, repr=False)
     _name: str = dataclasses.field(init=False, repr=False)
-    # Whether `read` decodes. InputFn then keeps the decoded rows, and decodes each only once.
+    # Whether `read` decodes. InputFn keeps decoded rows that fit, and so decodes each only once.
     _early: bool = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -262,6 +265,12 @@ class TFDS(Source):
         keys = [key for _, key in self._picks.values()]
         return ["TFDS", records, self._split.runs(), keys, repr(self.spec)]
 
+    def _origins(self, indices: np.ndarray) -> list[Origin]:
+        records = self._split.records
+        files, numbers = records.locate(self._split.rows(indices))
+        groups = zip(*grouped(files), strict=False)
+        return [Origin(records.files[file], places, numbers[places]) for file, places in groups]
+
     def _only(self, names: Sequence[str]) -> Source:
         return self._with({name: self._picks[name] for name in names}) if names else self
 
@@ -276,6 +285,13 @@ class TFDS(Source):
             ):
                 images[name], picks[name] = column.spec[key], (column.skipped(), key)
         return self._with(picks), images
+
+    def _decoding_in_read(self) -> TFDS:
+        """Returns this source such that `read` finds an undecodable row, which can be skipped."""
+        twin = copy.copy(self)
+        if any(column.kind != columns.PLAIN for column in self._columns):
+            vars(twin).update(_early=True)
+        return twin
 
     def _parts(self) -> Parts | None:
         return self._split.parts(self._parse if self._early else lambda r: {RECORD: r[RECORD]})
