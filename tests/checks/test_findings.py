@@ -1,6 +1,7 @@
 """Each finding is planted, and each check also stays silent on data that is nearly as odd."""
 
 import gzip
+import shlex
 
 import h5py
 import numpy as np
@@ -58,6 +59,16 @@ def test_a_damaged_chunk_is_found(tmp_path):
     flip_byte(path, offset + 50)
     [problem] = findings("damage", path)
     assert "examples 12 to 15" in problem
+
+
+def test_rows_that_were_never_written_fail_on_either_side(tmp_path):
+    whole, cut = write_hdf5(tmp_path / "a.h5", x=images(20)), tmp_path / "b.h5"
+    with h5py.File(cut, "w") as file:
+        file.create_dataset("x", (20, 8, 8), "u1")[:12] = images(12, seed=1)
+    assert findings("unwritten", whole) == []
+    for words in ([cut], [whole, f"--eval={cut}"]):
+        assert "from row 12" in findings("unwritten", *words)[0]
+    assert tfinputs_command("check", cut, "--set=source.allow_unwritten=True").status == 0
 
 
 def test_the_scan_gives_up_on_data_that_is_all_bad(tmp_path, monkeypatch):
@@ -119,6 +130,69 @@ def test_labels_in_range_and_soft_labels_pass(tmp_path):
     assert "--label" in tfinputs_command("check", path, "--features=soft", "--num_classes=2").error
 
 
+def test_a_missing_label_is_found_without_the_number_of_classes(tmp_path):
+    path = write_records(tmp_path / "a", [{"x": 1, "label": 3}, {"x": 2}, {"x": 3, "label": 0}])
+    for classes in ([], ["--num_classes=4"]):
+        expected = ["'label' is missing in 1 example, first in example 1."]
+        assert findings("labels", path, *classes) == expected
+    advice = "--set=source.then=[{type='select', indices=[0, 2]}]"
+    assert findings("labels", path, "--num_classes=4", advice) == []
+
+
+def test_the_classes_of_an_enum_may_have_gaps(tmp_path):
+    enum = h5py.enum_dtype({"cat": 1, "dog": 5}, "i1")
+    assert findings("labels", write_hdf5(tmp_path / "a.h5", y=np.array([1, 5], enum))) == []
+    [problem] = findings("labels", write_hdf5(tmp_path / "b.h5", y=np.array([1, 0], enum)))
+    assert "not a class of [1, 5] in 1 example" in problem
+
+
+def test_padding_is_no_label(tmp_path):
+    padded = ("--num_classes=3", "--set=ops=[{type='PadOrTrim', key='label', length=4, value=-1}]")
+    assert findings("labels", labelled(tmp_path / "a", [[0], [1, 2]]), *padded) == []
+    [problem] = findings("labels", labelled(tmp_path / "b", [[0], [1, -1]]), *padded)
+    assert "in 1 example, first -1 in example 1" in problem
+
+
+def test_the_values_of_the_evaluation_data_are_checked_too(tmp_path):
+    train = write_hdf5(tmp_path / "a.h5", x=np.arange(3.0), label=np.arange(3))
+    unlabelled = write_hdf5(tmp_path / "b.h5", x=np.full(2, 7.0), label=np.full(2, -1))
+    [problem] = findings("labels", train, f"--eval={unlabelled}", "--num_classes=3")
+    assert problem.startswith("'label' of the evaluation data is not a class")
+    spoilt = write_hdf5(tmp_path / "c.h5", x=np.array([7, np.nan]), label=np.arange(2))
+    assert "'x' of the evaluation data has NaN" in findings("nan", train, f"--eval={spoilt}")[0]
+
+
+def test_evaluation_data_that_numbers_its_tokens_otherwise(tmp_path):
+    for name, words, ids in [("a", "yes\nno", [2, 1]), ("b", "no\nyes", [3, 1])]:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "vocab.tiny.tokens").write_text(f"<pad>\n<EOS>\n{words}\n")
+        write_records(tmp_path / name / "tiny-train-00000-of-00001", [{"targets": ids}])
+    [problem] = findings("labels", tmp_path / "a", f"--eval={tmp_path / 'b'}")
+    assert "2 stands for 'yes' in the training data and for 'no'" in problem
+
+
+def test_the_ops_run_as_the_job_would_run_them(tmp_path):
+    path = write_hdf5(tmp_path / "a.h5", x=np.array([1.0] * 700 + [5.0]))
+    op = "--set=ops=[{type='TrainingOnly', op={type='CheckRange', key='x', low=0, high=2}}]"
+    assert "example 700" in findings("pipeline", path, op, "--set=input.shuffle=false")[0]
+    assert findings("pipeline", path, op, "--set=input.training=false") == []
+
+
+def test_it_says_what_it_did_not_look_at(tmp_path):
+    path = write_hdf5(tmp_path / "a.h5", x=images(9), y=np.arange(9), mean=np.zeros(3))
+    report = tfinputs_command("check", path, "--json", "--features=x").json
+    assert report["passed"] and report["not_checked"]["tpu"] == "give --tpu"
+    other, unverified = report["not_looked_at"]
+    assert "other than 'x'" in other and "no checksum is verified" in unverified
+    assert "'mean'" in tfinputs_command("check", path).out.partition("Not looked at:")[2]
+
+    jpeg = tf.io.encode_jpeg(images(1, (64, 64, 3))[0]).numpy()
+    path = write_records(tmp_path / "a", [{"photo": jpeg}, {"photo": jpeg[:900]}])
+    [note] = tfinputs_command("check", path, "--json").json["not_looked_at"]
+    advice = shlex.split(note.partition("To try them: ")[2].rstrip("."))
+    assert "example 1" in findings("pipeline", path, *advice)[0]
+
+
 def test_every_feature_that_a_tpu_refuses(tmp_path):
     examples = [{"name": b"a", "ids": np.arange(i + 1), "x": 1.5} for i in range(5)]
     path = write_records(tmp_path / "a", examples)
@@ -126,6 +200,8 @@ def test_every_feature_that_a_tpu_refuses(tmp_path):
     assert "'name' is a string" in problems and "'ids' has the shape" in problems
     mended = "ops=[{type='PadOrTrim', key='ids', length=5}]"
     assert findings("tpu", path, "--tpu", "--features=ids,x", "--set", mended) == []
+    unpadded = ("--features=x", "--set=input={training=false, pad=false}")
+    assert "batches of one size" in findings("tpu", path, "--tpu", *unpadded)[0]
 
 
 def test_a_value_too_wide_for_a_tpu(tmp_path):
@@ -246,16 +322,19 @@ def test_compressed_shards_are_scanned_without_a_copy(tmp_path):
         path = write_records(tmp_path / f"part-{shard}", examples)
         path.write_bytes(gzip.compress(path.read_bytes()))
     no_room = "--set=source.resources.disk=0"
-    [problem] = findings("schema", tmp_path, no_room)
+    assert 'read="streamed"' in str(tfinputs_command("check", tmp_path / "part-0", no_room).out)
+    no_room = (no_room, "--set=input.read=streamed")
+    [problem] = findings("schema", tmp_path, *no_room)
     assert problem.startswith("1 of 9,000 examples") and "part-1, record 1237" in problem
-    assert findings("schema", tmp_path / "part-[02]", no_room) == []
+    assert findings("schema", tmp_path / "part-[02]", *no_room) == []
 
 
 def test_files_that_make_no_source_are_a_finding(tmp_path):
     write_hdf5(tmp_path / "a.h5", x=images(2))
     assert findings("open", tmp_path) == []
-    write_hdf5(tmp_path / "b.h5", x=images(2, (8, 9)))
-    assert "The files disagree" in findings("open", tmp_path)[0]
+    write_hdf5(tmp_path / "b.h5", y=images(2))
+    assert "b.h5" in findings("open", tmp_path)[0]
+    assert "'z'" in findings("open", tmp_path / "a.h5", "--features=z")[0]
 
 
 def test_token_ids_beyond_the_vocabulary(tmp_path):

@@ -15,7 +15,7 @@ import pytest
 
 from tests.cli.support import images, tfinputs_command, write_hdf5
 from tests.helpers import ROOT
-from tfinputs import Arrays, Error, InputFn
+from tfinputs import Arrays, Error, InputFn, load_config
 from tfinputs.cli import demo, inspect, main, sprites
 
 
@@ -88,6 +88,41 @@ def test_a_mistake_is_one_line(data, words, status, message):
     result = tfinputs_command(*(data if word == "DATA" else word for word in words))
     assert message in result.error
     assert (result.status, result.out) == (status, "")
+
+
+@pytest.mark.parametrize("command", ["check", "inspect", "bench"])
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        (["no/such.h5"], 1, "does not exist"),
+        (["DATA", "--set=input.sede=1"], 1, "Did you mean 'seed'"),
+        (["DATA", "--wrong"], 2, "--wrong is not a flag"),
+    ],
+)
+def test_json_is_printed_whatever_fails(data, command, words, status, message):
+    result = tfinputs_command(command, *(data if w == "DATA" else w for w in words), "--json")
+    assert result.status == status and message in result.error and message in result.json["error"]
+    if command == "check":
+        assert result.json["passed"] is False and "ok" not in result.json["checks"].values()
+
+
+def test_a_folder_whose_name_is_not_utf8(tmp_path):
+    folder = tmp_path / os.fsdecode(b"donn\xe9es $5 %41")
+    folder.mkdir()
+    path = write_hdf5(folder / "a.h5", x=np.arange(4))
+    assert "donn\\xe9es" in tfinputs_command("inspect", path).out
+    config = tmp_path / "job.toml"
+    for target in (path, folder / "*.h5"):
+        config.write_text(tfinputs_command("inspect", target, "--config").out)
+        assert len(load_config(config).source) == 4
+
+
+def test_a_starter_config_loads_whatever_the_terminals_encoding(tmp_path, monkeypatch):
+    path = write_hdf5(tmp_path / "é日.h5", x=np.arange(4))
+    monkeypatch.setenv("PYTHONIOENCODING", "latin-1")
+    with open(config := tmp_path / "job.toml", "wb") as file:
+        start("inspect", path, "--config", stdout=file).communicate()
+    assert len(load_config(config).source) == 4
 
 
 def test_a_bug_is_one_line_unless_debugging(data, monkeypatch):

@@ -264,6 +264,24 @@ def test_schemas_buckets_and_packing(config, tmp_path):
     assert sorted(real_rows(packed)["ids"].tolist()) == [[1, 2, 1, 2], [1, 2, 3, 1]]
 
 
+def test_arguments_of_several_forms(config, tmp_path):
+    for transpose in ("false", "[]"):
+        settings = ["source.unpack=False", f"source.transpose={transpose}", "input.pad=true"]
+        loaded = load_config(config(SOURCE), overrides=settings)
+        assert (loaded.source.unpack, bool(loaded.source.transpose), loaded.pad) == (
+            False,
+            False,
+            True,
+        )
+    with pytest.raises(ConfigError, match="input._resumed is not an argument"):
+        load_config(config(SOURCE), overrides=["input._resumed={}"])
+
+    write_records(tmp_path / "text", [{"a/ids": np.arange(1, n + 1)} for n in (1, 3)])
+    text = SOURCE.replace("HDF5", "TFRecords").replace("data.h5", "text")
+    text += 'features = { ids = "a/ids" }\nthen = [{ type = "pack", lengths = 4 }]'
+    assert sorted(load_config(config(text)).source[0]["ids"]) == [1, 1, 2, 3]
+
+
 def test_an_op_may_hold_another(config):
     noise = "{type='TrainingOnly', op={type='AddNoise', key='x', stddev=0.1}}"
     padding = "{type='PadOrTrim', key='x', length=9, value=-1}"
@@ -348,6 +366,7 @@ def test_reads_files_as_editors_save_them(config, data):
         (WHOLE.encode("latin-1"), "line 15, is not UTF-8"),
         (SOURCE.replace('"HDF5"', "“HDF5”"), "line 3.*straight quotes"),
         (SOURCE.replace("data.h5", r"C:\data\x.h5"), "line 4.*single quotes"),
+        (f"```toml\n{SOURCE}```", "line 1.*backticks"),
         (f"{SOURCE}features = 2020-01-01", "source.features is 2020-01-01; give"),
         (f"x = {'[' * 5000}{']' * 5000}", "nested more than 32 deep"),
         (f"{'a.' * 100}a = 1", "nested more than 32 deep"),

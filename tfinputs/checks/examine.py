@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tfinputs.checks import machines, overlap, shuffle, values
+from tfinputs.checks import machines, overlap, shuffle, unseen, unwritten, values
 from tfinputs.checks.labels import label_names
 from tfinputs.checks.report import CHECKS, Job, Report
 from tfinputs.checks.scan import Scan
@@ -39,17 +39,16 @@ def examine(
     evaluation = None if get_evaluation is None else _opened(get_evaluation, report)
     input_fn, refusal = None, None
     try:
-        input_fn = get_input_fn()
+        with unseen.noting_warnings(report):
+            input_fn = get_input_fn()
     except Error as error:
         refusal = error
         report.skip("the input function cannot be made", *_OF_THE_INPUT_FN)
     try:
         columns = _scan(source, input_fn, evaluation, job, report)
-    except (
-        DamageError
-    ) as error:  # Compressed shards are counted, and so checked, before any is read.
-        report.add_error("damage", error)
-        report.skip("the damage stops the scan", *CHECKS[1:])
+    except DataError as error:  # Compressed shards are counted, and so checked, before any is read.
+        report.add_error("open", error)
+        report.skip("the error stops the scan", *CHECKS[1:])
         return report
     if input_fn is not None:
         _try_out(input_fn, columns, job, report)
@@ -59,12 +58,24 @@ def examine(
 
 
 def _opened(get: Callable[[], Source], report: Report) -> Source | None:
-    """Returns a source, or reports the fault in the data that prevents it."""
+    """Returns a source, or reports what prevents it."""
     try:
-        return get()
-    except DataError as error:
+        with unseen.noting_warnings(report):
+            return get()
+    except Error as error:
         report.add_error("open", error)
         return None
+
+
+def _watch(scan: Scan, watchers: Sequence[Any], judges: Sequence[Any], report: Report) -> None:
+    """Shows every row to the watchers and the judges, and has the judges report."""
+    for rows in scan:
+        for watcher in (*watchers, *judges):
+            watcher.see(rows)
+    for judge in judges:
+        judge.conclude(report)
+    if not scan.whole:
+        report.skip("the scan gave up early", "damage", "schema", "nan", "labels", "overlap")
 
 
 def _scan(
@@ -74,36 +85,39 @@ def _scan(
     if job.label is not None and not ops:
         require_feature(source, job.label, "--label")
     labels = label_names(source, job.label or getattr(input_fn, "label", None))
-    judges: list[Any] = [values.NotFinite(), values.LabelRange(source, labels, job)]
+
+    def judges(where: str) -> list[Any]:
+        ranges = values.LabelRange(source, labels, job, where)
+        return [values.NotFinite(where), values.MissingLabels(labels, where), ranges]
+
+    own = [*judges(""), unseen.EncodedImages()]
     if job.tpu or getattr(input_fn, "tpu", False):
-        judges.append(values.TooWide())
+        own.append(values.TooWide())
     columns = shuffle.Columns(source, labels)
-    watchers = [*judges]
+    watchers: list[Any] = []
     if input_fn is not None and shuffle.needs_measuring(input_fn):
         watchers.append(columns)
     content = (
-        overlap.content_names(source.spec, evaluation.spec, labels)
-        if evaluation is not None
-        else []
+        [] if evaluation is None else overlap.content_names(source.spec, evaluation.spec, labels)
     )
-    trained = overlap.Digests(source.spec, content)
-    scan = Scan(source, ops, report, source._describe())
-    for rows in scan:
-        for watcher in [*watchers, trained] if content else watchers:
-            watcher.see(rows)
-    for judge in judges:
-        judge.conclude(report)
-    if not scan.whole:
-        report.skip("the scan gave up early", "damage", "schema", "nan", "labels", "overlap")
-    if evaluation is not None:
-        overlap.compare_specs(source.spec, evaluation.spec, report)
-        evaluated = overlap.Digests(evaluation.spec, content)
-        for rows in Scan(evaluation, (), report, f"the evaluation data, {evaluation._describe()},"):
-            if content:
-                evaluated.see(rows)
-        overlap.compare(trained, evaluated, report)
     if not content:
         report.skip("no evaluation data with the same features", "overlap")
+    trained = overlap.Digests(source.spec, content)
+    training = input_fn is not None and input_fn.training is not False
+    scan = Scan(source, ops, report, source._describe(), training=training)
+    _watch(scan, [*watchers, trained] if content else watchers, own, report)
+    unseen.of_source(source, report)
+    unwritten.report(source, report)
+    if evaluation is not None:
+        alike = overlap.compare_specs(source.spec, evaluation.spec, report)
+        overlap.compare_classes(source, evaluation, report)
+        evaluated = overlap.Digests(evaluation.spec, content)
+        what = f"the evaluation data, {evaluation._describe()},"
+        scan = Scan(evaluation, ops if alike else (), report, what)
+        theirs = judges(" of the evaluation data") if alike else []
+        _watch(scan, [evaluated] if content else [], theirs, report)
+        overlap.compare(trained, evaluated, report)
+        unwritten.report(evaluation, report)
     return columns
 
 

@@ -21,9 +21,15 @@ def label_names(source: Source, label: str | Sequence[str] | None = None) -> lis
     return []
 
 
-def class_names(source: Source) -> Mapping[str, Sequence[str]]:
+def _by_number(names: Sequence[str] | Mapping[int, str]) -> Mapping[int, str]:
+    return names if isinstance(names, Mapping) else dict(enumerate(names))
+
+
+def class_names(source: Source) -> dict[str, Mapping[int, str]]:
+    """Returns each feature's class names by number. Those of an enum may have gaps."""
     names = source.metadata.get("class_names")
-    return names if isinstance(names, Mapping) else {}
+    listed = names.items() if isinstance(names, Mapping) else ()
+    return {name: _by_number(known) for name, known in listed}
 
 
 def vocabulary_sizes(source: Source) -> dict[str, int]:
@@ -36,3 +42,11 @@ def vocabulary_sizes(source: Source) -> dict[str, int]:
         for name, known in vocabularies.items()
         if isinstance(known, Sized) or hasattr(known, "vocab_size")  # The second is TFDS's.
     }
+
+
+def numbered(source: Source) -> dict[str, Mapping[int, str]]:
+    """Returns what each number stands for, in the features that have class names or tokens."""
+    vocabularies = source.metadata.get("vocabularies")
+    listed = vocabularies.items() if isinstance(vocabularies, Mapping) else ()
+    tokens = {name: _by_number(getattr(known, "_entries", ())) for name, known in listed}
+    return {**tokens, **class_names(source)}

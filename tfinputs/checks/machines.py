@@ -14,6 +14,8 @@ from tfinputs.spec import Batch
 
 def tpu(input_fn: InputFn, report: Report) -> None:
     """Reports every feature that a TPU refuses, where InputFn would stop at the first."""
+    if input_fn.pad is False and input_fn.training is not True:
+        report.add("tpu", "A TPU needs batches of one size.", "Leave pad = false out.")
     strict = input_fn.pipeline.finish(input_fn.training is not False, tpu=True)
 
     def try_each(batch: Batch, seeds: Any) -> Batch:
@@ -58,7 +60,7 @@ def hosts(input_fn: InputFn, job: Job, report: Report) -> None:
             "hosts",
             f"{job.hosts} hosts would stream from {counted(files, 'shard')}, so in each epoch most "
             "would read past other hosts' records to reach their own.",
-            f"Write a multiple of {job.hosts} shards with `tfinputs convert TARGET --out=DIR`"
+            f"Write more shards with `tfinputs convert TARGET --out=DIR --shards={job.hosts}`"
             f"{otherwise}.",
         )
     try:

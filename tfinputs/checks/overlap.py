@@ -1,4 +1,4 @@
-"""Compares training and evaluation data: their features, and examples that are in both."""
+"""Compares training and evaluation data: their features and classes, and examples in both."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tfinputs.checks.labels import numbered
 from tfinputs.checks.report import Report, counted
 from tfinputs.checks.scan import Rows
+from tfinputs.sources.base import Source
 from tfinputs.spec import STRING, Feature, Spec, unstack
 
 _CONTENT_VALUES = 16  # An array of at least so many numbers is content, not an id or a label.
@@ -22,7 +24,9 @@ def _agree(one: Feature, other: Feature) -> bool:
     return all(a == b or None in (a, b) for a, b in zip(one.shape, other.shape, strict=True))
 
 
-def compare_specs(training: Spec, evaluation: Spec, report: Report) -> None:
+def compare_specs(training: Spec, evaluation: Spec, report: Report) -> bool:
+    """Reports each feature that differs, and returns whether none does."""
+    before = len(report.findings)
     for name in {**training, **evaluation}:
         one, other = training.get(name), evaluation.get(name)
         if one is None or other is None or not _agree(one, other):
@@ -32,6 +36,25 @@ def compare_specs(training: Spec, evaluation: Spec, report: Report) -> None:
                 "the evaluation data.",
                 "Write both in one way, or pick the features they share with `features`.",
             )
+    return len(report.findings) == before
+
+
+def compare_classes(training: Source, evaluation: Source, report: Report) -> None:
+    """Reports features whose numbers stand for other classes or tokens in the evaluation data."""
+    trained, evaluated = numbered(training), numbered(evaluation)
+    for name in filter(evaluated.__contains__, trained):
+        ours, theirs = trained[name], evaluated[name]
+        numbers = {text: number for number, text in ours.items()}
+        for number, text in theirs.items():
+            if ours.get(number) == text or (number not in ours and text not in numbers):
+                continue
+            report.add(
+                "labels",
+                f"In {name!r}, {number} stands for {ours.get(number, 'nothing')!r} in the training "
+                f"data and for {text!r} in the evaluation data.",
+                "Write both with one list of classes, or one vocabulary.",
+            )
+            break
 
 
 def content_names(training: Spec, evaluation: Spec, labels: Sequence[str]) -> list[str]:

@@ -9,6 +9,7 @@ from tfinputs.errors import DamageError, Error
 CHECKS = (
     "open",
     "damage",
+    "unwritten",
     "schema",
     "nan",
     "labels",
@@ -41,10 +42,11 @@ class Finding:
 
 @dataclasses.dataclass
 class Report:
-    """The findings, and the reason for each check that was not made."""
+    """The findings, the reason for each check that was not made, and what no check looked at."""
 
     findings: list[Finding] = dataclasses.field(default_factory=list)
     unchecked: dict[str, str] = dataclasses.field(default_factory=dict)
+    unseen: list[str] = dataclasses.field(default_factory=list)
     examples: int = 0
 
     def add(self, check: str, problem: str, remedy: str) -> None:

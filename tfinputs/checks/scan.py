@@ -59,6 +59,7 @@ class _Through(base.Derived):
     """A source whose `read` does all that a job would do to a row."""
 
     ops: Sequence[Any]
+    training: bool
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         return self.rows(indices, seeds).finished
@@ -86,7 +87,7 @@ class _Through(base.Derived):
             for name, feature in with_lengths(self.spec).items()
         }
         return tf.function(
-            lambda batch, seeds: run_ops(self.ops, batch, seeds, training=False),
+            lambda batch, seeds: run_ops(self.ops, batch, seeds, training=self.training),
             input_signature=[signature, tf.TensorSpec([None], tf.int64)],
             autograph=False,
         )
@@ -105,12 +106,22 @@ def _rows_at_a_time(source: base.Source) -> int:
 class Scan:
     """Iterates over a source's sound rows. `whole` then says whether it came to the end."""
 
-    def __init__(self, source: base.Source, ops: Sequence[Any], report: Report, what: str) -> None:
+    def __init__(
+        self,
+        source: base.Source,
+        ops: Sequence[Any],
+        report: Report,
+        what: str,
+        *,
+        training: bool = False,
+    ) -> None:
         source = source.for_evaluation()
         self._rows = _rows_at_a_time(source)
-        parts = source._parts() if source._prefers_streaming() else None
-        self._window = None if parts is None else Window(source, parts, self._rows)
-        self._source = _Through(source if self._window is None else self._window, ops)
+        parts = source._parts()
+        # Streamed, remote or compressed shards need no local copy, for which there may be no room.
+        streams = source._prefers_streaming() or getattr(parts, "compressed", False)
+        self._window = Window(source, parts, self._rows) if parts and streams else None
+        self._source = _Through(source if self._window is None else self._window, ops, training)
         self._report, self._what = report, what
         self._bad: dict[str, list[tuple[int, str]]] = {}
         self.whole = True

@@ -12,6 +12,7 @@ from tfinputs.checks.report import Job, Report, counted
 from tfinputs.checks.scan import Rows
 from tfinputs.errors import ConfigError
 from tfinputs.sources.base import Source
+from tfinputs.spec import Arrays, length_key
 
 
 @dataclasses.dataclass
@@ -35,9 +36,10 @@ def _tally(
 class NotFinite:
     """Finds NaN and infinity in what the model gets, and tells the data's from the ops'."""
 
-    def __init__(self) -> None:
+    def __init__(self, where: str = "") -> None:
         self._found: dict[str, _Tally] = {}
         self._stored = False
+        self._where = where
 
     def see(self, rows: Rows) -> None:
         for name, values in rows.finished.items():
@@ -47,11 +49,12 @@ class NotFinite:
                 self._stored |= any(_not_finite(array).any() for array in rows.decoded.values())
 
     def conclude(self, report: Report) -> None:
+        origin = "" if self._stored else ", made by the ops"
         for name, tally in self._found.items():
             report.add(
                 "nan",
-                f"{name!r} has NaN or infinity in {counted(tally.count)}, first {tally.value} in "
-                f"example {tally.first}{'' if self._stored else ', made by the ops'}.",
+                f"{name!r}{self._where} has NaN or infinity in {counted(tally.count)}, first "
+                f"{tally.value} in example {tally.first}{origin}.",
                 "Correct the values, or drop those examples with source.filter. A single NaN "
                 "spoils every weight that it reaches."
                 if self._stored
@@ -64,32 +67,91 @@ def _not_finite(values: np.ndarray) -> np.ndarray:
     return ~np.isfinite(values) if is_float else np.zeros(0, bool)
 
 
+def _padding(name: str, batch: Arrays, values: np.ndarray) -> np.ndarray:
+    """Returns where a list of labels is padded, which `PadOrTrim` may do with any value."""
+    lengths = batch.get(length_key(name))
+    if lengths is None or values.ndim < 2:
+        return np.zeros((), bool)
+    padding = np.zeros(values.shape, bool)
+    for axis, sizes in enumerate(lengths.reshape(len(values), -1).T, 1):
+        beyond = np.arange(values.shape[axis]) >= sizes[:, None]
+        padding |= np.expand_dims(beyond, [a for a in range(1, values.ndim) if a != axis])
+    return padding
+
+
+def _lacking(name: str, rows: Rows) -> np.ndarray:
+    """Returns which rows lack a feature, as TFDS and TFRecords mark that."""
+    batch, none = rows.decoded, np.zeros(len(rows.indices), bool)
+    if f"{name}/present" in batch:
+        return ~batch[f"{name}/present"].astype(bool)
+    if length_key(name) not in batch or batch[name].dtype.kind not in "if":
+        return none
+    # An empty list is padded with zeros, and a missing value is -1 or NaN.
+    empty = ~batch[length_key(name)].reshape(len(none), -1).any(axis=1)
+    return empty & batch[name].any(axis=tuple(range(1, batch[name].ndim)))
+
+
+class MissingLabels:
+    """Finds examples that lack a label. That takes no number of classes."""
+
+    def __init__(self, labels: Sequence[str], where: str = "") -> None:
+        self._labels, self._where = labels, where
+        self._found: dict[str, _Tally] = {}
+
+    def see(self, rows: Rows) -> None:
+        for name in self._labels:
+            lacking = _lacking(name, rows)
+            _tally(self._found, name, rows, lacking, lacking)
+
+    def conclude(self, report: Report) -> None:
+        for name, tally in self._found.items():
+            report.add(
+                "labels",
+                f"{name!r}{self._where} is missing in {counted(tally.count)}, first in example "
+                f"{tally.first}.",
+                "Label those examples, or drop them with source.filter or a `select` step.",
+            )
+
+
 class LabelRange:
     """Finds labels that are not whole numbers from 0 to the number of classes, less one."""
 
-    def __init__(self, source: Source, labels: Sequence[str], job: Job) -> None:
-        self._classes = {name: len(known) for name, known in class_names(source).items() if known}
+    def __init__(self, source: Source, labels: Sequence[str], job: Job, where: str = "") -> None:
+        self._labels, self._where = labels, where
+        named = {name: known for name, known in class_names(source).items() if known}
+        self._classes = {name: max(known) + 1 for name, known in named.items()}
         self._classes.update(vocabulary_sizes(source))
         if job.num_classes is not None:
             if not labels:
                 raise ConfigError("--num_classes needs to know the label. Name it with --label.")
             self._classes.update(dict.fromkeys(labels, job.num_classes))
         self._asked = labels if job.num_classes is not None else ()
+        # An enum's numbers may start anywhere and have gaps.
+        self._listed = {
+            name: sorted(known)
+            for name, known in named.items()
+            if sorted(known) != list(range(len(known))) and name not in self._asked
+        }
         self._found: dict[str, _Tally] = {}
         self._seen: set[str] = set()
 
     def see(self, rows: Rows) -> None:
         for name, classes in self._classes.items():
-            values = rows.finished.get(name)
-            stored = rows.decoded.get(name)
-            if stored is not None and (values is None or values.ndim > stored.ndim):
-                values = stored  # Renamed, or made one-hot.
+            batch, stored = rows.finished, rows.decoded.get(name)
+            if stored is not None and (name not in batch or batch[name].ndim > stored.ndim):
+                batch = rows.decoded  # Renamed, or made one-hot.
+            values = batch.get(name)
             if values is not None and values.dtype.kind in "biuf":
                 self._seen.add(name)
                 wrong = (values < 0) | (values >= classes)
                 if values.dtype.kind == "f" and values.shape[1:] != (classes,):  # Not soft labels.
                     wrong |= values != np.floor(values)
-                _tally(self._found, name, rows, values, wrong)
+                if name in self._listed:
+                    wrong = ~np.isin(values, self._listed[name])
+                if name not in self._labels:
+                    wrong &= values != -1  # An attribute may well be unknown.
+                wrong[_lacking(name, rows)] = False  # `MissingLabels` reports those.
+                _tally(self._found, name, rows, values, wrong & ~_padding(name, batch, values))
             elif name in self._asked:
                 raise ConfigError(
                     f"--num_classes needs a numeric label, and {name!r} is none. Name one of "
@@ -106,10 +168,13 @@ class LabelRange:
                 remedy = "If the labels count from 1, subtract 1. Otherwise add the missing class."
             elif tally.value == -1:
                 remedy = "-1 usually means unlabelled: use another split, or source.filter."
+            among = (
+                f"of {self._listed[name]}" if name in self._listed else f"from 0 to {classes - 1}"
+            )
             report.add(
                 "labels",
-                f"{name!r} is not a class from 0 to {classes - 1} in {counted(tally.count)}, first "
-                f"{tally.value} in example {tally.first}.",
+                f"{name!r}{self._where} is not a class {among} in "
+                f"{counted(tally.count)}, first {tally.value} in example {tally.first}.",
                 remedy,
             )
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-import resource
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -78,11 +77,12 @@ def _measure(input_fn: InputFn, hosts: int, seconds: float, start: float) -> dic
     next(batches)
     first_batch = time.perf_counter() - start
     sizes: list[int] = []
+    varies = input_fn.buckets is not None or mode == "eval"  # Its last batch may be short.
     with progress("Measuring", None, "batches") as bar:
 
         def counted() -> Iterator[None]:
             for batch in batches:
-                sizes.append(_rows(batch) if input_fn.buckets else share.rows_per_batch)
+                sizes.append(_rows(batch) if varies else share.rows_per_batch)
                 bar.update()
                 yield
 
@@ -125,6 +125,8 @@ def _peak_memory() -> int:
     # On Linux, getrusage also counts the peak of whatever program started this one.
     with contextlib.suppress(OSError, IndexError), open("/proc/self/status") as status:
         return int(status.read().split("VmHWM:")[1].split()[0]) * 1024
+    import resource  # Not at the top: Windows lacks it, and another module says so.
+
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 

@@ -1,7 +1,8 @@
 """Usage: tfinputs check TARGET [--eval=TARGET] [--tpu] [--hosts=N] [--remote] [--num_classes=N]
 
 Reads every example, tries the input function, and says whether a job would work and be right. Each
-finding comes with a remedy. The exit status is 1 if there is any.
+finding comes with a remedy, and the exit status is 1 if there is any. It also says what it did not
+look at.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from absl import flags as absl_flags
 
@@ -65,18 +67,30 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
         None if evaluation is None else lambda: evaluation.source,
     )
     if flags.json:
-        output.show_json(
-            {
-                "version": 1,
-                "passed": not report.findings,
-                "examples_scanned": report.examples,
-                "checks": {check: report.status(check) for check in CHECKS},
-                "findings": [dataclasses.asdict(finding) for finding in report.findings],
-            }
-        )
+        output.show_json({"version": 1, **_as_json(report)})
     else:
         output.show(_as_text(report))
     return 1 if report.findings else 0
+
+
+def failure_json(message: str) -> dict[str, Any]:
+    """Returns the report of a run that an error has ended."""
+    report = Report()
+    report.add_error("open", message)
+    report.skip("an error ended the command", *CHECKS)
+    return _as_json(report)
+
+
+def _as_json(report: Report) -> dict[str, Any]:
+    statuses = {check: report.status(check) for check in CHECKS}
+    return {
+        "passed": not report.findings,
+        "examples_scanned": report.examples,
+        "checks": statuses,
+        "findings": [dataclasses.asdict(finding) for finding in report.findings],
+        "not_checked": {c: why for c, why in report.unchecked.items() if statuses[c] != "failed"},
+        "not_looked_at": list(dict.fromkeys(report.unseen)),
+    }
 
 
 def _evaluation(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> Pipeline | None:
@@ -101,6 +115,9 @@ def _as_text(report: Report) -> str:
         reason = f" ({report.unchecked[check]})" if status == "not checked" else ""
         rows.append((check, "FAILED" if status == "failed" else status + reason))
     paragraphs = [output.table(rows)]
+    if report.unseen:
+        notes = (_folded(note, "  - ") for note in dict.fromkeys(report.unseen))
+        paragraphs.append("\n".join(["Not looked at:", *notes]))
     for finding in report.findings:
         paragraphs.append(
             f"{_folded(f'{finding.check}: {finding.problem}', '')}\n"
@@ -115,7 +132,7 @@ def _folded(text: str, indent: str) -> str:
         output.printable(text),
         100,
         initial_indent=indent,
-        subsequent_indent="  ",
+        subsequent_indent=" " * max(len(indent), 2),
         break_long_words=False,  # Paths stay whole, to be copied.
         break_on_hyphens=False,
     )

@@ -73,10 +73,18 @@ def run(argv: Sequence[str]) -> int:
     if any(word in _HELP for word in rest):
         output.show(_help(command, flags))
         return 0
+
+    def fail(message: str) -> None:
+        output.complain(message)
+        # The word itself counts too, because parsing stops at the first flag that is wrong.
+        if "json" in flags and (flags["json"].value or "--json" in rest):
+            report = command.failure_json(message) if hasattr(command, "failure_json") else {}
+            output.show_json({"version": 1, **report, "error": message})
+
     try:
         arguments = _parse(flags, rest)
     except ConfigError as error:
-        output.complain(f"{error} See `tfinputs {name} --help`.")
+        fail(f"{error} See `tfinputs {name} --help`.")
         return MISUSED
     try:
         with _plain_warnings(flags.debug):
@@ -86,7 +94,7 @@ def run(argv: Sequence[str]) -> int:
     except Exception as error:
         if flags.debug:
             output.show(traceback.format_exc(), file=sys.stderr)
-        output.complain(_explain(error))
+        fail(_explain(error))
         return FAILED
 
 

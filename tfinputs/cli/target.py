@@ -14,7 +14,7 @@ import tfinputs
 from tfinputs import detect
 from tfinputs._tf import tf
 from tfinputs.config import catalog, document
-from tfinputs.config.document import Table, as_toml
+from tfinputs.config.document import Table
 from tfinputs.config.pipeline import Pipeline
 from tfinputs.errors import ConfigError
 
@@ -72,9 +72,7 @@ def resolve(words: Sequence[str], given: Table, settings: Sequence[str] = ()) ->
             ".toml config."
         )
     if is_config(words):
-        table = "recipe" if "recipe" in document.read(os.path.expanduser(words[0])) else "source"
-        flagged = [f"{table}.{name}={as_toml(value)}" for name, value in given.items()]
-        return Pipeline.from_file(words[0], [*flagged, *settings])
+        return Pipeline.from_file(words[0], settings, given=given)
     target = words[0] if len(words) == 1 else list(words)
     kind, first, implied = detect.identify(target, named="data_dir" in given)
     known = list(catalog.parameters(getattr(tfinputs, kind)))

@@ -102,6 +102,8 @@ def parameters(factory: Factory) -> dict[str, tuple[inspect.Parameter, Factory]]
             inherited = parameters(tfinputs.InputFn)
             del inherited["source"]
             found = {**inherited, **found}
+        elif name.startswith("_"):
+            continue
         elif parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
             found[name] = parameter, factory
     return found

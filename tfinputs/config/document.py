@@ -52,6 +52,8 @@ def _advice(text: str, error: ValueError) -> str:
     line = text.split("\n")[int(place[1]) - 1] if place else ""
     if re.search("[“”‘’\N{NO-BREAK SPACE}]", line):
         return "Retype the line with straight quotes and plain spaces."
+    if line.startswith("```"):
+        return "Delete the lines of backticks, which were copied with it."
     if "\\" in line:
         return "Put text with backslashes in 'single quotes'."
     return "Correct it; text needs quotes, and true and false are in lower case."

@@ -1,0 +1,83 @@
+"""Says what no check looks at, so that a pass is not taken for more than it is."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tfinputs._process import log
+from tfinputs.checks.report import Report
+from tfinputs.checks.scan import Rows
+from tfinputs.sources.base import Derived, Source
+from tfinputs.spec import STRING
+
+_IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8")
+_FILTERS_WITH_CHECKSUM = {"gzip", "fletcher32", "zip"}
+
+
+def _some(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(map(repr, names[:most])) + " and more" * (len(names) > most)
+
+
+@contextlib.contextmanager
+def noting_warnings(report: Report) -> Iterator[None]:
+    """Notes the warnings with which a source that is being opened leaves out files or arrays."""
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            report.unseen.append(record.getMessage())
+        return record.levelno < logging.WARNING
+
+    log.addFilter(note)
+    try:
+        yield
+    finally:
+        log.removeFilter(note)
+
+
+def of_source(source: Source, report: Report) -> None:
+    """Notes the parts of the data that a scan of `source` does not reach, or cannot verify."""
+    if source.for_evaluation() is not source:
+        report.unseen.append("The source's other random choices: each example was read once.")
+    stored: Any = source
+    while not hasattr(stored, "_layout") and isinstance(stored, Derived):
+        stored = stored.source
+    for inner in getattr(stored, "sources", ()):
+        of_source(inner, report)
+    if not hasattr(stored, "_layout"):
+        return
+    name, layout = stored._describe(), stored._layout()
+    if getattr(stored, "features", None) is not None:
+        report.unseen.append(f"Any feature of {name} other than {_some(list(stored.spec))}.")
+    if hasattr(stored, "split") and len(splits := list(stored.metadata["splits"])) > 1:
+        report.unseen.append(f"Any example outside {name}; the splits are {_some(splits)}.")
+    unverified = [
+        array["dataset"]
+        for array in layout.get("datasets", ())
+        if not _FILTERS_WITH_CHECKSUM.intersection(array["filters"])
+    ]
+    if unverified:
+        report.unseen.append(
+            f"Changed bytes in {_some(unverified)} of {name}, as no checksum is verified."
+        )
+
+
+class EncodedImages:
+    """Notes the images that no op decodes."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, None] = {}
+
+    def see(self, rows: Rows) -> None:
+        for name, values in rows.finished.items():
+            if values.dtype == STRING and values.size and values.flat[0].startswith(_IMAGE_STARTS):
+                self._names[name] = None
+
+    def conclude(self, report: Report) -> None:
+        for name in self._names:
+            op = f"ops=[{{type='DecodeImage', key='{name}'}}]"
+            report.unseen.append(
+                f'The pixels of {name!r}, which no op decodes. To try them: --set "{op}".'
+            )
