@@ -97,6 +97,7 @@ def test_the_remedy_for_stateful_draws_is_exact():
     [
         lambda x, _: (x + tf.roll(x, 1, 0)) / 2,
         lambda x, _: x * 0.5 + x[::-1] * 0.5,
+        lambda x, _: tf.function(lambda y: tf.roll(y, 1, 0))(x) + 1,
         lambda x, _: x - tf.reduce_mean(x),
         lambda x, _: x / tf.reduce_max(tf.abs(x), axis=0),
         lambda x, _: tf.concat([x[1:], x[:1]], 0),
@@ -114,7 +115,7 @@ def test_an_op_that_mixes_rows_is_refused(function):
 def test_ops_that_keep_to_their_rows_are_not_refused():
     functions = [
         tf.image.per_image_standardization,
-        tf.image.flip_left_right,
+        tf.function(tf.image.flip_left_right),
         lambda x: x[..., ::-1][:, None][:, 0],
         lambda x: tf.reshape(x, [-1, *tf.unstack(tf.shape(x[0]))]),
         lambda x: tf.map_fn(lambda row: row - tf.reduce_mean(row, 0), x),
@@ -134,6 +135,17 @@ def test_a_mean_over_padding_is_refused():
 def table_of(*words):
     numbers = tf.range(1, len(words) + 1, dtype=tf.int64)
     return tf.lookup.KeyValueTensorInitializer(list(words), numbers)
+
+
+def test_a_tensor_that_an_op_keeps_from_its_first_call_is_refused():
+    kept = []
+
+    def lazy(x):
+        kept.append(tf.ones(3))
+        return x + kept[0]
+
+    with pytest.raises(ConfigError, match="from an earlier call.*build the layer"):
+        training(on_x(lazy))()
 
 
 def capturing():

@@ -9,23 +9,32 @@ from typing import Any
 
 from tfinputs._tf import tf
 from tfinputs.errors import ConfigError
-from tfinputs.ops.base import rehearsing
+from tfinputs.ops.base import REHEARSAL, rehearsing
 from tfinputs.ops.exactness import nodes_in
 
 
 def copy_into_graph() -> None:
     """Replaces the eager tensors, tables and variables that the function being traced has captured.
 
-    It does nothing unless that function belongs to a `tf.Graph`.
+    That is needed only if the function belongs to a `tf.Graph`.
     """
-    if tf.compat.v1.executing_eagerly_outside_functions() or rehearsing():
+    if tf.executing_eagerly() or rehearsing():
         return
     graph = tf.compat.v1.get_default_graph()
     if not graph.building_function:
         return
-    captures = graph.function_captures
+    captures, needed = (
+        graph.function_captures,
+        not tf.compat.v1.executing_eagerly_outside_functions(),
+    )
     for key, tensor in list(captures.by_val_external.items()):
-        if isinstance(tensor, tf.__internal__.EagerTensor):
+        if tf.is_symbolic_tensor(tensor) and getattr(tensor.graph, "name", None) == REHEARSAL:
+            raise ConfigError(
+                f"An op keeps the tensor {tensor.name!r} from an earlier call, as a Keras layer "
+                "does that is built on first use. Ops are traced more than once: build the layer, "
+                "or call it on some data, before making the InputFn."
+            )
+        if needed and isinstance(tensor, tf.__internal__.EagerTensor):
             with tf.init_scope():
                 if tensor.dtype == tf.resource:
                     copy = _resource(tensor, list(nodes_in(graph, graph.get_operations())))

@@ -1,7 +1,7 @@
 """Reads the graph of a user's op, and refuses what would make batches differ from run to run.
 
 It refuses only what it can see to be so. It cannot see into Python code, and it follows rows only
-through common TensorFlow ops outside loops and nested functions.
+through common TensorFlow ops outside loops and branches.
 """
 
 from __future__ import annotations
@@ -76,40 +76,72 @@ def require_row_wise(
     rows = seeds.shape[0]
     if rows is None or rows < 2:
         return
-    # The tensors that still have the batch's rows on their first axis, and whether each is padded.
-    by_row = {
-        value.ref(): length_key(key) in given for key, value in given.items() if key[0] != "_"
-    }
-    by_row[seeds.ref()] = False
-    from_seeds, faults = {seeds.ref()}, dict[Any, str]()
-    for operation in operations:
-        if not operation.outputs:
-            continue
+    trace = _Rows(name, rows)
+    for key, value in given.items():
+        if not key.startswith("_"):
+            trace.by_row[value.ref()] = length_key(key) in given
+    trace.by_row[seeds.ref()] = False
+    trace.from_seeds[seeds.ref()] = True
+    trace.follow(operations)
+    for value in result.values():
+        if value.ref() in trace.faults:
+            raise _refusal(name, trace.faults[value.ref()])
+
+
+class _Rows:
+    """Follows the rows of a batch through operations. Its dicts are keyed by `tensor.ref()`."""
+
+    def __init__(self, name: str, rows: int) -> None:
+        self.name, self.rows = name, rows
+        self.by_row: dict[Any, bool] = {}  # What has the rows first, and whether it is padded.
+        self.from_seeds: dict[Any, bool] = {}
+        self.faults: dict[Any, str] = {}
+
+    def follow(self, operations: Iterable[Any]) -> None:
+        for operation in operations:
+            if operation.type.endswith("PartitionedCall"):  # A call of a tf.function.
+                body = operation.graph._get_function(operation.get_attr("f").name).graph
+                inner = _Rows(self.name, self.rows)
+                inner._take(self, operation.inputs, body.inputs)
+                inner.follow(body.get_operations())
+                self._take(inner, body.outputs, operation.outputs)
+            elif operation.outputs:
+                self._step(operation)
+
+    def _take(self, other: _Rows, theirs: Iterable[Any], ours: Iterable[Any]) -> None:
+        """Says of each of `ours` what `other` says of the tensor of `theirs` in its place."""
+        for source, target in zip(theirs, ours, strict=False):
+            for field in ("by_row", "from_seeds", "faults"):
+                if source.ref() in getattr(other, field):
+                    getattr(self, field)[target.ref()] = getattr(other, field)[source.ref()]
+
+    def _step(self, operation: Any) -> None:
         kind, inputs, output = operation.type, list(operation.inputs), operation.outputs[0]
-        if not kind.startswith(("Shape", "Size")) and any(t.ref() in from_seeds for t in inputs):
-            from_seeds.update(tensor.ref() for tensor in operation.outputs)
-        has_rows = bool(output.shape.rank) and output.shape[0] == rows
+        if not kind.startswith(("Shape", "Size")) and any(
+            t.ref() in self.from_seeds for t in inputs
+        ):
+            self.from_seeds |= {tensor.ref(): True for tensor in operation.outputs}
+        has_rows = bool(output.shape.rank) and output.shape[0] == self.rows
         if _DRAWS.fullmatch(kind):
-            if output.ref() in from_seeds:
-                raise _refusal(name, _one_seed(kind))
+            if output.ref() in self.from_seeds:
+                raise _refusal(self.name, _one_seed(kind))
             if has_rows:
-                faults[output.ref()] = _one_seed(kind)
-            continue
+                self.faults[output.ref()] = _one_seed(kind)
+            return
         if _ELEMENTWISE.fullmatch(kind):
             carriers = [t for t in inputs if t.shape.rank == output.shape.rank]
         elif _OF_FIRST.fullmatch(kind) or _ALONG.fullmatch(kind):
             inputs = carriers = inputs[:1]
         else:
-            continue
-        padded = [by_row[t.ref()] for t in carriers if t.ref() in by_row]
-        fault = next((faults[t.ref()] for t in inputs if t.ref() in faults), None)
-        if fault := fault or (padded and _fault(operation, any(padded), has_rows)):
-            faults[output.ref()] = fault
+            return
+        padded = [self.by_row[t.ref()] for t in carriers if t.ref() in self.by_row]
+        fault = next((self.faults[t.ref()] for t in inputs if t.ref() in self.faults), None)
+        if fault is None and padded:
+            fault = _fault(operation, any(padded), has_rows)
+        if fault:
+            self.faults[output.ref()] = fault
         elif padded and has_rows:
-            by_row[output.ref()] = any(padded)
-    for value in result.values():
-        if value.ref() in faults:
-            raise _refusal(name, faults[value.ref()])
+            self.by_row[output.ref()] = any(padded)
 
 
 def _fault(operation: Any, padded: bool, has_rows: bool) -> str | None:

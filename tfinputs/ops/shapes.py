@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -160,7 +161,7 @@ class PadOrTrim(BuiltIn):
 
     key: str
     length: Size
-    value: float | bool | str = 0
+    value: Any = 0
 
     def __post_init__(self) -> None:
         lengths = self._ints("length", self.length)

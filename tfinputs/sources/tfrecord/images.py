@@ -13,7 +13,8 @@ from tfinputs.spec import Batch, length_key, varying_axes
 
 def _decoder(field: Field) -> Decoder:
     shape, deep = field.feature.shape, field.feature.dtype.itemsize == 2
-    return Decoder(field.name, shape[-1] if len(shape) > 2 else 1, "uint16" if deep else None)
+    channels = shape[-1] if len(shape) > 2 else None
+    return Decoder(field.name, channels or 1, "uint16" if deep else None)
 
 
 def _subject(field: Field, place: tf.Tensor) -> tuple[Any, ...]:
