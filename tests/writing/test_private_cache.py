@@ -36,7 +36,7 @@ def test_the_default_folder_is_closed_even_if_it_was_open(tmp_path, monkeypatch,
 
 
 def test_in_a_shared_folder_only_our_own_folders_are_closed(tmp_path, get):
-    for name in (f"rows-v1/{'0' * 32}", "photos-v2/cat.png", "test-v1/notes.txt"):
+    for name in (f"rows-v1/{'0' * 32}", f"photos-v2/{'0' * 32}", "test-v1/notes.txt"):
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).parent.chmod(0o755)
         (tmp_path / name).touch()

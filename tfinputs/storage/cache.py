@@ -26,6 +26,11 @@ from tfinputs.spec import Arrays
 from tfinputs.storage import atomic
 
 _ENTRY = re.compile(r"[0-9a-f]{32}(\.lock)?|([0-9a-f]{32}\.|\.tfinputs-)[0-9a-f]+\.partial")
+# The kinds whose folders version 0.1.0 left open to all. Any first use of a kind closes them.
+_ONCE_OPEN = [
+    *("crc-v1", "frames-v1", "grounding-index-v1", "hdf5-chunks-v1", "lengths-v1"),
+    *("packing-v1", "record-index-v1", "records-v1", "rows-v1"),
+]
 
 
 def _made_private(folder: pathlib.Path) -> bool:
@@ -55,11 +60,9 @@ def _folder(resources: Resources, kind: str) -> pathlib.Path:
     # The second name serves where the first belongs to another user.
     for folder in (root / kind, root / f"{kind}.user-{os.geteuid()}"):
         if not folder.exists() or folder.stat().st_mode & 0o077:
-            # This is a first use, and earlier versions left their folders open to all.
-            for other in root.glob("*-v[0-9]*"):
+            for other in _ONCE_OPEN:
                 with contextlib.suppress(OSError):
-                    if os.listdir(other):
-                        _made_private(other)
+                    _made_private(root / other)
             folder.mkdir(0o700, exist_ok=True)
         if _made_private(folder):
             return folder
