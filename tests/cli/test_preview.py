@@ -125,3 +125,8 @@ def test_only_an_earlier_preview_or_the_named_file_is_replaced(tmp_path, monkeyp
     assert main.run(["preview", "x.npy", "--out=preview.png"]) == 0
     assert main.run(["preview", "x.npy"]) == 0
     assert contents(tmp_path) != before
+
+
+def test_classes_with_gaps_are_shown_by_name():
+    view = view_of(np.array(7), np.array(1), metadata={"class_names": {"x": {7: "cat"}}})
+    assert view.texts == ["cat (7)", "1"]

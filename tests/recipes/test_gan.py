@@ -59,11 +59,12 @@ def test_the_original_call_gives_static_batches_from_records_without_size_fields
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_evaluation_reads_the_test_files_once_in_order_and_masks_the_padding(data, way):
-    evaluation = InputFunction(False, 2, "imagenet", 1000, data, batch_size=4, read=way)
+@pytest.mark.parametrize(("options", "padding"), [({}, 0), ({"tpu": True}, 3)])
+def test_evaluation_reads_the_test_files_once_and_masks_any_padding(data, way, options, padding):
+    evaluation = InputFunction(False, 2, "imagenet", 1000, data, batch_size=4, read=way, **options)
     features, labels = joined(list(evaluation.numpy()))
     assert labels[:5].tolist() == [0, 1, 2, 3, 4]
-    assert features["_mask"].tolist() == [True] * 5 + [False] * 3
+    assert features["_mask"].tolist() == [True] * 5 + [False] * padding
     np.testing.assert_allclose(features["real_images"][4], pixels(4) / 127.5 - 1, atol=1e-6)
 
 

@@ -113,8 +113,7 @@ def test_splits_that_number_classes_differently_are_refused_with_a_way_out(tmp_p
 def test_classes_with_gaps_keep_their_numbers(tmp_path):
     for split, label, text in [("train", 7, "cat"), ("test", -2, "dog")]:
         convert(named({"n": [label]}, {"n": {label: text}}), tmp_path, split=split)
-    names = TFDS(tmp_path).metadata["class_names"]["n"]
-    assert {int(label): text for label, text in names.items()} == {-2: "dog", 7: "cat"}
+    assert TFDS(tmp_path).metadata["class_names"]["n"] == {-2: "dog", 7: "cat"}
 
 
 def test_a_later_split_must_have_the_same_vocabulary(tmp_path):

@@ -80,7 +80,7 @@ def _usual_size(input_fn: InputFn, flags: absl_flags.FlagValues) -> int:
 
 
 def _first_examples(input_fn: InputFn, count: int) -> list[dict[str, Any]]:
-    if not input_fn._streams:  # Training would go on into the next epoch.
+    if not input_fn.pipeline.streams:  # Training would go on into the next epoch.
         count = min(count, len(input_fn.source))
     examples: list[dict[str, Any]] = []
     for batch in input_fn.numpy(shard=(0, 1), mode=target.mode_of(input_fn)):

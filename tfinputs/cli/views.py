@@ -160,11 +160,13 @@ def _encoded(name: str, rows: Sequence[np.ndarray]) -> View | None:
 
 
 def _texts(name: str, rows: Sequence[np.ndarray], class_names: Any) -> View:
-    names = list(class_names) if isinstance(class_names, (list, tuple, np.ndarray)) else []
+    if isinstance(class_names, (list, tuple, np.ndarray)):
+        class_names = dict(enumerate(class_names))
+    names = class_names if isinstance(class_names, Mapping) else {}
     return View(name, _about(rows), texts=[_text(row, names) for row in rows])
 
 
-def _text(row: np.ndarray, names: Sequence[str]) -> str:
+def _text(row: np.ndarray, names: Mapping[int, str]) -> str:
     is_per_class = len(names) > 1 and row.shape == (len(names),) and np.isin(row, (0, 1)).all()
     if is_per_class and (row.dtype.kind in "bf" or row.sum() == 1):  # One-hot, or several of them.
         row = np.flatnonzero(row)
@@ -174,11 +176,11 @@ def _text(row: np.ndarray, names: Sequence[str]) -> str:
     return f"[{', '.join(words)}{', ...' if row.size > _MOST_NUMBERS else ''}]"
 
 
-def _word(value: Any, names: Sequence[str]) -> str:
+def _word(value: Any, names: Mapping[int, str]) -> str:
     if isinstance(value, bytes):
         text = _short(value[: 8 * _MOST_CHARACTERS].decode(errors="replace"))
         odd = sum(c == "\ufffd" or not (c.isprintable() or c.isspace()) for c in text)
         return f"<{len(value):,} bytes>" if odd > len(text) / 4 else text
-    if isinstance(value, np.integer) and 0 <= value < len(names):
+    if isinstance(value, np.integer) and int(value) in names:
         return f"{names[int(value)]} ({value})"
     return f"{value:.4g}" if isinstance(value, np.inexact) else str(value)

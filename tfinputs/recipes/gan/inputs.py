@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,11 +15,7 @@ from tfinputs.storage.paths import Path, Paths
 
 
 class _GanInputFn(InputFn):
-    def _finish(self, training: bool, tpu: bool) -> Any:
-        # Here, since whether a TPU is fed may be known only from the caller's `params`.
-        finish = super()._finish(training, tpu)
-        narrowed = [ops.Cast("fake_labels", "int32")] if tpu else []
-        return dataclasses.replace(finish, ops=(*finish.ops, *narrowed))
+    _tpu_ops = (ops.Cast("fake_labels", "int32"),)
 
 
 def _scalar_samples(files: Paths, resources: Resources) -> dict[str, list[tuple[Any, str]]]:
@@ -75,14 +70,15 @@ def InputFunction(
     resources: Resources | None = None,
     **options: Any,
 ) -> InputFn:
-    """Returns an `InputFn` of `(features, labels)` with static shapes.
+    """Returns an `InputFn` of `(features, labels)`.
 
     The features are `real_images` (float32, from -1 to 1), `random_noise` (standard normal) and
     `fake_labels` (uniform; int64, or int32 for a TPU). The labels are int32.
 
     Args:
         is_training: True: the training files, shuffled, for ever. False: the test files, once,
-            in order, padded to whole batches, with `_mask` marking the real rows.
+            in order. Where shapes must be equal, or with `pad=True`, the last batch is padded, and
+            `_mask` marks the real rows.
         noise_dim: The size of each row's noise.
         dataset_name: If names in `data_dir` start with it, only those files are read.
         num_classes: Stored and fake labels are from 0 to one less than this.
