@@ -58,3 +58,16 @@ def test_a_planted_delay_is_charged_to_its_stage(slow):
     steps = [ops.Cast("x", "int64")] + [slow_op] * (slow != "read")
     report = bench._measure(InputFn(source, batch_size=1, training=True, ops=steps), 1, 0.5, 0)
     assert report["slowest_stage"] == slow
+
+
+@pytest.mark.parametrize("training", ["true", "false"])
+def test_ops_that_depend_on_earlier_ones_are_timed_and_checked(tmp_path, training):
+    photos = [tf.io.encode_jpeg(images(1, (20 + n, 30, 3))[0]).numpy() for n in range(5)]
+    path = write_records(tmp_path / "a", [{"x": photo} for photo in photos])
+    steps = ["DecodeImage', key='x'", "RandomResizedCrop', keys='x', size=8"]
+    steps += ["Rescale', key='x', low=0, high=1", "ColorJitter', key='x', brightness=0.1"]
+    settings = [f"--set=ops.{place}={{type='{step}}}" for place, step in enumerate(steps)]
+    words = (path, *settings, f"--set=input.training={training}", "--batch_size=4", "--json")
+    report = tfinputs_command("bench", *words, "--seconds=0.05").json
+    assert list(report["stage_seconds_per_batch"])[-1] == "op 3: ColorJitter"
+    assert tfinputs_command("check", *words).json["findings"] == []

@@ -16,10 +16,10 @@ from tfinputs._tf import as_error, tf
 from tfinputs.checks.report import Report, counted
 from tfinputs.checks.streaming import Window
 from tfinputs.errors import DamageError, DataError
-from tfinputs.ops.run import run_ops
+from tfinputs.ops.run import run_ops, with_padded_axes
 from tfinputs.sources import base
 from tfinputs.sources.damage import damaged_rows
-from tfinputs.spec import STRING, Arrays, with_lengths
+from tfinputs.spec import STRING, Arrays, Batch, with_lengths
 
 MOST_BAD_ROWS = 1000  # Each takes a read of its own to find, so the scan gives up after these.
 _BATCH_BYTES = 16 * 2**20
@@ -86,8 +86,13 @@ class _Through(base.Derived):
             name: tf.TensorSpec([None, *feature.shape], tf.as_dtype(feature.dtype))
             for name, feature in with_lengths(self.spec).items()
         }
+
+        def run(batch: Batch, seeds: tf.Tensor) -> Batch:
+            batch = with_padded_axes(batch, self.spec)
+            return dict(run_ops(self.ops, batch, seeds, training=self.training))
+
         return tf.function(
-            lambda batch, seeds: run_ops(self.ops, batch, seeds, training=self.training),
+            run,
             input_signature=[signature, tf.TensorSpec([None], tf.int64)],
             autograph=False,
         )

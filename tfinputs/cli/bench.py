@@ -133,7 +133,7 @@ def _peak_memory() -> int:
 
 def _stages(input_fn: InputFn, share: Share, mode: str, seconds: float) -> dict[str, float]:
     """Returns the seconds that each stage takes for a batch when it runs alone, on real input."""
-    from tfinputs.ops.run import run_ops
+    from tfinputs.ops.run import run_ops, with_padded_axes
     from tfinputs.reading import SEEDS
 
     finish = input_fn.pipeline.finish(mode == "train", tpu=False)
@@ -156,13 +156,21 @@ def _stages(input_fn: InputFn, share: Share, mode: str, seconds: float) -> dict[
     decode = dataclasses.replace(finish, ops=(), label=None)
     batch = timed("decode", decode, stored) if finish.source._decodes() else decode(stored)
     batch.pop("_mask", None)
-    for place, (op, given) in enumerate(zip(finish.ops, input_fn.ops, strict=True)):
+    # Ever more of the ops are timed together, since each may need what the ones before it noted.
+    spec, before = finish.source.spec, 0.0
+    for place, given in enumerate(input_fn.ops):
 
-        def apply(batch: Any, op: Any = op) -> Any:
-            return run_ops([op], batch, stored[SEEDS], training=finish.training)
+        def apply(batch: Any, ops: Any = finish.ops[: place + 1]) -> Any:
+            # A job does not know the sizes of the axes that vary, though this one batch has them.
+            for name, feature in spec.items():
+                shape = [batch[name].shape[0], *feature.shape]
+                batch = {**batch, name: tf.compat.v1.placeholder_with_default(batch[name], shape)}
+            batch = with_padded_axes(batch, spec)
+            return dict(run_ops(ops, batch, stored[SEEDS], training=finish.training))
 
-        name = getattr(given, "__name__", type(given).__name__)
-        batch = timed(f"op {place}: {name}", apply, batch)
+        name = f"op {place}: {getattr(given, '__name__', type(given).__name__)}"
+        timed(name, apply, batch)
+        costs[name], before = max(costs[name] - before, 0.0), max(costs[name], before)
     return costs
 
 
