@@ -318,7 +318,7 @@ class InputFn:
     def pipeline(self) -> Pipeline:
         """What builds the datasets. It is for tfinputs' own commands, and may change."""
         return Pipeline(
-            source=self.source,
+            source=self.source.for_evaluation() if self.training is False else self.source,
             ops=self.ops,
             label=self.label,
             keep_uint8=self.keep_uint8,

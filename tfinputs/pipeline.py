@@ -93,7 +93,8 @@ class Pipeline:
     def evaluation_rows(self, share: Share) -> tuple[int, int]:
         """Returns how many rows a padded evaluation delivers in all, and how many are real."""
         sizes = self.batch_sizes(share)
-        counts = list(map(len, self.bucketed.members)) if self.buckets else [len(self.source)]
+        members = self.bucketed.evaluated.members if self.buckets else [self.source]
+        counts = list(map(len, members))
         sizes = sizes if len(sizes) == len(counts) else [sizes[0]] * len(counts)
         padded = sum(-(-count // size) * size for count, size in zip(counts, sizes, strict=True))
         return padded, sum(counts)

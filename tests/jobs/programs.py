@@ -223,7 +223,11 @@ def coordinator(cluster, pattern):
     )
     if "ps" in cluster:
         strategy = tf.distribute.ParameterServerStrategy(resolver)
-        say(refusal=refusal(lambda: strategy.distribute_datasets_from_function(streamed)))
+        per_worker = tf.function(
+            lambda: strategy.distribute_datasets_from_function(streamed), autograph=False
+        )
+        workers = tf.distribute.coordinator.ClusterCoordinator(strategy)
+        say(refusal=refusal(lambda: workers.create_per_worker_dataset(per_worker)))
     else:
         tf.config.experimental_connect_to_cluster(resolver, make_master_device_default=False)
         with tf.device("/job:worker/replica:0/task:0/device:CPU:0"):  # As TPUStrategy does.

@@ -118,7 +118,7 @@ def test_a_job_of_two_processes_goes_on_in_one_through_orbax(tmp_path, start_con
     expected = [batch["id"].tolist() for batch in take(ids_only().numpy(), 9)]
     first = next(training_input().numpy())["id"].tolist()
     pair = [start_confined(job, rank, 2, str(tmp_path / "run"), 5) for rank in (0, 1)]
-    for process, rows_read in zip(pair, [(16, 15, 16, 27), (12, 13, 12, 27)], strict=True):
+    for process, rows_read in zip(pair, [(16, 15, 16, 27), (11, 13, 11, 27)], strict=True):
         assert process.hear()["seen"] == expected[:5]
         for count in rows_read:
             assert process.hear() == {"x": [[i, -i] for i in range(27)], "read": count}
