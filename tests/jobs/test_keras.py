@@ -17,6 +17,8 @@ LABELS = {
     "pixels": RNG.integers(3, size=(10, 3, 3)),
     "picture": RNG.integers(2, size=(10, 3, 3, 2)).astype(np.float32),
 }
+# Tracing a step takes longer than running these few. Some tests, and all on JAX, do trace.
+EAGER = {"run_eagerly": keras.backend.backend() == "tensorflow"}
 SPARSE = "sparse_categorical_crossentropy"
 FIVE = Arrays({"x": np.arange(1.0, 6.0, dtype=np.float32)[:, None], "y": np.zeros((5, 1), "f4")})
 
@@ -43,7 +45,7 @@ def three_outputs(argument):
     metrics = {"kind": ["accuracy"], "pixels": ["accuracy"], "picture": [keras.metrics.Precision()]}
     model = keras.Model(image, outputs)
     model.compile(
-        "sgd", {"kind": SPARSE, "pixels": SPARSE, "picture": "bce"}, **{argument: metrics}
+        "sgd", {"kind": SPARSE, "pixels": SPARSE, "picture": "bce"}, **{argument: metrics}, **EAGER
     )
     return model
 
@@ -67,7 +69,7 @@ def test_a_padded_iou_is_that_of_the_arrays():
 
 
 def test_one_dataset_serves_evaluate_predict_and_validation():
-    model, test = identity(metrics=["mae"]), evaluation().keras()
+    model, test = identity(metrics=["mae"], **EAGER), evaluation().keras()
     assert len(test) == 2
     assert model.evaluate(test, verbose=0) == pytest.approx([11, 3])
     for dataset in (test, evaluation(pad=True).keras(mode="infer")):
@@ -82,6 +84,8 @@ def test_padding_rows_need_a_model_and_never_reach_predict():
     with pytest.raises(ConfigError, match=r"3 padding rows.*model=model"):
         test.keras()
     dataset = test.keras(model=model)
+    with pytest.raises(ConfigError, match="Give steps=2"):
+        model.evaluate(dataset, steps=1, verbose=0)
     with pytest.raises(ConfigError, match="mode='infer'"):
         model.predict(dataset, verbose=0)
     with pytest.raises(Exception, match="mode='infer'"):  # Wrapped, it fails inside TensorFlow.
@@ -132,7 +136,7 @@ def test_skipping_scores_the_sound_rows_and_predicts_nothing(tmp_path, pad, batc
         return {"x": batch["id"][:, None], "y": 0 * batch["id"]}
 
     options = {"pad": pad, "on_error": "skip", "ops": [ops.Cast("id", "float32"), ops.Apply(pair)]}
-    test, model = evaluation(tfinputs.TFRecords(pattern), batch_size, **options), identity()
+    test, model = evaluation(tfinputs.TFRecords(pattern), batch_size, **options), identity(**EAGER)
     assert model.evaluate(test.keras(model=model), verbose=0) == pytest.approx((0 + 4 + 9) / 3)
     for mode in (None, "infer"):
         with pytest.raises(ConfigError, match="on_error"):
@@ -158,14 +162,17 @@ def test_with_buckets_the_loss_is_that_over_all_examples(pad):
     count = ops.Apply(lambda batch: {**batch, "x": batch["_length_ids"][:, None]})
     buckets = Buckets([2, 6], batch_sizes=[3, 2])
     test = evaluation(TAGGED, None, buckets=buckets, pad=pad, ops=[count, ops.Cast("x", "float32")])
-    model, expected = identity(), np.mean([(len(row["ids"]) - row["y"]) ** 2 for row in ROWS])
+    model, expected = (
+        identity(**EAGER),
+        np.mean([(len(row["ids"]) - row["y"]) ** 2 for row in ROWS]),
+    )
     assert model.evaluate(test.keras("x", model=model), verbose=0) == pytest.approx(expected)
 
 
 def tagger(loss=SPARSE, mask_zero=False):
     embedding = keras.layers.Embedding(7, 4, mask_zero=mask_zero)
     model = keras.Sequential([keras.Input((None,)), embedding, keras.layers.Dense(7, "softmax")])
-    model.compile("sgd", loss)
+    model.compile("sgd", loss, **EAGER)
     return model
 
 

@@ -29,7 +29,7 @@ class Recorder(keras.layers.Layer):
         return steps / 200
 
 
-def recording(optimizer="adam", **options):
+def recording(optimizer="sgd", **options):
     model = keras.Sequential([keras.Input((1,)), Recorder(), keras.layers.Dense(1)])
     model.compile(optimizer, "mse", **options)
     return model
@@ -112,7 +112,7 @@ def test_backup_and_restore_goes_on_with_the_next_batch(tmp_path, save_freq, tog
 
 def test_the_count_is_saved_with_the_model_and_harms_no_other(tmp_path):
     whole, weights, old = (str(tmp_path / n) for n in ("a.keras", "a.weights.h5", "b.weights.h5"))
-    model = recording("sgd")
+    model = recording()
     fit(model, 3, stream().keras())
     model.save_weights(old)
     fit(model, 2)

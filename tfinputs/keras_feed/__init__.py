@@ -120,6 +120,7 @@ class _Feed:
         zero_padded, remedy = self._zero_padded_labels(), _remedy(fn)
         once = mode == TRAIN and counted is None and fn.start_step is None
         served = counted is not None and fn.service is not None
+        steps = 0 if weight is None else pipeline.steps(share)
         skips = mode == EVAL and fn.on_error == "skip"
 
         # TensorFlow may keep these functions for ever, so they hold neither the model nor the data.
@@ -135,6 +136,11 @@ class _Feed:
                 return
             if weight is not None:
                 padding.check_rows(call.model, labels, remedy)
+                if call.steps is not None and 0 < call.steps < steps:
+                    raise ConfigError(
+                        f"The weights of this padded evaluation fit all its {steps} steps, not "
+                        f"{call.steps}. Give steps={steps}, or evaluate a smaller source."
+                    )
             for name, zero_is_class in zero_padded.items():
                 padding.check_label(call.model, name, zero_is_class)
             if call.method == "fit" and once and key() in _USED:
@@ -275,9 +281,8 @@ def _features(element: Any, label: Keys) -> Batch:
 
 def _remedy(fn: InputFn) -> str:
     """Returns the ways to evaluate without padding rows."""
-    if fn.pad:
-        return "leave pad=True out"
-    return "use a batch size that divides the number of examples, or evaluate on one replica"
+    unpadded = "leave pad=True out" if fn.pad else "evaluate on one replica, without tpu=True"
+    return f"use a batch size that divides the number of examples, or {unpadded}"
 
 
 def _is_coordinator() -> bool:

@@ -27,12 +27,14 @@ class Call:
         method: "fit", "evaluate" or "predict".
         model: The model whose method it is.
         peeking: Whether Keras only wants a batch's shapes, and will then start again.
+        steps: The `steps` of `evaluate` or `predict`.
         state: On the JAX back end, the values that the call has taken out of the model's variables.
     """
 
     method: str
     model: Any
     peeking: bool = False
+    steps: int | None = None
     state: Sequence[Sequence[Any]] = ()
 
     def run(self, function: Callable[[Call], None]) -> None:
@@ -68,7 +70,10 @@ def _call_in(frame: FrameType | None) -> Call | None:
                 reads = isinstance(
                     given.get("x"), (tf.data.Dataset, tf.distribute.DistributedDataset)
                 )
-                return Call(name, given["self"], peeking, given.get("state", ())) if reads else None
+                call = Call(
+                    name, given["self"], peeking, given.get("steps"), given.get("state", ())
+                )
+                return call if reads else None
         frame = frame.f_back
     return None
 

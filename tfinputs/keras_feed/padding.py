@@ -53,7 +53,7 @@ def _spoiled(model: Any, labels: Sequence[tf.TensorSpec]) -> Iterator[str]:
         if isinstance(metric, tf.keras.metrics.MeanMetricWrapper):
             metric = metric._fn
         kind = metric if isinstance(metric, str) else type(metric).__name__
-        if kind in _COUNTS or getattr(metric, "num_regressors", 0):
+        if kind in _COUNTS or getattr(metric, "num_regressors", False):
             yield f"the metric {_name(metric)} depends on a count"
         elif not isinstance(metric, tf.keras.metrics.Metric):
             if _gives_one_number(getattr(metric, "call", metric), model, labels):
