@@ -113,6 +113,13 @@ def test_scaling_takes_other_ranges_and_channels_and_keeps_padding_zero():
         equal(run([ops.Normalize("x", 2, 4)], batch)["x"], [[[0.25, 2]]])
 
 
+def test_normalize_takes_statistics_for_channels_first():
+    mean, batch = np.reshape([1, 3], (2, 1, 1)), {"x": np.full((2, 2, 1, 2), 5, "u1")}
+    equal(run([ops.Normalize("x", mean, 2)], batch)["x"], [[[[2, 2]], [[1, 1]]]] * 2)
+    with pytest.raises(ConfigError, match="does not end in 2 x 1 x 1"):
+        run([ops.Normalize("x", mean, 2)], {"x": np.ones((2, 1, 2))})
+
+
 def test_one_hot_checks_labels_and_leaves_padding_zero():
     result = run([ops.OneHot("x", 4)], TEXT)["x"]
     equal(result, np.eye(5, 4)[[[1, 0, 2], [3, 4, 4]]])

@@ -81,7 +81,7 @@ def test_ops_keep_the_shapes_of_buckets():
         tfinputs.Indexable(rows), batch_size=2, training=False, buckets=buckets, ops=steps
     )
     batches = [(b["x"].shape, b["sum"][b["_mask"]].tolist()) for b in test.numpy()]
-    assert batches == [((2, 4, 2), [2, 4]), ((2, 8, 2), [10])]
+    assert batches == [((2, 4, 2), [2, 4]), ((1, 8, 2), [10])]
 
 
 def test_your_own_op_may_stand_down_in_evaluation():

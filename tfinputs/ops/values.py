@@ -186,23 +186,25 @@ class Rescale(BuiltIn):
 class Normalize(BuiltIn):
     """Gives (x - mean) / std, as float32 (float64 stays).
 
-    Each of `mean` and `std` is a number, or a list with one for each place on the last axis.
+    Each of `mean` and `std` is a number, or a list with one for each place on the last axis, or
+    an array that broadcasts against an example, such as one of shape (3, 1, 1).
     """
 
     key: str
-    mean: float | Sequence[float]
-    std: float | Sequence[float]
+    mean: float | Sequence[Any]
+    std: float | Sequence[Any]
 
     def __post_init__(self) -> None:
         self._name(self.key)
         for field in ("mean", "std"):
-            given = np.asarray(getattr(self, field), object).tolist()
-            if given and isinstance(given, list):
-                self._set(**{field: tuple(self._number(field, number) for number in given)})
-            else:
-                self._set(**{field: self._number(field, given)})
+            self._set(**{field: self._numbers(field, np.asarray(getattr(self, field), object))})
         if np.min(self.std) <= 0:
             raise self._refuse("std must be above 0. Give 1 for a constant channel.")
+
+    def _numbers(self, field: str, given: Any) -> Any:
+        if isinstance(given, np.ndarray) and given.ndim and given.size:
+            return tuple(self._numbers(field, item) for item in given)
+        return self._number(field, given.tolist() if isinstance(given, np.ndarray) else given)
 
     def _fusable(self, batch: Batch) -> Sequence[str]:
         return [self.key]
@@ -214,12 +216,15 @@ class Normalize(BuiltIn):
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         value = self._numeric(batch, self.key)
-        for count in {np.size(self.mean), np.size(self.std)} - {1}:
-            if value.shape.rank < 2 or value.shape[-1] != count:
+        shape = value.shape.as_list()[1:]
+        for given in (np.shape(self.mean), np.shape(self.std)):
+            pairs = zip(reversed(given), reversed(shape), strict=False)
+            too_many = len(given) > max(len(shape), given == (1,))
+            if too_many or any(count not in (1, size) for count, size in pairs):
                 raise self._refuse(
                     f"each {self.key!r} has the shape {value.shape[1:]}, which does not end in "
-                    f"{count}. Give one number, or one for each place on the last axis; "
-                    "ops.Transpose can put the channels there."
+                    f"{' x '.join(map(str, given))}. Give one number, one for each place on the "
+                    "last axis, or for channels first an array of shape (channels, 1, 1)."
                 )
         value = _scaled(value, np.negative(self.mean), np.reciprocal(self.std))
         ends = note_of(batch, self.key).range
