@@ -88,7 +88,7 @@ def _lacking(name: str, rows: Rows) -> np.ndarray:
         return none
     # An empty list is padded with zeros, and a missing value is -1 or NaN.
     empty = ~batch[length_key(name)].reshape(len(none), -1).any(axis=1)
-    return empty & batch[name].any(axis=tuple(range(1, batch[name].ndim)))
+    return np.asarray(empty & batch[name].any(axis=tuple(range(1, batch[name].ndim))))
 
 
 class MissingLabels:

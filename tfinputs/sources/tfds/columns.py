@@ -350,6 +350,7 @@ class _Optional(Column):
 
     def decode(self, parsed: Batch) -> dict[str, Padded]:
         items, counts = self._items(self.name, parsed)
+        assert counts is not None
         counts = padded.require(counts <= 1, counts, padded.misfit(self.name))
         places = tf.cumsum(counts) * counts  # Place 0 holds the missing value.
         features = {f"{self.name}/present": Padded(tf.cast(counts, tf.bool), ())}
