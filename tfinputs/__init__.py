@@ -19,13 +19,14 @@ if TYPE_CHECKING:
     from tfinputs.resources import Resources
     from tfinputs.resume import ResumeState
     from tfinputs.sources.arrays import Arrays
-    from tfinputs.sources.base import Source
+    from tfinputs.sources.base import Origin, Parts, Source, Traits
     from tfinputs.sources.hdf5.source import HDF5
     from tfinputs.sources.mixture import Mixture
     from tfinputs.sources.python import Generator, Indexable
     from tfinputs.sources.t2t.source import T2T
     from tfinputs.sources.tfds.source import TFDS
     from tfinputs.sources.tfrecord.source import TFRecords
+    from tfinputs.sources.wrapper import Derived
     from tfinputs.spec import Feature
 
 __version__ = "0.1.0"
@@ -40,16 +41,20 @@ __all__ = [
     "ConfigError",
     "DamageError",
     "DataError",
+    "Derived",
     "Error",
     "Feature",
     "Generator",
     "Indexable",
     "InputFn",
     "Mixture",
+    "Origin",
+    "Parts",
     "Resources",
     "ResumeState",
     "Source",
     "TFRecords",
+    "Traits",
     "convert",
     "hashing",
     "load_config",
@@ -79,6 +84,10 @@ _HOMES = {
     "T2T": "sources.t2t.source",
     "TFDS": "sources.tfds.source",
     "TFRecords": "sources.tfrecord.source",
+    "Derived": "sources.wrapper",
+    "Origin": "sources.base",
+    "Parts": "sources.base",
+    "Traits": "sources.base",
     "convert": "conversion.convert",
     "load_config": "config",
     "open": "detect",

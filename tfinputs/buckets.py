@@ -59,7 +59,7 @@ def padded_keys(buckets: Buckets, source: Source) -> Sequence[str]:
     varying = [name for name, feature in source.spec.items() if feature.shape[:1] == (None,)]
     if not (buckets.keys or varying):
         raise ConfigError(
-            f"No feature of {source._describe()} varies in length, so there is nothing to bucket. "
+            f"No feature of {source} varies in length, so there is nothing to bucket. "
             "Leave `buckets` out."
         )
     for name in buckets.keys or ():
@@ -85,7 +85,7 @@ class Bucketed:
         self.dropped = len(overlong)
         if self.dropped:
             what = (
-                f"{self.dropped:,} of the {len(source):,} examples of {source._describe()} are "
+                f"{self.dropped:,} of the {len(source):,} examples of {source} are "
                 f"longer than the last bucket ({buckets.lengths[-1]}), first example {overlong[0]}"
             )
             if buckets.overlong == "error":
@@ -94,10 +94,10 @@ class Bucketed:
                 )
             log.warning("%s; they are left out.", what)
         self._bucket = np.where(longest < 0, -1, np.searchsorted(buckets.lengths, longest))
-        self._groups = source._groups() or ([range(len(source))], [1.0])
+        self._groups = source.weighted_groups() or ([range(len(source))], [1.0])
         self.members = [np.flatnonzero(self._bucket == i) for i in range(len(buckets.lengths))]
         if not any(map(len, self.members)):
-            raise DataError(f"No example of {source._describe()} fits a bucket. Add longer ones.")
+            raise DataError(f"No example of {source} fits a bucket. Add longer ones.")
 
     @functools.cached_property
     def evaluated(self) -> Bucketed:

@@ -68,9 +68,9 @@ def describe(
         "ops": [plain(op) for op in pipeline.ops],
     }
     is_generator = isinstance(source, Generator)
-    if download or is_generator or not (pipeline.streams and source._prefers_streaming()):
+    if download or is_generator or not (pipeline.streams and source.traits.streamed):
         found["data"] = source.fingerprint()
-    parts = source._parts() if pipeline.streams else None
+    parts = source.stream_parts() if pipeline.streams else None
     # Counting streamed files would read them all; their sizes say as much.
     if parts is None or parts.declared or is_generator:
         found["examples"] = len(source)
@@ -83,7 +83,7 @@ def describe(
             found["shuffle_buffer_size"] = pipeline.shuffle_buffer_size
     elif version > 1:
         found["rows"] = contents.checksum(source)
-        if training and (groups := source._groups()) is not None:
+        if training and (groups := source.weighted_groups()) is not None:
             found["groups"] = _members_digest(groups[0])
         if pipeline.buckets is not None:
             found["bucket_members"] = _members_digest(pipeline.bucketed.members)

@@ -83,7 +83,7 @@ class Finish:
             seeds = tf.raw_ops.Placeholder(dtype=tf.int64, shape=[rows])
             results = tf.nest.flatten(self.after_decoding(batch, seeds, None))
         if (
-            self.source._decodes()
+            self.source.decodes
             or not all(isinstance(op, BuiltIn) and op._row_wise for op in self.ops)
             or not all(t.shape.is_fully_defined() and t.dtype != tf.string for t in results)
         ):

@@ -94,9 +94,9 @@ class InputFn:
         pipeline = self.pipeline
         if not pipeline.streams:
             with contextlib.suppress(*[DamageError] if self.on_error == "skip" else []):
-                self.source._check_whole()
+                self.source.check_intact()
             if len(self.source) == 0:
-                raise DataError(f"{self.source._describe()} has no examples. Check the data.")
+                raise DataError(f"{self.source} has no examples. Check the data.")
             if self.buckets is not None:
                 damaged = pipeline.bucketed.damaged.tolist()
                 (set() if pipeline.skipped is None else pipeline.skipped).update(damaged)
@@ -104,7 +104,7 @@ class InputFn:
         pipeline.finish(self.training is not False, bool(self.tpu)).rehearse(self.batch_size or 8)
         if self.service is not None:
             service.check(self.service, pipeline.finish(True, bool(self.tpu)))
-        log.info("Reading %s %s.", self.source._describe(), pipeline.way)
+        log.info("Reading %s %s.", str(self.source), pipeline.way)
 
     def _check_arguments(self) -> None:
         if not isinstance(self.source, Source):
@@ -127,7 +127,7 @@ class InputFn:
         if self.buckets and self.buckets.batch_sizes and self.batch_size:
             raise ConfigError("Buckets.batch_sizes takes the place of batch_size. Leave one out.")
         if isinstance(self.shuffle, Blocks):
-            if self.buckets is not None or self.source._groups() is not None:
+            if self.buckets is not None or self.source.weighted_groups() is not None:
                 raise ConfigError("Buckets and mixtures have no block order. Use shuffle=True.")
             plan.check_lanes(self.shuffle, self.batch_size or self.shuffle.lanes, 1)
         if not isinstance(self.ops, Sequence) or not all(map(callable, self.ops)):
@@ -349,10 +349,10 @@ class InputFn:
         if self.service is not None and self.read == "indexed":
             raise ConfigError("tf.data service needs streamed reading. Leave `read` out.")
         if self.read != "streamed" and self.service is None:
-            return self.read == "auto" and not needed and self.source._prefers_streaming()
-        if needed or self.source._parts() is None:
+            return self.read == "auto" and not needed and self.source.traits.streamed
+        if needed or self.source.stream_parts() is None:
             raise ConfigError(
-                f"Streamed reading cannot serve {needed[0] if needed else self.source._describe()}"
+                f"Streamed reading cannot serve {needed[0] if needed else str(self.source)}"
                 ". Use read='indexed', or write streamable shards first with "
                 "`tfinputs convert TARGET --out=DIR`."
             )
@@ -407,7 +407,7 @@ class InputFn:
             return
         if self.pipeline.streams and then.hosts not in (None, share.count):
             raise ConfigError(
-                f"Cannot resume {self.source._describe()} at step {then.step}: it is streamed, and "
+                f"Cannot resume {self.source} at step {then.step}: it is streamed, and "
                 f"the number of hosts was {then.hosts} and is now {share.count}, so examples would "
                 "be lost and repeated. Use as many hosts, or resume with allow_changes=True. With "
                 "read='indexed', a job can resume on any number."

@@ -68,7 +68,7 @@ class Placement:
         return jax.tree_util.tree_map_with_path(place, *slices)
 
 
-def _cut(slices: Mapping[int, np.ndarray], rows: int, cuts: tuple[slice, ...]) -> np.ndarray:
+def _cut(slices: Mapping[int, np.ndarray], rows: int, cuts: Any) -> np.ndarray:
     """Returns one device's part of a global array of `rows` rows, from the slices that hold it."""
     size, (start, stop, _) = len(next(iter(slices.values()))), cuts[0].indices(rows)
     first, last = start // size, (stop - 1) // size

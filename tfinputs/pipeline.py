@@ -135,7 +135,9 @@ class Pipeline:
                 raise ConfigError("Buckets would reorder the predictions. Leave `buckets` out.")
             rows = BucketPlan(share, self.bucketed, self.seed, mode == TRAIN, bool(self.shuffle))
         elif mode == TRAIN:
-            rows = plan.Training(share, len(source), source._groups(), self.seed, self.shuffle)
+            rows = plan.Training(
+                share, len(source), source.weighted_groups(), self.seed, self.shuffle
+            )
         else:
             rows = plan.Evaluation(share, len(source), self.seed)
         afresh = source
@@ -162,7 +164,7 @@ class Pipeline:
         self, source: Source, share: Share, mode: str, start_step: Start = 0, pad: bool = False
     ) -> streamed.Stream:
         """Returns the streamed reading of `source`, which has the rows of this pipeline's own."""
-        parts = source._parts()
+        parts = source.stream_parts()
         assert parts is not None
         self.hosts[:] = [share.count]
         if mode != TRAIN:
@@ -179,7 +181,7 @@ class Pipeline:
             shuffle=bool(self.shuffle),
             cycle_length=self.cycle_length,
             buffer_size=self.shuffle_buffer_size,
-            threads=thread_count(source._resources),
+            threads=thread_count(source.traits.resources),
         )
 
     def dataset(
@@ -224,7 +226,7 @@ class Pipeline:
                 cycle_length=self.cycle_length,
                 buffer_size=self.shuffle_buffer_size,
             )
-        threads = thread_count(finish.source._resources)
+        threads = thread_count(finish.source.traits.resources)
         if self.streams:
             stream = self.stream(finish.source, share, mode, start_step, pad)
         else:

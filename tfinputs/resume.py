@@ -177,7 +177,7 @@ def resumed(
     )
     way = fn.read
     if way == "auto" and fn.service is None and then["read"] != "service":
-        can_stream = not fn._needs_index() and fn.source._parts() is not None
+        can_stream = not fn._needs_index() and fn.source.stream_parts() is not None
         if then["read"] != fn.pipeline.way and can_stream and not isinstance(fn.source, Generator):
             way = then["read"]
     fn = dataclasses.replace(fn, start_step=state.step, read=way, _resumed=origin)
@@ -201,7 +201,7 @@ def resumed(
                     "as the file declares. Give HDF5(unpack=False)"
                 )
             raise ConfigError(
-                f"Cannot resume {fn.source._describe()} at step {state.step}: {listed}. {undo}, or "
+                f"Cannot resume {fn.source} at step {state.step}: {listed}. {undo}, or "
                 f"{remedy} to go on from this step with other batches."
             )
         log.warning("Resuming at step %d with other batches: %s.", state.step, listed)

@@ -43,8 +43,7 @@ class Squares(tfinputs.Source):
 
 
 class StoredSquares(Squares):
-    def _is_stored(self):
-        return True
+    traits = tfinputs.Traits(stored=True)
 
 
 def test_evaluation_pads_ten_rows_to_three_batches_of_four():
@@ -419,7 +418,7 @@ def test_a_passing_io_error_is_retried():
 def test_a_loop_that_catches_an_error_loses_no_step(stored):
     def train():
         source = Flaky(RuntimeError("No luck."), 1)
-        source._is_stored = lambda: stored  # Such batches are read several at a time.
+        source.traits = tfinputs.Traits(stored=stored)  # Then read several batches at a time.
         return InputFn(source, batch_size=4, training=True, shuffle=False)
 
     def firsts(batches):

@@ -243,7 +243,7 @@ def test_functions_with_one_cache_key_keep_their_own_lengths(tmp_path):
 
 def test_a_verdict_of_damage_is_not_taken_from_the_cache(tmp_path):
     class Stored(Squares):
-        def _identity(self):
+        def cache_identity(self):
             return str(tmp_path)
 
     def skipped(damaged):

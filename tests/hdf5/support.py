@@ -39,7 +39,7 @@ def read(source, indices=None):
 
 
 def plans(source):
-    return [dataset["plan"] for dataset in source._layout()["datasets"]]
+    return [dataset["plan"] for dataset in source.storage_layout()["datasets"]]
 
 
 def noise(*shape, dtype="u1", seed=0):

@@ -53,7 +53,7 @@ def test_lists_text_and_scalars():
         "_length_boxes": [1, 0],
     }
     assert source.metadata == {"title": "Three"}
-    assert source._is_in_memory() and source._identity() is None
+    assert source.traits.in_memory and source.cache_identity() is None
 
 
 def test_one_array_views_and_renaming():
@@ -152,7 +152,7 @@ def test_a_pickled_member_runs_no_code_and_the_others_load(tmp_path, save):
         "none": [[], []],
     }
     assert source.metadata == {"title": "é", "rate": 0.5}
-    assert "'meta' is left out: it is pickled" in source._layout()["notes"][0]
+    assert "'meta' is left out: it is pickled" in source.storage_layout()["notes"][0]
     with pytest.raises(DataError, match="'meta'.*is pickled"):
         Arrays(path, features=["meta"])
     np.save(tmp_path / "a.npy", np.array([Trap(trap)]))

@@ -53,7 +53,7 @@ def test_reads_as_in_h5py_or_is_refused(name):
     if isinstance(whole, int):
         source = HDF5(path)
         assert len(source) == whole
-        json.dumps([source._layout(), source._identity(), list(source.metadata)])
+        json.dumps([source.storage_layout(), source.cache_identity(), list(source.metadata)])
     else:
         with pytest.raises(Error, match=whole):
             HDF5(path)

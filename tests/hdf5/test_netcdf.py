@@ -61,7 +61,7 @@ def test_a_variable_reads_as_in_netcdf4(tmp_path, name):
     assert source.unpacked == (() if name == "default_fill" else ("v",))
     stored = HDF5(path, unpack=False)
     np.testing.assert_array_equal(read(stored)["v"], VARIABLES[name][1])
-    assert stored.unpacked == () and stored._identity() != source._identity()
+    assert stored.unpacked == () and stored.cache_identity() != source.cache_identity()
     # Unsigned bytes are the same bytes; a state tells them apart by the dtype.
     assert (stored.fingerprint() == source.fingerprint()) == (name in ("default_fill", "bytes"))
 

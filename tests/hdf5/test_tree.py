@@ -227,7 +227,7 @@ def test_matlab_axes_are_reversed(path):
     source = HDF5(path)
     assert (len(source), source.spec["a"].shape, recognises(path)) == (10, (3, 4), True)
     np.testing.assert_array_equal(read(source)["a"], data)
-    assert "axes are reversed" in source._layout()["notes"][0]
+    assert "axes are reversed" in source.storage_layout()["notes"][0]
     assert "axes are reversed" in tree.describe(path)["notes"][0]
 
 

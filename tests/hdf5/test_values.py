@@ -130,7 +130,7 @@ def test_labels_beside_wide_rows_are_kept_if_they_fit(tmp_path, memory, plan):
 
 def test_tall_chunks_that_fit_nowhere_suggest_blocks(tmp_path):
     path = write(tmp_path / "a.h5", x=gzipped(noise(100, 8), 50, 2))
-    (note,) = HDF5(path, resources=BUDGETS["neither"])._layout()["notes"]
+    (note,) = HDF5(path, resources=BUDGETS["neither"]).storage_layout()["notes"]
     assert "Blocks(50)" in note
 
 
@@ -150,7 +150,7 @@ def test_a_shuffled_epoch_decodes_each_tall_chunk_once(tmp_path, decodings):
     for budget, expected in [("memory", 1024), ("disk", 1024), ("disk", 0)]:  # 0: it is cached.
         decodings.clear()
         source = HDF5(path, resources=BUDGETS[budget])
-        source._layout(), dict(source.metadata)
+        source.storage_layout(), dict(source.metadata)
         assert not decodings
         for indices in np.random.default_rng(0).permutation(4096).reshape(-1, 256):
             assert np.array_equal(read(source, indices)["x"], data[indices])
@@ -361,8 +361,12 @@ def test_fingerprint_follows_the_data_and_identity_the_file(tmp_path):
     moved = HDF5(write(tmp_path / "b.h5", x=gzipped(data, 10, 2), y=data[:, 0]))
     other = HDF5(write(tmp_path / "c.h5", x=data + 1, y=data[:, 0]))
     assert first.fingerprint() == moved.fingerprint() != other.fingerprint()
-    assert first._identity() == dataclasses.replace(first)._identity() != moved._identity()
-    only = moved._only(["x"])
+    assert (
+        first.cache_identity()
+        == dataclasses.replace(first).cache_identity()
+        != moved.cache_identity()
+    )
+    only = moved.narrowed(["x"])
     assert list(read(only)) == ["x"] and list(moved.spec) == ["x", "y"]
-    assert only._identity() != moved._identity()
-    assert only._is_in_memory() and not moved._is_in_memory()
+    assert only.cache_identity() != moved.cache_identity()
+    assert only.traits.in_memory and not moved.traits.in_memory

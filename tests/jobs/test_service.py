@@ -23,7 +23,7 @@ def pattern(tmp_path_factory):
 
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_the_tasks_of_an_epoch_hold_each_example_once(pattern, shuffle):
-    parts = tfinputs.TFRecords(pattern)._parts()
+    parts = tfinputs.TFRecords(pattern).stream_parts()
     pieces = [(part, 0, -1) for part in range(len(COUNTS))]
     rows = service.rows(
         parts, pieces, seed=0, start_step=0, shuffle=shuffle, cycle_length=2, buffer_size=99

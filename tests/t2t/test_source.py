@@ -296,7 +296,7 @@ def test_a_description_gives_the_stem_and_sizes(tmp_path, pairs):
 def test_open_knows_a_problem_by_its_folder(tmp_path, pairs):
     source = tfinputs.open(tmp_path, split="dev")
     assert listed(source) == pairs[:1]
-    assert json.loads(json.dumps(source._layout()))["files"] == [
+    assert json.loads(json.dumps(source.storage_layout()))["files"] == [
         str(tmp_path / "toy-dev-00000-of-00001")
     ]
 
@@ -309,7 +309,7 @@ def test_a_remote_folder_is_streamed_with_its_vocabulary(tmp_path, pairs):
         with tf.io.gfile.GFile(f"{remote}/{path.name}", "wb") as file:
             file.write(path.read_bytes())
     source = tfinputs.T2T("toy", data_dir=remote)
-    assert source._prefers_streaming()
+    assert source.traits.streamed
     assert source.metadata["n_classes"] == {"inputs": 600, "targets": 600}
     rows = real_rows(tfinputs.InputFn(source, batch_size=6, training=False))
     assert rows["inputs"][:, 0].tolist() == [2, 3, 4, 5, 6]

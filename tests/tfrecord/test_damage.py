@@ -58,7 +58,7 @@ def test_any_cut_is_a_damaged_last_record(tmp_path, no_cache):
         with pytest.raises(DataError, match=rf"a{size}.* record {whole} \(offset \d+\)"):
             source = Records(path, resources=no_cache)
             assert outcomes(source) == [*RECORDS[:whole], None]
-            source._check_whole()
+            source.check_intact()
 
 
 @pytest.mark.parametrize("compression", ["GZIP", "ZLIB"])
@@ -70,7 +70,7 @@ def test_a_harmed_compressed_file_is_an_error_or_right(tmp_path, compression, ha
         harm(path := write(tmp_path / f"a{at}", RECORDS, compression), at)
         try:
             source = Records(path)
-            source._check_whole()
+            source.check_intact()
             assert outcomes(source) == RECORDS
         except DataError as error:
             assert str(path) in str(error)

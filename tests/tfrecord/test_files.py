@@ -192,7 +192,7 @@ def test_any_gfile_path(compression):
     numbered(f"{folder}/a-0", [0, 1], compression)
     numbered(f"{folder}/a-1", [2], compression)
     source = TFRecords(f"{folder}/a-*")
-    assert source._prefers_streaming()
+    assert source.traits.streamed
     assert evaluated(source, "auto")["id"].tolist() == ids(source) == [0, 1, 2]
     tf.io.gfile.remove(f"{folder}/a-1")
     numbered(f"{folder}/a-1", [3], compression)  # The same size, and this file system has no times.

@@ -245,8 +245,8 @@ def test_decode_raw_becomes_a_gather(tmp_path, way):
     images = np.random.default_rng(0).integers(0, 256, (5, 64, 64, 3), np.uint8)
     records = [example(x=[image.tobytes()], y=[100 * i]) for i, image in enumerate(images)]
     source = TFRecords(write(tmp_path / "a", records))
-    raw = source._with_raw("x", Feature((64, 64, 3), "uint8", encoding="raw"))
-    assert not raw._decodes()
+    raw = source.with_raw("x", Feature((64, 64, 3), "uint8", encoding="raw"))
+    assert not raw.decodes
     batch = read(raw, [3, 0, 3])
     np.testing.assert_equal(batch, {"x": images[[3, 0, 3]], "y": [300, 0, 300]})
     assert batch["x"].ctypes.data % 64 == 0

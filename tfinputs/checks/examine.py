@@ -104,7 +104,7 @@ def _scan(
         report.skip("no evaluation data with the same features", "overlap")
     trained = overlap.Digests(source.spec, content)
     training = input_fn is not None and input_fn.training is not False
-    scan = Scan(source, ops, report, source._describe(), training=training)
+    scan = Scan(source, ops, report, str(source), training=training)
     _watch(scan, [*watchers, trained] if content else watchers, own, report)
     unseen.of_source(source, report)
     unwritten.report(source, report)
@@ -112,7 +112,7 @@ def _scan(
         alike = overlap.compare_specs(source.spec, evaluation.spec, report)
         overlap.compare_classes(source, evaluation, report)
         evaluated = overlap.Digests(evaluation.spec, content)
-        what = f"the evaluation data, {evaluation._describe()},"
+        what = f"the evaluation data, {evaluation},"
         scan = Scan(evaluation, ops if alike else (), report, what)
         theirs = judges(" of the evaluation data") if alike else []
         _watch(scan, [evaluated] if content else [], theirs, report)

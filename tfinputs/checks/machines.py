@@ -52,7 +52,7 @@ def remote(input_fn: InputFn, report: Report) -> None:
 
 def hosts(input_fn: InputFn, job: Job, report: Report) -> None:
     source = input_fn.source
-    parts = source._parts() if input_fn.pipeline.streams or job.remote else None
+    parts = source.stream_parts() if input_fn.pipeline.streams or job.remote else None
     files = 0 if parts is None else sum(size > 0 for size in parts.sizes)
     if input_fn.training is not False and 0 < files < job.hosts:
         otherwise = "" if job.remote else ', or set read = "indexed"'

@@ -19,6 +19,7 @@ from tfinputs.errors import DamageError, DataError
 from tfinputs.ops.run import run_ops, with_padded_axes
 from tfinputs.sources import base
 from tfinputs.sources.damage import damaged_rows
+from tfinputs.sources.wrapper import Derived
 from tfinputs.spec import STRING, Arrays, Batch, with_lengths
 
 MOST_BAD_ROWS = 1000  # Each takes a read of its own to find, so the scan gives up after these.
@@ -55,7 +56,7 @@ class Rows:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Through(base.Derived):
+class _Through(Derived):
     """A source whose `read` does all that a job would do to a row."""
 
     ops: Sequence[Any]
@@ -122,9 +123,9 @@ class Scan:
     ) -> None:
         source = source.for_evaluation()
         self._rows = _rows_at_a_time(source)
-        parts = source._parts()
+        parts = source.stream_parts()
         # Streamed, remote or compressed shards need no local copy, for which there may be no room.
-        streams = source._prefers_streaming() or getattr(parts, "compressed", False)
+        streams = source.traits.streamed or getattr(parts, "compressed", False)
         self._window = Window(source, parts, self._rows) if parts and streams else None
         self._source = _Through(source if self._window is None else self._window, ops, training)
         self._report, self._what = report, what
@@ -144,7 +145,7 @@ class Scan:
             self._add(check, bad, reached)
         if self._window is None and "damage" not in self._bad:
             try:
-                self._source._check_whole()  # For damage that belongs to no row.
+                self._source.check_intact()  # For damage that belongs to no row.
             except DamageError as error:
                 self._report.add_error("damage", error)
 

@@ -59,7 +59,7 @@ class Columns:
 def _delivered(input_fn: InputFn, names: Sequence[str], rows: int) -> dict[str, np.ndarray]:
     """Returns the first `rows` values of each feature in training's order, before any op."""
     size = input_fn._batch_size(None) or _FEWEST_ROWS
-    share, source = Share(size, 0, 1, size), input_fn.source._only(names)
+    share, source = Share(size, 0, 1, size), input_fn.source.narrowed(names)
     finish = Finish(source, (), True, None, False, False, ())
     stored: Callable[..., Batch] = dict
     if input_fn.pipeline.streams:

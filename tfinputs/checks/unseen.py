@@ -10,7 +10,8 @@ from typing import Any
 from tfinputs._process import log
 from tfinputs.checks.report import Report
 from tfinputs.checks.scan import Rows
-from tfinputs.sources.base import Derived, Source
+from tfinputs.sources.base import Source
+from tfinputs.sources.wrapper import Derived
 from tfinputs.spec import STRING
 
 _IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8")
@@ -42,13 +43,13 @@ def of_source(source: Source, report: Report) -> None:
     if source.for_evaluation() is not source:
         report.unseen.append("The source's other random choices: each example was read once.")
     stored: Any = source
-    while not hasattr(stored, "_layout") and isinstance(stored, Derived):
+    while isinstance(stored, Derived):
         stored = stored.source
     for inner in getattr(stored, "sources", ()):
         of_source(inner, report)
-    if not hasattr(stored, "_layout"):
+    name, layout = str(stored), stored.storage_layout()
+    if not layout:
         return
-    name, layout = stored._describe(), stored._layout()
     if getattr(stored, "features", None) is not None:
         report.unseen.append(f"Any feature of {name} other than {_some(list(stored.spec))}.")
     if hasattr(stored, "split") and len(splits := list(stored.metadata["splits"])) > 1:

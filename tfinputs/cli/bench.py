@@ -91,7 +91,7 @@ def _measure(input_fn: InputFn, hosts: int, seconds: float, start: float) -> dic
     batches = None  # Stops its threads, which would slow the stages.
     stages = _stages(input_fn, share, mode, seconds * _STAGE_SHARE)
     return {
-        "source": input_fn.source._describe(),
+        "source": str(input_fn.source),
         "mode": mode,
         "reading": input_fn.pipeline.way,
         "batch_size": share.global_batch,
@@ -154,7 +154,7 @@ def _stages(input_fn: InputFn, share: Share, mode: str, seconds: float) -> dict[
         costs["read"] = _seconds_each(reading.repeat(), seconds)
         stored = next(iter(reading))
     decode = dataclasses.replace(finish, ops=(), label=None)
-    batch = timed("decode", decode, stored) if finish.source._decodes() else decode(stored)
+    batch = timed("decode", decode, stored) if finish.source.decodes else decode(stored)
     batch.pop("_mask", None)
     # Ever more of the ops are timed together, since each may need what the ones before it noted.
     spec, before = finish.source.spec, 0.0

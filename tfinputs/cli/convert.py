@@ -48,7 +48,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
     tfinputs.convert(sources, flags.out, **{name: getattr(flags, name) for name in names})
     (split,) = sources
     written = tfinputs.TFDS(absolute(flags.out), split=split)
-    layout = written._layout()
+    layout = written.storage_layout()
     output.show(
         f"Wrote the split {split!r} to {flags.out}: {len(written):,} examples in "
         f"{len(layout['files']):,} shard(s), {output.size(layout['bytes'])}."

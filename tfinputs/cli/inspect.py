@@ -18,7 +18,7 @@ from absl import flags as absl_flags
 from tfinputs.cli import output, starter, target
 from tfinputs.config.pipeline import Pipeline
 from tfinputs.errors import ConfigError, DamageError, Error
-from tfinputs.sources.base import Derived, Source
+from tfinputs.sources.base import Source
 from tfinputs.spec import dtype_name
 from tfinputs.storage import paths
 
@@ -64,8 +64,8 @@ def _report(pipeline: Pipeline, everything: bool) -> dict[str, Any]:
         if file is None:
             raise
         return {**report, "problem": str(error), "tree": _tree(file, everything)}
-    layout = _layout(source)
-    report.update(source=source._describe(), examples=_count(source, everything), layout=layout)
+    layout = source.storage_layout()
+    report.update(source=str(source), examples=_count(source, everything), layout=layout)
     for name, feature in source.spec.items():
         report["features"][name] = {"shape": feature.shape, "dtype": dtype_name(feature.dtype)}
     if layout.get("format") == "HDF5":
@@ -77,7 +77,7 @@ def _report(pipeline: Pipeline, everything: bool) -> dict[str, Any]:
         report["metadata"]["class_names"] = names
     try:
         if report["examples"] is not None:
-            source._check_whole()
+            source.check_intact()
     except DamageError as error:
         report["problem"] = str(error)
     return report
@@ -110,15 +110,9 @@ def _flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _layout(source: Source) -> dict[str, Any]:
-    while not hasattr(source, "_layout") and isinstance(source, Derived):
-        source = source.source
-    return source._layout() if hasattr(source, "_layout") else {}
-
-
 def _count(source: Source, everything: bool) -> int | None:
-    parts = None if everything else source._parts()
-    is_slow = source._prefers_streaming() or getattr(parts, "compressed", False)
+    parts = None if everything else source.stream_parts()
+    is_slow = source.traits.streamed or getattr(parts, "compressed", False)
     if parts and is_slow and not parts.declared and sum(parts.sizes) > _MOST_BYTES_COUNTED:
         return None
     return len(source)

@@ -56,7 +56,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
     input_fn = target.with_batch_size(input_fn, input_fn.batch_size or _usual_size(input_fn, flags))
     examples = _first_examples(input_fn, flags.count)
     shown = views.of_examples(examples, input_fn.source.metadata)
-    picture, notes = drawing.sheet(shown, input_fn.source._describe()), PngImagePlugin.PngInfo()
+    picture, notes = drawing.sheet(shown, str(input_fn.source)), PngImagePlugin.PngInfo()
     notes.add_text("Software", _SOFTWARE)
     with atomic.writing(out) as partial:
         picture.save(partial, "PNG", pnginfo=notes)

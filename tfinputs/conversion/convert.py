@@ -21,10 +21,11 @@ from tfinputs.conversion.jobs import Job, Rows, Shards, Spill
 from tfinputs.conversion.metadata import Description
 from tfinputs.errors import ConfigError, DataError, check_int
 from tfinputs.resources import thread_count
-from tfinputs.sources.base import Derived, Source
+from tfinputs.sources.base import Source
 from tfinputs.sources.mapped import require_unweighted
 from tfinputs.sources.tfds import prepared
 from tfinputs.sources.tfrecord.records import Records
+from tfinputs.sources.wrapper import Derived
 from tfinputs.spec import Spec
 from tfinputs.storage.paths import Path
 
@@ -131,7 +132,7 @@ def _runner(source: Source, workers: int | None, beam_options: Any) -> Runner:
         elif tasks:
             count = workers or 1
             if not workers and sum(job.seconds() for job in jobs) > _WORTH_WORKERS_SECONDS:
-                count = thread_count(source._resources)
+                count = thread_count(source.traits.resources)
             with progress(what, _rows(jobs, tasks)) as bar:
                 local.run(jobs, tasks, count, bar.update)
         for job, task in _left(jobs)[:1]:
@@ -205,18 +206,18 @@ class _Conversion:
     def _key(self, source: Source, spec: Spec, before: Description) -> str:
         """Returns a hash of the arguments, and of what can be told quickly about the source."""
         facts: list[Any] = [tfinputs.__version__, before.name, self.shards, self.shuffle, self.seed]
-        facts += [encoding.as_json(spec), source._identity()]
+        facts += [encoding.as_json(spec), source.cache_identity()]
         if _streams(source):
-            facts.append(source._identity() or source.fingerprint())
+            facts.append(source.cache_identity() or source.fingerprint())
         else:
-            source._check_whole()
+            source.check_intact()
             self._check_size(source)
             facts += [len(source), source.fingerprint(), Rows(source, spec, self.seed).sample()]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
     def _check_size(self, source: Source) -> None:
         if len(source) == 0:
-            raise DataError(f"{source._describe()} has no examples. Check the data.")
+            raise DataError(f"{source} has no examples. Check the data.")
         if len(source) < (self.shards or 1):
             raise ConfigError(
                 f"{len(source):,} examples cannot fill {self.shards:,} shards. Ask for fewer."
@@ -227,7 +228,9 @@ class _Conversion:
     ) -> dict[str, Shards]:
         # Without an identity, a change in rows that no sample shows would leave old shards in.
         works = {
-            split: self.output.work_folder(split, keys[split], resume=s._identity() is not None)
+            split: self.output.work_folder(
+                split, keys[split], resume=s.cache_identity() is not None
+            )
             for split, s in sources.items()
         }
         spec = after.spec
@@ -241,7 +244,7 @@ class _Conversion:
         for split, source in sources.items():
             rows = Rows(source, spec, self.seed)
             if split in spills:
-                spilled = Records(spills[split].paths, resources=source._resources)
+                spilled = Records(spills[split].paths, resources=source.traits.resources)
                 self._check_size(spilled)
                 rows = Rows(spilled, None, self.seed)
             size, record_bytes = len(rows.source), rows.sample()[1]
@@ -256,9 +259,9 @@ class _Conversion:
 
 def _streams(source: Source) -> bool:
     """Returns whether one pass over `source` is cheaper than reading it by index."""
-    parts = source._parts()
+    parts = source.stream_parts()
     compressed = getattr(parts, "compressed", False)
-    return parts is not None and (compressed or source._prefers_streaming())
+    return parts is not None and (compressed or source.traits.streamed)
 
 
 def _sizes(job: Shards) -> tuple[list[int], int]:

@@ -42,7 +42,7 @@ def _encoded(source: Source) -> tuple[Source, Spec]:
         return _records_encoded(source)
     if isinstance(source, Subset):
         inner, images = _encoded(source.source)
-        return source._over(inner), images
+        return source.over(inner), images
     if isinstance(source, Mixture):
         sources, found = zip(*map(_encoded, source.sources), strict=True)
         if found[0] and all(images.keys() == found[0].keys() for images in found):

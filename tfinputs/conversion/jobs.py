@@ -67,20 +67,22 @@ class Spill(Job):
     spec: Spec
     folder: str
 
-    def _parts(self) -> Parts:
-        parts = self.source._parts()
+    def stream_parts(self) -> Parts:
+        parts = self.source.stream_parts()
         assert parts is not None
         return parts
 
     @functools.cached_property
     def paths(self) -> list[str]:
-        return [os.path.join(self.folder, f"part-{i}") for i in range(len(self._parts().sizes))]
+        return [
+            os.path.join(self.folder, f"part-{i}") for i in range(len(self.stream_parts().sizes))
+        ]
 
     def seconds(self) -> float:
-        return sum(self._parts().sizes) / _STREAMED_BYTES_PER_SECOND
+        return sum(self.stream_parts().sizes) / _STREAMED_BYTES_PER_SECOND
 
     def batches(self, task: int) -> Iterator[list[bytes]]:
-        source, parts = self.source, self._parts()
+        source, parts = self.source, self.stream_parts()
         with tf.__internal__.eager_context.eager_mode():
             piece = tf.data.Dataset.from_tensors(tuple(np.array([task, 0, -1], np.int64)))
             chunks = piece.flat_map(plain(parts.rows))

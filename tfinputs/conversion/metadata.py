@@ -167,7 +167,7 @@ def _kept(source: Source, spec: Spec) -> dict[str, Any]:
     """Returns the part of a source's metadata that goes with its converted data."""
     metadata = source.metadata
     result: dict[str, Any] = {"class_names": numbering._classes(source, {})}
-    vocabularies = {**source._numberings(), **numbering._table(metadata, "vocabularies")}
+    vocabularies = {**source.numberings(), **numbering._table(metadata, "vocabularies")}
     if digests := {name: _digest(own) for name, own in vocabularies.items() if name in spec}:
         result[_DIGESTS] = digests
     for name in ("description", "citation"):

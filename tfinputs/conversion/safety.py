@@ -15,12 +15,13 @@ import numpy as np
 from tfinputs.conversion.metadata import Description
 from tfinputs.errors import ConfigError
 from tfinputs.sources import base
-from tfinputs.sources.base import Derived, Source
+from tfinputs.sources.base import Source
 from tfinputs.sources.mixture import Mixture
 from tfinputs.sources.tfds import prepared
 from tfinputs.sources.tfds.source import TFDS
 from tfinputs.sources.tfrecord.source import TFRecords
 from tfinputs.sources.tfrecord.writing import RecordWriter
+from tfinputs.sources.wrapper import Derived
 from tfinputs.storage import atomic
 
 

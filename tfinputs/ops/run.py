@@ -24,11 +24,11 @@ def push_down(source: Source, ops: Sequence[Any]) -> tuple[Source, Sequence[Any]
         if type(op) is Select:
             names = list(dict.fromkeys([*op.keys, *needed]))
             if all(name in source.spec for name in names):  # If not, the op says what is wrong.
-                source = source._only(names)
+                source = source.narrowed(names)
         elif type(op) is DecodeRaw:
             dropped = any(type(e) is Select and op.key not in e.keys for e in ops[:place])
             if not dropped and -1 not in op.shape and source.spec.get(op.key) == Feature((), bytes):
-                raw = source._with_raw(op.key, Feature(op.shape, op.dtype, encoding="raw"))
+                raw = source.with_raw(op.key, Feature(op.shape, op.dtype, encoding="raw"))
                 if raw is not None:
                     source, ops[place] = raw, Nothing()
                     continue

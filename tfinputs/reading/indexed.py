@@ -36,7 +36,7 @@ _REPORTS = 10  # Skipped rows that are logged one by one; after that, at each do
 def batches_per_call(source: Source, rows: int) -> int:
     """Returns how many batches to read at once, so that small ones share the cost of a call."""
     features = source.stored_spec.values()
-    if not source._is_stored() or any(None in feature.shape for feature in features):
+    if not source.traits.stored or any(None in feature.shape for feature in features):
         return 1  # A batch is padded to its own longest row, not to its neighbours'.
     row_bytes = sum(
         math.prod(size or 0 for size in feature.shape)
@@ -148,7 +148,7 @@ class Reader:
             lambda step: [min(step * per_step, end)],
             lambda numbers: tf.data.Dataset.range(numbers[0], end, count),
         )
-        threads = thread_count(self._source._resources)
+        threads = thread_count(self._source.traits.resources)
         calls = firsts.map(plain(work), num_parallel_calls=threads, deterministic=True)
         weakref.finalize(calls, self._let_go).atexit = False
         return calls
@@ -186,7 +186,7 @@ class Reader:
         except Error as error:
             failure = error
         except Exception as error:  # Above all StopIteration, which would end the data in silence.
-            failure = DataError(f"Reading {self._source._describe()} raised {error!r}.")
+            failure = DataError(f"Reading {self._source} raised {error!r}.")
             failure.__cause__ = error
         self._errors[:] = [failure]
         raise ValueError(marked(str(failure))) from None
@@ -213,7 +213,7 @@ class Reader:
 
     def _source_seeds(self, seeds: np.ndarray) -> np.ndarray:
         """Returns seeds for the source's own draws, which must be independent of the ops'."""
-        return seeds if self._source._is_stored() else hashing.fold(seeds, _SOURCE_SALT)
+        return seeds if self._source.traits.stored else hashing.fold(seeds, _SOURCE_SALT)
 
     def _arrays(self, first: int, count: int) -> list[np.ndarray]:
         rows = self._rows_of(first, count)
@@ -252,7 +252,7 @@ class Reader:
             if real is not None:
                 real[doubtful] = False
         raise DataError(
-            f"Nearly all of {self._source._describe()} is damaged: {_SUBSTITUTIONS} rows in turn "
+            f"Nearly all of {self._source} is damaged: {_SUBSTITUTIONS} rows in turn "
             f"could not be read. The last: {next(iter(errors.values()))}"
         )
 
@@ -271,7 +271,7 @@ class Reader:
             ):
                 got = f"{array.dtype} {array.shape}" if isinstance(array, np.ndarray) else array
                 raise DataError(
-                    f"{self._source._describe()}.read must return {name!r} as an array of {rows} "
+                    f"{self._source}.read must return {name!r} as an array of {rows} "
                     f"rows of {feature!r}, but returned {got!s:.80}. Correct `read` or the spec."
                 )
 

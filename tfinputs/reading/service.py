@@ -43,9 +43,9 @@ def check(address: str, finish: Finish) -> None:
 def obstacle(finish: Finish) -> str | None:
     """Returns why the pipeline cannot run on another machine, and the remedy; None if it can."""
     source = finish.source
-    if source._parts() is None or isinstance(source, Generator) or _calls_python(finish, 0):
+    if source.stream_parts() is None or isinstance(source, Generator) or _calls_python(finish, 0):
         return (
-            f"{source._describe()} is read by Python code, which other machines do not have. "
+            f"{source} is read by Python code, which other machines do not have. "
             f"Write it as TFRecords with {_CONVERT}, and read those."
         )
     if not _calls_python(finish, len(finish.ops)):
@@ -157,7 +157,7 @@ def training(
     **order: Any,
 ) -> tf.data.Dataset:
     """Returns this caller's batches from a job of its own. `order` is for `rows`."""
-    parts = source._parts()
+    parts = source.stream_parts()
     assert parts is not None
 
     def element(unparsed: Any, seeds: tf.Tensor) -> Any:

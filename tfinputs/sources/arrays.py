@@ -12,6 +12,7 @@ import numpy as np
 from tfinputs.errors import ConfigError, DataError, Error
 from tfinputs.resources import Resources
 from tfinputs.sources import columns, layouts, lazy, npy
+from tfinputs.sources.base import Traits
 from tfinputs.sources.columns import Column, Entry, Features, Table
 from tfinputs.sources.inference import unmasked
 from tfinputs.sources.npy import recognises
@@ -255,7 +256,7 @@ class Arrays(_Opened):
             return self._catalog.read(array, indices, wanted)
         return columns.features_of(self._readers[array].read(indices), wanted, indices)
 
-    def _describe(self) -> str:
+    def __str__(self) -> str:
         if isinstance(self._catalog, _Given):
             return "Arrays"
         return f"Arrays({os.path.basename(self._catalog.name)})"
@@ -263,17 +264,20 @@ class Arrays(_Opened):
     def _used(self) -> list[npy.Reader]:
         return [self._readers[array] for array in self._by_array() if array in self._readers]
 
-    def _is_in_memory(self) -> bool:
+    @property
+    def traits(self) -> Traits:
         if isinstance(self._catalog, _Given):
-            return not self._catalog.lazy.keys() & self._by_array()
-        return all(reader.plan == "memory" for reader in self._used())
+            held = not self._catalog.lazy.keys() & self._by_array()
+        else:
+            held = all(reader.plan == "memory" for reader in self._used())
+        return Traits(stored=True, in_memory=held, resources=self.resources)
 
-    def _identity(self) -> Any:
+    def cache_identity(self) -> Any:
         if isinstance(self._catalog, _Given):
             return None
         return ["Arrays", self._catalog.files.identities, self._column_identity()]
 
-    def _layout(self) -> dict[str, Any]:
+    def storage_layout(self) -> dict[str, Any]:
         if isinstance(self._catalog, _Given):
             return columns.layout("arrays in memory", None, [], self._notes)
         kind = "npz" if self._catalog.is_archive else "npy"

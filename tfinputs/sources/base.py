@@ -39,6 +39,24 @@ else:
             return self._default(instance)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What a source tells the pipeline about how to read it well. They never change its rows.
+
+    Attributes:
+        stored: `read` only fetches rows, quickly and whatever the seeds. Several batches are then
+            read in one call, small data is kept in memory, and `Blocks` reads whole blocks.
+        in_memory: The rows are in memory already, so that keeping them gains nothing.
+        streamed: `read="auto"` should stream `stream_parts()`, and not read by index.
+        resources: The limits on memory, threads and the cache.
+    """
+
+    stored: bool = False
+    in_memory: bool = False
+    streamed: bool = False
+    resources: Resources = dataclasses.field(default_factory=Resources)
+
+
 class Origin(NamedTuple):
     """Says that, of some examples, the one at `positions[i]` is made from `rows[i]` of `data`."""
 
@@ -193,70 +211,60 @@ class Source(abc.ABC):
 
         return packed.Packed(self, lengths=lengths, overlong=overlong)
 
-    # What follows is between the built-in sources and InputFn, and is not public.
+    # The members below are optional. They make a source faster, or let it do more.
 
-    @property
-    def _resources(self) -> Resources:
-        return getattr(self, "resources", None) or Resources()
+    @_overridable
+    def traits(self) -> Traits:
+        """How best to read this source."""
+        return Traits(resources=getattr(self, "resources", None) or Resources())
 
-    def _describe(self) -> str:
+    def __str__(self) -> str:
         """Returns a short name for messages."""
         return type(self).__name__
 
-    def _check_whole(self) -> None:
+    def check_intact(self) -> None:
         """Raises DamageError for damage that is known without reading rows, such as a cut file."""
         return None
 
-    def _is_stored(self) -> bool:
-        """Returns whether `read` only fetches rows, quickly and whatever the seeds."""
-        return False
-
-    def _is_in_memory(self) -> bool:
-        """Returns whether the rows are in memory already, so that keeping them gains nothing."""
-        return False
-
-    def _identity(self) -> Any:
+    def cache_identity(self) -> Any:
         """Returns JSON that changes whenever the rows do, to key a cache by; None if unknown."""
         return None
 
-    def _only(self, names: Sequence[str]) -> Source:
+    def narrowed(self, names: Sequence[str]) -> Source:
         """Returns a source of at least the features `names`, as cheap to read as it can be."""
         return self
 
-    def _with_raw(self, name: str, feature: Feature) -> Source | None:
+    def with_raw(self, name: str, feature: Feature) -> Source | None:
         """Returns this source with the bytes `name` read as the array `feature`, if that is faster
         than decoding them afterwards."""
         return None
 
-    def _parts(self) -> Parts | None:
+    def stream_parts(self) -> Parts | None:
         """Returns the means of streamed reading, if there are any."""
         return None
 
-    def _prefers_streaming(self) -> bool:
-        """Returns whether `read="auto"` should stream. Must not scan the data."""
-        return False
+    def storage_layout(self) -> dict[str, Any]:
+        """Returns what `inspect` and `check` show of the storage, such as "files" and "notes"."""
+        return {}
 
-    def _replace_stored(self, change: Callable[[Source], Source]) -> Source:
-        """Returns this source with `change` applied to the outermost stored sources in it."""
-        return change(self) if self._is_stored() else self
-
-    def _decodes(self) -> bool:
+    @property
+    def decodes(self) -> bool:
         """Returns whether `decode` does anything. If not, rows can be had without TensorFlow."""
         return type(self).decode is not Source.decode
 
-    def _groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
+    def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
         """Returns groups of indices and their weights, if training is to draw from them so."""
         return None
 
-    def _origins(self, indices: np.ndarray) -> list[Origin]:
+    def row_origins(self, indices: np.ndarray) -> list[Origin]:
         """Returns what the examples at `indices` are made from, which a partition must not cut."""
         return [Origin(self, np.arange(len(indices)), indices)]
 
-    def _confined(self, indices: np.ndarray) -> Source:
+    def confined_to(self, indices: np.ndarray) -> Source:
         """Returns this source such that the examples at `indices` draw partners only among them."""
         return self
 
-    def _numberings(self) -> dict[str, Any]:
+    def numberings(self) -> dict[str, Any]:
         """Returns, by feature, what its integers stand for, where `metadata` does not say.
 
         A mixture needs its sources' values to be equal.
@@ -294,75 +302,6 @@ class Parts(abc.ABC):
         """Turns a batch of those rows into a batch that the source's `decode` takes."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Derived(Source):
-    """A source over one other, whose features it passes on unless a subclass says otherwise."""
-
-    source: Source
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-    @property
-    def spec(self) -> Spec:
-        return self.source.spec
-
-    @property
-    def stored_spec(self) -> Spec:
-        return self.source.stored_spec
-
-    @property
-    def metadata(self) -> Mapping[str, Any]:
-        return self.source.metadata
-
-    def decode(self, batch: Batch) -> Batch:
-        return self.source.decode(batch)
-
-    def for_evaluation(self) -> Source:
-        return self._over(self.source.for_evaluation())
-
-    def _over(self, source: Source) -> Source:
-        """Returns this source over another with the same rows, keeping what it has worked out."""
-        if source is self.source:
-            return self
-        twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__, source=source)
-        twin.__dict__.pop("_measured_lengths", None)  # They may differ in evaluation.
-        return twin
-
-    @property
-    def _resources(self) -> Resources:
-        return self.source._resources
-
-    def _describe(self) -> str:
-        return f"{type(self).__name__} of {self.source._describe()}"
-
-    def _check_whole(self) -> None:
-        self.source._check_whole()
-
-    def _decodes(self) -> bool:
-        return type(self).decode is not Derived.decode or self.source._decodes()
-
-    def _replace_stored(self, change: Callable[[Source], Source]) -> Source:
-        if self._is_stored():
-            return change(self)
-        return self._over(self.source._replace_stored(change))
-
-    def _parent_rows(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns pairs of a position in `indices` and a row of `source` that its example uses."""
-        return np.arange(len(indices)), indices
-
-    def _origins(self, indices: np.ndarray) -> list[Origin]:
-        positions, rows = self._parent_rows(indices)
-        return [o._replace(positions=positions[o.positions]) for o in self.source._origins(rows)]
-
-    def _confined(self, indices: np.ndarray) -> Source:
-        return self._over(self.source._confined(self._parent_rows(indices)[1]))
-
-    def _numberings(self) -> dict[str, Any]:
-        return self.source._numberings()
-
-
 def index_batches(size: int, rows: int = 256) -> Iterator[np.ndarray]:
     """Yields 0 to `size` in consecutive arrays of up to `rows` indices."""
     for start in range(0, size, rows):
@@ -374,13 +313,13 @@ def check_indices(source: Source, indices: Any) -> np.ndarray:
     array = np.asarray(indices)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise ConfigError(
-            f"Indices into {source._describe()} are {array.dtype} of shape {array.shape}; give a "
+            f"Indices into {source} are {array.dtype} of shape {array.shape}; give a "
             "list of whole numbers."
         )
     if array.size and (array.min() < 0 or array.max() >= len(source)):
         wrong = array[(array < 0) | (array >= len(source))][0]
         raise ConfigError(
-            f"Index {wrong} is outside {source._describe()}, which has {len(source):,} examples. "
+            f"Index {wrong} is outside {source}, which has {len(source):,} examples. "
             f"Give indices from 0 to {len(source) - 1}."
         )
     return array.astype(np.int64, copy=False)
@@ -389,7 +328,7 @@ def check_indices(source: Source, indices: Any) -> np.ndarray:
 def require_feature(source: Source, name: str, needed_by: str) -> Feature:
     if name not in source.spec:
         raise ConfigError(
-            f"{needed_by} needs the feature {name!r}, which {source._describe()} lacks. "
+            f"{needed_by} needs the feature {name!r}, which {source} lacks. "
             f"{choices(name, source.spec)}"
         )
     return source.spec[name]
@@ -398,7 +337,7 @@ def require_feature(source: Source, name: str, needed_by: str) -> Feature:
 def load(source: Source, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
     """Returns a decoded dense batch in NumPy, using TensorFlow only if the source decodes."""
     stored = source.read(indices, seeds)
-    if not source._decodes():
+    if not source.decodes:
         return stored
     return call_on_cpu(source.decode, with_lengths(source.stored_spec), stored)
 

@@ -339,10 +339,10 @@ class Table(Source):
     def _start(self, columns: dict[str, Column], size: int, notes: list[str]) -> None:
         self._set(_columns=columns, _size=size, _notes=notes)
         if not size:
-            raise DataError(f"{self._describe()} is empty: it has 0 rows. Give it some examples.")
+            raise DataError(f"{self} is empty: it has 0 rows. Give it some examples.")
         if notes:
             more = f" And {len(notes) - 3} more." if len(notes) > 3 else ""
-            log.warning("%s: %s%s", self._describe(), " ".join(notes[:3]), more)
+            log.warning("%s: %s%s", str(self), " ".join(notes[:3]), more)
 
     @abc.abstractmethod
     def _read_array(self, array: str, indices: np.ndarray, wanted: dict[str, Column]) -> Arrays:
@@ -372,10 +372,7 @@ class Table(Source):
             batch.update(self._read_array(array, indices, columns))
         return batch
 
-    def _is_stored(self) -> bool:
-        return True
-
-    def _only(self, names: Sequence[str]) -> Source:
+    def narrowed(self, names: Sequence[str]) -> Source:
         columns = {name: column for name, column in self._columns.items() if name in names}
         twin = copy.copy(self)  # Shares the readers, and so all that they have decoded.
         twin._set(_columns=columns or self._columns)

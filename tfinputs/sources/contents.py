@@ -38,14 +38,14 @@ def checksum(source: Source) -> str:
     sampled = [
         leaf
         for leaf in leaves(source)
-        if leaf._is_stored() and type(leaf).fingerprint is Source.fingerprint
+        if leaf.traits.stored and type(leaf).fingerprint is Source.fingerprint
     ]
     sums = {_of_feature(leaf, name) for leaf in sampled for name in leaf.stored_spec}
     return hashlib.sha256(b"".join(sorted(sums))).hexdigest()[:16]
 
 
 def _of_feature(leaf: Source, name: str) -> bytes:
-    source, feature = leaf._only([name]), leaf.stored_spec[name]
+    source, feature = leaf.narrowed([name]), leaf.stored_spec[name]
     values = math.prod(_UNKNOWN_BYTES if size is None else size for size in feature.shape)
     row_bytes = values * (_UNKNOWN_BYTES if feature.dtype == STRING else feature.dtype.itemsize)
     rows = max(_RUN_BYTES // max(row_bytes, 1), 1)
@@ -58,7 +58,9 @@ def _of_feature(leaf: Source, name: str) -> bytes:
         array = source.read(indices, hashing.fold(0, indices))[name]
         bar.update()
         if array.dtype != STRING:
-            return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8)).digest()
+            return hashlib.sha256(
+                np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+            ).digest()
         sizes = np.fromiter(map(len, array.flat), "<i8")
         return hashlib.sha256(b"".join([sizes.tobytes(), *array.flat])).digest()
 
@@ -69,12 +71,14 @@ def _of_feature(leaf: Source, name: str) -> bytes:
             return b"damaged"
 
     def build() -> Arrays:
-        digests = parallel_map(of_sound_run, range(taken), thread_count(leaf._resources))
+        digests = parallel_map(of_sound_run, range(taken), thread_count(leaf.traits.resources))
         digest = hashlib.sha256(b"".join([name.encode(), *digests]))
         return {"sum": np.frombuffer(digest.digest(), np.uint8)}
 
     with progress(f"Checksumming {name}", taken, "runs") as bar:
-        if (identity := source._identity()) is None:
+        if (identity := source.cache_identity()) is None:
             return build()["sum"].tobytes()
         key = [identity, name]
-        return cache.cached_arrays(leaf._resources, "checksum-v1", key, build)["sum"].tobytes()
+        return cache.cached_arrays(leaf.traits.resources, "checksum-v1", key, build)[
+            "sum"
+        ].tobytes()

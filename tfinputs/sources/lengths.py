@@ -37,9 +37,11 @@ def scan(
         found = np.full((len(source), width), -1, np.int32)
         return {"numbers": _completed(source, what, numbers, found)}
 
-    if (identity := source._identity()) is None:
+    if (identity := source.cache_identity()) is None:
         return build()["numbers"]
-    found = cache.cached_arrays(source._resources, "scan-v1", [identity, key], build)["numbers"]
+    found = cache.cached_arrays(source.traits.resources, "scan-v1", [identity, key], build)[
+        "numbers"
+    ]
     # What looked like damage to an earlier job may have been a fault of its disk or network.
     return _completed(source, what, numbers, found)
 
@@ -64,7 +66,7 @@ def _completed(
         bar.update(len(indices))
 
     with progress(what, len(missing)) as bar:
-        parallel_map(fill, index_batches(len(missing)), thread_count(source._resources))
+        parallel_map(fill, index_batches(len(missing)), thread_count(source.traits.resources))
     return found
 
 
@@ -79,7 +81,7 @@ def measure(source: Source, names: Sequence[str], *, skip_damage: bool = False) 
             raise ConfigError(f"The feature {name!r} is a scalar and has no length. Name another.")
     known = vars(source).setdefault("_measured_lengths", {})
     if names not in known or (known[names] < 0).any():
-        narrow = source._only(names)
+        narrow = source.narrowed(names)
 
         def lengths(indices: np.ndarray) -> np.ndarray:
             batch = load(narrow, indices, hashing.fold(0, indices))
@@ -89,5 +91,5 @@ def measure(source: Source, names: Sequence[str], *, skip_damage: bool = False) 
     damaged = np.flatnonzero(known[names][:, 0] < 0)[:1]
     if len(damaged) and not skip_damage:
         source.read(damaged, hashing.fold(0, damaged))  # Raises, with the place and the cause.
-        raise DamageError(f"Example {damaged[0]} of {source._describe()} could not be measured.")
+        raise DamageError(f"Example {damaged[0]} of {source} could not be measured.")
     return known[names]

@@ -17,7 +17,8 @@ import numpy as np
 from tfinputs import hashing
 from tfinputs.errors import ConfigError, DamageError, DataError
 from tfinputs.sources import base, inference, numbering, user_code
-from tfinputs.sources.base import Derived, Example, Source
+from tfinputs.sources.base import Example, Source
+from tfinputs.sources.wrapper import Derived
 from tfinputs.spec import STRING, Arrays, Batch, Feature, Spec
 
 
@@ -32,7 +33,8 @@ class Computed(Derived):
     def decode(self, batch: Batch) -> Batch:
         return batch
 
-    def _decodes(self) -> bool:
+    @property
+    def decodes(self) -> bool:
         return False
 
 
@@ -116,9 +118,9 @@ class Mapped(Computed):
             spec = self.source.spec
             inference.dense(spec, results, self._sample_of_training_only, inferred=False)
         elif self.features is not None:
-            spec = inference.declared(self.features, self._describe())
+            spec = inference.declared(self.features, str(self))
         else:
-            spec = inference.infer(results, self._describe())
+            spec = inference.infer(results, str(self))
         # Two functions may be given one cache_key. Their code or their results tell them apart.
         facts = [code, repr(spec), code and list(map(inference.checksum, results))]
         vars(self).update(
@@ -128,7 +130,7 @@ class Mapped(Computed):
         )
 
     def _sample_of_training_only(self, row: int) -> str:
-        return f"With training_only, a function must keep the spec. A result of {self._describe()}"
+        return f"With training_only, a function must keep the spec. A result of {self}"
 
     def _samples(self, indices: np.ndarray) -> list[tuple[int, Example, int]]:
         """Returns the index, example and seed of each of these rows that is not damaged."""
@@ -150,7 +152,7 @@ class Mapped(Computed):
         for index, example, seed in self._samples(inference.sample_indices(len(self))):
             call = functools.partial(self._call, function, index, seed=seed if wants_rng else None)
             try:
-                with user_code.one_at_a_time(self._resources, always=True):
+                with user_code.one_at_a_time(self.traits.resources, always=True):
                     result = self._flattened(first := call(copy.deepcopy(example)), index)
                     again = self._flattened(second := call(copy.deepcopy(example)), index)
             except DataError:
@@ -164,7 +166,7 @@ class Mapped(Computed):
         vars(self).update(_reuses_buffer=reuses_buffer)
         if differs or function.in_every_call:
             raise ConfigError(
-                f"{self._describe()} gives other results for the same example, or draws from a "
+                f"{self} gives other results for the same example, or draws from a "
                 "global random generator, so hosts, evaluations and resumed jobs would disagree. "
                 "Write it as function(example, rng), and draw only from that NumPy generator."
             )
@@ -181,12 +183,12 @@ class Mapped(Computed):
             return self.source.metadata
         return numbering.renamed(self.source, self._former_names)
 
-    def _numberings(self) -> dict[str, Any]:
-        known = self.source._numberings()
+    def numberings(self) -> dict[str, Any]:
+        known = self.source.numberings()
         return {new: known[old] for new, old in self._former_names.items() if old in known}
 
     def _where(self, index: int) -> str:
-        return f"Example {index} of {self._describe()}"
+        return f"Example {index} of {self}"
 
     def _arguments(self, indices: np.ndarray, seeds: np.ndarray) -> tuple[list[Example], list[Any]]:
         """Returns the source's examples, and the seed of each one's `rng`."""
@@ -207,7 +209,7 @@ class Mapped(Computed):
         indices = base.check_indices(self, indices)
         examples, own_seeds = self._arguments(indices, seeds)
         wants_rng, results = _wants_rng(self.function), []
-        with user_code.one_at_a_time(self._resources, always=self._reuses_buffer):
+        with user_code.one_at_a_time(self.traits.resources, always=self._reuses_buffer):
             for index, example, seed in zip(indices.tolist(), examples, own_seeds, strict=True):
                 result = self._call(self.function, index, example, seed if wants_rng else None)
                 results.append(self._flattened(result, index))
@@ -224,22 +226,22 @@ class Mapped(Computed):
         name = "map_in_training" if self.training_only else "map"
         return f"{self.source.fingerprint()}.{name}({self.cache_key or ''})"
 
-    def _describe(self) -> str:
+    def __str__(self) -> str:
         name = getattr(self.function, "__name__", type(self.function).__name__)
-        return f"{self.source._describe()}.map({name})"
+        return f"{self.source}.map({name})"
 
-    def _identity(self) -> Any:
-        if self.cache_key is None or (whole := self.source._identity()) is None:
+    def cache_identity(self) -> Any:
+        if self.cache_key is None or (whole := self.source.cache_identity()) is None:
             return None
         return [whole, self.cache_key, self._function_digest]
 
-    def _groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
-        return self.source._groups()
+    def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
+        return self.source.weighted_groups()
 
 
 def require_unweighted(source: Source, action: str) -> None:
-    if source._groups() is not None:
+    if source.weighted_groups() is not None:
         raise ConfigError(
-            f"To {action} {source._describe()} would lose its weights. Do that to each source "
+            f"To {action} {source} would lose its weights. Do that to each source "
             "first, and mix the results."
         )

@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 import math
 import numbers
-import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tfinputs.errors import ConfigError, DataError
-from tfinputs.resources import Resources
 from tfinputs.sources import base, numbering, subset
-from tfinputs.sources.base import Origin, Source
+from tfinputs.sources.base import Source, Traits
 from tfinputs.sources.mapped import require_unweighted
-from tfinputs.spec import Arrays, Spec, join
+from tfinputs.sources.wrapper import Wrapper
+from tfinputs.spec import Arrays, join
 
 
 @dataclasses.dataclass(frozen=True)
-class Mixture(Source):
+class Mixture(Wrapper):
     """Several sources with the same features, as one.
 
     Training draws from them in the proportions of `weights`, and each goes through its own
@@ -48,14 +46,12 @@ class Mixture(Source):
         for source in sources:
             if source.spec != self.spec:
                 raise ConfigError(
-                    f"A mixture needs equal features, but {sources[0]._describe()} has {self.spec} "
-                    f"and {source._describe()} has {source.spec}. Align them with `features` or "
+                    f"A mixture needs equal features, but {sources[0]} has {self.spec} "
+                    f"and {source} has {source.spec}. Align them with `features` or "
                     "source.map."
                 )
             if len(source) == 0:
-                raise DataError(
-                    f"{source._describe()} has no examples. Take it out of the mixture."
-                )
+                raise DataError(f"{source} has no examples. Take it out of the mixture.")
         object.__setattr__(self, "_united", numbering.unite(sources, self.class_names))
         if self.weights is None:
             for source in sources:
@@ -78,10 +74,6 @@ class Mixture(Source):
         return self._starts[-1]
 
     @property
-    def spec(self) -> Spec:
-        return self.sources[0].spec
-
-    @property
     def metadata(self) -> Mapping[str, Any]:
         return numbering.with_tables(self.sources[0].metadata, self._united.tables)
 
@@ -90,7 +82,7 @@ class Mixture(Source):
         if not len(indices):
             return base.load(self.sources[0], indices, seeds)
         parts, places = [], []
-        for child, these, rows in self._by_source(indices):
+        for child, these, rows in self.child_rows(indices):
             # Decoded here, as each source may store its rows in its own way.
             part = base.load(self.sources[child], rows, seeds[these])
             parts.append(self._united.renumbered(child, self.sources[child], part))
@@ -98,75 +90,51 @@ class Mixture(Source):
         back = np.argsort(np.concatenate(places))
         return {name: rows[back] for name, rows in join(parts).items()}
 
-    def _by_source(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Yields each source's number, the positions of its examples in `indices`, and its rows."""
+    def child_rows(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         children, places = subset.grouped(np.searchsorted(self._starts, indices, side="right") - 1)
         for child, these in zip(children.tolist(), places, strict=False):
             yield child, these, indices[these] - self._starts[child]
 
-    def _over(self, sources: Sequence[Source]) -> Mixture:
-        """Returns this mixture of other sources with the same rows, without checking them again."""
-        if all(map(operator.is_, sources, self.sources)):
-            return self
-        twin = copy.copy(self)
-        object.__setattr__(twin, "sources", tuple(sources))
-        return twin
+    @property
+    def children(self) -> tuple[Source, ...]:
+        return tuple(self.sources)
 
-    def for_evaluation(self) -> Source:
-        return self._over([source.for_evaluation() for source in self.sources])
+    def _set_children(self, children: Sequence[Source]) -> None:
+        object.__setattr__(self, "sources", tuple(children))
 
     def fingerprint(self) -> str:
         mixed = f"mix({[source.fingerprint() for source in self.sources]}, {self.weights})"
         return mixed + self._united.digest
 
-    def _origins(self, indices: np.ndarray) -> list[Origin]:
-        return [
-            origin._replace(positions=these[origin.positions])
-            for child, these, rows in self._by_source(indices)
-            for origin in self.sources[child]._origins(rows)
-        ]
-
-    def _confined(self, indices: np.ndarray) -> Source:
-        sources = list(self.sources)
-        for child, _, rows in self._by_source(indices):
-            sources[child] = sources[child]._confined(rows)
-        return self._over(sources)
-
-    def _numberings(self) -> dict[str, Any]:
+    def numberings(self) -> dict[str, Any]:
         return self._united.numberings
 
-    @property
-    def _resources(self) -> Resources:
-        return self.sources[0]._resources
-
-    def _describe(self) -> str:
+    def __str__(self) -> str:
         return f"the mixture of {len(self.sources)} sources"
 
-    def _check_whole(self) -> None:
-        for source in self.sources:
-            source._check_whole()
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            stored=all(source.traits.stored and not source.decodes for source in self.sources),
+            in_memory=all(source.traits.in_memory for source in self.sources),
+            resources=self.sources[0].traits.resources,
+        )
 
-    def _is_stored(self) -> bool:
-        return all(source._is_stored() and not source._decodes() for source in self.sources)
-
-    def _is_in_memory(self) -> bool:
-        return all(source._is_in_memory() for source in self.sources)
-
-    def _identity(self) -> Any:
-        identities = [source._identity() for source in self.sources]
+    def cache_identity(self) -> Any:
+        identities = [source.cache_identity() for source in self.sources]
         return None if None in identities else [identities, self._united.digest]
 
-    def _only(self, names: Sequence[str]) -> Source:
-        sources = [source._only(names) for source in self.sources]
+    def narrowed(self, names: Sequence[str]) -> Source:
+        sources = [source.narrowed(names) for source in self.sources]
         alike = all(source.spec == sources[0].spec for source in sources)
-        return self._over(sources) if alike else self
+        return self.over(*sources) if alike else self
 
-    def _groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
+    def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
         if self.weights is None:
             return None
         groups, weights = [], []
         for source, start, weight in zip(self.sources, self._starts, self.weights, strict=False):
-            inner = source._groups() or ([range(len(source))], [1.0])
+            inner = source.weighted_groups() or ([range(len(source))], [1.0])
             for group, part in zip(*inner, strict=True) if weight else ():
                 is_range = isinstance(group, range)
                 groups.append(
@@ -196,8 +164,8 @@ class Balanced(subset.Selection):
     def fingerprint(self) -> str:
         return f"{self.source.fingerprint()}.balance({self.key})"
 
-    def _identity(self) -> Any:
-        return self.source._identity()
+    def cache_identity(self) -> Any:
+        return self.source.cache_identity()
 
-    def _groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
+    def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
         return self._classes, [1.0] * len(self._classes)

@@ -48,7 +48,7 @@ def with_tables(metadata: Mapping[str, Any], tables: Mapping[str, Any]) -> Mappi
 
 def numbered(source: Source) -> list[str]:
     """Returns the features whose integers are known to stand for something."""
-    tables = [source._numberings(), *(_table(source.metadata, key) for key in _TABLES)]
+    tables = [source.numberings(), *(_table(source.metadata, key) for key in _TABLES)]
     if _listed_classes(source):
         tables.append(dict.fromkeys(_label_features(source)))
     return [name for name in source.spec if any(name in table for table in tables)]
@@ -106,7 +106,7 @@ def _looked_up(labels: np.ndarray, table: dict[int, int], name: str, source: Sou
         new = [table.get(old, old) if old in missing else table[old] for old in distinct.tolist()]
     except KeyError as error:
         raise DataError(
-            f"{source._describe()} has the label {error} in {name!r}, but no class name for it, "
+            f"{source} has the label {error} in {name!r}, but no class name for it, "
             "so it cannot be renumbered. Leave such examples out with source.filter."
         ) from None
     return np.array(new, labels.dtype)[inverse].reshape(labels.shape)
@@ -148,7 +148,7 @@ def _common(tables: Sequence[Mapping[str, Any]], sources: Sequence[Source], want
                 other, first = firsts.setdefault(name, (source, own))
                 if own is not first and _entries(own) != _entries(first):
                     raise ConfigError(
-                        f"{other._describe()} and {source._describe()} number {name!r} by "
+                        f"{other} and {source} number {name!r} by "
                         "different vocabularies or classes, so one id would mean two things. Open "
                         "both with the same, or convert one's ids with source.map. To mix the "
                         f"numbers as they are, give Mixture(class_names={{{name!r}: []}})."
@@ -167,7 +167,7 @@ def _agreed(name: str, classes: Sequence[Mapping[int, str]], sources: Sequence[S
                 listed = repr(union) if len(union) <= 20 else "names"
                 raise ConfigError(
                     f"The sources number the classes of {name!r} differently: {label} is {text!r} "
-                    f"in {source._describe()}, but not in an earlier one. To renumber them by "
+                    f"in {source}, but not in an earlier one. To renumber them by "
                     f"name, give Mixture(class_names={{{name!r}: {listed}}}), which lists all "
                     "class names in the order wanted; to keep the numbers, give an empty list."
                 )
@@ -187,7 +187,7 @@ def _new_labels(
         )
     if missing := [text for text in own.values() if text not in numbers]:
         raise ConfigError(
-            f"Mixture.class_names lacks {missing!r:.200}, which {source._describe()} has in "
+            f"Mixture.class_names lacks {missing!r:.200}, which {source} has in "
             f"{name!r}. List every class."
         )
     return {label: numbers[text] for label, text in own.items()}
@@ -231,5 +231,5 @@ def unite(sources: Sequence[Source], class_names: Any) -> United:
     }
     if not wanted and _listed_classes(sources[0]) and len(united) == 1:
         (tables["class_names"],) = united.values()  # In the form in which the files have them.
-    numberings = _common([source._numberings() for source in sources], sources, wanted)
+    numberings = _common([source.numberings() for source in sources], sources, wanted)
     return United(tables, numberings, new_labels)

@@ -89,7 +89,7 @@ class Packed(Computed):
         for name in self.lengths:
             if None in base.require_feature(self.source, name, "pack").shape[1:]:
                 raise ConfigError(f"{name!r} varies in more than its length and cannot be packed.")
-        object.__setattr__(self, "source", self.source._only(list(self.lengths)))
+        object.__setattr__(self, "source", self.source.narrowed(list(self.lengths)))
         self._rows  # noqa: B018 (an overlong example is an error now)
 
     @functools.cached_property
@@ -104,7 +104,7 @@ class Packed(Computed):
         kept, overlong = np.flatnonzero(fits), np.flatnonzero(~fits)
         if len(overlong):
             what = (
-                f"{len(overlong):,} of the {fits.size:,} examples of {self.source._describe()} are "
+                f"{len(overlong):,} of the {fits.size:,} examples of {self.source} are "
                 f"longer than a row of {self.lengths}, first example {overlong[0]}"
             )
             if self.overlong == "error":
@@ -114,10 +114,12 @@ class Packed(Computed):
             shares = ", ".join(f"{lost[n]:,} of the {total[n]:,} tokens of {n!r}" for n in lost)
             log.warning("%s; they are left out, with %s.", what, shares)
         if not len(kept):
-            raise DataError(f"No example of {self.source._describe()} fits {self.lengths}.")
+            raise DataError(f"No example of {self.source} fits {self.lengths}.")
         build = functools.partial(pack, self._sizes[kept], room)
-        key = self._identity()
-        rows = cache.cached_arrays(self._resources, "packing-v1", key, build) if key else build()
+        key = self.cache_identity()
+        rows = (
+            cache.cached_arrays(self.traits.resources, "packing-v1", key, build) if key else build()
+        )
         return {"members": kept[rows["members"]], "starts": rows["starts"]}
 
     def _tokens(self, examples: Any) -> dict[str, int]:
@@ -159,7 +161,7 @@ class Packed(Computed):
         row, segment = np.repeat(np.arange(len(indices)), counts), _counting_up(counts)
         return row, segment, self._rows["members"][starts[indices][row] + segment]
 
-    def _parent_rows(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def parent_rows(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         row, _, members = self._members(indices)
         return row, members
 
@@ -171,7 +173,7 @@ class Packed(Computed):
             sizes = lengths.row_lengths(self.source, batch, name)
             for i in np.flatnonzero(sizes != measured)[:1]:
                 raise DataError(
-                    f"Example {members[i]} of {self.source._describe()}: {name!r} has the length "
+                    f"Example {members[i]} of {self.source}: {name!r} has the length "
                     f"{sizes[i]}, but had {measured[i]} when it was packed. Lengths must not be "
                     "random or differ in evaluation; after changing a function, change its "
                     "cache_key."
@@ -187,6 +189,6 @@ class Packed(Computed):
         sizes = hashing.fold(np.arange(self._sizes.size), self._sizes.reshape(-1)).sum()
         return f"{self.source.fingerprint()}.pack({self.lengths}, {sizes})"
 
-    def _identity(self) -> Any:
-        whole = self.source._identity()
+    def cache_identity(self) -> Any:
+        whole = self.source.cache_identity()
         return None if whole is None else [whole, self.lengths]

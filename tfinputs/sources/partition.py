@@ -23,20 +23,20 @@ def partition(source: Source, fraction: float, seed: int, group: Any) -> tuple[S
     if (units := int(unit_of.max(initial=-1)) + 1) < 2:
         name = repr(group) if isinstance(group, str) else "`group`"
         what = "examples" if group is None else f"distinct values of {name}"
-        raise DataError(f"{source._describe()} has {units} {what}; a partition needs at least 2.")
+        raise DataError(f"{source} has {units} {what}; a partition needs at least 2.")
     first = _first_side(unit_of, fraction, key)
     examples, rows = _stored_rows(source)
     if np.isin(rows[first[examples]], rows[~first[examples]]).any():
         unit_of = _components(units, unit_of[examples], rows)[unit_of]
         if not unit_of.any():
             raise DataError(
-                f"Any partition of {source._describe()} would put one video or stored row on both "
+                f"Any partition of {source} would put one video or stored row on both "
                 "sides, as its examples share them within and across the values of `group`. Give "
                 "a `group` that follows them, or choose the two sides with source.select."
             )
         first = _first_side(unit_of, fraction, key)
     kept, rest = np.flatnonzero(first), np.flatnonzero(~first)
-    return source._confined(kept).select(kept), source._confined(rest).select(rest)
+    return source.confined_to(kept).select(kept), source.confined_to(rest).select(rest)
 
 
 def _group_numbers(source: Source, group: Any) -> np.ndarray:
@@ -49,7 +49,7 @@ def _group_numbers(source: Source, group: Any) -> np.ndarray:
         pass
     raise ConfigError(
         f"partition's group is {group!r:.80}. Give a feature's name, or one number or string for "
-        f"each of the {len(source):,} examples of {source._describe()}, with none missing."
+        f"each of the {len(source):,} examples of {source}, with none missing."
     )
 
 
@@ -63,7 +63,7 @@ def _first_side(unit_of: np.ndarray, fraction: float, key: np.ndarray) -> np.nda
 
 def _stored_rows(source: Source) -> tuple[np.ndarray, np.ndarray]:
     """Returns pairs of an example and a row that it is made from, numbered across all the data."""
-    origins = source._origins(np.arange(len(source)))
+    origins = source.row_origins(np.arange(len(source)))
     if len(origins) == 1:
         return origins[0].positions, origins[0].rows
     # Sources are compared by content, since one file may have been opened twice.

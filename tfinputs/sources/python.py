@@ -15,7 +15,7 @@ from tfinputs._tf import marked, tf
 from tfinputs.errors import ConfigError, DataError, Error
 from tfinputs.resources import Resources
 from tfinputs.sources import base, inference, user_code
-from tfinputs.sources.base import Example, Origin, Parts, Source
+from tfinputs.sources.base import Example, Origin, Parts, Source, Traits
 from tfinputs.spec import (
     Arrays,
     Batch,
@@ -66,11 +66,11 @@ class Indexable(Source):
     @functools.cached_property
     def spec(self) -> Spec:
         if isinstance(self.features, Mapping):
-            return inference.declared(self.features, self._describe())
-        return inference.infer(self._items(inference.sample_indices(len(self))), self._describe())
+            return inference.declared(self.features, str(self))
+        return inference.infer(self._items(inference.sample_indices(len(self))), str(self))
 
     def _where(self, index: int) -> str:
-        return f"Item {index} of {self._describe()}"
+        return f"Item {index} of {self}"
 
     def _items(self, indices: np.ndarray) -> list[Arrays]:
         items, names = [], list(self.features or ())
@@ -96,12 +96,12 @@ class Indexable(Source):
     def fingerprint(self) -> str:
         return "indexable"  # Its items may be random, so only its length and spec are compared.
 
-    def _describe(self) -> str:
+    def __str__(self) -> str:
         return f"Indexable({type(self.data).__name__})"
 
-    def _origins(self, indices: np.ndarray) -> list[Origin]:
-        if hasattr(self.data, "_origins"):  # A source, or a recipe's dataset.
-            return self.data._origins(indices)
+    def row_origins(self, indices: np.ndarray) -> list[Origin]:
+        if hasattr(self.data, "row_origins"):  # A source, or a recipe's dataset.
+            return self.data.row_origins(indices)
         return [Origin(id(self.data), np.arange(len(indices)), indices)]
 
 
@@ -132,7 +132,7 @@ class Generator(Source):
             pass
 
     def _where(self, index: int) -> str:
-        return f"Item {index} of {self._describe()}"
+        return f"Item {index} of {self}"
 
     def _example(self, index: int, item: Any) -> Arrays:
         where = functools.partial(self._where, index)
@@ -164,7 +164,7 @@ class Generator(Source):
         if count != expected or not count:
             before = f" after {expected} in an earlier pass" if expected else ""
             raise DataError(
-                f"{self._describe()} yielded {count} examples{before}. Each call must return a new "
+                f"{self} yielded {count} examples{before}. Each call must return a new "
                 "iterator of the same, non-empty sequence."
             )
 
@@ -184,37 +184,38 @@ class Generator(Source):
         first, second = self.make_iterator(), self.make_iterator()
         if first is second and isinstance(first, Iterator):
             raise ConfigError(
-                f"{self._describe()} returns the same iterator at each call, so later epochs would "
+                f"{self} returns the same iterator at each call, so later epochs would "
                 "be empty. Make the iterator inside the function."
             )
         samples = list(self._flat(0, _GENERATOR_SAMPLES))
         if isinstance(self.features, Mapping):
-            return inference.declared(self.features, self._describe())
-        return inference.infer(samples, self._describe())
+            return inference.declared(self.features, str(self))
+        return inference.infer(samples, str(self))
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         raise self._not_indexed()
 
     def _not_indexed(self) -> ConfigError:
         return ConfigError(
-            f"{self._describe()} can only be streamed, but this needs rows by index. Use "
+            f"{self} can only be streamed, but this needs rows by index. Use "
             "tfinputs.Indexable(list(make_iterator())), or write it once with tfinputs.convert."
         )
 
-    def _check_whole(self) -> None:
+    def check_intact(self) -> None:
         raise self._not_indexed()  # Only indexed reading asks.
 
     def fingerprint(self) -> str:
         return Source.fingerprint(Indexable(list(self._flat(0, _CHUNK)), features=self.spec))
 
-    def _describe(self) -> str:
+    def __str__(self) -> str:
         return f"Generator({getattr(self.make_iterator, '__name__', 'function')})"
 
-    def _parts(self) -> Parts:
+    def stream_parts(self) -> Parts:
         return _GeneratorParts(self)
 
-    def _prefers_streaming(self) -> bool:
-        return True
+    @property
+    def traits(self) -> Traits:
+        return Traits(streamed=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -243,7 +244,7 @@ class _GeneratorParts(Parts):
                 yield batch
                 start += len(chunk)
             if take > 0 and start < skip + take:
-                raise DataError(f"{source._describe()} ended early, after {start} examples.")
+                raise DataError(f"{source} ended early, after {start} examples.")
         except Error as error:
             raise ValueError(marked(str(error))) from None
 

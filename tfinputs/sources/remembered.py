@@ -11,7 +11,8 @@ import numpy as np
 from tfinputs._process import PerProcess, parallel_map
 from tfinputs.errors import DamageError
 from tfinputs.order import Blocks
-from tfinputs.sources.base import Derived, Source
+from tfinputs.sources.base import Source, Traits
+from tfinputs.sources.wrapper import Derived, with_stored
 from tfinputs.spec import STRING, Arrays, Spec, join, trimmed
 from tfinputs.storage.files import take_rows
 
@@ -23,13 +24,13 @@ def remembering(source: Source) -> Source:
 
     def remember(stored: Source) -> Source:
         features = stored.stored_spec.values()
-        if stored._is_in_memory() or any(None in f.shape or f.dtype == STRING for f in features):
+        if stored.traits.in_memory or any(None in f.shape or f.dtype == STRING for f in features):
             return stored
         row_bytes = sum(math.prod(s or 0 for s in f.shape) * f.dtype.itemsize for f in features)
-        fits = len(stored) * (row_bytes + 4) <= stored._resources.memory
+        fits = len(stored) * (row_bytes + 4) <= stored.traits.resources.memory
         return _Remembered(stored) if fits else stored
 
-    return source._replace_stored(remember)
+    return with_stored(source, remember)
 
 
 def in_blocks(source: Source, blocks: Blocks, hosts: int) -> Source:
@@ -38,21 +39,22 @@ def in_blocks(source: Source, blocks: Blocks, hosts: int) -> Source:
     capacity = 2 * max(blocks.lanes // hosts, 1) * (blocks.window + 2) + 2**14 // blocks.size
 
     def wrap(stored: Source) -> Source:
-        same_rows = len(stored) == len(source) and not stored._is_in_memory()
+        same_rows = len(stored) == len(source) and not stored.traits.in_memory
         return _InBlocks(stored, size=blocks.size, capacity=capacity) if same_rows else stored
 
-    return source._replace_stored(wrap)
+    return with_stored(source, wrap)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Memory(Derived):
     _state: PerProcess = dataclasses.field(default_factory=PerProcess, init=False, repr=False)
 
-    def _describe(self) -> str:
-        return self.source._describe()
+    def __str__(self) -> str:
+        return str(self.source)
 
-    def _is_stored(self) -> bool:
-        return True
+    @property
+    def traits(self) -> Traits:
+        return Traits(stored=True, resources=self.source.traits.resources)
 
 
 class _Shelf:

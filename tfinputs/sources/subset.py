@@ -13,8 +13,9 @@ from tfinputs import hashing, order
 from tfinputs._process import progress
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.sources import base, user_code
-from tfinputs.sources.base import Derived, Example, Source
+from tfinputs.sources.base import Example, Source, Traits
 from tfinputs.sources.damage import needing_every_row
+from tfinputs.sources.wrapper import Derived
 from tfinputs.spec import Arrays, Feature
 
 _WATCHED_CALLS = 64
@@ -23,18 +24,16 @@ _WATCHED_CALLS = 64
 class Selection(Derived):
     """A source that only chooses among the rows of another, and leaves each as it is."""
 
-    def _is_stored(self) -> bool:
-        return self.source._is_stored()
+    @property
+    def traits(self) -> Traits:
+        return dataclasses.replace(self.source.traits, streamed=False)
 
-    def _is_in_memory(self) -> bool:
-        return self.source._is_in_memory()
+    def narrowed(self, names: Sequence[str]) -> Source:
+        return self.over(self.source.narrowed(names))
 
-    def _only(self, names: Sequence[str]) -> Source:
-        return self._over(self.source._only(names))
-
-    def _with_raw(self, name: str, feature: Feature) -> Source | None:
-        raw = self.source._with_raw(name, feature)
-        return None if raw is None else self._over(raw)
+    def with_raw(self, name: str, feature: Feature) -> Source | None:
+        raw = self.source.with_raw(name, feature)
+        return None if raw is None else self.over(raw)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -52,7 +51,7 @@ class Subset(Selection):
         elif np.asarray(indices).dtype == bool:
             if np.shape(indices) != (size,):
                 raise ConfigError(
-                    f"The mask has the shape {np.shape(indices)}, but {self.source._describe()} "
+                    f"The mask has the shape {np.shape(indices)}, but {self.source} "
                     f"has {size:,} examples. Give one boolean for each."
                 )
             indices = np.flatnonzero(indices)
@@ -71,7 +70,7 @@ class Subset(Selection):
             return self.indices.start + indices * self.indices.step
         return self.indices[indices]
 
-    def _parent_rows(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def parent_rows(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.arange(len(indices)), self._at(indices)
 
     def _digest(self) -> str:
@@ -82,15 +81,15 @@ class Subset(Selection):
     def fingerprint(self) -> str:
         return f"{self.source.fingerprint()}[{self._digest()}]"
 
-    def _describe(self) -> str:
-        return f"a subset of {self.source._describe()}"
+    def __str__(self) -> str:
+        return f"a subset of {self.source}"
 
-    def _identity(self) -> Any:
-        whole = self.source._identity()
+    def cache_identity(self) -> Any:
+        whole = self.source.cache_identity()
         return None if whole is None else [whole, self._digest()]
 
-    def _groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
-        if (whole := self.source._groups()) is None:
+    def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
+        if (whole := self.source.weighted_groups()) is None:
             return None
         group_of = np.full(len(self.source), -1)
         for number, group in enumerate(whole[0]):
@@ -98,7 +97,7 @@ class Subset(Selection):
         numbers, groups = grouped(group_of[order.as_array(self.indices)])
         kept = [(group, whole[1][n]) for n, group in zip(numbers, groups, strict=True) if n >= 0]
         if not kept:
-            raise DataError(f"All of {self._describe()} has the weight 0. Select other examples.")
+            raise DataError(f"All of {self} has the weight 0. Select other examples.")
         return [group for group, _ in kept], [weight for _, weight in kept]
 
 
@@ -116,7 +115,7 @@ def column(source: Source, name: str, needed_by: str) -> np.ndarray:
             f"{needed_by} needs one value for each example, but {name!r} is {feature!r}. Name "
             "another feature, or derive one with source.map."
         )
-    source, parts = source.for_evaluation()._only([name]), [np.empty(0, feature.dtype)]
+    source, parts = source.for_evaluation().narrowed([name]), [np.empty(0, feature.dtype)]
     with progress(f"Reading {name}", len(source)) as bar, needing_every_row(needed_by):
         for indices in base.index_batches(len(source), 4096 if len(source.spec) == 1 else 256):
             parts.append(base.load(source, indices, hashing.fold(0, indices))[name].reshape(-1))
@@ -132,7 +131,7 @@ def filtered(
         features = [features] if isinstance(features, str) else features
         for name in features:
             base.require_feature(source, name, "filter")
-        scanned = source._only(features)
+        scanned = source.narrowed(features)
     kept, watched = np.zeros(len(source), bool), user_code.GlobalDraws(keep)
     with progress("Filtering", len(source)) as bar, needing_every_row("filter"):
         for index, example in enumerate(scanned):

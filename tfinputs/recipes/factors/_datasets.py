@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tfinputs import Feature, Resources, hashing
+from tfinputs import Feature, Resources, Traits, hashing
 from tfinputs.errors import check_choice
 from tfinputs.recipes.factors import _layouts
 from tfinputs.recipes.factors._ground_truth import GroundTruthData
@@ -72,8 +72,9 @@ class _Painted(DSprites):
     def decode(self, batch: dict[str, Any]) -> dict[str, Any]:
         return batch
 
-    def _is_stored(self) -> bool:
-        return False
+    @property
+    def traits(self) -> Traits:
+        return Traits(resources=self.resources)
 
 
 class ColorDSprites(_Painted):

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tfinputs import Feature, InputFn, Resources, Source, hashing, ops
+from tfinputs import Feature, InputFn, Resources, Source, Traits, hashing, ops
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int
 from tfinputs.recipes._files import one_file
 from tfinputs.recipes.factors._layouts import Layout
@@ -228,19 +228,17 @@ class GroundTruthData(Source):
             )
         return images if images.ndim == 4 else images[..., None]
 
-    def _describe(self) -> str:
+    def __str__(self) -> str:
         return f"{type(self).__name__}({self.path})"
 
-    def _is_stored(self) -> bool:
-        return True
+    @property
+    def traits(self) -> Traits:
+        return self._stored.images.traits
 
-    def _is_in_memory(self) -> bool:
-        return self._stored.images._is_in_memory()
+    def row_origins(self, indices: np.ndarray) -> list[Origin]:
+        return self._stored.images.row_origins(indices)
 
-    def _origins(self, indices: np.ndarray) -> list[Origin]:
-        return self._stored.images._origins(indices)
-
-    def _numberings(self) -> dict[str, Any]:
+    def numberings(self) -> dict[str, Any]:
         values = self._stored.values
         return {"factors": [(name, values[name].round(3).tolist()) for name in self.factor_names]}
 
@@ -317,10 +315,10 @@ class _Pairs(Source):
                 partners[these] = rows[low + hashing.randint(seeds[these], high - low, 2)]
         return _both(first, data.read(partners, hashing.fold(seeds, 3)), shared)
 
-    def _origins(self, indices: np.ndarray) -> list[Origin]:
-        return self.data._origins(indices)
+    def row_origins(self, indices: np.ndarray) -> list[Origin]:
+        return self.data.row_origins(indices)
 
-    def _confined(self, indices: np.ndarray) -> Source:
+    def confined_to(self, indices: np.ndarray) -> Source:
         rows, partners = np.unique(indices), {}
         classes = self.data.index_to_factors(rows)
         for factor in self.shared:
@@ -329,8 +327,8 @@ class _Pairs(Source):
             partners[factor] = by_class, np.cumsum([0, *counts])
         return dataclasses.replace(self, partners=partners)
 
-    def _numberings(self) -> dict[str, Any]:
-        return self.data._numberings()
+    def numberings(self) -> dict[str, Any]:
+        return self.data.numberings()
 
     def decode(self, batch: dict[str, Any]) -> dict[str, Any]:
         first, second = (
@@ -339,8 +337,8 @@ class _Pairs(Source):
         )
         return _both(first, second, batch["shared_factor"])
 
-    def _describe(self) -> str:
-        return f"pairs of {self.data._describe()}"
+    def __str__(self) -> str:
+        return f"pairs of {self.data}"
 
 
 def _both(first: Mapping[str, Any], second: Mapping[str, Any], shared: Any) -> dict[str, Any]:

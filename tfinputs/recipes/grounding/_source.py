@@ -329,14 +329,14 @@ class PhraseRegions(Source):
                 continue
         return digest.hexdigest()[:16]
 
-    def _origins(self, indices: np.ndarray) -> list[Origin]:
+    def row_origins(self, indices: np.ndarray) -> list[Origin]:
         # By id, since an image's number depends on the split and on use_augmented.
         ids = self._file.index.image_ids[indices].tolist()
         hashes = b"".join(hashlib.sha256(name).digest()[:8] for name in ids)
         rows = np.frombuffer(hashes, "<i8") >> 16  # Leaves room to number several sources.
         return [Origin(os.path.realpath(self.datadir), np.arange(len(indices)), rows)]
 
-    def _confined(self, indices: np.ndarray) -> Source:
+    def confined_to(self, indices: np.ndarray) -> Source:
         """Returns this source without the hard negatives that only other images have."""
         if self._confusions is None:
             return self
@@ -347,8 +347,8 @@ class PhraseRegions(Source):
         twin._set(_confusions=(np.append(0, np.cumsum(kept))[starts], entries[kept]))
         return twin
 
-    def _numberings(self) -> dict[str, Any]:
+    def numberings(self) -> dict[str, Any]:
         return {"phrases": self._word_ids}
 
-    def _describe(self) -> str:
+    def __str__(self) -> str:
         return self._file.path

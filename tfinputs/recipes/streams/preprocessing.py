@@ -14,7 +14,7 @@ from tfinputs._process import PerProcess
 from tfinputs._tf import tf
 from tfinputs.errors import ConfigError, Error
 from tfinputs.ops.base import REHEARSAL
-from tfinputs.sources.base import Derived
+from tfinputs.sources.wrapper import Derived
 from tfinputs.spec import with_lengths
 
 Tensors = dict[str, Any]
@@ -75,8 +75,8 @@ class Transformed(Derived):
     def fingerprint(self) -> str:
         return self.source.fingerprint()
 
-    def _groups(self) -> Any:
-        return self.source._groups()  # Or a mixture would lose its weights in silence.
+    def weighted_groups(self) -> Any:
+        return self.source.weighted_groups()  # Or a mixture would lose its weights in silence.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

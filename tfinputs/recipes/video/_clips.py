@@ -185,12 +185,12 @@ class Clips(Source):
             return indices
         return np.searchsorted(self._videos.before, indices, side="right") - 1
 
-    def _origins(self, indices: np.ndarray) -> list[Origin]:
+    def row_origins(self, indices: np.ndarray) -> list[Origin]:
         # A first frame stands for its video: clips of one are alike even if they share no frame.
-        return self._videos.frames._origins(self._videos.firsts[self._video_of(indices)])
+        return self._videos.frames.row_origins(self._videos.firsts[self._video_of(indices)])
 
-    def _check_whole(self) -> None:
-        self._videos.frames._check_whole()
+    def check_intact(self) -> None:
+        self._videos.frames.check_intact()
 
     def for_evaluation(self) -> Clips:
         fixed = copy.copy(self)
@@ -202,5 +202,5 @@ class Clips(Source):
         cuts = hashlib.sha256(videos.firsts.tobytes() + videos.windows.tobytes()).hexdigest()[:16]
         return f"{videos.frames.fingerprint()}.clips({cuts}, {self.stride}, {self.every_window})"
 
-    def _describe(self) -> str:
+    def __str__(self) -> str:
         return f"the {self.split} clips of {os.path.basename(self.data_file)}"

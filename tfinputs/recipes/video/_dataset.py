@@ -66,9 +66,9 @@ class HDF5Dataset:
         clip = source.read(np.array([int(index) % len(self)]), np.array([seed]))["video"][0]
         return {"video": preprocess(clip, self.resolution, channels_first=self.channels_first)}
 
-    def _origins(self, indices: np.ndarray) -> Any:
+    def row_origins(self, indices: np.ndarray) -> Any:
         """Lets a partition of `Indexable(self)` keep the clips of a video together."""
-        return self.source._origins(indices)
+        return self.source.row_origins(indices)
 
     @property
     def skipped(self) -> list[int]:

@@ -14,6 +14,7 @@ from tfinputs._process import progress
 from tfinputs.errors import ConfigError, DamageError, DataError, choices
 from tfinputs.resources import Resources
 from tfinputs.sources import columns, layouts
+from tfinputs.sources.base import Traits
 from tfinputs.sources.columns import Column, Features, Table
 from tfinputs.sources.hdf5 import conventions, datasets, matlab, netcdf, plans, tree
 from tfinputs.sources.hdf5.agreement import Agreement
@@ -196,11 +197,11 @@ class HDF5(_Opened):
     def _plans(self) -> list[plans.Plan]:
         return [plan for array in self._by_array() for plan in self._arrays[array].plans]
 
-    def _describe(self) -> str:
+    def __str__(self) -> str:
         more = f" and {len(self._given) - 1:,} more" if len(self._given) > 1 else ""
         return f"HDF5({os.path.basename(self._given[0])}{more})"
 
-    def _check_whole(self) -> None:
+    def check_intact(self) -> None:
         sizes = dict(zip(self._files.paths, self._files.sizes, strict=True))
         for plan in self._plans():
             for dataset in plan.stored.datasets:
@@ -213,14 +214,16 @@ class HDF5(_Opened):
                         f"the file at {sizes[dataset.holder]:,}. Copy or write it again."
                     )
 
-    def _is_in_memory(self) -> bool:
-        return all(plan.name == "memory" for plan in self._plans())
+    @property
+    def traits(self) -> Traits:
+        held = all(plan.name == "memory" for plan in self._plans())
+        return Traits(stored=True, in_memory=held, resources=self.resources)
 
-    def _identity(self) -> Any:
+    def cache_identity(self) -> Any:
         arguments = [self.unpack, self._transposed()]
         return ["HDF5", self._given, self._files.identities, self._column_identity(), arguments]
 
-    def _layout(self) -> dict[str, Any]:
+    def storage_layout(self) -> dict[str, Any]:
         described = [plan.describe() for plan in self._plans()]
         notes = [tree.MATLAB_NOTE] * is_matlab(self._given[0]) + self._notes
         return columns.layout("HDF5", self._files, described, notes)

@@ -78,7 +78,7 @@ def _image_feature(images: Sequence[bytes], owner: str) -> Feature:
 
 def of(records: Records, description: Mapping[str, Any]) -> Contents:
     """Returns what `records` hold. `description` has what the problem's code said of each role."""
-    owner = records._describe()
+    owner = str(records)
     fields = {field.name: field for field in sampling.fields_of(records, None)}
     found = {name: field.feature for name, field in fields.items()}
     if IMAGE in found:

@@ -14,7 +14,7 @@ import numpy as np
 
 from tfinputs.errors import ConfigError, DataError, Error, check_choice, check_int, choices
 from tfinputs.resources import Resources
-from tfinputs.sources.base import Origin, Parts, Source
+from tfinputs.sources.base import Origin, Parts, Source, Traits
 from tfinputs.sources.t2t import contents, folder, matching, windows
 from tfinputs.sources.t2t.contents import FRAME_NUMBER, IMAGE, LABEL, ROLES, Contents
 from tfinputs.sources.tfrecord.records import Records
@@ -152,7 +152,7 @@ class T2T(Source):
             stored = TFRecords(files, features=declared, resources=self.resources)
         vars(self).update(
             _records=records,
-            _stored=stored._only(list(names.values())),
+            _stored=stored.narrowed(list(names.values())),
             _names=names,
             _unread=[key for key in offered if key not in names],
             _metadata=metadata,
@@ -165,9 +165,7 @@ class T2T(Source):
             raise ConfigError(f"features is {self.features!r}; give a list of names, or None.")
         for name in self.features:
             if name not in offered:
-                raise ConfigError(
-                    f"{self._describe()} has no feature {name!r}. {choices(name, offered)}"
-                )
+                raise ConfigError(f"{self} has no feature {name!r}. {choices(name, offered)}")
         return {name: offered[name] for name in self.features}
 
     def _given(self) -> Mapping[str, Path]:
@@ -182,7 +180,7 @@ class T2T(Source):
     def _windows(self, files: list[str], held: Contents, length: int) -> tuple[Source, int]:
         if None in held.stored[IMAGE].shape:
             raise DataError(
-                f"The frames of {self._describe()} differ in size, so they make no windows. Read "
+                f"The frames of {self} differ in size, so they make no windows. Read "
                 "them one by one with tfinputs.TFRecords."
             )
         fixed = {key: feature for key, feature in held.stored.items() if None not in feature.shape}
@@ -204,7 +202,7 @@ class T2T(Source):
 
     @property
     def stored_spec(self) -> Spec:
-        return self._stored.stored_spec if self._decodes() else self.spec
+        return self._stored.stored_spec if self.decodes else self.spec
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -212,54 +210,53 @@ class T2T(Source):
 
     def _as_stored(self, batch: dict[str, T]) -> dict[str, T]:
         """Renames as early as it can, so that text can be read without TensorFlow."""
-        return batch if self._decodes() else self._renamed(batch)
+        return batch if self.decodes else self._renamed(batch)
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         return self._as_stored(self._stored.read(indices, seeds))
 
     def decode(self, batch: Batch) -> Batch:
-        return self._renamed(self._stored.decode(batch)) if self._decodes() else batch
+        return self._renamed(self._stored.decode(batch)) if self.decodes else batch
 
     def fingerprint(self) -> str:
         ending = self.problem.removeprefix(folder.parse_name(self.problem).base)
         return self._stored.fingerprint() + ending
 
-    def _decodes(self) -> bool:
-        return self._stored._decodes()
+    @property
+    def decodes(self) -> bool:
+        return self._stored.decodes
 
-    def _describe(self) -> str:
+    def __str__(self) -> str:
         return f"T2T({self.problem}, {self.split})"
 
-    def _check_whole(self) -> None:
-        self._stored._check_whole()
+    def check_intact(self) -> None:
+        self._stored.check_intact()
 
-    def _is_stored(self) -> bool:
-        return True
+    @property
+    def traits(self) -> Traits:
+        return Traits(stored=True, streamed=self._stored.traits.streamed, resources=self.resources)
 
-    def _identity(self) -> Any:
-        stored = self._stored._identity()
+    def cache_identity(self) -> Any:
+        stored = self._stored.cache_identity()
         return None if stored is None else [stored, self._names]
 
-    def _origins(self, indices: np.ndarray) -> list[Origin]:
-        return self._stored._origins(indices)
+    def row_origins(self, indices: np.ndarray) -> list[Origin]:
+        return self._stored.row_origins(indices)
 
-    def _only(self, names: Sequence[str]) -> Source:
+    def narrowed(self, names: Sequence[str]) -> Source:
         twin, kept = copy.copy(self), {name: self._names[name] for name in names}
-        vars(twin).update(_names=kept, _stored=self._stored._only(list(kept.values())))
+        vars(twin).update(_names=kept, _stored=self._stored.narrowed(list(kept.values())))
         return twin if kept else self
 
-    def _parts(self) -> Parts | None:
+    def stream_parts(self) -> Parts | None:
         # None for video: a window may lie in two files, which a stream would not read together.
-        parts = self._stored._parts()
+        parts = self._stored.stream_parts()
         if parts is None:
             return None
         return self._records.parts(lambda rows: self._as_stored(parts.parse(rows)))
 
-    def _prefers_streaming(self) -> bool:
-        return self._stored._prefers_streaming()
-
-    def _layout(self) -> dict[str, Any]:
-        layout = self._records._layout()
+    def storage_layout(self) -> dict[str, Any]:
+        layout = self._records.storage_layout()
         notes = [f"`features` can also name {', '.join(self._unread)}."] if self._unread else []
         notes += dict.fromkeys(self._metadata["vocabularies"].doubts.values())
         if self._metadata["kind"] == "video":

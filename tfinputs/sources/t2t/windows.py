@@ -12,8 +12,9 @@ from tfinputs._process import log
 from tfinputs._tf import tf
 from tfinputs.errors import DataError
 from tfinputs.sources import base, lengths
-from tfinputs.sources.base import Derived, Source
+from tfinputs.sources.base import Source
 from tfinputs.sources.t2t.contents import FRAME_NUMBER
+from tfinputs.sources.wrapper import Derived
 from tfinputs.spec import Arrays, Batch, Feature, Spec
 
 
@@ -38,19 +39,19 @@ def find_starts(frames: Source, length: int, too_short: str = "error") -> tuple[
 
     Those are an error, unless `too_short` is "skip".
     """
-    numbers = _frame_numbers(frames._only([FRAME_NUMBER]))
+    numbers = _frame_numbers(frames.narrowed([FRAME_NUMBER]))
     starts = np.flatnonzero(numbers == 0)
     run_ends = np.append(np.flatnonzero(np.diff(numbers) != 1) + 1, len(numbers))
     counts = run_ends[np.searchsorted(run_ends, starts, side="right")] - starts
     whole = counts >= length
     if not whole.any():
         raise DataError(
-            f"No video of {frames._describe()} has {length} frames in a row from frame 0. Lower "
+            f"No video of {frames} has {length} frames in a row from frame 0. Lower "
             "input_frames or target_frames."
         )
     if short := int(np.count_nonzero(~whole)):
         problem = (
-            f"{short:,} of the {len(starts):,} videos of {frames._describe()} have fewer than "
+            f"{short:,} of the {len(starts):,} videos of {frames} have fewer than "
             f"{length} frames in a row"
         )
         if too_short != "skip":
@@ -106,15 +107,15 @@ class Windows(Derived):
             windows[f"input_{name}"], windows[f"target_{name}"] = sides
         return windows
 
-    def _parent_rows(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def parent_rows(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.arange(len(indices)), self.starts[indices]  # A first frame stands for its video.
 
     def fingerprint(self) -> str:
         return f"{self.source.fingerprint()}({self.input_frames}+{self.target_frames})"
 
-    def _identity(self) -> Any:
-        frames = self.source._identity()
+    def cache_identity(self) -> Any:
+        frames = self.source.cache_identity()
         return None if frames is None else [frames, self.input_frames, self.target_frames]
 
-    def _only(self, names: Sequence[str]) -> Source:
-        return self._over(self.source._only([name.partition("_")[2] for name in names]))
+    def narrowed(self, names: Sequence[str]) -> Source:
+        return self.over(self.source.narrowed([name.partition("_")[2] for name in names]))

@@ -116,17 +116,17 @@ class ArrayRecords(Source):
             records[rows] = np.array(self._read_file(int(file), numbers[rows].tolist()), STRING)
         return {RECORD: records}
 
-    def _describe(self) -> str:
+    def __str__(self) -> str:
         return describe(self.files)
 
-    def _check_whole(self) -> None:
+    def check_intact(self) -> None:
         for file in range(len(self.files)):
             self._read_file(file, [])
 
-    def _identity(self) -> Any:
+    def cache_identity(self) -> Any:
         return self._pinned and ["ArrayRecords", self._pinned.identities]
 
-    def _layout(self) -> dict[str, Any]:
+    def storage_layout(self) -> dict[str, Any]:
         return {
             "files": list(self.files),
             **({"bytes": sum(self._pinned.sizes)} if self._pinned else {}),

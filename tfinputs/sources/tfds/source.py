@@ -16,7 +16,7 @@ from tfinputs._tf import tf
 from tfinputs.errors import ConfigError, DamageError, DataError, choices
 from tfinputs.resources import Resources
 from tfinputs.sources import base
-from tfinputs.sources.base import Origin, Parts, Source
+from tfinputs.sources.base import Origin, Parts, Source, Traits
 from tfinputs.sources.subset import grouped
 from tfinputs.sources.tfds import columns, prepared
 from tfinputs.sources.tfds.columns import Column
@@ -25,6 +25,7 @@ from tfinputs.sources.tfrecord.columns import parse as gather
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.tfrecord.schema import Field
 from tfinputs.sources.tfrecord.streaming import RECORD
+from tfinputs.sources.wrapper import Derived
 from tfinputs.spec import STRING, Arrays, Batch, Spec, check_name
 from tfinputs.storage.paths import Path
 
@@ -246,32 +247,36 @@ class TFDS(Source):
         runs = hashlib.sha256(repr(self._split.runs()).encode()).hexdigest()[:8]
         return f"{self._split.records.fingerprint()}[{runs}]"
 
-    def _describe(self) -> str:
+    def __str__(self) -> str:
         return self._name
 
-    def _check_whole(self) -> None:
-        self._split.records._check_whole()
+    def check_intact(self) -> None:
+        self._split.records.check_intact()
 
-    def _is_stored(self) -> bool:
-        return True
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            stored=True, streamed=self._split.records.traits.streamed, resources=self.resources
+        )
 
-    def _decodes(self) -> bool:
+    @property
+    def decodes(self) -> bool:
         return not self._early
 
-    def _identity(self) -> Any:
-        records = self._split.records._identity()
+    def cache_identity(self) -> Any:
+        records = self._split.records.cache_identity()
         if records is None or any(column.kind == columns.CUSTOM for column in self._columns):
             return None
         keys = [key for _, key in self._picks.values()]
         return ["TFDS", records, self._split.runs(), keys, repr(self.spec)]
 
-    def _origins(self, indices: np.ndarray) -> list[Origin]:
+    def row_origins(self, indices: np.ndarray) -> list[Origin]:
         records = self._split.records
         files, numbers = records.locate(self._split.rows(indices))
         groups = zip(*grouped(files), strict=False)
         return [Origin(records.files[file], places, numbers[places]) for file, places in groups]
 
-    def _only(self, names: Sequence[str]) -> Source:
+    def narrowed(self, names: Sequence[str]) -> Source:
         return self._with({name: self._picks[name] for name in names}) if names else self
 
     def _encoded(self) -> tuple[Source, Spec]:
@@ -293,17 +298,14 @@ class TFDS(Source):
             vars(twin).update(_early=True)
         return twin
 
-    def _parts(self) -> Parts | None:
+    def stream_parts(self) -> Parts | None:
         return self._split.parts(self._parse if self._early else lambda r: {RECORD: r[RECORD]})
 
-    def _prefers_streaming(self) -> bool:
-        return self._split.records._prefers_streaming()
-
-    def _layout(self) -> dict[str, Any]:
-        layout = self._split.records._layout()
+    def storage_layout(self) -> dict[str, Any]:
+        layout = self._split.records.storage_layout()
         layout["storage"] = f"TFDS, {layout['storage']}"
         fits = self._decoded_bytes <= self.resources.memory
-        if self._early and fits and not self._prefers_streaming():
+        if self._early and fits and not self.traits.streamed:
             layout["plan"] += "; training decodes each once and keeps it in memory"
             layout["memory"] = layout.get("memory", 0) + self._decoded_bytes
         layout["notes"] = [
@@ -316,7 +318,7 @@ class TFDS(Source):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class _Decoding(base.Derived):
+class _Decoding(Derived):
     """Records, decoded as `dataset` would."""
 
     dataset: TFDS

@@ -15,7 +15,7 @@ import numpy as np
 from tfinputs._process import PerProcess, parallel_map, progress
 from tfinputs.errors import ConfigError, DataError, check_int
 from tfinputs.resources import Resources, thread_count
-from tfinputs.sources.base import Source, check_indices
+from tfinputs.sources.base import Source, Traits, check_indices
 from tfinputs.sources.tfrecord import framing, shards
 from tfinputs.sources.tfrecord.index import Index, index_of
 from tfinputs.sources.tfrecord.streaming import RECORD, RecordParts
@@ -94,13 +94,12 @@ class Records(Source):
             if len(counts) != len(self.shards):
                 raise ConfigError(
                     f"There are {len(counts)} counts for {len(self.shards)} files "
-                    f"({self._describe()}). Give one for each."
+                    f"({self}). Give one for each."
                 )
             object.__setattr__(self, "counts", counts)
         elif all(shard.empty for shard in self.shards):
             raise DataError(
-                f"There are no records in {self._describe()}: every file is empty. Check what "
-                "wrote them."
+                f"There are no records in {self}: every file is empty. Check what wrote them."
             )
 
     @property
@@ -183,7 +182,7 @@ class Records(Source):
     def _check_room(self, size: int) -> None:
         if size > self.resources.disk:
             raise ConfigError(
-                f"To read {self._describe()} by index takes a local, unpacked copy of at least "
+                f"To read {self} by index takes a local, unpacked copy of at least "
                 f"{size:,} bytes, and Resources.disk is {self.resources.disk:,}. Give the source "
                 'a larger Resources(disk=), or give InputFn read="streamed", which copies nothing '
                 "but shuffles only within a buffer."
@@ -234,28 +233,28 @@ class Records(Source):
         """
         return RecordParts(self, parse)
 
-    def _parts(self) -> RecordParts:
+    def stream_parts(self) -> RecordParts:
         return self.parts(lambda rows: {RECORD: rows[RECORD]})
 
-    def _prefers_streaming(self) -> bool:
-        return any(map(is_remote, self.files))
-
-    def _describe(self) -> str:
+    def __str__(self) -> str:
         return shards.describe(self.files)
 
-    def _check_whole(self) -> None:
+    def check_intact(self) -> None:
         for row in self.index.damaged[:1]:
             raise self.index.error(self.shards, int(row))
 
-    def _is_stored(self) -> bool:
-        return True
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            stored=True, streamed=any(map(is_remote, self.files)), resources=self.resources
+        )
 
-    def _identity(self) -> Any:
+    def cache_identity(self) -> Any:
         if not all(any(shard.stamps) for shard in self.shards):
             return None
         return ["Records", [shard.identity for shard in self.shards], self.counts]
 
-    def _layout(self) -> dict[str, Any]:
+    def storage_layout(self) -> dict[str, Any]:
         kinds = sorted({shard.compression.lower() or "none" for shard in self.shards})
         return {
             "files": self.files,
@@ -264,7 +263,7 @@ class Records(Source):
             "plan": "gather records at indexed offsets"
             if self._in_place
             else "stream; by index, from a copy that is fetched once into the cache folder"
-            if self._prefers_streaming()
+            if self.traits.streamed
             else "gather records from a copy that is unpacked once into the cache folder",
             "memory": 8 * len(self) if self._in_place else 0,
         }

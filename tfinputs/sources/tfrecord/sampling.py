@@ -95,9 +95,9 @@ def samples_of(records: Records, count: int, size: int) -> Samples:
     in_place = all(shard.seekable for shard in records.shards)
     samples = (_by_index if in_place else _from_starts)(records, count, size)
     if not samples.places:
-        records._check_whole()
+        records.check_intact()
         records.payloads(np.arange(1))  # Raises, with the place and the cause.
-        raise DataError(f"No sound record was found in {records._describe()}. Check the files.")
+        raise DataError(f"No sound record was found in {records}. Check the files.")
     return samples
 
 
@@ -211,8 +211,8 @@ def declaration(
 def fields_of(records: Records, wanted: Wanted | None) -> list[Field]:
     """Returns how each of the `wanted` features (None: all) is stored in `records`."""
     with contextlib.suppress(_Missing):
-        return _fitting_most(samples_of(records, *_SAMPLE), wanted, records._describe())
+        return _fitting_most(samples_of(records, *_SAMPLE), wanted, str(records))
     try:
-        return _fitting_most(samples_of(records, *_SEARCH), wanted, records._describe())
+        return _fitting_most(samples_of(records, *_SEARCH), wanted, str(records))
     except _Missing as missing:
         raise ConfigError(str(missing)) from None

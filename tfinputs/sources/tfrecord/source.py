@@ -13,7 +13,7 @@ import numpy as np
 from tfinputs._process import PerProcess
 from tfinputs.errors import DamageError, DataError
 from tfinputs.resources import Resources
-from tfinputs.sources.base import Parts, Source
+from tfinputs.sources.base import Parts, Source, Traits
 from tfinputs.sources.tfrecord import (
     columns,
     images,
@@ -88,7 +88,7 @@ class TFRecords(Source):
     @property
     def stored_spec(self) -> Spec:
         spec = {name: f for field in self._fields for name, f in field.spec(stored=True).items()}
-        return {**spec, PLACE: Feature((), np.int64)} if self._decodes() else spec
+        return {**spec, PLACE: Feature((), np.int64)} if self.decodes else spec
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         indices = self._records.checked(indices)
@@ -111,7 +111,7 @@ class TFRecords(Source):
             raise self._with_declaration(error, indices) from None
         if known is not None:
             known.note(indices, batch, offsets)
-        if self._decodes():
+        if self.decodes:
             batch[PLACE] = streaming.place(*self._records.locate(indices))
         return batch
 
@@ -127,7 +127,7 @@ class TFRecords(Source):
         return shortcuts.Shortcuts(self._records, self._fields) if apply else None
 
     def decode(self, batch: Batch) -> Batch:
-        if not self._decodes():
+        if not self.decodes:
             return batch
         batch = dict(batch)
         places = streaming.where(self._records.files, batch.pop(PLACE))
@@ -144,20 +144,22 @@ class TFRecords(Source):
         """Returns some rows as `read` would, and their places, without unpacking any file."""
         return sampling.parsed(self._records, self._fields)
 
-    def _decodes(self) -> bool:
+    @property
+    def decodes(self) -> bool:
         return any(field.feature.encoding == "image" for field in self._fields)
 
-    def _describe(self) -> str:
-        return self._records._describe()
+    def __str__(self) -> str:
+        return str(self._records)
 
-    def _check_whole(self) -> None:
-        self._records._check_whole()
+    def check_intact(self) -> None:
+        self._records.check_intact()
 
-    def _is_stored(self) -> bool:
-        return True
+    @property
+    def traits(self) -> Traits:
+        return self._records.traits
 
-    def _identity(self) -> Any:
-        files = self._records._identity()
+    def cache_identity(self) -> Any:
+        files = self._records.cache_identity()
         return None if files is None else [files, repr(self._fields)]
 
     def _with(self, fields: Sequence[Field]) -> TFRecords:
@@ -166,11 +168,11 @@ class TFRecords(Source):
         vars(twin).update(_fields=tuple(fields), _closed=closed, _shortcuts=PerProcess())
         return twin
 
-    def _only(self, names: Sequence[str]) -> Source:
+    def narrowed(self, names: Sequence[str]) -> Source:
         kept = [field for field in self._fields if {field.name, field.step_lengths} & set(names)]
         return self._with(kept) if kept else self
 
-    def _with_raw(self, name: str, feature: Feature) -> Source | None:
+    def with_raw(self, name: str, feature: Feature) -> Source | None:
         if (
             self.spec.get(name) != Feature((), STRING)
             or None in feature.shape
@@ -184,20 +186,17 @@ class TFRecords(Source):
             schema.check_declaration(raw)
         return self._with([raw if other is field else other for other in self._fields])
 
-    def _parts(self) -> Parts:
+    def stream_parts(self) -> Parts:
         return self._records.parts(self._parse)
 
     def _parse(self, rows: Batch) -> Batch:
         places = streaming.where(self._records.files, rows[PLACE])
         batch = parsing.parse(rows[RECORD], self._fields, places, closed=self._closed)
-        return {**batch, PLACE: rows[PLACE]} if self._decodes() else batch
+        return {**batch, PLACE: rows[PLACE]} if self.decodes else batch
 
-    def _prefers_streaming(self) -> bool:
-        return self._records._prefers_streaming()
-
-    def _layout(self) -> dict[str, Any]:
+    def storage_layout(self) -> dict[str, Any]:
         lists = [field.name for field in self._fields if field.in_list]
         notes = [f"SequenceExamples, with the feature lists {lists}."] if lists else []
         if any(field.inferred for field in self._fields):
             notes.append("The schema is inferred from samples; `features` can declare it.")
-        return {**self._records._layout(), "notes": notes}
+        return {**self._records.storage_layout(), "notes": notes}

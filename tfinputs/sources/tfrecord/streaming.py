@@ -85,7 +85,7 @@ class RecordParts(Parts):
     def counts(self, parts: Sequence[int]) -> list[int]:
         counts = self.records.counts
         if counts is None:
-            self.records._check_whole()
+            self.records.check_intact()
             counts = self.records.index.counts.tolist()
         return [counts[part] for part in parts]
 

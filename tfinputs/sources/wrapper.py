@@ -1,0 +1,131 @@
+"""Sources that are made of other sources. This is the only place that forwards to them."""
+
+from __future__ import annotations
+
+import abc
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs.sources.base import Origin, Source, Traits
+from tfinputs.spec import Batch, Spec
+
+
+class Wrapper(Source):
+    """A source whose rows are made from those of its `children`, which all have one spec.
+
+    Define `children`, `_set_children`, `child_rows`, `__len__` and `read`. Whatever holds for any
+    such source is forwarded; whatever depends on how rows are made, such as `traits.stored`,
+    `cache_identity` and `narrowed`, keeps the safe default of `Source`.
+    """
+
+    @property
+    @abc.abstractmethod
+    def children(self) -> tuple[Source, ...]:
+        """The sources that this one reads."""
+
+    @abc.abstractmethod
+    def _set_children(self, children: Sequence[Source]) -> None:
+        """Replaces `children` in a fresh copy of this source."""
+
+    @abc.abstractmethod
+    def child_rows(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Yields a child's number, positions in `indices`, and the child's row that each uses."""
+
+    def over(self, *children: Source) -> Source:
+        """Returns this source over others with the same rows, keeping what it has worked out."""
+        if all(map(operator.is_, children, self.children)):
+            return self
+        twin = copy.copy(self)
+        twin._set_children(children)
+        vars(twin).pop("_measured_lengths", None)  # They may differ in evaluation.
+        return twin
+
+    @property
+    def spec(self) -> Spec:
+        return self.children[0].spec
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self.children[0].metadata
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(resources=self.children[0].traits.resources)
+
+    def for_evaluation(self) -> Source:
+        return self.over(*(child.for_evaluation() for child in self.children))
+
+    def check_intact(self) -> None:
+        for child in self.children:
+            child.check_intact()
+
+    def numberings(self) -> dict[str, Any]:
+        return self.children[0].numberings()
+
+    def row_origins(self, indices: np.ndarray) -> list[Origin]:
+        return [
+            origin._replace(positions=positions[origin.positions])
+            for child, positions, rows in self.child_rows(indices)
+            for origin in self.children[child].row_origins(rows)
+        ]
+
+    def confined_to(self, indices: np.ndarray) -> Source:
+        children = list(self.children)
+        for child, _, rows in self.child_rows(indices):
+            children[child] = children[child].confined_to(rows)
+        return self.over(*children)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Derived(Wrapper):
+    """A wrapper of one source. By default its rows, features and decoding are that source's."""
+
+    source: Source
+
+    @property
+    def children(self) -> tuple[Source, ...]:
+        return (self.source,)
+
+    def _set_children(self, children: Sequence[Source]) -> None:
+        object.__setattr__(self, "source", children[0])
+
+    def child_rows(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        yield 0, *self.parent_rows(indices)
+
+    def parent_rows(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns pairs of a position in `indices` and a row of `source` that its example uses."""
+        return np.arange(len(indices)), indices
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__} of {self.source}"
+
+    @property
+    def stored_spec(self) -> Spec:
+        return self.source.stored_spec
+
+    def decode(self, batch: Batch) -> Batch:
+        return self.source.decode(batch)
+
+    @property
+    def decodes(self) -> bool:
+        return type(self).decode is not Derived.decode or self.source.decodes
+
+    def storage_layout(self) -> dict[str, Any]:
+        return self.source.storage_layout()
+
+
+def with_stored(source: Source, change: Callable[[Source], Source]) -> Source:
+    """Returns `source` with `change` applied to the outermost stored sources in it."""
+    if source.traits.stored:
+        return change(source)
+    if isinstance(source, Derived):
+        return source.over(with_stored(source.source, change))
+    return source
