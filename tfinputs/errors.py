@@ -39,12 +39,14 @@ def choices(wrong: str, known: Iterable[str], *, most: int = 20) -> str:
     return f"{hint}The choices are {listed}."
 
 
-def check_int(name: str, value: object, *, least: int = 1) -> int:
-    """Returns `value` as an int, or raises unless it is a whole number of at least `least`."""
+def check_int(name: str, value: object, *, least: int = 1, most: int | None = None) -> int:
+    """Returns `value` as an int, or raises unless it is a whole number from `least` to `most`."""
     if getattr(value, "shape", None) == ():  # A scalar array or variable, of any framework.
         value = np.asarray(value.numpy() if hasattr(value, "numpy") else value).item()
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ConfigError(f"{name} is {value!r}; give a whole number of at least {least}.")
+    if most is not None and int(value) > most:
+        raise ConfigError(f"{name} is {int(value):,}, above the limit of {most:,}. Give less.")
     return int(value)
 
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import pathlib
 
 from tfinputs.errors import check_int
+
+_MOST_WORKERS = 4096
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -16,28 +19,36 @@ class Resources:
     Attributes:
         memory: Bytes of decoded rows that may be kept in memory. 0 keeps none.
         disk: Bytes that one decoded or unpacked copy may take in the cache folder.
-        threads: Threads that read and decode. None: one for each core this process may use.
+        threads: Threads that read and decode. None: one for each core this process may use,
+            within its container's quota.
+        processes: Worker processes for the Python code of `map` and `Indexable`. 0: none.
         cache_dir: Where indexes and decoded copies go. None: `tfinputs` in `$XDG_CACHE_HOME`.
     """
 
     memory: int = 512 * 2**20
     disk: int = 32 * 2**30
     threads: int | None = None
+    processes: int = 0
     cache_dir: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         check_int("Resources.memory", self.memory, least=0)
         check_int("Resources.disk", self.disk, least=0)
         if self.threads is not None:
-            check_int("Resources.threads", self.threads)
+            check_int("Resources.threads", self.threads, most=_MOST_WORKERS)
+        check_int("Resources.processes", self.processes, least=0, most=_MOST_WORKERS)
 
 
 def thread_count(resources: Resources) -> int:
-    if resources.threads is not None:
-        return resources.threads
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return resources.threads or _cores()
+
+
+@functools.cache
+def _cores() -> int:
+    """Returns the cores that this process may use, by its affinity and its container's quota."""
+    from loky import cpu_count
+
+    return cpu_count()
 
 
 def cache_folder(resources: Resources) -> pathlib.Path:

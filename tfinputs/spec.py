@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -43,6 +44,13 @@ class Feature:
         object.__setattr__(self, "shape", sizes)
         object.__setattr__(self, "dtype", as_dtype(dtype))
         object.__setattr__(self, "encoding", encoding)
+
+    @property
+    def nbytes(self) -> int | None:
+        """The bytes of one example, or None if that varies, as it does for strings."""
+        if None in self.shape or self.dtype == STRING:
+            return None
+        return math.prod(size or 0 for size in self.shape) * self.dtype.itemsize
 
     def __repr__(self) -> str:
         encoding = f", encoding={self.encoding!r}" if self.encoding else ""
