@@ -1,15 +1,19 @@
-"""State that belongs to one process: open files, locks, threads, and progress on the terminal."""
+"""State that belongs to one process: locks, threads, cancellation, and progress on the terminal."""
 
 from __future__ import annotations
 
 import _thread
 import atexit
-import concurrent.futures
 import contextlib
+import contextvars
+import ctypes
 import errno
 import gc
+import itertools
 import logging
+import math
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +23,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 log = logging.getLogger("tfinputs")
+
+INTERRUPTED = "The read was interrupted."
 
 # What a network disk reports during an outage, and the seconds to wait before each new attempt.
 _PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ECONNRESET}
@@ -49,63 +55,116 @@ class PerProcess(Generic[T]):
         return PerProcess, ()
 
 
-class _Callbacks:
-    """The calls that TensorFlow's threads are making into Python.
+class Cancellation:
+    """Ends one reader's calls: those that begin before the time `until` stop at their next check."""
 
-    A thread that is inside one when the interpreter shuts down can never finish, and the
-    iterator's destructor would wait for it for ever. So the process first lets them drain.
+    def __init__(self) -> None:
+        self.until = -math.inf
+
+
+class Cancelled(BaseException):
+    """Unwinds a cancelled call. Like KeyboardInterrupt, it passes any `except Exception`."""
+
+
+_call: contextvars.ContextVar[tuple[Cancellation, float]] = contextvars.ContextVar("call")
+
+
+def check_cancelled() -> None:
+    """Raises if this thread works for a reader that has been closed or interrupted."""
+    if (call := _call.get(None)) is not None and call[1] <= call[0].until:
+        raise Cancelled
+
+
+class _Callbacks:
+    """The calls that TensorFlow's threads are making into Python, and three hangs they can cause.
+
+    An iterator's `next` and its destructor both wait, inside TensorFlow, for the calls under way.
     """
 
     QUIET = 0.05  # Seconds without a call, after which the buffers are taken to be full.
+    PATIENCE = 0.5  # Seconds that a call may go on after Ctrl-C, and again at exit.
 
     def __init__(self) -> None:
-        self.running: set[int] = set()
-        self.last = 0.0
-        self.exiting = False
+        self.running: dict[int, tuple[Cancellation, float]] = {}
+        self.last, self.exiting = 0.0, False
         self.collector: int | None = None
-        atexit.register(self.drain, os.getpid())
-        gc.callbacks.append(self.note_collection)
+        self.iterator_class: Any = None
 
-    def note_collection(self, phase: str, info: Any) -> None:
+    def guard(self, iterator_class: Any) -> None:
+        if self.iterator_class is not None:
+            return
+        self.iterator_class = iterator_class
+        atexit.register(self._drain, os.getpid())
+        gc.callbacks.append(self._note_collection)
+        iterator_class.__del__ = lambda iterator: self._hand_over(vars(iterator))
+        with contextlib.suppress(ValueError):  # Only the main thread may ask for signals.
+            previous = signal.set_wakeup_fd(-1)
+            if previous == -1:  # Otherwise an event loop or one of our commands has asked already.
+                signals, previous = os.pipe()
+                os.set_blocking(previous, False)
+                threading.Thread(target=self._watch, args=[signals], daemon=True).start()
+            signal.set_wakeup_fd(previous, warn_on_full_buffer=False)
+
+    def _watch(self, signals: int) -> None:
+        """Cancels slow calls on Ctrl-C, which the main thread cannot see while it waits for one."""
+        while numbers := os.read(signals, 64):
+            ends_job = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            if signal.SIGINT in numbers and ends_job:
+                pressed = time.monotonic()
+                time.sleep(self.PATIENCE)
+                for cancellation, began in list(self.running.values()):
+                    if began < pressed + self.PATIENCE / 2:
+                        cancellation.until = max(cancellation.until, time.monotonic() + 1)
+
+    def _note_collection(self, phase: str, info: Any) -> None:
         self.collector = threading.get_ident() if phase == "start" else None
 
-    def drain(self, pid: int) -> None:
-        self.exiting = True
-        # Not for a thread that is collecting garbage: see `release`.
-        while pid == os.getpid() and (
-            self.running - {self.collector} or time.monotonic() < self.last + self.QUIET
-        ):
+    def _hand_over(self, attributes: dict[str, Any]) -> None:
+        """Has another thread destroy an iterator that the garbage collector found.
+
+        The collector can run inside one of that iterator's calls, or under a lock that they need.
+        """
+        if self.collector == threading.get_ident() and not self.exiting:
+            held = [attributes.pop("_iterator_resource", None)]
+            _thread.start_new_thread(held.clear, ())  # `threading` takes locks that may be held.
+
+    def _drain(self, pid: int) -> None:
+        """Ends all calls before the interpreter shuts down, after which none could finish."""
+        self.exiting, deadline = True, time.monotonic() + self.PATIENCE
+        while pid == os.getpid() and (self.running or time.monotonic() < self.last + self.QUIET):
+            for cancellation, _ in list(self.running.values()):
+                cancellation.until = math.inf
+            if time.monotonic() > deadline:  # A call is stuck, so no destructor may wait for it.
+                for value in gc.get_objects():
+                    if self.iterator_class in type(value).__mro__:
+                        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+                return
             time.sleep(self.QUIET / 5)
 
 
 _callbacks: PerProcess[_Callbacks] = PerProcess()
 
 
+def guard_callbacks(iterator_class: Any) -> None:
+    """Keeps calls from hanging Ctrl-C, the collector or the exit. Give it `tf.data.Iterator`."""
+    _callbacks.get(_Callbacks).guard(iterator_class)
+
+
 @contextlib.contextmanager
-def callback() -> Iterator[None]:
-    """Wraps Python work on one of TensorFlow's threads, so that the process can exit."""
-    calls = _callbacks.get(_Callbacks)
-    if calls.exiting:
-        raise RuntimeError("The process is exiting.")
-    calls.running.add(threading.get_ident())
+def callback(cancellation: Cancellation | None = None) -> Iterator[None]:
+    """Wraps Python work on one of TensorFlow's threads, so that it can be cancelled."""
+    calls, thread = _callbacks.get(_Callbacks), threading.get_ident()
+    calls.running[thread] = call = cancellation or Cancellation(), time.monotonic()
+    outer = _call.set(call)
     try:
+        if calls.exiting:
+            raise Cancelled
+        check_cancelled()
         yield
     finally:
+        _call.reset(outer)
         calls.last = time.monotonic()
-        calls.running.discard(threading.get_ident())
-
-
-def release(iterators: list[Any]) -> None:
-    """Empties a list of tf.data iterators, but never on a thread that one of them waits for.
-
-    An iterator's destructor waits for the calls under way, and Python's garbage collector can run
-    in any of them, or on a thread that holds a lock which they need.
-    """
-    calls = _callbacks.get(_Callbacks)
-    if threading.get_ident() in (calls.collector, *calls.running.copy()):
-        _thread.start_new_thread(iterators.clear, ())  # `threading` takes locks that may be held.
-    else:
-        iterators.clear()
+        del calls.running[thread]
 
 
 def retrying(read: Callable[[], T]) -> T:
@@ -124,19 +183,45 @@ def retrying(read: Callable[[], T]) -> T:
     return read()
 
 
-def parallel_map(function: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
-    """Returns `function` of each item, in order, computed on up to `threads` threads.
+_helpers: PerProcess[set[threading.Thread]] = PerProcess()
 
-    Starting threads costs about 0.1 ms each, so give it a few large items, not many small ones.
+
+def parallel_map(function: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
+    """Returns `function` of each item, in order, computed by this thread and some helpers.
+
+    Helpers are started only while the whole process has fewer than `threads`, so calls that nest
+    or run side by side do not multiply them. Each costs about 0.1 ms to start, so give this a few
+    large items. It uses no executor, as those refuse work once the main thread has returned.
     """
-    items = list(items)
-    if min(threads, len(items)) <= 1:
-        return [function(item) for item in items]
-    pool = concurrent.futures.ThreadPoolExecutor(threads, thread_name_prefix="tfinputs")
+    items, turns = list(items), itertools.count()
+    results: list[Any] = [None] * len(items)
+    errors: dict[int, BaseException] = {}
+
+    def work() -> None:
+        while not errors and (turn := next(turns)) < len(items):
+            try:
+                check_cancelled()
+                results[turn] = function(items[turn])
+            except BaseException as error:
+                errors[turn] = error
+
+    active = _helpers.get(set)
+    helpers = [
+        threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True)
+        for _ in range(min(threads - len(active), threads - 1, len(items) - 1))
+    ]
+    active.update(helpers)
     try:
-        return list(pool.map(function, items))
+        for helper in helpers:
+            helper.start()
+        work()
+        for helper in helpers:
+            helper.join()
     finally:
-        pool.shutdown(cancel_futures=True)  # After an error or Ctrl-C, start nothing more.
+        active.difference_update(helpers)
+    if errors:
+        raise errors[min(errors)]
+    return results
 
 
 def progress(what: str, total: int | None, unit: str = "examples") -> Any:

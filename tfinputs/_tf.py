@@ -8,12 +8,15 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.util
+import os
 import re
+import sys
+import types
 import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tfinputs._process import log
+from tfinputs._process import INTERRUPTED, Cancellation, Cancelled, callback, guard_callbacks, log
 from tfinputs.errors import DataError, Error
 
 
@@ -40,6 +43,7 @@ else:
 _OPEN, _CLOSE = "[tfinputs: ", " :tfinputs]"
 
 _CALLBACKS: list[Any] = []
+_fork = types.SimpleNamespace(after_start=False)
 _SESSIONS: dict[int, Callable[..., Any]] = {}  # By the id of the object whose method each runs.
 
 
@@ -101,10 +105,41 @@ def _in_session(function: Callable[..., Any], like: Mapping[str, Any]) -> Callab
     return lambda arrays: session.run(outputs, {inputs[name]: arrays[name] for name in inputs})
 
 
-def call_python(function: Callable[..., Any], inputs: Any, dtypes: Any, name: str) -> Any:
-    """Returns `tf.numpy_function`, with `function` kept for as long as a graph may call it."""
-    outputs = tf.numpy_function(function, inputs, dtypes, name=name)
-    # From 2.22 on, TensorFlow frees it with the Python dataset, which the graph can outlive.
+def _note_fork() -> None:
+    if "tensorflow.python.eager.context" in sys.modules:
+        _fork.after_start = bool(eager_context()._context_handle or _SESSIONS)
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def prepare_process() -> None:
+    """Raises if this process cannot run a dataset, and guards it against hangs if it can."""
+    if _fork.after_start:
+        raise Error(
+            "This process was forked after TensorFlow had started, and its threads were not "
+            "copied, so a dataset could hang. Use multiprocessing.get_context('spawn'), or fork "
+            "before the first batch is read."
+        )
+    guard_callbacks(tf.data.Iterator)
+
+
+def call_python(
+    function: Callable[..., Any], inputs: Any, dtypes: Any, cancellation: Cancellation | None = None
+) -> Any:
+    """Returns `tf.numpy_function`, with our errors marked, and with a way to cancel the call."""
+
+    def call(*arguments: Any) -> Any:
+        try:
+            with callback(cancellation):
+                return function(*arguments)
+        except Error as error:
+            raise ValueError(marked(str(error))) from None
+        except Cancelled:  # TensorFlow would log a traceback for any other exception.
+            raise StopIteration(INTERRUPTED) from None
+
+    outputs = tf.numpy_function(call, inputs, dtypes, name="tfinputs_read")
+    # From 2.22 on, TensorFlow frees the function with its dataset, which a graph can outlive.
     if tf.compat.v1.executing_eagerly_outside_functions():
         graph = tf.compat.v1.get_default_graph()
         _CALLBACKS.extend(getattr(graph, "_py_funcs_used_in_graph", [])[-1:])

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tfinputs._process import release
+from tfinputs._process import INTERRUPTED, Cancellation
 from tfinputs._tf import as_error, leave_gpus_alone, tf
 from tfinputs.errors import Error
 
@@ -29,25 +30,30 @@ class Batches:
         self,
         step: int,
         *,
-        datasets: Callable[[int], Sequence[tf.data.Dataset]],
+        datasets: Callable[..., Sequence[tf.data.Dataset]],
         assemble: Callable[..., Any],
         state: Callable[[int], ResumeState],
         errors: Sequence[Error],
     ) -> None:
-        """`assemble` makes a batch from one element of each of `datasets(first step)`."""
+        """`assemble` makes a batch from one element of each of the `datasets`."""
         leave_gpus_alone()
         self.step = step
         self._datasets, self._assemble, self._state = datasets, assemble, state
         self._errors, self._closed = errors, False
-        self._iterators = self._start()
-        weakref.finalize(self, release, self._iterators).atexit = False
+        self._start()
 
-    def _start(self) -> list[Iterator[Any]]:
+    def _start(self) -> None:
+        cancellation = Cancellation()
+        options = {"start_step": self.step, "cancellation": cancellation}
         if tf.executing_eagerly():
             with tf.device("CPU"):
-                return [dataset.as_numpy_iterator() for dataset in self._datasets(self.step)]
-        with tf.Graph().as_default() as graph:
-            return [_from_session(graph, dataset) for dataset in self._datasets(self.step)]
+                iterators = [dataset.as_numpy_iterator() for dataset in self._datasets(**options)]
+        else:
+            with tf.Graph().as_default() as graph:
+                iterators = [_from_session(graph, dataset) for dataset in self._datasets(**options)]
+        self._iterators = iterators
+        self._stop = weakref.finalize(self, _stop, iterators, cancellation)
+        self._stop.atexit = False
 
     def __iter__(self) -> Batches:
         return self
@@ -56,18 +62,20 @@ class Batches:
         if self._closed:
             raise StopIteration
         if not self._iterators:
-            self._iterators.extend(self._start())
+            self._start()
         try:
             batch = self._assemble(*[next(iterator) for iterator in self._iterators])
         except BaseException as failure:
             self._closed = isinstance(failure, StopIteration)
-            release(self._iterators)  # They may have moved past this step.
+            self._stop()  # They may have moved past this step.
             if not isinstance(failure, (tf.errors.OpError, UnicodeDecodeError)):
                 raise
             error: Error = as_error(failure)
         else:
             self.step += 1
             return batch
+        if INTERRUPTED in str(error):  # By a Ctrl-C that the program has caught elsewhere.
+            return next(self)
         # The reader's own exception has the right class and cause.
         raise next((known for known in self._errors if str(known) == str(error)), error)
 
@@ -78,13 +86,18 @@ class Batches:
     def close(self) -> None:
         """Stops the reading threads and frees their buffers. The iterator then ends."""
         self._closed = True
-        release(self._iterators)
+        self._stop()
 
     def __enter__(self) -> Batches:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _stop(iterators: list[Any], cancellation: Cancellation) -> None:
+    cancellation.until = math.inf  # Or destroying the iterators would wait for their reads.
+    iterators.clear()
 
 
 def _from_session(graph: tf.Graph, dataset: tf.data.Dataset) -> Iterator[Any]:

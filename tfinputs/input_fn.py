@@ -260,7 +260,7 @@ class InputFn:
 
         return Batches(
             self._first_step(mode),
-            datasets=lambda step: [build(share, start_step=step) for share in shares],
+            datasets=lambda **options: [build(share, **options) for share in shares],
             assemble=assemble,
             state=state,
             errors=self.pipeline.errors,

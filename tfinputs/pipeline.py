@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tfinputs import plan
-from tfinputs._tf import plain, tf
+from tfinputs._process import Cancellation
+from tfinputs._tf import plain, prepare_process, tf
 from tfinputs.buckets import Bucketed, BucketPlan, Buckets, padded_keys
 from tfinputs.errors import ConfigError, Error
 from tfinputs.finish import Finish
@@ -126,7 +127,13 @@ class Pipeline:
         dataclasses.replace(finish, ops=[*finish.ops, check]).rehearse(8)
 
     def reader(
-        self, source: Source, share: Share, mode: str, start_step: Start = 0, pad: bool = False
+        self,
+        source: Source,
+        share: Share,
+        mode: str,
+        start_step: Start = 0,
+        pad: bool = False,
+        cancellation: Cancellation | None = None,
     ) -> indexed.Reader:
         """Returns the indexed reader of `source`, which has the rows of this pipeline's own."""
         rows: plan.Plan
@@ -158,6 +165,7 @@ class Pipeline:
             skipped=self.skipped,
             errors=self.errors,
             afresh=afresh,
+            cancellation=cancellation or Cancellation(),
         )
 
     def stream(
@@ -194,6 +202,7 @@ class Pipeline:
         tpu: bool,
         divided: bool,
         convert: Callable[[Any], Any] = lambda element: element,
+        cancellation: Cancellation | None = None,
     ) -> tf.data.Dataset:
         """Returns the caller's `share` of the batches.
 
@@ -206,7 +215,9 @@ class Pipeline:
             tpu: Whether to apply a TPU's rules for shapes and dtypes.
             divided: Whether `share` is already one worker's, so that no strategy may shard it.
             convert: A last function of each element. It must treat each row by itself.
+            cancellation: Ends the reads under way.
         """
+        prepare_process()
         finish, pad = self.finish(mode == TRAIN, tpu), pad and mode == EVAL
 
         def element(stored: Batch) -> Any:
@@ -230,7 +241,7 @@ class Pipeline:
         if self.streams:
             stream = self.stream(finish.source, share, mode, start_step, pad)
         else:
-            reader = self.reader(finish.source, share, mode, start_step, pad)
+            reader = self.reader(finish.source, share, mode, start_step, pad, cancellation)
             row_bytes = finish.rehearse(share.rows_per_batch) if mode == TRAIN else None
             if (together := reader.finished_together(element, row_bytes)) is not None:
                 # One thread more than the readers use. Without it, splitting a ready group into

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
 import pathlib
+import sys
 
 from tfinputs.errors import check_int
 
@@ -43,12 +45,20 @@ def thread_count(resources: Resources) -> int:
     return resources.threads or _cores()
 
 
-@functools.cache
 def _cores() -> int:
     """Returns the cores that this process may use, by its affinity and its container's quota."""
-    from loky import cpu_count
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(cores, cpu_quota() or cores)
 
-    return cpu_count()
+
+@functools.cache
+def cpu_quota(cgroup: pathlib.Path = pathlib.Path("/sys/fs/cgroup")) -> int | None:
+    """Returns a container's limit in whole cores, from cgroups of version 2 or 1, if it has one."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):  # No limit is written as "max", or as -1.
+            quota, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
+            return -(-quota // period) if quota > 0 else None
+    return None
 
 
 def cache_folder(resources: Resources) -> pathlib.Path:

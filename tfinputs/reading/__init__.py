@@ -27,13 +27,9 @@ def starting(
         return build(numbers(start_step))
 
     def ask() -> np.ndarray:
-        try:
-            with callback():
-                return np.array(numbers(start_step()), np.int64)
-        except Error as error:
-            raise ValueError(marked(str(error))) from None
+        return np.array(numbers(start_step()), np.int64)
 
-    asked = tf.data.Dataset.range(1).map(plain(lambda _: call_python(ask, [], tf.int64, "start")))
+    asked = tf.data.Dataset.range(1).map(plain(lambda _: call_python(ask, [], tf.int64)))
     return asked.flat_map(plain(lambda given: build(tf.ensure_shape(given, [None]))))
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tfinputs import hashing
-from tfinputs._process import callback, log, retrying
-from tfinputs._tf import call_python, marked, plain, tf
+from tfinputs._process import Cancellation, log, retrying
+from tfinputs._tf import call_python, plain, tf
 from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.plan import Evaluation, Plan, Rows, Training
 from tfinputs.reading import BUCKET_LENGTH, SEEDS, Start, starting, stop_at_first_error
@@ -71,7 +71,9 @@ class Reader:
         skipped: set[int] | None,
         errors: list[Error],
         afresh: Source,
+        cancellation: Cancellation,
     ) -> None:
+        self._cancellation = cancellation
         self._source, self._plan, self._start_step, self._afresh = source, plan, start_step, afresh
         self._skipped, self._errors = skipped, errors
         self._trim = plan.steps is not None and not pad
@@ -166,7 +168,7 @@ class Reader:
 
     def _tensors(self, first: tf.Tensor, count: Any, rows: int | None) -> Batch:
         dtypes = [tf.as_dtype(feature.dtype) for feature in self._outputs.values()]
-        tensors = call_python(self._call, [first, count], dtypes, "tfinputs_read")
+        tensors = call_python(self._call, [first, count], dtypes, self._cancellation)
         for tensor, feature in zip(tensors, self._outputs.values(), strict=True):
             tensor.set_shape([rows, *feature.shape])
         return dict(zip(self._outputs, tensors, strict=True))
@@ -181,15 +183,14 @@ class Reader:
 
     def _call(self, first: np.ndarray, count: np.ndarray) -> list[np.ndarray]:
         try:
-            with callback():
-                return retrying(lambda: self._arrays(int(first), int(count)))
+            return retrying(lambda: self._arrays(int(first), int(count)))
         except Error as error:
             failure = error
         except Exception as error:  # Above all StopIteration, which would end the data in silence.
             failure = DataError(f"Reading {self._source} raised {error!r}.")
             failure.__cause__ = error
         self._errors[:] = [failure]
-        raise ValueError(marked(str(failure))) from None
+        raise failure
 
     def _rows_of(self, first: int, count: int) -> Rows:
         """Returns `plan.rows`, which it works out far ahead.
