@@ -56,7 +56,7 @@ class PerProcess(Generic[T]):
 
 
 class Cancellation:
-    """Ends one reader's calls: those that begin before the time `until` stop at their next check."""
+    """Ends a reader's calls: those that begin before the time `until` stop at their next check."""
 
     def __init__(self) -> None:
         self.until = -math.inf

@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tfinputs._process import callback
-from tfinputs._tf import call_python, check, marked, plain, tf
-from tfinputs.errors import Error
+from tfinputs._tf import call_python, check, plain, tf
 
 SEEDS = "_seeds"  # int64, one for each row.
 BUCKET_LENGTH = "_bucket_length"  # A scalar, only with buckets.
