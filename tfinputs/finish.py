@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfinputs._tf import check, tf
+from tfinputs.dense.graph import DRY_RUN, checked, in_dry_run
 from tfinputs.errors import ConfigError, choices
 from tfinputs.ops import captures, layout
-from tfinputs.ops.base import REHEARSAL, BuiltIn, checked, rehearsing
+from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.notes import notes_of
 from tfinputs.ops.run import run_ops, with_padded_axes
 from tfinputs.reading import BUCKET_LENGTH, SEEDS
@@ -73,7 +74,7 @@ class Finish:
         """
         # A bare FuncGraph, unlike tf.function, leaves TensorFlow's devices unstarted, so that a
         # strategy or a TPU can still be set up afterwards.
-        with tf.__internal__.FuncGraph(REHEARSAL).as_default():
+        with tf.__internal__.FuncGraph(DRY_RUN).as_default():
             batch = {
                 name: tf.raw_ops.Placeholder(
                     dtype=tf.as_dtype(feature.dtype), shape=[rows, *feature.shape]
@@ -97,7 +98,7 @@ class Finish:
             value = batch[name]
             if not (name in names(self.label) if self.label else layout.holds_points(name, value)):
                 continue
-            if note.doubt and rehearsing():
+            if note.doubt and in_dry_run():
                 raise ConfigError(note.doubt)
             if note.doubt_in_pixels:
                 # Only the first two columns are sure to be coordinates; a class may follow them.

@@ -13,8 +13,8 @@ from tfinputs._tf import plain, prepare_process, tf
 from tfinputs.buckets import Bucketed, BucketPlan, Buckets, padded_keys
 from tfinputs.errors import ConfigError, Error
 from tfinputs.finish import Finish
-from tfinputs.ops.run import push_down
 from tfinputs.order import Blocks
+from tfinputs.push_down import push_down
 from tfinputs.reading import Start, indexed, stop_at_first_error, streamed, with_options
 from tfinputs.resources import thread_count
 from tfinputs.share import Share

@@ -10,7 +10,7 @@ import numpy as np
 
 from tests.helpers import ROOT
 from tfinputs import Resources
-from tfinputs.spec import unstack
+from tfinputs.dense.arrays import unstack
 
 # For tall chunks, each leads to another plan.
 BUDGETS = {

@@ -9,6 +9,7 @@ from PIL import Image
 import tfinputs
 from tfinputs import spec
 from tfinputs._tf import as_error
+from tfinputs.dense import arrays
 from tfinputs.ops.run import run_ops
 
 
@@ -20,7 +21,7 @@ def padded(**features):
         shape = [
             s[0] if len(set(s)) == 1 else None for s in zip(*(r.shape for r in rows), strict=True)
         ]
-        batch |= spec.stack(name, tfinputs.Feature(shape, rows[0].dtype), rows)
+        batch |= arrays.stack(name, tfinputs.Feature(shape, rows[0].dtype), rows)
     return batch
 
 

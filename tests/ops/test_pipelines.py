@@ -12,7 +12,7 @@ import tfinputs
 from tests.helpers import ROOT, global_batches, joined, real_rows
 from tests.ops.helpers import bilinear, decode, encode, padded, picture, run, strings, traced
 from tfinputs import ConfigError, DataError, Feature, InputFn, hashing, ops
-from tfinputs.ops.run import push_down
+from tfinputs.push_down import push_down
 
 equal = np.testing.assert_equal
 NUMBERS = tfinputs.Arrays({"x": np.arange(6)})

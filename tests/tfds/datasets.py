@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
-from tfinputs import spec
+from tfinputs.dense.arrays import unstack
 from tfinputs.sources.tfds import columns, prepared
 
 F = tfds.features
@@ -64,7 +64,7 @@ def delivered(input_fn):
     """Returns the real examples of an evaluation, without their padding."""
     examples = []
     for batch in input_fn.numpy():
-        rows = {name: spec.unstack(name, f, batch) for name, f in input_fn.source.spec.items()}
+        rows = {name: unstack(name, f, batch) for name, f in input_fn.source.spec.items()}
         examples += [{name: rows[name][i] for name in rows} for i in np.flatnonzero(batch["_mask"])]
     return examples
 

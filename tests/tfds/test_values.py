@@ -12,7 +12,8 @@ from PIL import Image
 from tests.helpers import corpus, take
 from tests.tfds.datasets import F, assert_same, delivered, prepare, reference
 from tfinputs import TFDS, ConfigError, DataError, Feature, InputFn, Resources, ops
-from tfinputs.sources.tfds import png, prepared
+from tfinputs.dense import png
+from tfinputs.sources.tfds import prepared
 
 ROW_LENGTHS = ["lines/ragged_row_lengths_0"]
 

@@ -11,8 +11,9 @@ import numpy as np
 from tfinputs.checks.labels import numbered
 from tfinputs.checks.report import Report, counted
 from tfinputs.checks.scan import Rows
+from tfinputs.dense.arrays import unstack
 from tfinputs.sources.base import Source
-from tfinputs.spec import STRING, Feature, Spec, unstack
+from tfinputs.spec import STRING, Feature, Spec
 
 _CONTENT_VALUES = 16  # An array of at least so many numbers is content, not an id or a label.
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tfinputs.dense.arrays import unstack
 from tfinputs.errors import ConfigError
 from tfinputs.sources.base import Source
 from tfinputs.sources.mixture import Mixture
@@ -16,7 +17,7 @@ from tfinputs.sources.subset import Subset
 from tfinputs.sources.tfds.source import TFDS
 from tfinputs.sources.tfrecord.source import TFRecords
 from tfinputs.sources.tfrecord.writing import serialize_example
-from tfinputs.spec import STRING, Arrays, Feature, Spec, dtype_name, unstack
+from tfinputs.spec import STRING, Arrays, Feature, Spec, dtype_name
 
 # A Spec here describes the converted data. Its `encoding` is "image" or None.
 

@@ -10,13 +10,11 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from tfinputs._tf import check, tf
+from tfinputs._tf import tf
 from tfinputs.errors import ConfigError, check_int, choices
 from tfinputs.spec import Batch, as_dtype
 
 T = TypeVar("T")
-
-REHEARSAL = "tfinputs_check"  # The name of a graph that never runs.
 
 Keys = str | Sequence[str]
 Size = int | Sequence[int]
@@ -177,38 +175,6 @@ def _items(value: Any) -> Sequence[Any]:
     if isinstance(value, np.ndarray):
         value = value.tolist()
     return value if isinstance(value, (list, tuple)) else [value]
-
-
-def rehearsing() -> bool:
-    """Returns whether this graph is traced only for its errors and shapes, by `Finish.rehearse`.
-
-    Then no loop or function may be built, since that would start TensorFlow's devices.
-    """
-    return getattr(tf.compat.v1.get_default_graph(), "name", None) == REHEARSAL
-
-
-def checked(value: tf.Tensor, condition: tf.Tensor, *message: str | tf.Tensor) -> tf.Tensor:
-    """Returns `value`, which cannot be had unless `condition` holds."""
-    with tf.control_dependencies([check(condition, *message)]):
-        return tf.identity(value)
-
-
-def first(values: tf.Tensor, wrong: tf.Tensor) -> tf.Tensor:
-    """Returns the value of the first row that is `wrong`, for a message."""
-    # One more row, since there may be none.
-    wrong = tf.concat([wrong, [True]], 0)
-    return tf.gather(tf.concat([values, tf.zeros([1], values.dtype)], 0), tf.argmax(wrong))
-
-
-def row_count(value: tf.Tensor) -> int | tf.Tensor:
-    return sizes_of(value)[0]
-
-
-def sizes_of(value: tf.Tensor) -> list[Any]:
-    """Returns a shape as ints where it is static, and as scalar tensors elsewhere."""
-    static = value.shape.as_list()
-    dynamic = tf.unstack(tf.shape(value)) if None in static else static
-    return [dynamic[axis] if size is None else size for axis, size in enumerate(static)]
 
 
 def as_float(value: tf.Tensor) -> tf.Tensor:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfinputs._tf import tf
+from tfinputs.dense.graph import DRY_RUN, in_dry_run
 from tfinputs.errors import ConfigError
-from tfinputs.ops.base import REHEARSAL, rehearsing
 from tfinputs.ops.exactness import nodes_in
 
 
@@ -18,7 +18,7 @@ def copy_into_graph() -> None:
 
     That is needed only if the function belongs to a `tf.Graph`.
     """
-    if tf.executing_eagerly() or rehearsing():
+    if tf.executing_eagerly() or in_dry_run():
         return
     graph = tf.compat.v1.get_default_graph()
     if not graph.building_function:
@@ -28,7 +28,7 @@ def copy_into_graph() -> None:
         not tf.compat.v1.executing_eagerly_outside_functions(),
     )
     for key, tensor in list(captures.by_val_external.items()):
-        if tf.is_symbolic_tensor(tensor) and getattr(tensor.graph, "name", None) == REHEARSAL:
+        if tf.is_symbolic_tensor(tensor) and getattr(tensor.graph, "name", None) == DRY_RUN:
             raise ConfigError(
                 f"An op keeps the tensor {tensor.name!r} from an earlier call, as a Keras layer "
                 "does that is built on first use. Ops are traced more than once: build the layer, "

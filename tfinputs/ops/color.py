@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from tfinputs._tf import tf
+from tfinputs.dense.graph import sizes_of
 from tfinputs.ops import draws, fusion, padding, ranges
-from tfinputs.ops.base import BuiltIn, Op, sizes_of
+from tfinputs.ops.base import BuiltIn, Op
 from tfinputs.ops.images import Pixels
 from tfinputs.ops.notes import replaced
 from tfinputs.spec import Batch

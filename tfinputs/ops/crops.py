@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfinputs._tf import tf
+from tfinputs.dense.graph import sizes_of
+from tfinputs.dense.rows import stack_rows
 from tfinputs.ops import draws, layout, padding
-from tfinputs.ops.base import BuiltIn, Keys, Nothing, Op, Size, sizes_of
+from tfinputs.ops.base import BuiltIn, Keys, Nothing, Op, Size
 from tfinputs.ops.images import Pixels, require_aligned
 from tfinputs.ops.notes import replaced
 from tfinputs.spec import Batch
@@ -38,7 +40,7 @@ def _cropped(images: Pixels, top: Any, left: Any, size: Sequence[int]) -> tf.Ten
         lines = _picked(images.value, 2, boxes[:, :1] + tf.range(height))
         return _picked(lines, 3, boxes[:, 1:2] + tf.range(width))
     shape = [images.frames, height, width, images.channels]
-    return padding.each_row(
+    return stack_rows(
         lambda row: images.row(row, tf.gather(boxes, row)), images.rows, images.dtype, shape
     )
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 
 from tfinputs._tf import tf
+from tfinputs.dense.graph import checked
 from tfinputs.errors import ConfigError
 from tfinputs.ops import padding
-from tfinputs.ops.base import checked
 from tfinputs.ops.notes import Note, note_of, noted
 from tfinputs.spec import Batch, length_key
 

@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tfinputs._tf import tf
+from tfinputs.dense.graph import DRY_RUN, checked, row_count
+from tfinputs.dense.rows import map_rows
 from tfinputs.errors import ConfigError
 from tfinputs.ops import exactness, padding
-from tfinputs.ops.base import REHEARSAL, BuiltIn, checked, row_count
+from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.following import followed
-from tfinputs.ops.notes import note_of, noted, notes_of
+from tfinputs.ops.notes import Note, note_of, noted, notes_of
 from tfinputs.spec import Batch, check_name, length_key
 
 
@@ -142,7 +144,7 @@ class ApplyPerExample(_Function):
             return example
 
         # A loop must know its results' types before it is built, so trace once on the side.
-        with tf.__internal__.FuncGraph(REHEARSAL).as_default() as graph:
+        with tf.__internal__.FuncGraph(DRY_RUN).as_default() as graph:
             given = example_at(row := tf.raw_ops.Placeholder(dtype=tf.int32, shape=[]))
             sample = features_from(self, self._call(dict(given), seeds[row]))
         exactness.require_stateless(name_of(self), graph, graph.get_operations())
@@ -152,35 +154,13 @@ class ApplyPerExample(_Function):
                 del sample[name]
                 result = padding.put(result, name, batch[name], sizes[name])
                 result = noted(result, {**notes_of(result), name: note_of(batch, name)})
-        varying = [
-            name for name in sample if not self._ranked(sample, name).shape.is_fully_defined()
-        ]
+        specs = [tf.TensorSpec.from_tensor(self._ranked(sample, name)) for name in sample]
 
         def results(row: tf.Tensor) -> list[tf.Tensor]:
             example = features_from(self, self._call(example_at(row), seeds[row]))
-            return [example[name] for name in sample] + [tf.shape(example[n]) for n in varying]
+            return [example[name] for name in sample]
 
-        rows = row_count(seeds)
-        dtypes = [value.dtype for value in sample.values()] + [tf.int32] * len(varying)
-        arrays = padding.collected(results, rows, dtypes)
-        shapes = dict(zip(varying, arrays[len(sample) :], strict=True))
-        for (name, value), array in zip(sample.items(), arrays, strict=False):
-            if name in shapes:
-                result = padding.put(result, name, *_padded(array, shapes[name], rows, value))
-            else:
-                result[name] = tf.ensure_shape(array.stack(), [seeds.shape[0], *value.shape])
+        for name, rows in zip(sample, map_rows(results, row_count(seeds), specs), strict=True):
+            axes = tuple(axis + 1 for axis, size in enumerate(rows.shape) if size is None)
+            result = noted(result | rows.named(name), {**notes_of(result), name: Note(padded=axes)})
         return result
-
-
-def _padded(
-    array: tf.TensorArray, shapes: tf.TensorArray, rows: Any, like: tf.Tensor
-) -> tuple[tf.Tensor, padding.Sizes]:
-    """Returns examples of varying shape as one padded feature, and their real sizes."""
-    columns = tf.unstack(tf.reshape(shapes.stack(), [rows, like.shape.rank]), axis=1)
-    sizes = {axis + 1: columns[axis] for axis, size in enumerate(like.shape) if size is None}
-    longest = {axis - 1: tf.reduce_max(size) for axis, size in sizes.items()}
-
-    def pad(row: tf.Tensor) -> tf.Tensor:
-        return padding.padded_to(tf.ensure_shape(array.read(row), like.shape), longest)
-
-    return padding.each_row(pad, rows, like.dtype, like.shape), sizes

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tfinputs._tf import tf
-from tfinputs.ops.base import BuiltIn, rehearsing
+from tfinputs.dense.graph import in_dry_run
+from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.notes import noted, notes_of
 from tfinputs.spec import Batch, length_key
 
@@ -25,7 +26,7 @@ _LEAST_PASSES = 3
 def _suits(value: tf.Tensor) -> bool:
     # A row shape that varies would be compiled anew for every batch.
     large = (value.shape[1:].num_elements() or 0) >= _LEAST_VALUES
-    return large and value.dtype != tf.string and tf.test.is_built_with_xla() and not rehearsing()
+    return large and value.dtype != tf.string and tf.test.is_built_with_xla() and not in_dry_run()
 
 
 def compiled_for(value: tf.Tensor, function: Callable[..., Any]) -> Callable[..., Any]:

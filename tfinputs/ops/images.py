@@ -9,9 +9,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfinputs._tf import tf
+from tfinputs.dense.decoder import Decoder
+from tfinputs.dense.graph import checked, first, row_count, sizes_of
+from tfinputs.dense.rows import stack_rows
+from tfinputs.dense.tensors import filled
 from tfinputs.ops import layout, padding
-from tfinputs.ops.base import BuiltIn, checked, first, row_count, sizes_of
-from tfinputs.ops.decoding import Decoder
+from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.notes import Note, note_of
 from tfinputs.ops.raw import encoded
 from tfinputs.spec import Batch
@@ -97,7 +100,7 @@ class Pixels(Images):
         """Returns `value` with zeros as its padding, whatever an op before has put there."""
         if self.note.fill == 0:
             return self.value
-        return tf.reshape(padding.filled(self.feature, self.sizes), sizes_of(self.value))
+        return tf.reshape(filled(self.feature, self.sizes), sizes_of(self.value))
 
     @functools.cached_property
     def _shape(self) -> tf.TensorShape:
@@ -140,7 +143,7 @@ class Encoded(Images):
         def sides(row: tf.Tensor) -> tf.Tensor:
             return self._decoder.sides(at(self._files, row), at(self._kinds, row))
 
-        height, width = tf.unstack(padding.each_row(sides, self.rows, tf.int32, [2]), axis=1)
+        height, width = tf.unstack(stack_rows(sides, self.rows, tf.int32, [2]), axis=1)
         self.sides = height, width
         return self
 

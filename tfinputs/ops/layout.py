@@ -7,8 +7,9 @@ import re
 from collections.abc import Sequence
 
 from tfinputs._tf import tf
+from tfinputs.dense.roles import CLASSES, PICTURE, POINTS, role_of
 from tfinputs.ops.base import BuiltIn
-from tfinputs.ops.notes import CLASSES, PICTURE, POINTS, note_of, replaced, role_of
+from tfinputs.ops.notes import note_of, replaced
 from tfinputs.spec import Batch
 
 _MOST_CHANNELS = 4  # An axis of up to this size is taken for channels without further evidence.

@@ -6,8 +6,9 @@ import dataclasses
 from collections.abc import Sequence
 
 from tfinputs._tf import tf
+from tfinputs.dense.graph import sizes_of
 from tfinputs.ops import draws, padding
-from tfinputs.ops.base import BuiltIn, Op, as_float, sizes_of
+from tfinputs.ops.base import BuiltIn, Op, as_float
 from tfinputs.ops.notes import replaced
 from tfinputs.spec import Batch, check_name
 

@@ -3,22 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from tfinputs._tf import tf
 from tfinputs.spec import Batch
-
-CLASSES, POINTS, PICTURE = "classes", "points", "picture"
-
-# The first pattern that matches a word of the name wins, so "image/mask" holds classes.
-_WORDS = (
-    (CLASSES, "mask|label|labelmap|seg|segmap|segmentation|class(es)?|annotation|instance|trimap"),
-    (PICTURE, "heatmap"),
-    (POINTS, "b?box(es)?|keypoint|kpt|landmark"),
-    (PICTURE, "image|img|photo|picture|video|frame|pixel|rgb"),
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,12 +63,3 @@ def replaced(batch: Batch, key: str, value: tf.Tensor, **changes: Any) -> Noted:
     """Returns `batch` with a new value for a feature, and `changes` to its note."""
     note = dataclasses.replace(note_of(batch, key), **changes)
     return noted({**batch, key: value}, {**notes_of(batch), key: note})
-
-
-def role_of(name: str) -> str | None:
-    """Returns what a feature's name says that it holds, if anything."""
-    words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)]
-    for role, pattern in _WORDS:
-        if any(re.fullmatch(f"({pattern})s?", word) for word in words):
-            return role
-    return None

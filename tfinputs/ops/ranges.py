@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tfinputs._tf import tf
+from tfinputs.dense.graph import checked
+from tfinputs.dense.tensors import filled
 from tfinputs.ops import padding
-from tfinputs.ops.base import BuiltIn, checked
+from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.notes import note_of
 from tfinputs.spec import Batch
 
@@ -25,7 +27,7 @@ def as_bytes(op: BuiltIn, batch: Batch, key: str, argument: str) -> tf.Tensor:
     """Returns a feature of unknown range, checked to look like values from 0 to 255."""
     value = real = batch[key]
     if note_of(batch, key).fill != 0:
-        real = padding.filled(value, padding.real_sizes(batch, key))
+        real = filled(value, padding.real_sizes(batch, key))
     low, high = (tf.cast(end(real), tf.float32) for end in (tf.reduce_min, tf.reduce_max))
     if value.dtype.is_floating:
         # Noise and cubic resizing overshoot, so only what is clearly on another scale is refused:

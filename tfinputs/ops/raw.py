@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from tfinputs._tf import tf
+from tfinputs.dense.graph import checked, first, row_count
+from tfinputs.dense.tensors import decode_raw
 from tfinputs.ops import padding
-from tfinputs.ops.base import BuiltIn, checked, first, row_count
+from tfinputs.ops.base import BuiltIn
 from tfinputs.spec import Batch
 
 _WITH_MAP = "Read it in source.map."
@@ -93,15 +95,13 @@ class DecodeRaw(BuiltIn):
             f" bytes, but this shape and dtype take {'a multiple of ' * varies}{unit}. Correct "
             "them, or use ops.DecodeImage for a JPEG or PNG.",
         )
-        shape, sizes = [row_count(strings), *self.shape], {}
+        shape, sizes, length = [row_count(strings), *self.shape], {}, None
         if varies:
-            sizes, longest = {1: counts // unit}, tf.reduce_max(counts)
-            data = tf.io.decode_raw(strings, tf.uint8, fixed_length=tf.maximum(longest, 1))
-            data, shape[1] = data[:, :longest], longest // unit
-        else:
-            data = tf.io.decode_raw(strings, tf.uint8)
-        data = tf.reshape(data, shape + [dtype.size] * (dtype.size > 1))
-        value = tf.cast(data, dtype) if dtype == tf.bool else tf.bitcast(data, dtype)
+            sizes = {1: counts // unit}
+            shape[1] = tf.maximum(tf.reduce_max(sizes[1]), 0)
+            length = tf.maximum(shape[1], 1) * unit  # The kernel refuses a length of 0.
+        value = decode_raw(strings, dtype, length)
+        value = tf.reshape(value[: math.prod(shape)] if varies else value, shape)
         return padding.put(batch, self.key, value, sizes, fill=0)
 
     def _headless(self, strings: tf.Tensor, among: tf.Tensor, result: tf.Tensor) -> tf.Tensor:

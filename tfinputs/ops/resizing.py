@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from tfinputs._tf import tf
-from tfinputs.ops import draws, layout, padding
+from tfinputs.dense.decoder import Decoder
+from tfinputs.dense.rows import stack_rows
+from tfinputs.dense.tensors import padded_to
+from tfinputs.ops import draws, layout
 from tfinputs.ops.base import BuiltIn, Keys, Op, Size
-from tfinputs.ops.decoding import Decoder
 from tfinputs.ops.images import Encoded, Images, Pixels, at, require_aligned
 from tfinputs.spec import Batch
 
@@ -65,9 +67,9 @@ def _resampled(
         frames = _resized(frames, at(sizes, row) if varies else sizes, nearest)
         if crop:
             return tf.slice(frames, at(starts, row), [-1, *crop, -1])
-        return padding.padded_to(frames, {1: final[0], 2: final[1]}) if varies else frames
+        return padded_to(frames, {1: final[0], 2: final[1]}) if varies else frames
 
-    return padding.each_row(one, images.rows, dtype, shape)
+    return stack_rows(one, images.rows, dtype, shape)
 
 
 class _Resizing(BuiltIn):
@@ -165,11 +167,11 @@ class DecodeImage(_Resizing):
         if self.size is not None:
             return self._put(batch, files, self._size("size", self.size))
         height, width = map(tf.reduce_max, files.measured().sides)
-        value = padding.each_row(
-            lambda row: padding.padded_to(files.row(row), {1: height, 2: width}),
+        value = stack_rows(
+            lambda row: padded_to(files.row(row), {1: height, 2: width}),
             files.rows,
             files.dtype,
-            [1, None, None, self.channels],
+            [1, height, width, self.channels],
         )
         return files.put(batch, value, files.sides)
 

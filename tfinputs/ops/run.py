@@ -11,31 +11,7 @@ from tfinputs.ops import draws, functions, fusion
 from tfinputs.ops.base import BuiltIn, Nothing
 from tfinputs.ops.modes import TrainingOnly
 from tfinputs.ops.notes import Note, noted
-from tfinputs.ops.raw import DecodeRaw
-from tfinputs.ops.shapes import Select
-from tfinputs.sources.base import Source
-from tfinputs.spec import Batch, Feature, Spec, varying_axes
-
-
-def push_down(source: Source, ops: Sequence[Any]) -> tuple[Source, Sequence[Any]]:
-    """Returns a source and ops with the same result and the same places, but faster."""
-    ops, needed = list(ops), list[str]()
-    for place, op in enumerate(ops):
-        if type(op) is Select:
-            names = list(dict.fromkeys([*op.keys, *needed]))
-            if all(name in source.spec for name in names):  # If not, the op says what is wrong.
-                source = source.narrowed(names)
-        elif type(op) is DecodeRaw:
-            dropped = any(type(e) is Select and op.key not in e.keys for e in ops[:place])
-            if not dropped and -1 not in op.shape and source.spec.get(op.key) == Feature((), bytes):
-                raw = source.with_raw(op.key, Feature(op.shape, op.dtype, encoding="raw"))
-                if raw is not None:
-                    source, ops[place] = raw, Nothing()
-                    continue
-            needed.append(op.key)
-        else:
-            break
-    return source, tuple(ops)
+from tfinputs.spec import Batch, Spec, varying_axes
 
 
 def with_padded_axes(batch: Batch, spec: Spec) -> Batch:

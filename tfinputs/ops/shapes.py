@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from tfinputs._tf import tf
+from tfinputs.dense.graph import checked, first, row_count
+from tfinputs.dense.tensors import filled, padded_to
 from tfinputs.ops import padding
-from tfinputs.ops.base import BuiltIn, Keys, Size, checked, first, row_count
+from tfinputs.ops.base import BuiltIn, Keys, Size
 from tfinputs.ops.notes import Note, note_of, noted, notes_of, replaced
 from tfinputs.spec import Batch, check_name, length_key
 
@@ -192,8 +194,8 @@ class PadOrTrim(BuiltIn):
             padding.measured_sizes(self, batch, self.key)
         # A user's op may have put a mark of its own in the padding, which 0 leaves there.
         if self.value or note.fill:
-            value, note = padding.filled(value, sizes, filler), Note(fill=self.value)
-        value = padding.padded_to(value, wanted, filler)
+            value, note = filled(value, sizes, filler), Note(fill=self.value)
+        value = padded_to(value, wanted, filler)
         return padding.put(batch, self.key, value, sizes, fill=note.fill)
 
     def _filler(self, dtype: tf.DType) -> tf.Tensor:

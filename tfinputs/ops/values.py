@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from tfinputs._tf import tf
+from tfinputs.dense.graph import checked
+from tfinputs.dense.tensors import filled
 from tfinputs.errors import ConfigError
 from tfinputs.ops import padding, ranges
-from tfinputs.ops.base import BuiltIn, checked
+from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.notes import note_of, replaced
 from tfinputs.spec import Batch
 
@@ -255,13 +257,13 @@ class OneHot(BuiltIn):
             raise ConfigError(doubt)
         sizes = padding.measured_sizes(self, batch, self.key)
         value = _within(
-            padding.filled(value, sizes) if note_of(batch, self.key).fill != 0 else value,
+            filled(value, sizes) if note_of(batch, self.key).fill != 0 else value,
             0,
             self.depth - 1,
             f"{self!r}: {self.key!r} holds ",
             f", which is outside 0 to {self.depth - 1}. Correct the depth or the data.",
         )
-        classes = padding.filled(tf.cast(value, tf.int32), sizes, -1)  # -1 gives zeros.
+        classes = filled(tf.cast(value, tf.int32), sizes, -1)  # -1 gives zeros.
         plane = note_of(batch, self.key).plane or ((1, 2) if value.shape.rank == 3 else None)
         value = tf.one_hot(classes, self.depth)
         return padding.put(batch, self.key, value, sizes, fill=0, range=(0, 1), plane=plane)
@@ -290,7 +292,7 @@ class CheckRange(BuiltIn):
         value = self._numeric(batch, self.key)
         real, low, high = _numbers(value), self.low, self.high
         if sizes := padding.real_sizes(batch, self.key):
-            real = real[padding.filled(tf.ones_like(real, tf.bool), sizes)]
+            real = real[filled(tf.ones_like(real, tf.bool), sizes)]
         if real.dtype.is_floating:  # The float32 nearest to 0.1 is above 0.1, yet is meant to fit.
             with np.errstate(over="ignore"):
                 low, high = (float(real.dtype.as_numpy_dtype(end)) for end in (low, high))

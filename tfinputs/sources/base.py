@@ -13,9 +13,10 @@ import numpy as np
 
 from tfinputs import hashing
 from tfinputs._tf import call_on_cpu, tf
+from tfinputs.dense.arrays import unstack
 from tfinputs.errors import ConfigError, DamageError, choices
 from tfinputs.resources import Resources
-from tfinputs.spec import STRING, Arrays, Batch, Feature, Spec, unstack, with_lengths
+from tfinputs.spec import STRING, Arrays, Batch, Feature, Spec, with_lengths
 
 Example = dict[str, Any]
 

@@ -14,9 +14,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from tfinputs._process import log
+from tfinputs.dense.arrays import stack
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.sources.base import Source, check_indices
-from tfinputs.spec import STRING, Arrays, Feature, Spec, check_name, stack
+from tfinputs.spec import STRING, Arrays, Feature, Spec, check_name
 from tfinputs.storage.files import Files
 
 Features = Sequence[str] | Mapping[str, str] | None

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from tfinputs import hashing
+from tfinputs.dense.arrays import stack
 from tfinputs.errors import ConfigError, DataError
-from tfinputs.spec import STRING, Arrays, Feature, Spec, as_dtype, check_name, stack
+from tfinputs.spec import STRING, Arrays, Feature, Spec, as_dtype, check_name
 
 SAMPLES = 64
 

@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from tfinputs.dense.arrays import join
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.sources import base, numbering, subset
 from tfinputs.sources.base import Source, Traits
 from tfinputs.sources.mapped import require_unweighted
 from tfinputs.sources.wrapper import Wrapper
-from tfinputs.spec import Arrays, join
+from tfinputs.spec import Arrays
 
 
 @dataclasses.dataclass(frozen=True)

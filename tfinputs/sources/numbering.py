@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from tfinputs.dense.arrays import stack, unstack
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.sources.base import Source, require_feature
-from tfinputs.spec import Arrays, stack, unstack
+from tfinputs.spec import Arrays
 
 # The entries of `metadata` that are keyed by feature.
 _TABLES = ("class_names", "vocabularies", "n_classes")

@@ -11,11 +11,12 @@ import numpy as np
 
 from tfinputs import hashing, order
 from tfinputs._process import log
+from tfinputs.dense.arrays import zeros
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int
 from tfinputs.sources import base, lengths
 from tfinputs.sources.damage import needing_every_row
 from tfinputs.sources.mapped import Computed, require_unweighted
-from tfinputs.spec import Arrays, Feature, Spec, zeros
+from tfinputs.spec import Arrays, Feature, Spec
 from tfinputs.storage import cache
 
 

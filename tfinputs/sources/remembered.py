@@ -9,11 +9,12 @@ import threading
 import numpy as np
 
 from tfinputs._process import PerProcess, parallel_map
+from tfinputs.dense.arrays import join, trimmed
 from tfinputs.errors import DamageError
 from tfinputs.order import Blocks
 from tfinputs.sources.base import Source, Traits
 from tfinputs.sources.wrapper import Derived, with_stored
-from tfinputs.spec import STRING, Arrays, Spec, join, trimmed
+from tfinputs.spec import STRING, Arrays, Spec
 from tfinputs.storage.files import take_rows
 
 _BLOCK_READS = 8  # At a time. On slow storage they mostly wait, so the cores do not limit them.

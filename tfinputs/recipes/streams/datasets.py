@@ -13,8 +13,8 @@ import numpy as np
 
 import tfinputs
 from tfinputs._tf import plain, tf
+from tfinputs.dense.tensors import unpadded
 from tfinputs.errors import ConfigError, DataError, choices
-from tfinputs.ops.padding import unpadded
 from tfinputs.recipes.streams.preparing import default_data_dir, problem_of
 from tfinputs.recipes.streams.preprocessing import Tensors, Transformed
 from tfinputs.spec import length_key

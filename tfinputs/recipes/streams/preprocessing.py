@@ -12,8 +12,8 @@ import numpy as np
 import tfinputs
 from tfinputs._process import PerProcess
 from tfinputs._tf import tf
+from tfinputs.dense.graph import DRY_RUN
 from tfinputs.errors import ConfigError, Error
-from tfinputs.ops.base import REHEARSAL
 from tfinputs.sources.wrapper import Derived
 from tfinputs.spec import with_lengths
 
@@ -53,7 +53,7 @@ class Transformed(Derived):
     @functools.cached_property
     def spec(self) -> dict[str, tfinputs.Feature]:
         # A bare FuncGraph can capture a lookup table, and leaves TensorFlow's devices unstarted.
-        with tf.__internal__.FuncGraph(REHEARSAL).as_default():
+        with tf.__internal__.FuncGraph(DRY_RUN).as_default():
             batch = {
                 name: tf.raw_ops.Placeholder(dtype=like.dtype, shape=like.shape)
                 for name, like in _signature(self.source).items()

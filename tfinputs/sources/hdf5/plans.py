@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from tfinputs.dense.arrays import join
 from tfinputs.resources import Resources
 from tfinputs.sources import columns
 from tfinputs.sources.hdf5 import chunks, decoded, readers, tree
 from tfinputs.sources.hdf5.datasets import Dataset
-from tfinputs.spec import Arrays, join
+from tfinputs.spec import Arrays
 from tfinputs.storage.files import Files, take_rows
 
 FEW_ROWS = 8  # In a chunk that is decoded anew for each row.

@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from tfinputs.dense.arrays import unstack
 from tfinputs.errors import DataError
 from tfinputs.sources.t2t.vocabulary import Vocabulary
 from tfinputs.sources.tfrecord import columns, sampling
 from tfinputs.sources.tfrecord.records import Payloads, Records
 from tfinputs.sources.tfrecord.schema import Field
-from tfinputs.spec import Feature, Spec, unstack
+from tfinputs.spec import Feature, Spec
 
 IMAGE, LABEL, FRAME_NUMBER = "image/encoded", "image/class/label", "frame_number"
 ROLES = ("inputs", "targets")

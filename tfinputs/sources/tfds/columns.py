@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 
 from tfinputs._tf import tf
+from tfinputs.dense import png
+from tfinputs.dense.tensors import Padded, Shape
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.sources.inference import as_strings
-from tfinputs.sources.tfds import padded, png
-from tfinputs.sources.tfds.padded import Padded, Shape
+from tfinputs.sources.tfds import padded
 from tfinputs.sources.tfds.prepared import first_line
 from tfinputs.sources.tfrecord.schema import Field
 from tfinputs.spec import STRING, Batch, Feature, Spec

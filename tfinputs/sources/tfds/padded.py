@@ -2,37 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from tfinputs._tf import tf
+from tfinputs.dense.arrays import stack
+from tfinputs.dense.graph import checked
+from tfinputs.dense.tensors import Padded, Shape, split_rows, unpadded
 from tfinputs.errors import DataError
-from tfinputs.ops.base import checked
-from tfinputs.ops.padding import unpadded
-from tfinputs.spec import Batch, Feature, Spec, length_key, stack, varying_axes
-
-Shape = tuple[int | None, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class Padded:
-    """Items of `shape` along a first axis, zero-padded.
-
-    `sizes` is int32 (items, varying axes), or None if no axis varies.
-    """
-
-    values: tf.Tensor
-    shape: Shape
-    sizes: tf.Tensor | None = None
-
-    def named(self, name: str) -> Batch:
-        """Returns the items as one feature of a dense batch."""
-        if self.sizes is None:
-            return {name: self.values}
-        lengths = self.sizes[:, 0] if self.shape.count(None) == 1 else self.sizes
-        return {name: self.values, length_key(name): lengths}
+from tfinputs.spec import Batch, Feature, Spec, length_key, varying_axes
 
 
 def require(condition: tf.Tensor, value: tf.Tensor, message: str) -> tf.Tensor:
@@ -52,17 +31,6 @@ def whole_items(counts: tf.Tensor, each: int, name: str) -> tf.Tensor:
     return require(tf.equal(counts % each, 0), counts // each, misfit(name))
 
 
-def _rows(values: tf.Tensor, lengths: tf.Tensor, size: Any = None) -> tf.Tensor:
-    splits = tf.concat([[0], tf.cumsum(lengths)], axis=0)
-    return tf.raw_ops.RaggedTensorToTensor(
-        shape=tf.concat([[-1, -1 if size is None else size], tf.shape(values)[1:]], axis=0),
-        values=values,
-        default_value=tf.zeros([], values.dtype),
-        row_partition_tensors=[splits],
-        row_partition_types=["ROW_SPLITS"],
-    )
-
-
 def from_flat(values: tf.Tensor, counts: tf.Tensor, shape: Shape, name: str) -> Padded:
     """Returns items with one varying axis from their `values` end to end, `counts` for each."""
     axis = shape.index(None)
@@ -70,7 +38,7 @@ def from_flat(values: tf.Tensor, counts: tf.Tensor, shape: Shape, name: str) -> 
     before, after = math.prod(fixed[:axis]), math.prod(fixed[axis:])
     lengths = whole_items(counts, before * after, name)
     runs = lengths if before == 1 else tf.reshape(tf.tile(lengths[:, None], [1, before]), [-1])
-    rows = _rows(tf.reshape(values, [tf.reduce_sum(runs), after]), runs)
+    rows = split_rows(tf.reshape(values, [tf.reduce_sum(runs), after]), runs)
     full = [tf.size(lengths), *fixed[:axis], tf.shape(rows)[1], *fixed[axis:]]
     return Padded(tf.reshape(rows, full), shape, lengths[:, None])
 
@@ -85,7 +53,7 @@ def from_shapes(
     whole = values
     for axis in reversed(range(len(shape))):  # Pad the innermost runs, then runs of those.
         runs = tf.repeat(shapes[:, axis], tf.reduce_prod(shapes[:, :axis], axis=1))
-        whole = _rows(whole, runs, longest[axis])
+        whole = split_rows(whole, runs, longest[axis])
     axes = [axis for axis, size in enumerate(shape) if size is None]
     return Padded(whole, shape, tf.gather(shapes, axes, axis=1) if axes else None)
 
@@ -102,8 +70,8 @@ def nested(items: Padded, lengths: tf.Tensor, size: int | None, name: str) -> Pa
     lengths = require(sound, lengths, misfit(name))
     sizes = [lengths[:, None]] if size is None else []
     if items.sizes is not None:
-        sizes.append(tf.maximum(tf.reduce_max(_rows(items.sizes, lengths), axis=1), 0))
-    values = _rows(items.values, lengths, size)
+        sizes.append(tf.maximum(tf.reduce_max(split_rows(items.sizes, lengths), axis=1), 0))
+    values = split_rows(items.values, lengths, size)
     values.set_shape([None, size, *items.shape])
     return Padded(values, (size, *items.shape), tf.concat(sizes, axis=1) if sizes else None)
 

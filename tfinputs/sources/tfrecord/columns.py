@@ -8,11 +8,12 @@ from typing import TypeVar
 import numpy as np
 
 from tfinputs._tf import tf
+from tfinputs.dense.arrays import zeros
 from tfinputs.errors import DamageError
 from tfinputs.sources.tfrecord import schema, wire
 from tfinputs.sources.tfrecord.records import Payloads
 from tfinputs.sources.tfrecord.schema import Field
-from tfinputs.spec import Arrays, length_key, zeros
+from tfinputs.spec import Arrays, length_key
 
 T = TypeVar("T")
 Where = Callable[[int], str]  # Names a row's file and record.

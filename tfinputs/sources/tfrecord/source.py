@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from tfinputs._process import PerProcess
+from tfinputs.dense import images
 from tfinputs.errors import DamageError, DataError
 from tfinputs.resources import Resources
 from tfinputs.sources.base import Parts, Source, Traits
 from tfinputs.sources.tfrecord import (
     columns,
-    images,
     parsing,
     sampling,
     schema,
@@ -133,7 +133,7 @@ class TFRecords(Source):
         places = streaming.where(self._records.files, batch.pop(PLACE))
         for field in self._fields:
             if field.feature.encoding == "image":
-                batch.update(images.decode(field, batch, places))
+                batch |= images.decode(field.name, field.feature, batch, places, field.misfit)
         return batch
 
     def fingerprint(self) -> str:

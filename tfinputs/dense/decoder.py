@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tfinputs._tf import tf
-from tfinputs.ops.base import checked, first
-from tfinputs.ops.notes import CLASSES, PICTURE, role_of
+from tfinputs.dense.graph import checked, first
+from tfinputs.dense.roles import CLASSES, PICTURE, role_of
 
 # How a file is decoded. A PNG that needs more than one call of TensorFlow's decoder is _OTHER.
 _JPEG, PNG, _OTHER = range(3)

@@ -1,0 +1,79 @@
+"""Pads and unpads dense batches in NumPy. `tensors.py` does so in TensorFlow."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs.spec import STRING, Arrays, Feature, length_key, varying_axes
+
+
+def zeros(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """Returns padding: zeros, or empty strings."""
+    return np.full(shape, b"", STRING) if dtype == STRING else np.zeros(shape, dtype)
+
+
+def stack(name: str, feature: Feature, rows: Sequence[Any]) -> Arrays:
+    """Returns `rows`, which fit `feature`, as one padded array and, if it varies, its lengths."""
+    axes = varying_axes(feature)
+    if not axes:
+        return {name: np.array(rows, feature.dtype).reshape(len(rows), *feature.shape)}
+    shapes = np.array([row.shape for row in rows], np.int32).reshape(-1, len(feature.shape))
+    longest = shapes.max(axis=0, initial=0)
+    shape = [longest[axis] if size is None else size for axis, size in enumerate(feature.shape)]
+    dense = zeros((len(rows), *shape), feature.dtype)
+    for padded, row in zip(dense, rows, strict=True):
+        padded[tuple(map(slice, row.shape))] = row
+    return {name: dense, length_key(name): shapes[:, axes[0] if len(axes) == 1 else axes]}
+
+
+def unstack(name: str, feature: Feature, batch: Mapping[str, np.ndarray]) -> list[Any]:
+    """Returns the rows of a dense batch's feature without their padding: `stack` undone."""
+    axes = varying_axes(feature)
+    if not axes:
+        return list(batch[name])
+    rows = []
+    for row, sizes in zip(batch[name], batch[length_key(name)].reshape(-1, len(axes)), strict=True):
+        real = dict(zip(axes, sizes.tolist(), strict=True))
+        rows.append(row[tuple(slice(real.get(axis)) for axis in range(row.ndim))])
+    return rows
+
+
+def join(parts: Sequence[Arrays]) -> Arrays:
+    """Returns dense batches one after another, padded to the largest."""
+    joined = {}
+    for name in parts[0]:
+        arrays = [part[name] for part in parts]
+        shapes = {array.shape[1:] for array in arrays}
+        if len(shapes) == 1:
+            joined[name] = np.concatenate(arrays)
+            continue
+        largest = np.max(list(shapes), axis=0)
+        joined[name] = zeros((sum(map(len, arrays)), *largest), arrays[0].dtype)
+        start = 0
+        for array in arrays:
+            joined[name][start:][tuple(map(slice, array.shape))] = array
+            start += len(array)
+    return joined
+
+
+def trimmed(spec: Mapping[str, Feature], batch: Arrays) -> Arrays:
+    """Returns a dense batch padded no further than its own longest rows."""
+    batch = dict(batch)
+    for name, feature in spec.items():
+        if axes := varying_axes(feature):
+            longest = batch[length_key(name)].reshape(-1, len(axes)).max(axis=0, initial=0)
+            sizes = dict(zip(axes, longest.tolist(), strict=True))
+            cuts = (slice(sizes.get(axis)) for axis in range(len(feature.shape)))
+            batch[name] = batch[name][(slice(None), *cuts)]
+    return batch
+
+
+def split_rows(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Returns `values` cut along their first axis into rows of `lengths`, padded."""
+    longest = lengths.max(initial=0)
+    dense = zeros((len(lengths), longest, *values.shape[1:]), values.dtype)
+    dense[np.arange(longest) < lengths[:, None]] = values
+    return dense

@@ -1,0 +1,85 @@
+"""Decodes a feature that a source stores as image files, a batch at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs._tf import tf
+from tfinputs.dense import png
+from tfinputs.dense.decoder import PNG, Decoder
+from tfinputs.dense.graph import checked, row_count
+from tfinputs.dense.rows import map_rows
+from tfinputs.dense.tensors import Padded
+from tfinputs.spec import Batch, Feature, length_key
+
+# Gives the parts of a message, from a record's place and the parts that say what it holds.
+Misfit = Callable[..., Sequence[Any]]
+
+
+def decode(name: str, feature: Feature, batch: Batch, places: tf.Tensor, misfit: Misfit) -> Batch:
+    """Returns the files `batch[name]` as a dense batch of `feature`.
+
+    A feature of four axes has a file for each frame. `places` name the records, for errors.
+    """
+    files, shape = batch[name], feature.shape
+    channels = shape[-1] if len(shape) > 2 else None
+    decoder = Decoder(name, channels or 1, "uint16" if feature.dtype == np.uint16 else None)
+    if len(shape) < 4:
+        return decode_files(decoder, files, shape, places, misfit).named(name)
+    rows, frames = tf.unstack(tf.shape(files))
+    lengths = batch[length_key(name)] if shape[0] is None else tf.fill([rows], frames)
+    real = tf.cast(tf.where(tf.sequence_mask(lengths, frames)), tf.int32)
+    files, places = tf.gather_nd(files, real), tf.gather(places, real[:, 0])
+    images = decode_files(decoder, files, shape[1:], places, misfit).values
+    return {name: tf.scatter_nd(real, images, [rows, frames, *shape[1:]])}
+
+
+def decode_files(
+    decoder: Decoder,
+    files: tf.Tensor,
+    shape: tuple[int | None, ...],
+    places: tf.Tensor,
+    misfit: Misfit,
+) -> Padded:
+    """Returns a vector of files as images of `shape`: (height, width), or with channels too."""
+    result = tf.TensorSpec(shape, decoder.result_dtype)
+    if tf.executing_eagerly() and result.dtype == tf.uint8 and all(shape):
+        pixels = png.decode(files.numpy(), *result.shape[:2], decoder.channels)
+        if pixels is not None:
+            return Padded(tf.constant(pixels.reshape(-1, *shape)), shape)
+    subject = f": the feature {decoder.name!r}"
+    columns = files, decoder.kinds(files, [places, subject]), places
+
+    def one(file: tf.Tensor, kind: Any, place: tf.Tensor) -> tf.Tensor:
+        image = decoder.pixels(file, kind, [place, subject])
+        sizes = tf.unstack(tf.shape(image), 3)
+        fits = [tf.equal(size, want) for size, want in zip(sizes, shape, strict=False) if want]
+        found = "the shape (", sizes[0], ", ", sizes[1], ", ", sizes[2], ")"
+        image = checked(image, tf.reduce_all([True, *fits]), *misfit(place, *found))
+        return image if len(shape) == 3 else image[:, :, 0]
+
+    def looped() -> Padded:
+        def at(row: tf.Tensor) -> list[tf.Tensor]:
+            return [one(*(tf.gather(column, row) for column in columns))]
+
+        return map_rows(at, row_count(files), [result])[0]
+
+    def plain_pngs() -> tf.Tensor:
+        # One kernel for the batch, since a step of a loop costs as much as a small PNG does. It
+        # runs on all cores, but a row in progress holds no more than its share of the result.
+        body = tf.function(lambda file, place: one(file, PNG, place), autograph=False)
+        return tf.raw_ops.MapDefun(
+            arguments=[files, places],
+            captured_inputs=[],
+            output_types=[result.dtype],
+            output_shapes=[result.shape],
+            f=body.get_concrete_function(*[tf.TensorSpec((), tf.string)] * 2),
+        )[0]
+
+    if tf.executing_eagerly() or None in shape:
+        return looped()
+    all_plain = tf.reduce_all(tf.equal(columns[1], PNG)) & (tf.size(files) > 0)
+    return Padded(tf.cond(all_plain, plain_pngs, lambda: looped().values), shape)
