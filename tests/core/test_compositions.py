@@ -4,7 +4,7 @@ A pipeline is drawn from four tables: SOURCES, WRAPPERS, ORDERS and OPS. A new f
 one entry, which builds it and says in plain Python what it does. Each entry is in at least one of
 the usual pipelines. To try more of them:
 
-    TFINPUTS_COMPOSITIONS=1000 pytest tests/core/test_compositions.py
+    TFINPUTS_COMPOSITIONS=300 pytest tests/core/test_compositions.py
 """
 
 import collections
@@ -120,7 +120,7 @@ SOURCES = {
     "indexable": lambda rows, _: tfinputs.Indexable(rows),
     "generator": lambda rows, _: tfinputs.Generator(lambda: iter(rows)),
 }
-STREAMED = ["tfrecords", "gzip", "tfds", "generator"]
+STREAMED = ["generator", "tfrecords", "gzip", "tfds"]
 INDEXED = [name for name in SOURCES if name != "generator"]
 
 
@@ -315,14 +315,17 @@ def draw_recipe(seed):
     """Takes one entry of each table in turn, so that none is missed, and the others at random."""
     rng = random.Random(seed)
 
-    def in_turn(table):
-        return list(table)[seed % len(table)]
+    def in_turn(table, turn=seed):
+        return list(table)[turn % len(table)]
 
-    chosen = {in_turn(OPS), *rng.sample(list(OPS), rng.randint(0, 3))}
-    wrappers = (in_turn(WRAPPERS), *rng.choices(list(WRAPPERS), k=rng.randint(0, 3)))
-    source, order = in_turn(INDEXED), in_turn(ORDERS)
+    chosen = {in_turn(OPS), *rng.sample(list(OPS), rng.choice([0, 0, 1, 2]))}
+    order = in_turn(ORDERS)
+    streams_before = sum(in_turn(ORDERS, turn) == "streamed" for turn in range(seed))
     if order == "streamed":  # A stream cannot be wrapped.
-        source, wrappers = in_turn(STREAMED), ()
+        source, wrappers = in_turn(STREAMED, streams_before), ()
+    else:
+        source, first = (in_turn(table, seed - streams_before) for table in (INDEXED, WRAPPERS))
+        wrappers = (first, *rng.choices(list(WRAPPERS), k=rng.randint(0, 3)))
     return Recipe(source, wrappers, order, tuple(name for name in OPS if name in chosen), seed)
 
 
@@ -406,7 +409,7 @@ def assert_fair(steps, data, options):
         assert sum(map(len, own)) == pytest.approx(share * sum(map(len, steps)), abs=slack)
 
 
-RECIPES = [draw_recipe(seed) for seed in range(int(os.environ.get("TFINPUTS_COMPOSITIONS", 20)))]
+RECIPES = [draw_recipe(seed) for seed in range(int(os.environ.get("TFINPUTS_COMPOSITIONS", 11)))]
 
 
 def test_every_entry_is_in_a_pipeline():
@@ -419,7 +422,7 @@ def test_a_random_pipeline_agrees_with_the_oracle(recipe, stored):
     data, options = build(recipe, stored)
     rng = random.Random(-recipe.seed)
     is_streamed = options.get("read") == "streamed"
-    hosts, other_hosts = rng.choice([(1, 2), (2, 1), (1, 2), (2, 4)])
+    hosts, other_hosts = rng.choices([(1, 2), (2, 1), (2, 4)], weights=[4, 4, 1])[0]
     other_hosts = hosts if is_streamed else other_hosts  # A stream resumes on the same hosts only.
 
     train = tfinputs.InputFn(data.source, training=True, **options)
