@@ -23,15 +23,22 @@ class Feature:
     """The shape and NumPy dtype of one example's feature. None marks an axis that varies.
 
     `encoding` is for a `TFRecords` schema, where it says that the stored bytes are the array's
-    memory ("raw") or a JPEG or PNG ("image").
+    memory ("raw") or a JPEG or PNG ("image"). `missing` marks a varying number that an example
+    may lack: in a batch, a row of length 0 holds it in place of zeros.
     """
 
     shape: tuple[int | None, ...]
     dtype: np.dtype
     encoding: str | None = None
+    missing: float | None = dataclasses.field(default=None, compare=False)
 
     def __init__(
-        self, shape: Sequence[int | None], dtype: Any, *, encoding: str | None = None
+        self,
+        shape: Sequence[int | None],
+        dtype: Any,
+        *,
+        encoding: str | None = None,
+        missing: float | None = None,
     ) -> None:
         if not isinstance(shape, Sequence) or isinstance(shape, str):
             raise ConfigError(f"A feature's shape is {shape!r}; give a tuple, () for a scalar.")
@@ -44,6 +51,7 @@ class Feature:
         object.__setattr__(self, "shape", sizes)
         object.__setattr__(self, "dtype", as_dtype(dtype))
         object.__setattr__(self, "encoding", encoding)
+        object.__setattr__(self, "missing", missing)
 
     @property
     def nbytes(self) -> int | None:
