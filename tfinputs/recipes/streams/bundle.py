@@ -133,7 +133,8 @@ class _Stream:
             )
             self._padding.refuse_if_countable(self._input_fn, features, self.target.name, remedy)
         sizes = buckets.batch_sizes if buckets else [self._input_fn.batch_size]
-        self.step_size = sum(sizes)  # In proportion to the examples that a step takes.
+        # In proportion to the examples that a step takes.
+        self.step_size = sum(size or 0 for size in sizes or ())
 
     def _position_weights(self, batch: Mapping[str, np.ndarray], shape: Any) -> np.ndarray:
         """Returns 1 at the real positions of the target, and 0 at its padding."""
