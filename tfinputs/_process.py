@@ -124,7 +124,7 @@ class _Callbacks:
 
         The collector can run inside one of that iterator's calls, or under a lock that they need.
         """
-        if self.collector == threading.get_ident() and not self.exiting:
+        if not self.exiting and self.collector == threading.get_ident():
             held = [attributes.pop("_iterator_resource", None)]
             _thread.start_new_thread(held.clear, ())  # `threading` takes locks that may be held.
 

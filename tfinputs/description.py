@@ -58,7 +58,7 @@ def describe(
     sizes = list(pipeline.batch_sizes(share))
     found: dict[str, Any] = {
         "order_version": order.VERSION,
-        "read": "service" if served else pipeline.way,
+        "read": "service" if served else pipeline.read,
         "training": training,
         "seed": pipeline.seed,
         "batch_size": sizes[0] if len(sizes) == 1 else sizes,
@@ -80,7 +80,7 @@ def describe(
             found["unevenness"] = pipeline.unevenness
         if found["shuffle"]:
             found["cycle_length"] = min(pipeline.cycle_length, len(parts.sizes))
-            found["shuffle_buffer_size"] = pipeline.shuffle_buffer_size
+            found["shuffle_buffer_size"] = pipeline.buffer_rows
     elif version > 1:
         found["rows"] = contents.checksum(source)
         if training and (groups := source.weighted_groups()) is not None:

@@ -19,6 +19,7 @@ from tfinputs.order import Blocks
 from tfinputs.pipeline import EVAL, INFER, TRAIN, Pipeline
 from tfinputs.reading import Start, service
 from tfinputs.share import (
+    MOST_ROWS,
     Share,
     has_parameter_servers,
     is_input_context,
@@ -33,6 +34,15 @@ from tfinputs.spec import Batch
 
 if TYPE_CHECKING:
     from tfinputs.resume import Resumed, ResumeState
+
+# The limits keep every position in the stream, the step times the batch size, within int64.
+_RANGES = {
+    "batch_size": (1, MOST_ROWS),
+    "start_step": (0, 2**35),
+    "seed": (-(2**63), None),
+    "cycle_length": (1, 2**20),
+    "shuffle_buffer_size": (1, 2**32),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +71,8 @@ class InputFn:
         on_error: "skip" goes past damaged rows: training draws another, evaluation omits it.
         read: "indexed", "streamed", or "auto" for what suits the source.
         cycle_length: Files that streamed training reads at a time.
-        shuffle_buffer_size: Rows that streamed training mixes at a time.
+        shuffle_buffer_size: Rows that streamed training mixes at a time. None: 10,000, or as many
+            as fit in 256 MiB.
         service: The address of a tf.data service dispatcher, whose workers then do the training
             pipeline's work. Evaluation stays in this process.
     """
@@ -82,7 +93,7 @@ class InputFn:
     on_error: str = "raise"
     read: str = "auto"
     cycle_length: int = 16
-    shuffle_buffer_size: int = 10_000
+    shuffle_buffer_size: int | None = None
     service: str | None = None
     # A field, so that `dataclasses.replace` keeps it. Only `resume` sets it.
     _resumed: Resumed | None = dataclasses.field(default=None, repr=False, compare=False)
@@ -101,10 +112,10 @@ class InputFn:
                 damaged = pipeline.bucketed.damaged.tolist()
                 (set() if pipeline.skipped is None else pipeline.skipped).update(damaged)
         # A wrong op is an error now, and not in the middle of a job.
-        pipeline.finish(self.training is not False, bool(self.tpu)).rehearse(self.batch_size or 8)
+        pipeline.transform(self.training is not False, bool(self.tpu)).trace(self.batch_size or 8)
         if self.service is not None:
-            service.check(self.service, pipeline.finish(True, bool(self.tpu)))
-        log.info("Reading %s %s.", str(self.source), pipeline.way)
+            service.check(self.service, pipeline.transform(True, bool(self.tpu)))
+        log.info("Reading %s %s.", str(self.source), pipeline.read)
 
     def _check_arguments(self) -> None:
         if not isinstance(self.source, Source):
@@ -112,11 +123,9 @@ class InputFn:
                 f"source is a {type(self.source).__name__}, not a tfinputs.Source. Wrap a path in "
                 "tfinputs.open, arrays in tfinputs.Arrays, and an object in tfinputs.Indexable."
             )
-        for name, least in (("batch_size", 1), ("start_step", 0)):
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, check_int(name, getattr(self, name), least=least))
-        for name, least in (("seed", -(2**63)), ("cycle_length", 1), ("shuffle_buffer_size", 1)):
-            object.__setattr__(self, name, check_int(name, getattr(self, name), least=least))
+        for name, (least, most) in _RANGES.items():
+            if (value := getattr(self, name)) is not None or name in ("seed", "cycle_length"):
+                object.__setattr__(self, name, check_int(name, value, least=least, most=most))
         for name in ("training", "tpu", "pad"):
             if getattr(self, name) not in (True, False, None):
                 raise ConfigError(f"{name} is {getattr(self, name)!r}; give True, False or None.")
@@ -425,7 +434,7 @@ class InputFn:
                 "ParameterServerStrategy does not tell its workers apart, so all would train on "
                 "the same batches. Give service=, the address of a tf.data service."
             )
-        reason = service.obstacle(self.pipeline.finish(mode == TRAIN, False))
+        reason = service.obstacle(self.pipeline.transform(mode == TRAIN, False))
         if reason or not self.pipeline.streams:
             remedy = reason or "Give read='streamed'."
             raise ConfigError(f"This pipeline would run on {worker}. {remedy}")

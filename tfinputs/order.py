@@ -99,7 +99,9 @@ class Blocks:
 
     def __post_init__(self) -> None:
         for name in ("size", "lanes", "window"):
-            check_int(f"Blocks.{name}", getattr(self, name))
+            check_int(
+                f"Blocks.{name}", getattr(self, name), most=2**24 if name == "size" else 2**16
+            )
 
 
 def block_epochs(positions: np.ndarray, size: int, key: Any, blocks: Blocks) -> np.ndarray:

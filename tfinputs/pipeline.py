@@ -12,15 +12,17 @@ from tfinputs._process import Cancellation
 from tfinputs._tf import plain, prepare_process, tf
 from tfinputs.buckets import Bucketed, BucketPlan, Buckets, padded_keys
 from tfinputs.errors import ConfigError, Error
-from tfinputs.finish import Finish
 from tfinputs.order import Blocks
 from tfinputs.push_down import push_down
-from tfinputs.reading import Start, indexed, stop_at_first_error, streamed, with_options
+from tfinputs.reading import Start, indexed, service, stop_at_first_error, streamed, with_options
+from tfinputs.reading.allowance import Allowance, shuffle_buffer_rows
 from tfinputs.resources import thread_count
 from tfinputs.share import Share
 from tfinputs.sources import remembered
 from tfinputs.sources.base import Source
+from tfinputs.sources.wrapper import decoding_in_read
 from tfinputs.spec import MASK, Batch
+from tfinputs.transform import Transform
 
 TRAIN, EVAL, INFER = "train", "eval", "infer"  # Estimator's modes are these plain strings.
 
@@ -51,7 +53,7 @@ class Pipeline:
     buckets: Buckets | None
     streams: bool
     cycle_length: int
-    shuffle_buffer_size: int
+    shuffle_buffer_size: int | None
     service: str | None
     tpu_ops: Sequence[Any]
     unevenness: float
@@ -61,7 +63,7 @@ class Pipeline:
     errors: list[Error] = dataclasses.field(default_factory=list)
 
     @property
-    def way(self) -> str:
+    def read(self) -> str:
         return "streamed" if self.streams else "indexed"
 
     @functools.cached_property
@@ -74,7 +76,14 @@ class Pipeline:
 
     @functools.cached_property
     def _pushed_down(self) -> tuple[Source, Sequence[Any]]:
-        return push_down(self.source, self.ops)
+        source, ops = push_down(self.source, self.ops)
+        # Only a row that fails while it is being read can be skipped.
+        return source if self.skipped is None else decoding_in_read(source), ops
+
+    @functools.cached_property
+    def buffer_rows(self) -> int:
+        """The rows in a stream's shuffle buffer."""
+        return self.shuffle_buffer_size or shuffle_buffer_rows(self.source)
 
     @functools.cached_property
     def _training_source(self) -> Source:
@@ -100,22 +109,22 @@ class Pipeline:
         padded = sum(-(-count // size) * size for count, size in zip(counts, sizes, strict=True))
         return padded, sum(counts)
 
-    def finish(self, training: bool, tpu: bool) -> Finish:
+    def transform(self, training: bool, tpu: bool) -> Transform:
         """Returns the step from a batch as it was read to an element of the dataset."""
         source, ops = self._pushed_down
         source = source if training else source.for_evaluation()
         keys = padded_keys(self.buckets, self.source) if self.buckets else ()
         ops = (*ops, *self.tpu_ops) if tpu else ops
-        return Finish(source, ops, training, self.label, tpu, self.keep_uint8, keys)
+        return Transform(source, ops, training, self.label, tpu, self.keep_uint8, keys)
 
     def require_static_shapes(self, training: bool) -> None:
         """Raises unless all slices of a global batch have one shape, whichever rows they hold."""
-        finish = self.finish(training, False)
+        transform = self.transform(training, False)
 
         def check(batch: Batch, seeds: Any) -> Batch:
             for name, value in batch.items():
-                feature = self.source.spec.get(name) if name not in finish.bucket_keys else None
-                bucketed = finish.bucket_keys and not (feature and None in feature.shape)
+                feature = self.source.spec.get(name) if name not in transform.bucket_keys else None
+                bucketed = transform.bucket_keys and not (feature and None in feature.shape)
                 if not value.shape[2 if bucketed else 1 :].is_fully_defined():
                     raise ConfigError(
                         f"The feature {name!r} has the shape {value.shape}, and each process would "
@@ -124,7 +133,7 @@ class Pipeline:
                     )
             return batch
 
-        dataclasses.replace(finish, ops=[*finish.ops, check]).rehearse(8)
+        dataclasses.replace(transform, ops=[*transform.ops, check]).trace(8)
 
     def reader(
         self,
@@ -134,6 +143,7 @@ class Pipeline:
         start_step: Start = 0,
         pad: bool = False,
         cancellation: Cancellation | None = None,
+        allowance: Allowance | None = None,
     ) -> indexed.Reader:
         """Returns the indexed reader of `source`, which has the rows of this pipeline's own."""
         rows: plan.Plan
@@ -147,12 +157,12 @@ class Pipeline:
             )
         else:
             rows = plan.Evaluation(share, len(source), self.seed)
-        afresh = source
+        unused = source
         if mode == TRAIN and isinstance(self.shuffle, Blocks):
-            afresh = remembered.in_blocks(source, self.shuffle, share.count)
+            unused = remembered.in_blocks(source, self.shuffle, share.count)
             source = remembered.in_blocks(source, self.shuffle, share.count)
         elif mode == TRAIN:
-            afresh = remembered.remembering(source)
+            unused = remembered.remembering(source)
             own = source is self._pushed_down[0]
             source = self._training_source if own else remembered.remembering(source)
         return indexed.Reader(
@@ -164,8 +174,9 @@ class Pipeline:
             drop_damaged=mode == EVAL and not pad,
             skipped=self.skipped,
             errors=self.errors,
-            afresh=afresh,
+            unused=unused,
             cancellation=cancellation or Cancellation(),
+            allowance=allowance or Allowance.of(source, False, share.rows_per_batch, 0),
         )
 
     def stream(
@@ -188,7 +199,7 @@ class Pipeline:
             start_step=start_step,
             shuffle=bool(self.shuffle),
             cycle_length=self.cycle_length,
-            buffer_size=self.shuffle_buffer_size,
+            buffer_size=self.buffer_rows,
             threads=thread_count(source.traits.resources),
         )
 
@@ -218,43 +229,44 @@ class Pipeline:
             cancellation: Ends the reads under way.
         """
         prepare_process()
-        finish, pad = self.finish(mode == TRAIN, tpu), pad and mode == EVAL
+        transform, pad = self.transform(mode == TRAIN, tpu), pad and mode == EVAL
 
         def element(stored: Batch) -> Any:
-            return convert(finish(_without_padded_segments(stored) if pad else stored))
+            return convert(transform(_without_padded_segments(stored) if pad else stored))
 
         if self.service is not None and mode == TRAIN:
-            from tfinputs.reading import service
-
             return service.training(
                 self.service,
-                finish.source,
+                transform.source,
                 share,
                 element,
                 seed=self.seed,
                 start_step=start_step() if callable(start_step) else start_step,
                 shuffle=bool(self.shuffle),
                 cycle_length=self.cycle_length,
-                buffer_size=self.shuffle_buffer_size,
+                buffer_size=self.buffer_rows,
             )
-        threads = thread_count(finish.source.traits.resources)
+        traced = transform.trace(share.rows_per_batch)
+        allowance = Allowance.of(self.source, self.streams, share.rows_per_batch, traced.row_bytes)
+        threads, source = allowance.threads, transform.source
         if self.streams:
-            stream = self.stream(finish.source, share, mode, start_step, pad)
+            stream = self.stream(source, share, mode, start_step, pad)
         else:
-            reader = self.reader(finish.source, share, mode, start_step, pad, cancellation)
-            row_bytes = finish.rehearse(share.rows_per_batch) if mode == TRAIN else None
-            if (together := reader.finished_together(element, row_bytes)) is not None:
-                # One thread more than the readers use. Without it, splitting a ready group into
-                # batches queues behind the next reads, and the training loop waits.
-                return with_options(together, threads + 1, divided=divided)
+            reader = self.reader(source, share, mode, start_step, pad, cancellation, allowance)
+            if mode == TRAIN and traced.row_wise:
+                together = reader.transformed_together(element, traced.row_bytes)
+                if together is not None:
+                    # One thread more than the readers use. Without it, splitting a ready group
+                    # into batches queues behind the next reads, and the training loop waits.
+                    return with_options(together, threads + 1, 1, divided=divided)
             stream = streamed.Stream(reader.dataset(), dict)
         batches = stream.batches.map(
             plain(lambda *read: element(stream.stored(*read))),
-            num_parallel_calls=threads,
+            num_parallel_calls=allowance.calls(),
             deterministic=True,
         )
         batches = stop_at_first_error(batches).prefetch(2 * share.batches_per_step)
-        return with_options(batches, 2 * threads, divided=divided)
+        return with_options(batches, 2 * threads, allowance.threads_per_call, divided=divided)
 
 
 def _without_padded_segments(stored: Batch) -> Batch:

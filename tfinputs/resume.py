@@ -175,12 +175,15 @@ def resumed(
         then.get("hosts", 1) if then["read"] == "streamed" and state.step else None,
         _UNEVENNESS_OF_VERSION_1 if old_stream else then.get("unevenness", 0.0),
     )
-    way = fn.read
-    if way == "auto" and fn.service is None and then["read"] != "service":
+    read = fn.read
+    if read == "auto" and fn.service is None and then["read"] != "service":
         can_stream = not fn._needs_index() and fn.source.stream_parts() is not None
-        if then["read"] != fn.pipeline.way and can_stream and not isinstance(fn.source, Generator):
-            way = then["read"]
-    fn = dataclasses.replace(fn, start_step=state.step, read=way, _resumed=origin)
+        if then["read"] != fn.pipeline.read and can_stream and not isinstance(fn.source, Generator):
+            read = then["read"]
+    buffer_size = fn.shuffle_buffer_size or then.get("shuffle_buffer_size")
+    fn = dataclasses.replace(
+        fn, start_step=state.step, read=read, shuffle_buffer_size=buffer_size, _resumed=origin
+    )
     now = _describe(fn, batch_size, hosts, state._version, download)
     if state._version == 1:  # Optional TFDS features had no companion, and some another dtype.
         features = dict(now["features"])

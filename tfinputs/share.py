@@ -11,6 +11,8 @@ from typing import Any
 from tfinputs._tf import eager_context, tf
 from tfinputs.errors import ConfigError, check_int
 
+MOST_ROWS = 2**27  # In a global batch.
+
 _PER_HOST_V2 = 3  # tf.compat.v1.estimator.tpu.InputPipelineConfig.PER_HOST_V2
 
 # Each launcher's count of processes. SLURM_NTASKS is not one: a batch script's lone process has it.
@@ -156,7 +158,7 @@ def share_for(
     """Returns the share of an Estimator, a TPUEstimator, a strategy, or a plain process."""
     given = (params or {}).get("batch_size")
     if given is not None:
-        given = check_int('params["batch_size"]', given)
+        given = check_int('params["batch_size"]', given, most=MOST_ROWS)
     index, count, batches = 0, 1, 1
     if (context := tpu_context(params)) is not None:
         _, index, count, _ = context.current_input_fn_deployment()

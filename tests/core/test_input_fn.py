@@ -233,6 +233,8 @@ def test_several_labels_come_as_a_dict():
         ({"batch_size": 0}, "batch_size is 0"),
         ({"batch_size": 2.5}, "batch_size is 2.5"),
         ({"start_step": -1}, "start_step is -1"),
+        ({"batch_size": 10**12}, "above the limit of 134,217,728"),
+        ({"start_step": 10**17}, "above the limit"),
         ({"seed": None}, "seed is None"),
         ({"training": "train"}, "training is 'train'"),
         ({"read": "stream"}, "Did you mean 'streamed'"),
@@ -398,7 +400,7 @@ class Flaky(Squares):
     """Fails the first `times` reads of row 12."""
 
     def __init__(self, error, times):
-        super().__init__(100)
+        super().__init__(10_000)
         self.errors = [error] * times
 
     def read(self, indices, seeds):

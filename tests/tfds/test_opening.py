@@ -178,7 +178,7 @@ def test_another_file_system_is_streamed(home, remote):
     for file in (home / "numbered/1.1.0").iterdir():
         tf.io.gfile.copy(file, f"{remote}/numbered/1.1.0/{file.name}", overwrite=True)
     evaluation = InputFn(TFDS("numbered", data_dir=remote), batch_size=4, training=False)
-    assert evaluation.pipeline.way == "streamed"
+    assert evaluation.pipeline.read == "streamed"
     assert real_rows(evaluation)["n"].tolist() == list(range(10))
 
 

@@ -16,7 +16,7 @@ def tpu(input_fn: InputFn, report: Report) -> None:
     """Reports every feature that a TPU refuses, where InputFn would stop at the first."""
     if input_fn.pad is False and input_fn.training is not True:
         report.add("tpu", "A TPU needs batches of one size.", "Leave pad = false out.")
-    strict = input_fn.pipeline.finish(input_fn.training is not False, tpu=True)
+    strict = input_fn.pipeline.transform(input_fn.training is not False, tpu=True)
 
     def try_each(batch: Batch, seeds: Any) -> Batch:
         for name, value in batch.items():
@@ -26,11 +26,11 @@ def tpu(input_fn: InputFn, report: Report) -> None:
                 report.add_error("tpu", error)
         return batch
 
-    dataclasses.replace(strict, tpu=False, ops=[*strict.ops, try_each]).rehearse(8)
+    dataclasses.replace(strict, tpu=False, ops=[*strict.ops, try_each]).trace(8)
 
 
 def remote(input_fn: InputFn, report: Report) -> None:
-    obstacle = service.obstacle(input_fn.pipeline.finish(True, tpu=False))
+    obstacle = service.obstacle(input_fn.pipeline.transform(True, tpu=False))
     if obstacle is not None:
         report.add_error("remote", obstacle)
         return

@@ -11,12 +11,12 @@ import numpy as np
 from tfinputs._tf import plain
 from tfinputs.checks.report import Report
 from tfinputs.checks.scan import Rows
-from tfinputs.finish import Finish, pick
 from tfinputs.input_fn import InputFn
 from tfinputs.order import Blocks
 from tfinputs.share import Share
 from tfinputs.sources.base import Source
 from tfinputs.spec import STRING, Batch
+from tfinputs.transform import Transform, pick
 
 _MOST_COLUMNS = 16  # Of one feature, such as the factors of dSprites.
 _MOST_CLASSES = 100_000
@@ -60,14 +60,14 @@ def _delivered(input_fn: InputFn, names: Sequence[str], rows: int) -> dict[str, 
     """Returns the first `rows` values of each feature in training's order, before any op."""
     size = input_fn._batch_size(None) or _FEWEST_ROWS
     share, source = Share(size, 0, 1, size), input_fn.source.narrowed(names)
-    finish = Finish(source, (), True, None, False, False, ())
+    transform = Transform(source, (), True, None, False, False, ())
     stored: Callable[..., Batch] = dict
     if input_fn.pipeline.streams:
         stream = input_fn.pipeline.stream(source, share, "train", 0)
         dataset, stored = stream.batches, stream.stored
     else:
         dataset = input_fn.pipeline.reader(source, share, "train", 0).dataset()
-    dataset = dataset.map(plain(lambda *read: pick(finish(stored(*read)), names, "label")))
+    dataset = dataset.map(plain(lambda *read: pick(transform(stored(*read)), names, "label")))
     batches = list(itertools.islice(dataset.as_numpy_iterator(), -(-rows // size)))
     return {name: np.concatenate([batch[name] for batch in batches]) for name in names}
 

@@ -93,7 +93,7 @@ def _measure(input_fn: InputFn, hosts: int, seconds: float, start: float) -> dic
     return {
         "source": str(input_fn.source),
         "mode": mode,
-        "reading": input_fn.pipeline.way,
+        "reading": input_fn.pipeline.read,
         "batch_size": share.global_batch,
         "hosts": hosts,
         "examples_measured": sum(sizes),
@@ -134,9 +134,9 @@ def _peak_memory() -> int:
 def _stages(input_fn: InputFn, share: Share, mode: str, seconds: float) -> dict[str, float]:
     """Returns the seconds that each stage takes for a batch when it runs alone, on real input."""
     from tfinputs.ops.run import run_ops, with_padded_axes
-    from tfinputs.reading import SEEDS
+    from tfinputs.transform import SEEDS
 
-    finish = input_fn.pipeline.finish(mode == "train", tpu=False)
+    transform = input_fn.pipeline.transform(mode == "train", tpu=False)
     costs = {}
 
     def timed(name: str, stage: Callable[..., Any], given: Any) -> Any:
@@ -146,27 +146,27 @@ def _stages(input_fn: InputFn, share: Share, mode: str, seconds: float) -> dict[
         return next(iter(results))
 
     if input_fn.pipeline.streams:
-        stream = input_fn.pipeline.stream(finish.source, share, mode, 0)
+        stream = input_fn.pipeline.stream(transform.source, share, mode, 0)
         costs["read"] = _seconds_each(stream.batches.repeat(), seconds)
         stored = timed("parse", stream.stored, next(iter(stream.batches)))
     else:
-        reading = input_fn.pipeline.reader(finish.source, share, mode, 0).dataset()
+        reading = input_fn.pipeline.reader(transform.source, share, mode, 0).dataset()
         costs["read"] = _seconds_each(reading.repeat(), seconds)
         stored = next(iter(reading))
-    decode = dataclasses.replace(finish, ops=(), label=None)
-    batch = timed("decode", decode, stored) if finish.source.decodes else decode(stored)
+    decode = dataclasses.replace(transform, ops=(), label=None)
+    batch = timed("decode", decode, stored) if transform.source.decodes else decode(stored)
     batch.pop("_mask", None)
     # Ever more of the ops are timed together, since each may need what the ones before it noted.
-    spec, before = finish.source.spec, 0.0
+    spec, before = transform.source.spec, 0.0
     for place, given in enumerate(input_fn.ops):
 
-        def apply(batch: Any, ops: Any = finish.ops[: place + 1]) -> Any:
+        def apply(batch: Any, ops: Any = transform.ops[: place + 1]) -> Any:
             # A job does not know the sizes of the axes that vary, though this one batch has them.
             for name, feature in spec.items():
                 shape = [batch[name].shape[0], *feature.shape]
                 batch = {**batch, name: tf.compat.v1.placeholder_with_default(batch[name], shape)}
             batch = with_padded_axes(batch, spec)
-            return dict(run_ops(ops, batch, stored[SEEDS], training=finish.training))
+            return dict(run_ops(ops, batch, stored[SEEDS], training=transform.training))
 
         name = f"op {place}: {getattr(given, '__name__', type(given).__name__)}"
         timed(name, apply, batch)

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 
 from tfinputs._tf import leave_gpus_alone, tf
 from tfinputs.errors import ConfigError
-from tfinputs.finish import names, pick
 from tfinputs.pipeline import EVAL, INFER, TRAIN, Pipeline
 from tfinputs.share import Share, require_one_process, share_for
 from tfinputs.spec import MASK, Batch, length_key
+from tfinputs.transform import names, pick
 
 if TYPE_CHECKING:
     from tfinputs.input_fn import InputFn

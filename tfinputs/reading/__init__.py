@@ -1,4 +1,4 @@
-"""The ways of reading. Each yields batches of stored features, with the keys below among them."""
+"""The ways of reading. Each yields batches of stored features, with their seeds."""
 
 from __future__ import annotations
 
@@ -8,9 +8,6 @@ from typing import Any
 import numpy as np
 
 from tfinputs._tf import call_python, check, plain, tf
-
-SEEDS = "_seeds"  # int64, one for each row.
-BUCKET_LENGTH = "_bucket_length"  # A scalar, only with buckets.
 
 Start = int | Callable[[], int]  # A first step, or a function that gives it for each new iterator.
 
@@ -50,8 +47,13 @@ def stop_at_first_error(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.enumerate().scan(np.int64(0), plain(in_turn))
 
 
-def with_options(dataset: tf.data.Dataset, threads: int, *, divided: bool) -> tf.data.Dataset:
-    """Returns a finished dataset with threads of its own. A `divided` one is a caller's share."""
+def with_options(
+    dataset: tf.data.Dataset, threads: int, per_op: int, *, divided: bool
+) -> tf.data.Dataset:
+    """Returns `dataset` with threads of its own, of which one kernel may use `per_op`.
+
+    A `divided` dataset is one caller's share of the batches.
+    """
     options = tf.data.Options()
     # A share must not be sharded again. Whole global batches, which Keras distributes by itself,
     # are the same on every worker, so each worker can keep its own rows of them.
@@ -59,7 +61,7 @@ def with_options(dataset: tf.data.Dataset, threads: int, *, divided: bool) -> tf
     options.experimental_distribute.auto_shard_policy = policy.OFF if divided else policy.DATA
     # Reads block, and on TensorFlow's shared threads they would hold up the model's ops.
     options.threading.private_threadpool_size = threads
-    options.threading.max_intra_op_parallelism = 1
+    options.threading.max_intra_op_parallelism = per_op
     # An autotuned prefetch grows until it holds half of the machine's memory.
     options.experimental_optimization.inject_prefetch = False
     return dataset.with_options(options)

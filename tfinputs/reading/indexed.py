@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,17 +14,19 @@ from tfinputs._process import Cancellation, log, retrying
 from tfinputs._tf import call_python, plain, tf
 from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.plan import Evaluation, Plan, Rows, Training
-from tfinputs.reading import BUCKET_LENGTH, SEEDS, Start, starting, stop_at_first_error
-from tfinputs.resources import thread_count
+from tfinputs.reading import Start, starting, stop_at_first_error
+from tfinputs.reading.allowance import Allowance
 from tfinputs.sources.base import Source
 from tfinputs.sources.damage import damaged_rows
-from tfinputs.spec import MASK, STRING, Arrays, Batch, Feature, Spec, with_lengths
+from tfinputs.spec import MASK, Arrays, Batch, Feature, Spec, with_lengths
+from tfinputs.transform import BUCKET_LENGTH, SEEDS
 
 _BYTES_PER_CALL = 4 * 2**20
-_FINISHED_BYTES_PER_CALL = 28 * 2**20  # From 32 MiB on, glibc maps fresh pages for every buffer.
+_TRANSFORMED_BYTES_PER_CALL = 28 * 2**20  # From 32 MiB on, glibc maps fresh pages for every buffer.
 _BATCHES_PER_CALL = 16
 _FEWEST_TOGETHER = 8
 _PLANNED_ROWS = 2**15
+_PLANNED_BYTES = 16  # A row's index and its seed.
 _STRING_BYTES = 4096  # A guess, only for sizing calls.
 _ENDLESS = 2**62
 _SOURCE_SALT = -6  # Ops fold their place, from 0 up, into the same seeds.
@@ -38,12 +39,9 @@ def batches_per_call(source: Source, rows: int) -> int:
     features = source.stored_spec.values()
     if not source.traits.stored or any(None in feature.shape for feature in features):
         return 1  # A batch is padded to its own longest row, not to its neighbours'.
-    row_bytes = sum(
-        math.prod(size or 0 for size in feature.shape)
-        * (_STRING_BYTES if feature.dtype == STRING else feature.dtype.itemsize)
-        for feature in features
-    )
-    return max(1, min(_BATCHES_PER_CALL, _BYTES_PER_CALL // max(rows * row_bytes, 1)))
+    sizes = (_STRING_BYTES if feature.nbytes is None else feature.nbytes for feature in features)
+    fitting = _BYTES_PER_CALL // (rows * (sum(sizes) + _PLANNED_BYTES))
+    return max(1, min(_BATCHES_PER_CALL, fitting))
 
 
 class Reader:
@@ -55,7 +53,9 @@ class Reader:
         drop_damaged: Whether skipped rows are left out, and not replaced.
         skipped: Receives the indices of damaged rows. None: damage is an error.
         errors: Receives the latest error, of which TensorFlow keeps only the text.
-        afresh: Equals `source`, but holds no rows in memory yet. It takes the place of `source`
+        cancellation: Ends the reads under way.
+        allowance: Says how many calls may run at once.
+        unused: Equals `source`, but holds no rows in memory yet. It takes the place of `source`
             once the dataset is dropped, which frees those rows.
     """
 
@@ -70,11 +70,13 @@ class Reader:
         drop_damaged: bool,
         skipped: set[int] | None,
         errors: list[Error],
-        afresh: Source,
+        unused: Source,
         cancellation: Cancellation,
+        allowance: Allowance,
     ) -> None:
-        self._cancellation = cancellation
-        self._source, self._plan, self._start_step, self._afresh = source, plan, start_step, afresh
+        self._cancellation, self._allowance = cancellation, allowance
+        self._salted = not source.traits.stored
+        self._source, self._plan, self._start_step, self._unused = source, plan, start_step, unused
         self._skipped, self._errors = skipped, errors
         self._trim = plan.steps is not None and not pad
         self._drop_damaged = drop_damaged and skipped is not None
@@ -116,22 +118,22 @@ class Reader:
             batches = batches.concatenate(last)
         return self._counted(batches, end + bool(short))
 
-    def finished_together(
-        self, finish: Callable[[Batch], Any], row_bytes: int | None
+    def transformed_together(
+        self, transform: Callable[[Batch], Any], row_bytes: int
     ) -> tf.data.Dataset | None:
-        """Returns training batches after `finish`, which runs once a call and not once a batch.
+        """Returns training batches after `transform`, which runs once a call, not once a batch.
 
-        For small batches, that saves more than the ops cost. Returns None for large ones, and if
-        `row_bytes`, the size of a row after `finish`, is not known.
+        For small batches, that saves more than the ops cost. Returns None for large ones.
+        `row_bytes` is the size of a row after `transform`.
         """
-        if not row_bytes or not (size := self._rows):
+        if not (size := self._rows):
             return None
-        fitting = _FINISHED_BYTES_PER_CALL // (size * row_bytes)
+        fitting = _TRANSFORMED_BYTES_PER_CALL // (size * (row_bytes + _PLANNED_BYTES))
         if (count := min(2 * batches_per_call(self._source, size), fitting)) < _FEWEST_TOGETHER:
             return None
 
         def several(first: tf.Tensor) -> Any:
-            return self._split(finish(self._tensors(first, count, count * size)), count)
+            return self._split(transform(self._tensors(first, count, count * size)), count)
 
         calls = stop_at_first_error(self._calls(several, _ENDLESS, count))
         # Unlike `unbatch`, this hands out slices without copying them.
@@ -150,8 +152,8 @@ class Reader:
             lambda step: [min(step * per_step, end)],
             lambda numbers: tf.data.Dataset.range(numbers[0], end, count),
         )
-        threads = thread_count(self._source.traits.resources)
-        calls = firsts.map(plain(work), num_parallel_calls=threads, deterministic=True)
+        parallel = self._allowance.calls(count)
+        calls = firsts.map(plain(work), num_parallel_calls=parallel, deterministic=True)
         weakref.finalize(calls, self._let_go).atexit = False
         return calls
 
@@ -160,7 +162,7 @@ class Reader:
 
         Reading must still work: a graph, or a strategy's copy of it, can outlive its dataset.
         """
-        self._source, self._planned = self._afresh, {}
+        self._source, self._planned = self._unused, {}
 
     def _counted(self, batches: tf.data.Dataset, end: int) -> tf.data.Dataset:
         count = -1 if end == _ENDLESS else max(end - self._first_batch(), 0)
@@ -214,7 +216,7 @@ class Reader:
 
     def _source_seeds(self, seeds: np.ndarray) -> np.ndarray:
         """Returns seeds for the source's own draws, which must be independent of the ops'."""
-        return seeds if self._source.traits.stored else hashing.fold(seeds, _SOURCE_SALT)
+        return hashing.fold(seeds, _SOURCE_SALT) if self._salted else seeds
 
     def _arrays(self, first: int, count: int) -> list[np.ndarray]:
         rows = self._rows_of(first, count)
@@ -237,7 +239,7 @@ class Reader:
         return [batch[name] for name in self._outputs]
 
     def _mended(self, first: int, rows: Rows, skipped: set[int]) -> Rows:
-        """Returns `rows` with a sound row, chosen by its seed, in place of each damaged one."""
+        """Returns `rows` with an intact row, chosen by its seed, in place of each damaged one."""
         indices = rows.indices.copy()
         real = None if rows.real is None else rows.real.copy()
         doubtful, own_seeds = np.arange(len(indices)), self._source_seeds(rows.seeds)

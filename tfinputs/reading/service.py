@@ -19,55 +19,60 @@ from tfinputs import hashing, plan
 from tfinputs._process import log
 from tfinputs._tf import plain, tf
 from tfinputs.errors import ConfigError
-from tfinputs.finish import Finish
 from tfinputs.ops import draws
-from tfinputs.reading import SEEDS
 from tfinputs.reading.streamed import Piece, batched, shuffled, training_pieces
 from tfinputs.share import Share
 from tfinputs.sources.base import Parts, Source
 from tfinputs.sources.python import Generator
 from tfinputs.spec import Batch, with_lengths
+from tfinputs.transform import SEEDS, Transform
 
 _PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 _CONVERT = "`tfinputs convert TARGET --out=DIR`"
 _PATIENCE = 60.0  # Seconds for which a dispatcher may be starting. TensorFlow would wait an hour.
 
 
-def check(address: str, finish: Finish) -> None:
+def check(address: str, transform: Transform) -> None:
     """Raises unless `address` is well formed and the pipeline can run on other machines."""
     _host_and_port(address)
-    if reason := obstacle(finish):
+    if reason := obstacle(transform):
         raise ConfigError(f"This pipeline cannot be sent to tf.data service. {reason}")
 
 
-def obstacle(finish: Finish) -> str | None:
+def obstacle(transform: Transform) -> str | None:
     """Returns why the pipeline cannot run on another machine, and the remedy; None if it can."""
-    source = finish.source
-    if source.stream_parts() is None or isinstance(source, Generator) or _calls_python(finish, 0):
+    source = transform.source
+    if (
+        source.stream_parts() is None
+        or isinstance(source, Generator)
+        or _calls_python(transform, 0)
+    ):
         return (
             f"{source} is read by Python code, which other machines do not have. "
             f"Write it as TFRecords with {_CONVERT}, and read those."
         )
-    if not _calls_python(finish, len(finish.ops)):
+    if not _calls_python(transform, len(transform.ops)):
         return None
-    place = next(i for i in range(len(finish.ops)) if _calls_python(finish, i + 1))
-    name = getattr(finish.ops[place], "__name__", type(finish.ops[place]).__name__)
+    place = next(i for i in range(len(transform.ops)) if _calls_python(transform, i + 1))
+    name = getattr(transform.ops[place], "__name__", type(transform.ops[place]).__name__)
     return (
         f"ops[{place}] ({name}) calls Python code, which other machines do not have. Write it "
         f"with TensorFlow's own ops, or move it to source.map and store the result with {_CONVERT}."
     )
 
 
-def _calls_python(finish: Finish, ops: int) -> bool:
+def _calls_python(transform: Transform, ops: int) -> bool:
     """Returns whether decoding and the first `ops` ops put a call to Python in the graph."""
-    first = dataclasses.replace(finish, ops=finish.ops[:ops], label=None, tpu=False, bucket_keys=())
+    first = dataclasses.replace(
+        transform, ops=transform.ops[:ops], label=None, tpu=False, bucket_keys=()
+    )
 
     with tf.__internal__.FuncGraph("tfinputs_service").as_default() as graph:
         stored = {
             name: tf.raw_ops.Placeholder(
                 dtype=tf.as_dtype(feature.dtype), shape=[8, *feature.shape]
             )
-            for name, feature in with_lengths(finish.source.stored_spec).items()
+            for name, feature in with_lengths(transform.source.stored_spec).items()
         }
         first({**stored, SEEDS: tf.raw_ops.Placeholder(dtype=tf.int64, shape=[8])})
     definition = graph.as_graph_def()
@@ -153,7 +158,7 @@ def training(
     address: str,
     source: Source,
     share: Share,
-    finish: Callable[[Batch], Any],
+    transform: Callable[[Batch], Any],
     **order: Any,
 ) -> tf.data.Dataset:
     """Returns this caller's batches from a job of its own. `order` is for `rows`."""
@@ -161,7 +166,7 @@ def training(
     assert parts is not None
 
     def element(unparsed: Any, seeds: tf.Tensor) -> Any:
-        return finish({**parts.parse(unparsed), SEEDS: seeds})
+        return transform({**parts.parse(unparsed), SEEDS: seeds})
 
     batches = batched(rows(parts, training_pieces(parts, share), **order), share.rows_per_batch)
     batches = batches.map(plain(element), num_parallel_calls=tf.data.AUTOTUNE)

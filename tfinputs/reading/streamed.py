@@ -11,10 +11,11 @@ from tfinputs import hashing, plan
 from tfinputs._tf import plain, tf
 from tfinputs.errors import DataError
 from tfinputs.ops import draws
-from tfinputs.reading import SEEDS, Start, starting
+from tfinputs.reading import Start, starting
 from tfinputs.share import Share
 from tfinputs.sources.base import Parts
 from tfinputs.spec import MASK, Batch
+from tfinputs.transform import SEEDS
 
 Piece = tuple[int, int, int]  # A part, the rows to skip, and the rows to take (-1: all).
 

@@ -18,24 +18,8 @@ from tfinputs import hashing
 from tfinputs.errors import ConfigError, DamageError, DataError
 from tfinputs.sources import base, inference, numbering, user_code
 from tfinputs.sources.base import Example, Source
-from tfinputs.sources.wrapper import Derived
-from tfinputs.spec import STRING, Arrays, Batch, Feature, Spec
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Computed(Derived):
-    """A source whose `read` does all the work, its parent's decoding included."""
-
-    @property
-    def stored_spec(self) -> Spec:
-        return self.spec
-
-    def decode(self, batch: Batch) -> Batch:
-        return batch
-
-    @property
-    def decodes(self) -> bool:
-        return False
+from tfinputs.sources.wrapper import Computed
+from tfinputs.spec import STRING, Arrays, Feature, Spec
 
 
 def _wants_rng(function: Callable[..., Any]) -> bool:

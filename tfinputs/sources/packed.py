@@ -15,7 +15,8 @@ from tfinputs.dense.arrays import zeros
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int
 from tfinputs.sources import base, lengths
 from tfinputs.sources.damage import needing_every_row
-from tfinputs.sources.mapped import Computed, require_unweighted
+from tfinputs.sources.mapped import require_unweighted
+from tfinputs.sources.wrapper import Computed
 from tfinputs.spec import Arrays, Feature, Spec
 from tfinputs.storage import cache
 

@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from tfinputs._tf import call_on_cpu
+from tfinputs.errors import DamageError, DataError
 from tfinputs.sources.base import Origin, Source, Traits
-from tfinputs.spec import Batch, Spec
+from tfinputs.spec import Arrays, Batch, Spec, with_lengths
 
 
 class Wrapper(Source):
@@ -120,6 +122,47 @@ class Derived(Wrapper):
 
     def storage_layout(self) -> dict[str, Any]:
         return self.source.storage_layout()
+
+
+class Computed(Derived):
+    """A source whose `read` does all the work, its parent's decoding included."""
+
+    @property
+    def stored_spec(self) -> Spec:
+        return self.spec
+
+    def decode(self, batch: Batch) -> Batch:
+        return batch
+
+    @property
+    def decodes(self) -> bool:
+        return False
+
+
+class Decoded(Computed):
+    """The rows of `source`, decoded as they are read, so that one that fails counts as damage."""
+
+    @property
+    def traits(self) -> Traits:
+        return dataclasses.replace(self.source.traits, in_memory=False, streamed=False)
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        stored = self.source.read(indices, seeds)
+        try:
+            return call_on_cpu(self.source.decode, with_lengths(self.source.stored_spec), stored)
+        except DataError as error:
+            which = f"Example {indices[0]}" if len(indices) == 1 else "An example"
+            raise DamageError(f"{which} of {self.source} cannot be decoded: {error}") from None
+
+    def __str__(self) -> str:
+        return str(self.source)
+
+
+def decoding_in_read(source: Source) -> Source:
+    """Returns `source` with every innermost source that decodes wrapped in `Decoded`."""
+    if isinstance(source, Wrapper):
+        return source.over(*map(decoding_in_read, source.children))
+    return Decoded(source) if source.decodes else source
 
 
 def with_stored(source: Source, change: Callable[[Source], Source]) -> Source:

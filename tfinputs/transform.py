@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tfinputs._tf import check, tf
 from tfinputs.dense.graph import DRY_RUN, checked, in_dry_run
@@ -13,9 +14,12 @@ from tfinputs.ops import captures, layout
 from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.notes import notes_of
 from tfinputs.ops.run import run_ops, with_padded_axes
-from tfinputs.reading import BUCKET_LENGTH, SEEDS
 from tfinputs.sources.base import Source
 from tfinputs.spec import MASK, Batch, with_lengths
+
+# What a reader adds to the features of a batch.
+SEEDS = "_seeds"  # int64, one for each row.
+BUCKET_LENGTH = "_bucket_length"  # The length to pad to, only with buckets.
 
 _TPU_CASTS = {
     "uint8": "int32",
@@ -28,8 +32,15 @@ _TPU_CASTS = {
 }
 
 
+class Traced(NamedTuple):
+    """What tracing shows of a transform."""
+
+    row_bytes: int  # Of the output, with a string or an axis that varies counted as 1.
+    row_wise: bool  # Whether several batches can go through it as one, and be split afterwards.
+
+
 @dataclasses.dataclass(frozen=True)
-class Finish:
+class Transform:
     """Turns a batch as it was read into an element of the dataset."""
 
     source: Source
@@ -67,11 +78,8 @@ class Finish:
             del batch[name]
         return batch, labels
 
-    def rehearse(self, rows: int) -> int | None:
-        """Traces the ops once, so that a mistake is an error now and not in the middle of a job.
-
-        Returns the bytes of a finished row if several batches can be finished as one, else None.
-        """
+    def trace(self, rows: int) -> Traced:
+        """Traces the ops once, so that a mistake is an error now and not in the middle of a job."""
         # A bare FuncGraph, unlike tf.function, leaves TensorFlow's devices unstarted, so that a
         # strategy or a TPU can still be set up afterwards.
         with tf.__internal__.FuncGraph(DRY_RUN).as_default():
@@ -83,13 +91,12 @@ class Finish:
             }
             seeds = tf.raw_ops.Placeholder(dtype=tf.int64, shape=[rows])
             results = tf.nest.flatten(self.after_decoding(batch, seeds, None))
-        if (
-            self.source.decodes
-            or not all(isinstance(op, BuiltIn) and op._row_wise for op in self.ops)
-            or not all(t.shape.is_fully_defined() and t.dtype != tf.string for t in results)
-        ):
-            return None
-        return sum(tensor.shape[1:].num_elements() * tensor.dtype.size for tensor in results)
+        return Traced(
+            sum(math.prod(n or 1 for n in t.shape[1:]) * (t.dtype.size or 1) for t in results),
+            not self.source.decodes
+            and all(isinstance(op, BuiltIn) and op._row_wise for op in self.ops)
+            and all(t.shape.is_fully_defined() and t.dtype != tf.string for t in results),
+        )
 
     def _with_sound_labels(self, batch: Batch) -> Batch:
         """Refuses labels that ops have blended, or left in place while moving their image."""
