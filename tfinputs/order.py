@@ -197,7 +197,7 @@ class Draws:
         size = self._sizes[group]
         inside = epochs(positions, size, self._keys[group]) if self._shuffle else positions % size
         inside += self._starts[group]
-        return inside if self._members is None else self._members[inside]
+        return inside if self._members is None else self._members[inside].astype(np.int64)
 
 
 def as_array(group: Any) -> np.ndarray:

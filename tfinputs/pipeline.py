@@ -77,8 +77,9 @@ class Pipeline:
     @functools.cached_property
     def _pushed_down(self) -> tuple[Source, Sequence[Any]]:
         source, ops = push_down(self.source, self.ops)
-        # Only a row that fails while it is being read can be skipped.
-        return source if self.skipped is None else decoding_in_read(source), ops
+        if not self.streams:
+            source = decoding_in_read(source, skipping=self.skipped is not None)
+        return source, ops
 
     @functools.cached_property
     def buffer_rows(self) -> int:

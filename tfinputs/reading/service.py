@@ -147,7 +147,10 @@ def rows(
             tf.cast(permuted, tf.int64)[group::tasks_per_epoch]
         )
         mixed = own.interleave(
-            chunks, min(cycle_length, count), num_parallel_calls=tf.data.AUTOTUNE
+            chunks,
+            min(cycle_length, count),
+            parts.block_length,
+            num_parallel_calls=tf.data.AUTOTUNE,
         ).unbatch()
         return shuffled(mixed, buffer_size, draws.fold(key, count + group))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -79,6 +80,23 @@ def shuffled(dataset: tf.data.Dataset, buffer_size: int, seed: tf.Tensor) -> tf.
     return tf.data.experimental.from_variant(variant, dataset.element_spec)
 
 
+def interleaved(
+    files: tf.data.Dataset, read: Any, cycle_length: int, block_length: int, calls: int
+) -> tf.data.Dataset:
+    """Like `Dataset.interleave`, which opens three times as many files and reads further ahead."""
+    module = importlib.import_module("tensorflow.python.data.ops.interleave_op")
+    return module._ParallelInterleaveDataset(
+        files,
+        read,
+        cycle_length,
+        block_length,
+        calls,
+        buffer_output_elements=2,
+        prefetch_input_elements=0,
+        deterministic=True,
+    )
+
+
 def batched(rows: tf.data.Dataset, size: int, *, whole: bool = True) -> tf.data.Dataset:
     if all(spec.shape.is_fully_defined() for spec in tf.nest.flatten(rows.element_spec)):
         return rows.batch(size, drop_remainder=whole)
@@ -118,12 +136,9 @@ def training(
         if not shuffle:
             return files.flat_map(plain(parts.rows)).unbatch()
         epoch_seed = draws.fold(tf.constant(key, tf.int64), epoch)
-        chunks = shuffled(files, len(pieces), epoch_seed).interleave(
-            plain(parts.rows),
-            cycle_length=cycle_length,
-            num_parallel_calls=min(cycle_length, 4 * threads),  # Remote reads mostly wait.
-            deterministic=True,
-        )
+        files = shuffled(files, len(pieces), epoch_seed)
+        calls = min(cycle_length, 4 * threads)  # Remote reads mostly wait.
+        chunks = interleaved(files, plain(parts.rows), cycle_length, parts.block_length, calls)
         return shuffled(chunks.unbatch(), buffer_size, epoch_seed + 1)
 
     def place(step: int) -> list[int]:

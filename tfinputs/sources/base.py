@@ -49,12 +49,14 @@ class Traits:
             read in one call, small data is kept in memory, and `Blocks` reads whole blocks.
         in_memory: The rows are in memory already, so that keeping them gains nothing.
         streamed: `read="auto"` should stream `stream_parts()`, and not read by index.
+        deterministic_decode: `decode` draws nothing at random, so decoded rows may be kept.
         resources: The limits on memory, threads and the cache.
     """
 
     stored: bool = False
     in_memory: bool = False
     streamed: bool = False
+    deterministic_decode: bool = False
     resources: Resources = dataclasses.field(default_factory=Resources)
 
 
@@ -240,6 +242,10 @@ class Source(abc.ABC):
         than decoding them afterwards."""
         return None
 
+    def with_encoded_images(self) -> tuple[Source, Spec]:
+        """Returns this source with its JPEGs and PNGs left as bytes, and what those decode to."""
+        return self, {}
+
     def stream_parts(self) -> Parts | None:
         """Returns the means of streamed reading, if there are any."""
         return None
@@ -285,6 +291,16 @@ class Parts(abc.ABC):
     def declared(self) -> bool:
         """Whether `counts` is known from metadata, and so costs nothing."""
         return False
+
+    @property
+    def compressed(self) -> bool:
+        """Whether reading by index would first unpack the parts, which one pass need not do."""
+        return False
+
+    @property
+    def block_length(self) -> int:
+        """How many chunks in a row interleaving takes from one part. Some may be empty."""
+        return 1
 
     @abc.abstractmethod
     def counts(self, parts: Sequence[int]) -> list[int]:

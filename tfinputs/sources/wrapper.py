@@ -144,7 +144,8 @@ class Decoded(Computed):
 
     @property
     def traits(self) -> Traits:
-        return dataclasses.replace(self.source.traits, in_memory=False, streamed=False)
+        own = self.source.traits
+        return Traits(stored=own.stored and own.deterministic_decode, resources=own.resources)
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         stored = self.source.read(indices, seeds)
@@ -158,11 +159,30 @@ class Decoded(Computed):
         return str(self.source)
 
 
-def decoding_in_read(source: Source) -> Source:
-    """Returns `source` with every innermost source that decodes wrapped in `Decoded`."""
+def decoded_bytes(source: Source) -> int | None:
+    """Returns the memory that all decoded rows take, if they may be kept and fit the budget."""
+    sizes = [feature.nbytes for feature in source.spec.values()]
+    if None in sizes or not source.traits.deterministic_decode:
+        return None
+    size = len(source) * (sum(filter(None, sizes)) + 4)
+    return size if size <= source.traits.resources.memory else None
+
+
+def decoding_in_read(source: Source, *, skipping: bool) -> Source:
+    """Returns `source` with `Decoded` around each innermost source that gains by it.
+
+    Only rows that `read` returns can be kept in memory, and only those that fail there be skipped.
+    """
     if isinstance(source, Wrapper):
-        return source.over(*map(decoding_in_read, source.children))
-    return Decoded(source) if source.decodes else source
+        return source.over(*(decoding_in_read(c, skipping=skipping) for c in source.children))
+    return Decoded(source) if source.decodes and (skipping or decoded_bytes(source)) else source
+
+
+def leaves(source: Source) -> list[Source]:
+    """Returns the sources under all wrappers, in order."""
+    if not isinstance(source, Wrapper):
+        return [source]
+    return [leaf for child in source.children for leaf in leaves(child)]
 
 
 def with_stored(source: Source, change: Callable[[Source], Source]) -> Source:
