@@ -11,7 +11,7 @@ from typing import Any
 import tfinputs
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.sources.base import Source
-from tfinputs.storage import formats, listing, paths
+from tfinputs.storage import formats, listing, paths, store
 
 __all__ = ["open"]
 
@@ -52,8 +52,8 @@ def identify(target: paths.Paths, *, named: bool = False) -> tuple[str, Any, dic
 
             return "T2T", target.removeprefix("t2t_"), {"data_dir": default_data_dir()}
     if isinstance(target, (str, os.PathLike)):
-        path = os.path.expanduser(os.fspath(target))
-        if paths.is_folder(path):
+        path = paths.normalized(target)
+        if store.is_folder(path):
             if _recognises("tfds.source", path):
                 return "TFDS", path, {}
             if found := _t2t_problem(path):

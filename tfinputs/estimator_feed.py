@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tfinputs._tf import tf
 from tfinputs.errors import ConfigError
 from tfinputs.share import Share
+from tfinputs.storage import store
 
 if TYPE_CHECKING:
     from tfinputs.input_fn import InputFn
@@ -55,7 +56,7 @@ def checked(fn: InputFn, share: Share, model_dir: str) -> InputFn:
     step = checkpoint_step(model_dir)
     # A remote fingerprint would download the whole dataset before each job.
     sizes = {"batch_size": share.global_batch, "hosts": share.count, "download": False}
-    if step and fn.start_step is None and tf.io.gfile.exists(path):
+    if step and fn.start_step is None and store.exists(path):
         state = resume.ResumeState.load(path)
         state.step = step
         remedy = f"delete {path}"

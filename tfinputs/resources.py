@@ -59,9 +59,3 @@ def cpu_quota(cgroup: pathlib.Path = pathlib.Path("/sys/fs/cgroup")) -> int | No
             quota, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
             return -(-quota // period) if quota > 0 else None
     return None
-
-
-def cache_folder(resources: Resources) -> pathlib.Path:
-    if resources.cache_dir is not None:
-        return pathlib.Path(resources.cache_dir).expanduser()
-    return pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "tfinputs"

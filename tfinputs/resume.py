@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import os
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,8 +15,8 @@ from tfinputs.errors import ConfigError, DataError, check_int
 from tfinputs.share import share_for
 from tfinputs.sources import contents
 from tfinputs.sources.python import Generator
-from tfinputs.storage import atomic
-from tfinputs.storage.paths import Path
+from tfinputs.storage import store
+from tfinputs.storage.paths import Path, normalized
 
 if TYPE_CHECKING:
     from tfinputs.input_fn import InputFn
@@ -74,20 +73,19 @@ class ResumeState(tf.train.experimental.PythonState):
         return cls(*_parsed(text, "The text"))
 
     def save(self, path: Path) -> None:
-        """Writes the state to any `tf.io.gfile` path: all of it, or leaving the old file whole."""
-        atomic.write_bytes(_expanded(path), self.to_json().encode())
+        """Writes the state to a local or remote path: all of it, or leaving the old file whole."""
+        store.write_bytes(path, self.to_json().encode())
 
     @classmethod
     def load(cls, path: Path) -> ResumeState:
         """Returns the state that `save` wrote."""
-        target = _expanded(path)
+        target = normalized(path)
         try:
-            with tf.io.gfile.GFile(target, "rb") as file:
+            with store.open(target) as file:
                 text = file.read(_LARGEST + 1)
-        except tf.errors.OpError as error:
+        except DataError as error:
             raise DataError(
-                f"Cannot read the resume state {target}: {error}. Check the path; a first run has "
-                "no state, and starts from InputFn.state(0)."
+                f"{error} A first run has no resume state, and starts from InputFn.state(0)."
             ) from None
         return cls(*_parsed(text, target))
 
@@ -229,12 +227,6 @@ def _depth(value: Any) -> int:
         depth += 1
         level = [x for item in level for x in (item.values() if isinstance(item, dict) else item)]
     return depth
-
-
-def _expanded(path: Path) -> str:
-    if not isinstance(path, (str, os.PathLike)):
-        raise ConfigError(f"{path!r:.80} is not a path. Give the name of a .json file.")
-    return os.path.expanduser(os.fspath(path).removeprefix("file://"))
 
 
 def _parsed(text: str | bytes, where: str) -> tuple[int, dict[str, Any], int]:

@@ -52,10 +52,10 @@ def _slow_down() -> list[int]:
     """Makes each read of a byte range wait first. Returns a list that collects the bytes read."""
     read_ranges, sizes_read = ranges.read_ranges, []
 
-    def slowly(descriptors: Any, offsets: Any, sizes: np.ndarray, *buffer: Any) -> np.ndarray:
-        time.sleep(LATENCY * len(sizes))
-        sizes_read.append(int(sizes.sum()))
-        return read_ranges(descriptors, offsets, sizes, *buffer)
+    def slowly(contexts: Any, wanted: ranges.Ranges, out: np.ndarray) -> np.ndarray:
+        time.sleep(LATENCY * len(wanted.sizes))
+        sizes_read.append(int(wanted.sizes.sum()))
+        return read_ranges(contexts, wanted, out)
 
     ranges.read_ranges = slowly
     return sizes_read

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tfinputs
-from tfinputs.storage import cache, paths, ranges
+from tfinputs.storage import cache, globs, ranges
 from tfinputs.storage.files import Files
 
 spawn = multiprocessing.get_context("spawn")
@@ -91,7 +91,7 @@ def test_files_close_with_their_owner(tmp_path):
 def test_paths_keep_a_lists_order_and_sort_a_glob_by_number(tmp_path):
     write_files(tmp_path, 11)
     names = [
-        os.path.basename(path) for path in paths.expand([tmp_path / "part-9", f"{tmp_path}/*"])
+        os.path.basename(path) for path in globs.expand([tmp_path / "part-9", f"{tmp_path}/*"])
     ]
     assert names == ["part-9", *(f"part-{i}" for i in range(11))]
 
@@ -99,8 +99,8 @@ def test_paths_keep_a_lists_order_and_sort_a_glob_by_number(tmp_path):
 def test_a_folder_with_brackets_in_its_name_is_no_pattern(tmp_path):
     (folder := tmp_path / "run [1]").mkdir()
     write_files(folder, 2)
-    assert len(paths.expand(folder)) == 2
-    assert paths.expand(folder / "part-1") == [str(folder / "part-1")]
+    assert len(globs.expand(folder)) == 2
+    assert globs.expand(folder / "part-1") == [str(folder / "part-1")]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_a_folder_with_brackets_in_its_name_is_no_pattern(tmp_path):
 def test_a_wrong_path_says_what_is_wrong(tmp_path, name, message):
     write_files(tmp_path, 1)
     with pytest.raises(tfinputs.DataError, match=message):
-        paths.expand(tmp_path / name)
+        globs.expand(tmp_path / name)
 
 
 def numbers(folder, build=lambda: {"x": np.arange(50)}):

@@ -330,7 +330,7 @@ def test_other_files_are_refused_by_name(tmp_path, text, message):
 
 def test_a_missing_file_or_a_folder_is_refused(tmp_path):
     for path in (tmp_path / "state.json", tmp_path):
-        with pytest.raises(DataError, match="Cannot read the resume state"):
+        with pytest.raises(DataError, match="Cannot read .* has no resume state"):
             ResumeState.load(path)
     with pytest.raises(DataError, match="Cannot write .* not a regular file"):
         train().state(0).save(tmp_path)

@@ -12,8 +12,9 @@ import pytest
 from tests.helpers import real_rows, take
 from tests.tfrecord.files import WAYS, cut, evaluated, example, flip, numbered, read, write
 from tfinputs import DamageError, DataError, Feature, InputFn, Resources, TFRecords
-from tfinputs.sources.tfrecord import framing, shards
+from tfinputs.sources.tfrecord import framing
 from tfinputs.sources.tfrecord.records import Records
+from tfinputs.storage import store
 
 RECORDS = [b"first", b"", b"the third one", b"x" * 40, b"last"]
 FRAME = 16 + 15  # Of `numbered`, below 128.
@@ -250,7 +251,7 @@ def test_an_outage_leaves_nothing_in_the_cache(
     if indexed_before:
         len(source)
     with monkeypatch.context() as patch:
-        patch.setattr(shards, "open", Failing, raising=False)
+        patch.setattr(store.LocalStore, "open", lambda self, path: Failing(path))
         try:
             assert read(source)["record"].tolist() == UNEQUAL
         except DamageError:

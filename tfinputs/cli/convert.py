@@ -14,6 +14,7 @@ from absl import flags as absl_flags
 import tfinputs
 from tfinputs.cli import output, target
 from tfinputs.errors import ConfigError
+from tfinputs.storage.paths import absolute
 
 
 def define_flags(flag_values: absl_flags.FlagValues) -> None:
@@ -39,7 +40,6 @@ def define_flags(flag_values: absl_flags.FlagValues) -> None:
 
 def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
     from tfinputs.conversion.convert import splits_of
-    from tfinputs.sources.tfds.prepared import absolute
 
     if not flags.out:
         raise ConfigError("Give the folder to write, as --out=DIR.")

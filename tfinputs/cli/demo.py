@@ -26,7 +26,8 @@ from tfinputs._tf import tf
 from tfinputs.cli.output import show
 from tfinputs.errors import ConfigError, Error
 from tfinputs.spec import Batch
-from tfinputs.storage import atomic
+from tfinputs.storage import atomic, store
+from tfinputs.storage.paths import normalized
 
 _BATCH_SIZE = 64
 _COMPARED_STEPS = 20
@@ -47,7 +48,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
     if arguments:
         raise ConfigError(f"demo takes no {arguments[0]!r}. To keep its files, give --out=DIR.")
     with tempfile.TemporaryDirectory(prefix="tfinputs-demo-") as scratch, _keras_in(scratch):
-        folder = pathlib.Path(flags.out or scratch).expanduser()
+        folder = pathlib.Path(normalized(flags.out or scratch))
         _demonstrate(folder, flags.steps, tfinputs.Resources(cache_dir=scratch))
     if flags.out:
         show(f"\nNext: tfinputs inspect {shlex.quote(str(folder / _DATA))}")
@@ -76,7 +77,7 @@ def _demonstrate(folder: pathlib.Path, steps: int, resources: tfinputs.Resources
     _refuse_other_file(folder / _MODEL, lambda path: False)
     _refuse_other_file(folder / _DATA, lambda path: path.read_bytes() == data)
     _refuse_other_file(folder / _STATE, lambda path: (folder / _DATA).exists())
-    atomic.write_bytes(folder / _DATA, data)
+    store.write_bytes(folder / _DATA, data)
     train, evaluation = _inputs(folder / _DATA, resources)
     state = train.state(stop)
     saved = state.to_json().encode().strip()

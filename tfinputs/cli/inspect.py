@@ -20,7 +20,7 @@ from tfinputs.config.pipeline import Pipeline
 from tfinputs.errors import ConfigError, DamageError, Error
 from tfinputs.sources.base import Source
 from tfinputs.spec import dtype_name
-from tfinputs.storage import paths
+from tfinputs.storage import globs
 
 _MOST_NODES = 5000
 _FOLDED_FROM = 5  # Nodes whose names differ only in their numbers.
@@ -90,7 +90,7 @@ def _first_hdf5_file(pipeline: Pipeline) -> str | None:
     call = pipeline.source_call
     if call is None or call.factory.__name__ != "HDF5" or list(call.arguments) != ["paths"]:
         return None
-    return paths.expand(call.arguments["paths"], recognises)[0]
+    return globs.expand(call.arguments["paths"], recognises)[0]
 
 
 def _tree(file: str, everything: bool) -> dict[str, Any]:

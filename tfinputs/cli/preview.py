@@ -17,6 +17,7 @@ from tfinputs.cli import output, target
 from tfinputs.errors import ConfigError
 from tfinputs.spec import MASK
 from tfinputs.storage import atomic
+from tfinputs.storage.paths import normalized
 
 if TYPE_CHECKING:
     from tfinputs.input_fn import InputFn
@@ -39,7 +40,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
 
     from tfinputs.cli import drawing, views
 
-    out = os.path.expanduser(flags.out)
+    out = normalized(flags.out)
     # This also keeps a slip of the hand from writing over the data.
     if not out.lower().endswith(".png"):
         raise ConfigError(f"--out is {out!r}; give a file name that ends in .png.")

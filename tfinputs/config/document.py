@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tfinputs.errors import ConfigError
-from tfinputs.storage import paths
+from tfinputs.storage import globs
 from tfinputs.storage.text import decode
 
 if sys.version_info >= (3, 11):
@@ -32,7 +32,7 @@ class Typed(str):
 def read(path: str) -> Table:
     """Returns the tables of a TOML file."""
     if not os.path.exists(path):
-        raise ConfigError(str(paths._not_found(path)))
+        raise ConfigError(str(globs.not_found(path)))
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)

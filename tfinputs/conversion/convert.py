@@ -14,7 +14,6 @@ import numpy as np
 
 import tfinputs
 from tfinputs._process import log, progress
-from tfinputs._tf import tf
 from tfinputs.conversion import encoding, folders, metadata, on_beam, safety
 from tfinputs.conversion import workers as local
 from tfinputs.conversion.jobs import Job, Rows, Shards, Spill
@@ -23,11 +22,11 @@ from tfinputs.errors import ConfigError, DataError, check_int
 from tfinputs.resources import thread_count
 from tfinputs.sources.base import Source
 from tfinputs.sources.mapped import require_unweighted
-from tfinputs.sources.tfds import prepared
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.wrapper import Derived
 from tfinputs.spec import Spec
-from tfinputs.storage.paths import Path
+from tfinputs.storage import store
+from tfinputs.storage.paths import Path, absolute
 
 __all__ = ["convert"]
 
@@ -75,7 +74,7 @@ def convert(
         raise ConfigError(f"shards is {shards:,}; give at most {_MOST_SHARDS:,}.")
     seed = check_int("seed", seed, least=-(2**63))
     run = _runner(next(iter(sources.values())), workers, beam_options)
-    folder = prepared.absolute(out)
+    folder = absolute(out)
     if re.search("[\ud800-\udfff]", folder):
         raise ConfigError(
             f"The path {os.fsencode(folder)!r} is not UTF-8, so TensorFlow and TFDS could not "
@@ -149,7 +148,7 @@ def _left(jobs: Sequence[Job]) -> list[tuple[int, int]]:
     tasks = []
     for place, job in enumerate(jobs):
         paths = job.paths
-        done = set(prepared.children(os.path.dirname(paths[0])))
+        done = set(store.list_folder(os.path.dirname(paths[0])))
         tasks += [(place, i) for i, path in enumerate(paths) if os.path.basename(path) not in done]
     return tasks
 
@@ -265,5 +264,5 @@ def _streams(source: Source) -> bool:
 
 
 def _sizes(job: Shards) -> tuple[list[int], int]:
-    size = sum(tf.io.gfile.stat(path).length for path in job.paths)
+    size = sum(store.stat(path).size for path in job.paths)
     return np.diff(job.bounds).tolist(), size

@@ -12,16 +12,14 @@ import contextlib
 import json
 import os
 import re
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 
-from tfinputs._tf import tf
 from tfinputs.conversion.metadata import Description
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.sources.tfds import prepared
-from tfinputs.sources.tfds.prepared import FEATURES, INFO, NOTES, UNFINISHED, children, exists
-from tfinputs.storage import atomic
-from tfinputs.storage.paths import is_remote
+from tfinputs.sources.tfds.prepared import FEATURES, INFO, NOTES, UNFINISHED
+from tfinputs.storage import atomic, store
+from tfinputs.storage.paths import absolute
 
 SPILL = ".spill"
 
@@ -35,7 +33,7 @@ _SHARD = re.compile(r"\w+-[\w-]+\.tfrecord-[0-9]+-of-[0-9]+")
 def held(out: str) -> Iterator[None]:
     """Makes the folder and, where the file system has locks, keeps other conversions out."""
     with contextlib.ExitStack() as stack:
-        if not is_remote(out):
+        if store.of(out).is_local:
             with atomic.explained(out):
                 os.makedirs(out, exist_ok=True)
                 try:
@@ -43,14 +41,6 @@ def held(out: str) -> Iterator[None]:
                 except BlockingIOError:
                     raise DataError(f"Another conversion is writing {out}. Wait for it.") from None
         yield
-
-
-def _delete(path: str) -> None:
-    with atomic.explained(path):
-        if is_remote(path):
-            (tf.io.gfile.rmtree if tf.io.gfile.isdir(path) else tf.io.gfile.remove)(path)
-        else:
-            (shutil.rmtree if os.path.isdir(path) else os.remove)(path)
 
 
 class Output:
@@ -63,7 +53,7 @@ class Output:
 
     def __init__(self, out: str) -> None:
         self.out, self._unfinished = out, os.path.join(out, UNFINISHED)
-        if exists(os.path.join(self._unfinished, "metadata", "plan.json")):
+        if store.exists(os.path.join(self._unfinished, "metadata", "plan.json")):
             raise DataError(
                 f"An earlier version of tfinputs was stopped while it moved files into {out}. "
                 "Finish that conversion with that version, or give another folder."
@@ -73,20 +63,22 @@ class Output:
         self._home = out  # Where the dataset's files lie now.
         self.before = Description.new(out)
         self._own = set(claims.get("files", []))
-        if exists(os.path.join(out, INFO)) and exists(os.path.join(out, NOTES)):
+        if store.exists(os.path.join(out, INFO)) and store.exists(os.path.join(out, NOTES)):
             prepared.conversion_notes(out)
             info = prepared.find_builder(out).info
-            self._home = prepared.absolute(info.data_dir)
+            self._home = absolute(info.data_dir)
             self.before = Description.of(info)
             self._own |= {*self.before.files(), *self.before.shards()}
         else:
-            self.check_free([INFO, FEATURES, NOTES, *filter(_SHARD.fullmatch, children(out))])
+            self.check_free(
+                [INFO, FEATURES, NOTES, *filter(_SHARD.fullmatch, store.list_folder(out))]
+            )
 
     def check_free(self, names: Iterable[str]) -> None:
         """Raises if the folder has a file of one of `names` that no conversion wrote."""
         # Some file systems take names that differ only in case for one.
         wanted = {name.lower() for name in names}
-        for name in children(self.out):
+        for name in store.list_folder(self.out):
             if name.lower() in wanted and name not in self._own:
                 raise ConfigError(
                     f"{self.out} holds {name}, which convert did not write and so never replaces. "
@@ -94,9 +86,9 @@ class Output:
                 )
 
     def _clear(self, pattern: str, *, keep: str = "") -> None:
-        for name in children(self._unfinished):
+        for name in store.list_folder(self._unfinished):
             if re.fullmatch(pattern, name) and name != keep:
-                _delete(os.path.join(self._unfinished, name))
+                store.remove(os.path.join(self._unfinished, name))
 
     def work_folder(self, split: str, key: str, *, resume: bool) -> str:
         """Returns where a split is written. With `resume`, the files made for `key` are kept."""
@@ -117,25 +109,25 @@ class Output:
             s: key for s, key in keys.items() if s in self.added or s not in self.before.splits
         }
         claims = {"files": sorted(self._own | names), "added": added}
-        atomic.write_bytes(os.path.join(self._unfinished, _CLAIMS), json.dumps(claims).encode())
+        store.write_bytes(os.path.join(self._unfinished, _CLAIMS), json.dumps(claims).encode())
         # New shards are as private as the old ones, even where their names differ.
         like = next((os.path.join(self._home, name) for name in self.before.shards()), None)
 
         def fill(folder: str, sources: list[str]) -> None:
-            atomic.copy_into(folder, sources, like=like)
+            store.copy_into(folder, sources, like=like)
             for name, data in files.items():
-                atomic.write_bytes(os.path.join(folder, name), data, follow_link=False)
+                store.write_bytes(os.path.join(folder, name), data, follow_link=False)
 
         if keys.keys() & self.before.splits.keys():
             whole = f"whole_{os.urandom(8).hex()}"
             fill(os.path.join(self._unfinished, whole), shards)
             pointer = {"name": after.name, "version": after.version, prepared.MOVED: whole}
             path = os.path.join(self.out, INFO)
-            atomic.write_bytes(path, json.dumps(pointer).encode(), follow_link=False)
+            store.write_bytes(path, json.dumps(pointer).encode(), follow_link=False)
         fill(self.out, [path for path in shards if os.path.dirname(path) != self.out])
-        for name in (self._own - names) & set(children(self.out)):
-            _delete(os.path.join(self.out, name))
+        for name in (self._own - names) & set(store.list_folder(self.out)):
+            store.remove(os.path.join(self.out, name))
         self._clear(rf"whole_[0-9a-f]{{16}}|({'|'.join(keys)})\.[0-9a-f]{{16}}")
-        _delete(os.path.join(self._unfinished, _CLAIMS))
-        if exists(self._unfinished) and not children(self._unfinished):
-            _delete(self._unfinished)
+        store.remove(os.path.join(self._unfinished, _CLAIMS))
+        if store.exists(self._unfinished) and not store.list_folder(self._unfinished):
+            store.remove(self._unfinished)

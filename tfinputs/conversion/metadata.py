@@ -20,6 +20,7 @@ from tfinputs.sources.tfds import prepared
 from tfinputs.sources.tfds.columns import flat
 from tfinputs.spec import Spec
 from tfinputs.storage import atomic
+from tfinputs.storage.paths import absolute
 
 # Vocabularies are not stored, but a hash of each is, to tell whether a later split agrees.
 _DIGESTS = "vocabulary_digests"
@@ -47,7 +48,7 @@ class Description:
     @classmethod
     def of(cls, info: Any) -> Description:
         """Returns the converted dataset that TFDS's `info` describes."""
-        folder = prepared.absolute(info.data_dir)
+        folder = absolute(info.data_dir)
         notes = prepared.conversion_notes(folder)
         splits = {name: (s.shard_lengths, int(s.num_bytes)) for name, s in info.splits.items()}
         try:

@@ -17,12 +17,12 @@ from tfinputs.errors import ConfigError
 from tfinputs.sources import base
 from tfinputs.sources.base import Source
 from tfinputs.sources.mixture import Mixture
-from tfinputs.sources.tfds import prepared
 from tfinputs.sources.tfds.source import TFDS
 from tfinputs.sources.tfrecord.source import TFRecords
 from tfinputs.sources.tfrecord.writing import RecordWriter
 from tfinputs.sources.wrapper import Derived
 from tfinputs.storage import atomic
+from tfinputs.storage.paths import absolute
 
 
 def check_apart(source: Source, shard: str) -> None:
@@ -35,7 +35,7 @@ def check_apart(source: Source, shard: str) -> None:
     elif isinstance(source, TFRecords):
         given = source.paths
         for path in [given] if isinstance(given, (str, os.PathLike)) else given:
-            if _matches(prepared.absolute(path), shard):
+            if _matches(absolute(path), shard):
                 raise ConfigError(
                     f"The new shards in {os.path.dirname(shard)} would become part of the input "
                     f"{path}, which would then give each example twice. Give another folder."

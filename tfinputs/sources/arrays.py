@@ -19,7 +19,7 @@ from tfinputs.sources.npy import recognises
 from tfinputs.spec import STRING, Feature
 from tfinputs.storage.files import take_rows
 from tfinputs.storage.listing import data_files
-from tfinputs.storage.paths import is_remote
+from tfinputs.storage.paths import local
 
 __all__ = ["Arrays", "recognises"]
 
@@ -162,9 +162,7 @@ def _is_wanted(path: str) -> bool:
 
 
 def _open(path: str | os.PathLike[str]) -> npy.File:
-    if is_remote(os.fspath(path).removeprefix("file://")):
-        raise ConfigError(f"{path} is not a local file, as Arrays needs. Copy or mount it.")
-    first, *others = data_files(path, _is_wanted)
+    first, *others = data_files(local(path, "Arrays"), _is_wanted)
     if others:
         raise ConfigError(f"{path} names {len(others) + 1} files, and Arrays reads one. Name it.")
     return npy.File(first)

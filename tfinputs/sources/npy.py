@@ -21,9 +21,10 @@ from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.resources import Resources
 from tfinputs.sources.columns import MAX_ROW_BYTES, Entry, as_rows, plain
 from tfinputs.storage import cache
-from tfinputs.storage.files import Files, is_io_error, take_rows, unreadable
+from tfinputs.storage.files import Files, take_rows
 from tfinputs.storage.formats import foreign
 from tfinputs.storage.row_cache import RowCache
+from tfinputs.storage.store import is_io_error, unreadable
 
 LONE = "data"  # The name of an array that has none.
 MAX_HEADER_BYTES = 2**20

@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all, on a local disk or at any `tf.io.gfile` path."""
+"""Writes a file whole or not at all, on a local disk. `store` does so for any path."""
 
 from __future__ import annotations
 
@@ -11,11 +11,10 @@ import platform
 import re
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from tfinputs._tf import tf
 from tfinputs.errors import DataError
-from tfinputs.storage.paths import Path, is_remote
+from tfinputs.storage.paths import Path, local
 
 
 class WriteError(DataError):
@@ -27,12 +26,10 @@ class WriteError(DataError):
 @contextlib.contextmanager
 def explained(path: Path) -> Iterator[None]:
     """Turns the system's errors into a WriteError that names `path`."""
-    # Naming TensorFlow's class imports TensorFlow, which a local write does without.
-    failures = (OSError, tf.errors.OpError) if is_remote(os.fspath(path)) else (OSError,)
     try:
         yield
-    except failures as error:
-        cause = str(getattr(error, "strerror", None) or getattr(error, "message", error))
+    except OSError as error:
+        cause = error.strerror or str(error)
         refusal = WriteError(
             f"Cannot write {path}: {cause}. Check the path, its permissions and the free space."
         )
@@ -129,20 +126,8 @@ def writing(path: Path, *, follow_link: bool = True) -> Iterator[str]:
     are made, and a file that is replaced keeps its mode. If `path` is a link, the file behind it
     is replaced, unless `follow_link` is False. An OSError in the block becomes a WriteError.
     """
-    path = os.path.expanduser(os.fspath(path).removeprefix("file://"))
+    path = local(path, "this output")
     with explained(path):
-        if is_remote(path):
-            folder = os.path.dirname(path)
-            partial = os.path.join(folder, f".tfinputs-{os.urandom(8).hex()}.partial")
-            tf.io.gfile.makedirs(folder)
-            try:
-                yield partial
-                tf.io.gfile.rename(partial, path, overwrite=True)
-            except BaseException:
-                with contextlib.suppress(tf.errors.OpError):
-                    tf.io.gfile.remove(partial)
-                raise
-            return
         with contextlib.suppress(FileNotFoundError):
             if not os.path.basename(path) or not stat.S_ISREG(os.stat(path).st_mode):
                 raise OSError("it is not a regular file")
@@ -153,38 +138,3 @@ def writing(path: Path, *, follow_link: bool = True) -> Iterator[str]:
             partial = os.path.join(inside, name)
             yield partial
             install(partial, target)
-
-
-def write_bytes(path: Path, data: bytes, *, follow_link: bool = True) -> None:
-    """Makes `data` the contents of `path`, as `writing` does."""
-    with (
-        writing(path, follow_link=follow_link) as partial,
-        (tf.io.gfile.GFile if is_remote(partial) else open)(partial, "wb") as file,
-    ):
-        file.write(data)
-
-
-def copy_into(folder: Path, files: Iterable[Path], *, like: Path | None = None) -> None:
-    """Puts each finished file into `folder` too, by a hard link where the file system has them.
-
-    A link of that name in `folder` is replaced, since the file behind it may be another dataset's.
-    `like` is as for `install`.
-    """
-    pairs = [(os.fspath(file), os.path.join(folder, os.path.basename(file))) for file in files]
-    with explained(folder):
-        if is_remote(os.fspath(folder)):
-            tf.io.gfile.makedirs(folder)
-            for file, target in pairs:  # An object store shows a copy only when it is whole.
-                tf.io.gfile.copy(file, target, overwrite=True)
-            return
-        os.makedirs(folder, exist_ok=True)
-        with scratch(folder) as inside:
-            partial = os.path.join(inside, "copy")
-            for file, target in pairs:
-                if os.path.exists(target) and os.path.samefile(file, target):
-                    continue
-                try:
-                    os.link(os.path.realpath(file), partial)
-                except OSError:
-                    shutil.copy(file, partial)
-                install(partial, target, like=like)

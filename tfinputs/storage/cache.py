@@ -21,9 +21,10 @@ import numpy as np
 
 from tfinputs._process import log
 from tfinputs.errors import DataError
-from tfinputs.resources import Resources, cache_folder
+from tfinputs.resources import Resources
 from tfinputs.spec import Arrays
 from tfinputs.storage import atomic
+from tfinputs.storage.paths import normalized
 
 _ENTRY = re.compile(r"[0-9a-f]{32}(\.lock)?|([0-9a-f]{32}\.|\.tfinputs-)[0-9a-f]+\.partial")
 # The kinds whose folders version 0.1.0 left open to all. Any first use of a kind closes them.
@@ -31,6 +32,13 @@ _ONCE_OPEN = [
     *("crc-v1", "frames-v1", "grounding-index-v1", "hdf5-chunks-v1", "lengths-v1"),
     *("packing-v1", "record-index-v1", "records-v1", "rows-v1"),
 ]
+
+
+def cache_folder(resources: Resources) -> pathlib.Path:
+    """Returns where entries go. It starts with `~` only for a user who has no home folder."""
+    if resources.cache_dir is not None:
+        return pathlib.Path(normalized(resources.cache_dir))
+    return pathlib.Path(normalized(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "tfinputs")
 
 
 def _made_private(folder: pathlib.Path) -> bool:
@@ -52,6 +60,8 @@ def _made_private(folder: pathlib.Path) -> bool:
 def _folder(resources: Resources, kind: str) -> pathlib.Path:
     """Returns the folder for a kind of entry, which only this user can enter."""
     root = cache_folder(resources)
+    if str(root).startswith("~"):
+        raise FileNotFoundError("this user has no home folder")
     root.mkdir(parents=True, exist_ok=True)
     # A `cache_dir` keeps its mode: its owner may share it, and keep other things in it.
     if resources.cache_dir is None and root.stat().st_mode & 0o077:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from tfinputs.errors import DataError
-from tfinputs.storage import formats, paths
+from tfinputs.storage import formats, globs, paths, store
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -59,7 +59,7 @@ class Listing:
     """The files that may be data. A format can look into `files` together before `chosen`."""
 
     def __init__(self, given: paths.Paths) -> None:
-        self.matches = [paths.match(path) for path in paths.listed(given)]
+        self.matches = [globs.match(path) for path in globs.listed(given)]
         self.named = {file for m in self.matches if m.pattern is None for file in m.files}
         self.files = [file for match in self.matches for file in _candidates(match)]
 
@@ -74,7 +74,7 @@ class Listing:
         return [file for file, _ in reached]
 
 
-def _candidates(match: paths.Match) -> list[str]:
+def _candidates(match: globs.Match) -> list[str]:
     if match.pattern is None:
         return match.files
     unfinished = "/_temporary/"  # Where Spark and Hadoop write until a job commits.
@@ -85,7 +85,7 @@ def _candidates(match: paths.Match) -> list[str]:
     ]
 
 
-def _recognised(match: paths.Match, recognises: Callable[[str], bool]) -> list[str]:
+def _recognised(match: globs.Match, recognises: Callable[[str], bool]) -> list[str]:
     groups = _grouped(_candidates(match), lambda file: bool(recognises(file)))
     files = groups.get(True)
     if not files:
@@ -100,17 +100,17 @@ def _recognised(match: paths.Match, recognises: Callable[[str], bool]) -> list[s
     return files
 
 
-def no_data(match: paths.Match) -> DataError | None:
+def no_data(match: globs.Match) -> DataError | None:
     """Returns what a folder or glob holds in place of data that we read, if that can be told."""
     if match.pattern is None:
         return None
-    if paths.is_folder(match.path) and (other := formats.foreign(match.path)):
+    if store.is_folder(match.path) and (other := formats.foreign(match.path)):
         return DataError(other)
     if other := next(filter(None, map(formats.foreign, _candidates(match)[:_LOOKED_AT])), None):
         return DataError(other)
     for depth in range(1, _DEEPEST + 1):
         pattern = match.pattern + "/*" * depth
-        if files := _candidates(paths.Match(pattern, pattern, paths.files_matching(pattern))):
+        if files := _candidates(globs.Match(pattern, pattern, globs.files_matching(pattern))):
             every = "" if _splits(files) else f", or read them all with the glob {pattern!r}"
             return DataError(
                 f"{match.path} has no data files of its own, but there are files in its "
@@ -229,7 +229,7 @@ def _narrower(group: Sequence[str], files: Sequence[str], word: str = "") -> str
         parts = []
         for names in zip(*(file.split("/") for file in group), strict=False):
             # Any shard number must match, or the glob would hide that a shard is missing.
-            names = tuple({_SHARD.sub(r"\1*\3\4\5", paths.escape(name)) for name in names})
+            names = tuple({_SHARD.sub(r"\1*\3\4\5", globs.escape(name)) for name in names})
             start = _common_start(names)
             end = _common_start([name[len(start) :][::-1] for name in names])[::-1]
             around = start.rstrip("0123456789") + inner + end.lstrip("0123456789")
@@ -308,7 +308,7 @@ def _check_no_shard_missing(reached: Sequence[tuple[str, str | None]]) -> None:
                 if missing := fnmatch.filter(names, os.path.basename(pattern)):
                     lister = "tf.io.gfile" if paths.is_remote(pattern) else "glob"
                     folder = os.path.dirname(pattern)
-                    present = os.path.join(folder, f"{paths.escape(stem)}*{of}{total}{end}")
+                    present = os.path.join(folder, f"{globs.escape(stem)}*{of}{total}{end}")
                     raise DataError(
                         f"{os.path.dirname(group[0])} lacks {len(missing)} of {count} shards, "
                         f"first {missing[0]}. Copy the missing shards. To read only those that "

@@ -14,7 +14,7 @@ import tfinputs
 from tfinputs._process import log
 from tfinputs.errors import DataError
 from tfinputs.recipes.factors._pickled import read_pickle
-from tfinputs.storage.files import is_io_error, unreadable
+from tfinputs.storage.store import is_io_error, unreadable
 
 _ABOUT = ("title", "description", "date", "version", "author")
 _DSPRITES_NAMES = ("color", "shape", "scale", "orientation", "posX", "posY")

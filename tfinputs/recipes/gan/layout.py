@@ -9,7 +9,8 @@ import re
 from collections.abc import Sequence
 
 from tfinputs.errors import ConfigError, DataError, check_int, choices
-from tfinputs.storage.paths import Path, expand
+from tfinputs.storage.globs import expand
+from tfinputs.storage.paths import Path, normalized
 
 IMAGE, LABEL = "image_raw", "label"
 SIZES = "height", "width", "depth"
@@ -40,7 +41,7 @@ def written_as(name: str) -> str | None:
 
 def staged_splits(folder: Path) -> list[pathlib.Path]:
     """Returns the folders of whole splits that a writer has not finished putting in place."""
-    return sorted(pathlib.Path(folder).expanduser().glob(f".*{STAGED}"))
+    return sorted(pathlib.Path(normalized(folder)).glob(f".*{STAGED}"))
 
 
 def is_shard(path: str) -> bool:

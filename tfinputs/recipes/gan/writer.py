@@ -20,8 +20,8 @@ from tfinputs.recipes._images import files_below, is_image, read_rgb, visible
 from tfinputs.recipes.gan import layout
 from tfinputs.resources import thread_count
 from tfinputs.sources.tfrecord.writing import RecordWriter, serialize_example
-from tfinputs.storage import atomic
-from tfinputs.storage.paths import Path, is_remote
+from tfinputs.storage import atomic, store
+from tfinputs.storage.paths import Path, normalized
 
 _SHARD_BYTES = 2**27
 _IMAGES_AT_ONCE = 256
@@ -98,7 +98,7 @@ def _publish(staged: pathlib.Path) -> None:
     names = {path.name for path in files}
     stems = set(map(layout.written_as, names)) - {None}
     old = [path for path in visible(out) if layout.written_as(path.name) in stems]
-    atomic.copy_into(out, files, like=old[0] if old else None)
+    store.copy_into(out, files, like=old[0] if old else None)
     for path in old:
         if path.name not in names:
             path.unlink()
@@ -161,9 +161,9 @@ def write_shards(
     size, seed = layout.height_and_width(image_size), check_int("seed", seed, least=-(2**63))
     if not isinstance(dataset_name, str) or not re.fullmatch(r"\w([\w.+-]*\w)?", dataset_name):
         raise ConfigError(f"dataset_name is {dataset_name!r}; give a name such as 'imagenet'.")
-    if is_remote(os.fspath(data_dir)) or is_remote(os.fspath(image_dir)):
+    if not store.of(data_dir, image_dir).is_local:
         raise ConfigError("write_shards works on local folders. Copy the shards afterwards.")
-    source, out = (pathlib.Path(path).expanduser() for path in (image_dir, data_dir))
+    source, out = (pathlib.Path(normalized(path)) for path in (image_dir, data_dir))
     try:
         images = _images_by_class(source, out)
         stamps = [
@@ -203,7 +203,7 @@ def write_shards(
         with atomic.scratch(out) as scratch:
             work = pathlib.Path(scratch, "split")
             _write([work / file for file in files], [rows[i] for i in order], size)
-            atomic.write_bytes(work / classes.name, f"{json.dumps(body, indent=2)}\n".encode())
+            store.write_bytes(work / classes.name, f"{json.dumps(body, indent=2)}\n".encode())
             atomic.install(work, staged)
         _publish(staged)
     return names

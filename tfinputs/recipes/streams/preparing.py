@@ -16,7 +16,8 @@ from tfinputs._process import log
 from tfinputs.errors import ConfigError, DataError, Error, choices
 from tfinputs.sources.t2t import generation
 from tfinputs.sources.tfds import prepared
-from tfinputs.storage.paths import Path, is_remote
+from tfinputs.storage import store
+from tfinputs.storage.paths import Path, normalized
 
 # With TFDS's own ten, and its pauses that double, learning that we are offline takes minutes.
 _RETRIES = 4
@@ -33,7 +34,7 @@ def problem_of(dataset_name: str) -> str | None:
 
 def default_data_dir(dataset_name: str) -> str:
     root = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets/"
-    root = os.path.expanduser(root)
+    root = normalized(root)
     return root if problem_of(dataset_name) is None else os.path.join(root, dataset_name)
 
 
@@ -43,7 +44,7 @@ def download_and_prepare(dataset_name: str, data_dir: Path | None = None) -> str
     A `data_dir` is only expanded: `prepare` fills one. Without it, the dataset is prepared in the
     default folder, unless it is there already.
     """
-    return os.path.expanduser(data_dir) if data_dir else prepare(dataset_name)
+    return normalized(data_dir) if data_dir else prepare(dataset_name)
 
 
 def prepare(
@@ -70,19 +71,19 @@ def prepare(
         t2t_usr_dir: A package of your own problems.
     """
     problem = problem_of(dataset_name)
-    folder = os.path.expanduser(data_dir) if data_dir else default_data_dir(dataset_name)
+    folder = normalized(data_dir) if data_dir else default_data_dir(dataset_name)
     root = os.path.dirname(folder) if problem is not None and not data_dir else folder
-    downloads = os.path.expanduser(download_dir or os.path.join(root, "download"))
+    downloads = normalized(download_dir or os.path.join(root, "download"))
     try:
         if problem is None:
-            manual = os.path.expanduser(manual_dir) if manual_dir else None
+            manual = normalized(manual_dir) if manual_dir else None
             _prepare_tfds(dataset_name, folder, downloads, manual)
         elif not generation.is_generated(problem, folder):
             if manual_dir:
                 raise ConfigError(
                     "manual_dir is for TFDS. Tensor2Tensor looks for your files in download_dir."
                 )
-            if is_remote(folder) or is_remote(downloads):
+            if not store.of(folder, downloads).is_local:
                 raise ConfigError(f"{problem!r} must be generated in a local folder. Copy it then.")
             with _alone(folder, "t2t"):
                 if not generation.is_generated(problem, folder):
@@ -102,7 +103,7 @@ def _alone(folder: str, name: str) -> Iterator[bool]:
 
     with contextlib.ExitStack() as stack:
         locked = False
-        if not is_remote(folder):
+        if store.of(folder).is_local:
             os.makedirs(folder, exist_ok=True)
             lock = filelock.FileLock(os.path.join(folder, f".{name}.lock"))
             with contextlib.suppress(NotImplementedError):
@@ -153,7 +154,7 @@ def _prepare_tfds(dataset_name: str, folder: str, downloads: str, manual: str | 
 
 def _clear_leftovers(version_dir: str, locked: bool) -> None:
     """Removes what a killed run left, and refuses a folder that TFDS would take for finished."""
-    if is_remote(version_dir):
+    if not store.of(version_dir).is_local:
         return
     parent, version = os.path.split(version_dir.rstrip("/"))
     if locked:  # Else one of them may be another process's work in progress.

@@ -16,7 +16,7 @@ from tfinputs.recipes._images import files_below, is_image, media_type, read_rgb
 from tfinputs.recipes.video._clips import VERSION, VERSION_ATTRIBUTE
 from tfinputs.recipes.video._frames import square
 from tfinputs.resources import Resources, thread_count
-from tfinputs.storage import atomic, paths
+from tfinputs.storage import atomic, paths, store
 
 _BYTES_AT_ONCE = 64 * 2**20
 
@@ -71,11 +71,11 @@ def write_videos(
     """
     if resolution is not None:
         check_int("resolution", resolution)
-    if any(paths.is_remote(os.fspath(path)) for path in (folder, data_file)):
+    if not store.of(folder, data_file).is_local:
         raise ConfigError("write_videos works on local files. Copy the result afterwards.")
     root, target = (
-        pathlib.Path(folder).expanduser().absolute(),
-        pathlib.Path(data_file).expanduser(),
+        pathlib.Path(paths.normalized(folder)).absolute(),
+        pathlib.Path(paths.normalized(data_file)),
     )
     if os.path.exists(target) and not overwrite:
         raise ConfigError(f"{target} exists. Choose another name, or pass overwrite=True.")

@@ -15,7 +15,7 @@ from tfinputs.errors import DataError
 from tfinputs.sources.columns import Entry
 from tfinputs.sources.hdf5 import conventions, filters, tree, unwritten
 from tfinputs.sources.hdf5.opening import FAILURES, cause, opened
-from tfinputs.storage.files import open_file_limit
+from tfinputs.storage.ranges import open_file_limit
 
 MAX_CHUNK_BYTES = 2**30
 MAX_FOUND = 1000  # Names that are looked at when no features are given.

@@ -12,8 +12,8 @@ import h5py
 from h5py._objects import phil
 
 from tfinputs.errors import DamageError, DataError, Error
-from tfinputs.storage.files import is_io_error, unreadable
 from tfinputs.storage.formats import foreign
+from tfinputs.storage.store import is_io_error, unreadable
 
 # What h5py turns the library's failures into.
 FAILURES = (OSError, RuntimeError, KeyError, ValueError, TypeError)

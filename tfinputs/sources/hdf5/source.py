@@ -21,8 +21,9 @@ from tfinputs.sources.hdf5.agreement import Agreement
 from tfinputs.sources.hdf5.opening import check_closed, is_matlab, opened, recognises
 from tfinputs.spec import Arrays
 from tfinputs.storage.files import Files
+from tfinputs.storage.globs import listed
 from tfinputs.storage.listing import data_files
-from tfinputs.storage.paths import Paths, is_remote
+from tfinputs.storage.paths import Paths, local
 
 __all__ = ["HDF5", "recognises"]
 
@@ -31,7 +32,7 @@ _SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 
 def _is_wanted(path: str) -> bool:
     """Also by name, so that a damaged file in a folder is an error, and not left out."""
-    return is_remote(path) or path.lower().endswith(_SUFFIXES) or recognises(path)
+    return path.lower().endswith(_SUFFIXES) or recognises(path)
 
 
 def _check_written(found: Mapping[str, list[datasets.Dataset]]) -> None:
@@ -86,14 +87,11 @@ class HDF5(_Opened):
     resources: Resources = dataclasses.field(default_factory=Resources)
 
     def __post_init__(self) -> None:
-        listed = self.paths if isinstance(self.paths, (list, tuple)) else [self.paths]
-        for path in listed:
-            if isinstance(path, str) and is_remote(path.removeprefix("file://")):
-                raise ConfigError(f"{path} is not a local file, as HDF5 needs. Copy or mount it.")
+        paths = [local(path, "HDF5") for path in listed(self.paths)]
         for name in ("unpack", "allow_unwritten"):
             if not isinstance(getattr(self, name), bool):
                 raise ConfigError(f"{name} is {getattr(self, name)!r}; give True or False.")
-        given, transposed = Files(data_files(self.paths, _is_wanted)), self._transposed()
+        given, transposed = Files(data_files(paths, _is_wanted)), self._transposed()
         found: dict[str, list[datasets.Dataset]] = {}
         size, notes = 0, list[str]()
         with progress("Opening files", len(given.paths), "files") as bar:

@@ -10,9 +10,9 @@ import re
 import shlex
 from typing import Any
 
-from tfinputs._tf import tf
 from tfinputs.errors import ConfigError, DataError, choices
-from tfinputs.storage.paths import Path, is_remote
+from tfinputs.storage import store
+from tfinputs.storage.paths import Path, absolute
 
 PREFIX = "t2t_"  # What tells a problem from a TFDS dataset, where both may be named.
 DESCRIPTION_VERSION = 1
@@ -21,7 +21,6 @@ DESCRIPTION_SUFFIX = ".tfinputs.json"
 _SHARD = re.compile(
     r"(?P<stem>[^.].*?)(?<!-unshuffled)-(?P<split>train|dev|test)-(?P<number>\d{5})-of-(?P<of>\d{5})"
 )
-_LARGEST_SMALL_FILE = 256 * 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,50 +49,14 @@ def prepare_command(dataset_name: str, data_dir: str) -> str:
     return f"`tfinputs prepare {' '.join(flags)}`"
 
 
-def read_small_file(path: str) -> bytes:
-    """Returns all of a vocabulary or a description."""
-    try:
-        if is_remote(path):
-            with tf.io.gfile.GFile(path, "rb") as remote:
-                data = remote.read(min(remote.size(), _LARGEST_SMALL_FILE + 1))
-        else:
-            with open(path, "rb") as file:
-                data = file.read(min(os.path.getsize(path), _LARGEST_SMALL_FILE + 1))
-    except _file_errors(path) as error:
-        raise DataError(f"Cannot read {path}: {_reason(error)}. Check the path.") from None
-    if len(data) > _LARGEST_SMALL_FILE:
-        raise DataError(f"{path} is over 256 MiB, too large for a vocabulary. Check the path.")
-    return data
-
-
-def _file_errors(path: str) -> type[Exception]:
-    return tf.errors.OpError if is_remote(path) else OSError
-
-
-def _reason(error: Exception) -> str:
-    return str(getattr(error, "strerror", None) or getattr(error, "message", error))
-
-
-def _list(path: str) -> list[str]:
-    """Returns the names in a folder; none if there is no such folder."""
-    files: Any = tf.io.gfile if is_remote(path) else os
-    try:
-        if not (files.isdir(path) if is_remote(path) else os.path.isdir(path)):
-            return []
-        return sorted(name.rstrip("/") for name in files.listdir(path))
-    except _file_errors(path) as error:
-        raise DataError(f"Cannot list {path}: {_reason(error)}. Check its permissions.") from None
-
-
 class Folder:
     """The listing of one folder, which may hold several problems."""
 
     def __init__(self, path: Path) -> None:
         if not isinstance(path, (str, os.PathLike)):
             raise ConfigError(f"data_dir is {path!r}; give the folder that holds the shards.")
-        path = os.path.expanduser(os.fspath(path).removeprefix("file://"))
-        self.path = path if is_remote(path) else os.path.abspath(path)
-        self.names = _list(self.path)
+        self.path = absolute(path)
+        self.names = store.list_folder(self.path)
         self._shards: dict[str, dict[str, list[re.Match[str]]]] = {}
         for shard in filter(None, map(_SHARD.fullmatch, self.names)):
             splits = self._shards.setdefault(shard["stem"], collections.defaultdict(list))
@@ -121,7 +84,7 @@ class Folder:
         if name not in self.names:
             return {}
         try:
-            description = json.loads(read_small_file(self.join(name)))
+            description = json.loads(store.read_bytes(self.join(name)))
             known = description["version"] == DESCRIPTION_VERSION
             whole = isinstance(description["stem"], str) and all(
                 isinstance(facts, dict) for facts in description["features"].values()

@@ -17,7 +17,7 @@ from tfinputs._process import progress
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.sources.t2t import folder
 from tfinputs.storage import atomic
-from tfinputs.storage.paths import Path
+from tfinputs.storage.paths import Path, absolute, normalized
 
 PYTHON_VARIABLE = "TFINPUTS_T2T_PYTHON"
 
@@ -100,7 +100,7 @@ def _finished_name(base: str) -> str:
 
 
 def _interpreter(python: Path | None) -> str:
-    wanted = os.path.expanduser(python or os.environ.get(PYTHON_VARIABLE) or sys.executable)
+    wanted = normalized(python or os.environ.get(PYTHON_VARIABLE) or sys.executable)
     found = shutil.which(os.path.join(wanted, "bin", "python") if os.path.isdir(wanted) else wanted)
     if found is None:
         raise ConfigError(
@@ -113,7 +113,7 @@ def _interpreter(python: Path | None) -> str:
 def _usr_dir(usr_dir: Path | None) -> str:
     if not usr_dir:
         return ""
-    path = os.path.abspath(os.path.expanduser(usr_dir))
+    path = absolute(usr_dir)
     if not os.path.isfile(os.path.join(path, "__init__.py")):
         raise ConfigError(
             f"{path} has no __init__.py. Give --t2t_usr_dir a package that registers its problems "

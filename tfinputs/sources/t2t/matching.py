@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,8 +11,10 @@ import numpy as np
 
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.sources.t2t import vocabulary
-from tfinputs.sources.t2t.folder import Folder, read_small_file
+from tfinputs.sources.t2t.folder import Folder
 from tfinputs.sources.t2t.vocabulary import EOS, Characters, Vocabulary
+from tfinputs.storage import store
+from tfinputs.storage.paths import normalized
 
 CHARACTERS = "characters"  # Stands for the vocabulary that has no file.
 
@@ -60,7 +61,7 @@ def _guessed(folder: Folder, stem: str, rows: Rows) -> Vocabulary:
     names, own = _candidates(folder, stem)
     if not own and CHARACTERS in stem:
         return Characters()
-    if len(names) > 1 and len({read_small_file(folder.join(name)) for name in names}) > 1:
+    if len(names) > 1 and len({store.read_bytes(folder.join(name)) for name in names}) > 1:
         raise ConfigError(f"The ids of {stem} may be those of {' or '.join(names)}, which differ.")
     found = vocabulary.load(folder.join(names[0])) if names else None
     if found is not None and own:
@@ -93,7 +94,7 @@ def vocabularies(
     for role in samples:
         facts = description.get(role, {})
         if role in given:
-            path = os.path.expanduser(given[role])
+            path = normalized(given[role])
             found[role] = Characters() if given[role] == CHARACTERS else load(path)
         elif facts.get("characters"):
             found[role] = Characters()

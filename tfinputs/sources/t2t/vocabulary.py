@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from tfinputs.errors import ConfigError, DataError
-from tfinputs.sources.t2t.folder import read_small_file
+from tfinputs.storage import store
 from tfinputs.storage.text import decode
 
 PAD, EOS = 0, 1
@@ -173,7 +173,7 @@ class Subwords(_Listed):
 
 def _lines(path: str) -> dict[int, str]:
     """Returns the lines that are not blank, by their number in the file."""
-    text = decode(read_small_file(path), path, DataError)
+    text = decode(store.read_bytes(path), path, DataError)
     # Not `splitlines`: entries hold form feeds and Unicode's line separators. Tensor2Tensor's own
     # reader drops every carriage return.
     lines = text.replace("\r", "" if "\n" in text else "\n").split("\n")

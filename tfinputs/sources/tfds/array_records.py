@@ -18,8 +18,9 @@ from tfinputs.sources.tfds.prepared import first_line
 from tfinputs.sources.tfrecord.shards import describe
 from tfinputs.sources.tfrecord.streaming import RECORD
 from tfinputs.spec import STRING, Arrays, Feature, Spec
-from tfinputs.storage.files import Files, open_file_limit
-from tfinputs.storage.paths import is_remote
+from tfinputs.storage import store
+from tfinputs.storage.files import Files
+from tfinputs.storage.ranges import open_file_limit
 
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
 _BUFFER_BYTES = 2**12
@@ -55,7 +56,7 @@ class ArrayRecords(Source):
     _idle: PerProcess[_Idle] = dataclasses.field(default_factory=PerProcess, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        remote = any(map(is_remote, self.files))
+        remote = not store.of(*self.files).is_local
         object.__setattr__(self, "_pinned", None if remote else Files(self.files))
 
     def __len__(self) -> int:

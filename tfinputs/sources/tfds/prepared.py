@@ -16,9 +16,9 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from tfinputs._tf import tf
 from tfinputs.errors import ConfigError, DataError, Error, choices
-from tfinputs.storage.paths import Path, is_remote
+from tfinputs.storage import store
+from tfinputs.storage.paths import Path, absolute
 from tfinputs.storage.text import decode
 
 INFO = "dataset_info.json"
@@ -37,44 +37,12 @@ class NotPreparedError(DataError):
     """TFDS knows the dataset, but that config and version of it are not on disk."""
 
 
-def absolute(path: Path) -> str:
-    """Returns `path` with `~` expanded, and independent of the working directory."""
-    text = os.path.expanduser(os.fspath(path).removeprefix("file://"))
-    return text.rstrip("/") if is_remote(text) else os.path.abspath(text)
-
-
-def exists(path: str) -> bool:
-    if not is_remote(path):
-        return os.path.exists(path)
-    try:
-        return tf.io.gfile.exists(path)
-    except tf.errors.OpError as error:
-        raise DataError(f"Cannot reach {path}: {error.message}") from None
-
-
-def children(folder: str) -> list[str]:
-    """Returns the names in a folder, sorted; none if it is no folder."""
-    if not is_remote(folder):
-        readable = os.path.isdir(folder) and os.access(folder, os.R_OK)
-        return sorted(os.listdir(folder)) if readable else []
-    names = tf.io.gfile.listdir(folder) if tf.io.gfile.isdir(folder) else []
-    return sorted(name.rstrip("/") for name in names)
-
-
-def _read(path: str) -> bytes:
-    try:
-        with (tf.io.gfile.GFile if is_remote(path) else open)(path, "rb") as file:
-            return file.read()
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
-
-
 def read_json(path: str) -> dict[str, Any]:
     """Returns the JSON object in a file, or an empty one if there is no such file."""
-    if not exists(path):
+    if not store.exists(path):
         return {}
     try:
-        content = json.loads(_read(path))
+        content = json.loads(store.read_bytes(path))
         if not isinstance(content, dict):
             raise ValueError("it holds no JSON object")
     except (ValueError, RecursionError) as error:
@@ -85,7 +53,7 @@ def read_json(path: str) -> dict[str, Any]:
 def conversion_notes(folder: str) -> dict[str, Any]:
     """Returns what `convert` noted in a folder: nothing, if it did not write it."""
     path = os.path.join(folder, NOTES)
-    if not exists(path):
+    if not store.exists(path):
         return {}
     notes = read_json(path)
     if notes.get("version") != NOTES_VERSION:
@@ -164,15 +132,18 @@ def first_line(error: Exception) -> str:
 
 def _versions(folder: str) -> list[str]:
     """Returns the prepared versions directly in `folder`, the newest last."""
-    named = filter(_VERSION.fullmatch, children(folder))
-    found = [version for version in named if exists(os.path.join(folder, version, INFO))]
+    named = filter(_VERSION.fullmatch, store.list_folder(folder, denied_ok=True))
+    found = [version for version in named if store.exists(os.path.join(folder, version, INFO))]
     return sorted(found, key=lambda version: [int(part) for part in version.split(".")])
 
 
 def variants(folder: str) -> dict[str, list[str]]:
     """Returns the prepared versions of each config in a dataset's folder; "" is no config."""
     # In a bucket each look is a round trip, and a folder of shards must not cost one for each.
-    configs = ["", *(name for name in children(folder) if not _SHARD.search(name))]
+    configs = [
+        "",
+        *(name for name in store.list_folder(folder, denied_ok=True) if not _SHARD.search(name)),
+    ]
     found = {config: _versions(os.path.join(folder, config)) for config in configs}
     return {config: versions for config, versions in found.items() if versions}
 
@@ -206,7 +177,9 @@ def _missing(text: str, data_dir: str) -> Error:
     found = variants(os.path.join(data_dir, name))
     known = builder_class(name)
     if known is None and not found:
-        folders = set(children(data_dir)) - {"downloads"}  # That one may hold a million files.
+        folders = set(store.list_folder(data_dir, denied_ok=True)) - {
+            "downloads"
+        }  # That one may hold a million files.
         return unknown_dataset(name, [f for f in folders if variants(os.path.join(data_dir, f))])
     configs = {*found, *(known.builder_configs if known else ())} - {""}
     if config and config not in configs:
@@ -251,17 +224,17 @@ def _own_variants(folder: str) -> dict[str, list[str]]:
 def holds_dataset(folder: str) -> bool:
     """Returns whether `folder` is a prepared version, or the folder of a dataset or config."""
     marks = (os.path.join(folder, name) for name in (INFO, UNFINISHED))
-    return any(map(exists, marks)) or bool(_own_variants(folder))
+    return any(map(store.exists, marks)) or bool(_own_variants(folder))
 
 
 def _folder_of_path(folder: str) -> str:
-    if exists(os.path.join(folder, INFO)):
+    if store.exists(os.path.join(folder, INFO)):
         return folder
-    if exists(os.path.join(folder, UNFINISHED)):
+    if store.exists(os.path.join(folder, UNFINISHED)):
         raise DataError(f"The conversion into {folder} has not finished. Run it again to go on.")
     found = _own_variants(folder)
     if not found:
-        what = f"holds no {INFO}" if exists(folder) else "does not exist"
+        what = f"holds no {INFO}" if store.exists(folder) else "does not exist"
         raise DataError(f"{folder} {what}. Give the folder of a prepared TFDS dataset.")
     if len(found) > 1 and "" not in found:
         raise ConfigError(f"{folder} holds {', '.join(found)}. Give the folder of one of them.")
@@ -272,7 +245,7 @@ def _folder_of_path(folder: str) -> str:
 def find_folder(dataset: Path, data_dir: Path | None = None) -> str:
     """Returns the folder of the prepared version that a name or a path means."""
     text = os.fspath(dataset)
-    is_path = not isinstance(dataset, str) or is_remote(text) or text.startswith(("/", "~", "."))
+    is_path = not isinstance(dataset, str) or re.match(r"[/~.]|.*://", text)
     if is_path or (text and not data_dir and holds_dataset(absolute(text))):
         return _folder_of_path(absolute(text))
     return _folder_of_name(text, data_dir)
@@ -330,11 +303,15 @@ def class_names(folder: str, feature: str, label: Any) -> list[str]:
     names = label._int2str
     if not names or len(names) != label.num_classes:
         pattern = re.escape(feature).replace("/", "[-.]") + r"\.labels\.txt"
-        files = [name for name in children(folder) if re.fullmatch(pattern, name)]
+        files = [
+            name
+            for name in store.list_folder(folder, denied_ok=True)
+            if re.fullmatch(pattern, name)
+        ]
         if not files:
             return list(label.names)
         path = os.path.join(folder, files[0])
-        lines = re.split(r"[\r\n]", decode(_read(path), path, DataError))
+        lines = re.split(r"[\r\n]", decode(store.read_bytes(path), path, DataError))
         names = [line.strip() for line in lines if line.strip()]
         if len(names) != label.num_classes:
             raise DataError(
@@ -366,7 +343,7 @@ def _open(folder: str) -> Any:
         raise
     except Exception as error:  # TFDS fails on bad metadata in too many ways to list.
         for path in (os.path.join(folder, name) for name in (INFO, FEATURES)):
-            if exists(path) and json.detect_encoding(_read(path)) != "utf-8":
+            if store.exists(path) and json.detect_encoding(store.read_bytes(path)) != "utf-8":
                 raise DataError(
                     f"TFDS cannot read the encoding of {path}. Save it as UTF-8, without a byte "
                     "order mark."
@@ -388,9 +365,9 @@ def find_builder(dataset: Any, data_dir: Path | None = None) -> Any:
     if not isinstance(dataset, tfds.core.DatasetBuilder):
         raise ConfigError(f"TFDS was given {dataset!r:.80}; give a name, a folder or a builder.")
     folder = absolute(dataset.info.data_dir)
-    if not dataset.info.splits and exists(os.path.join(folder, INFO)):
+    if not dataset.info.splits and store.exists(os.path.join(folder, INFO)):
         dataset.info.read_from_directory(folder)  # It was prepared after the builder was made.
-    if not dataset.info.splits or not any(map(exists, (folder, absolute(dataset.data_dir)))):
+    if not dataset.info.splits or not any(map(store.exists, (folder, absolute(dataset.data_dir)))):
         config = dataset.builder_config and dataset.builder_config.name
         name = _full_name(dataset.name, config, str(dataset.version))
         raise _not_prepared(name, absolute(dataset.data_dir_root))

@@ -27,7 +27,7 @@ from tfinputs.sources.tfrecord.schema import Field
 from tfinputs.sources.tfrecord.streaming import RECORD
 from tfinputs.sources.wrapper import Derived
 from tfinputs.spec import STRING, Arrays, Batch, Spec, check_name
-from tfinputs.storage.paths import Path
+from tfinputs.storage.paths import Path, absolute
 
 __all__ = ["TFDS"]
 
@@ -36,7 +36,7 @@ Picks = dict[str, tuple[Column, str]]  # Each delivered feature's column, and it
 
 def recognises(path: Path) -> bool:
     """Returns whether `path` is the folder of a prepared dataset, a config or a version."""
-    return prepared.holds_dataset(prepared.absolute(path))
+    return prepared.holds_dataset(absolute(path))
 
 
 def _under(name: str, group: str) -> bool:
@@ -95,7 +95,7 @@ def _metadata(info: Any, picks: Picks, notes: Mapping[str, Any]) -> dict[str, An
         elif key != column.name or column.kind != columns.PLAIN:
             continue
         elif isinstance(connector, tfds.features.ClassLabel) and connector.num_classes:
-            folder = prepared.absolute(info.data_dir)
+            folder = absolute(info.data_dir)
             class_names[name] = prepared.class_names(folder, key, connector)
         elif isinstance(connector, tfds.features.Text) and connector.encoder:
             vocabularies[name] = connector.encoder
@@ -151,7 +151,7 @@ class TFDS(Source):
         if not isinstance(self.data_dir, (str, os.PathLike, type(None))):
             raise ConfigError(f"data_dir is {self.data_dir!r}; give one folder.")
         info = prepared.find_builder(self.dataset, self.data_dir).info
-        notes = prepared.conversion_notes(prepared.absolute(info.data_dir))
+        notes = prepared.conversion_notes(absolute(info.data_dir))
         name = f"TFDS({info.full_name}, {self.split})"
         found = columns.columns_of(info.features, self.decoders, name, notes.get("flattened", {}))
         picks = _picks(found, self.features, name)

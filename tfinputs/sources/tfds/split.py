@@ -17,9 +17,11 @@ from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.resources import Resources
 from tfinputs.sources.base import Parts
 from tfinputs.sources.tfds.array_records import ArrayRecords
-from tfinputs.sources.tfds.prepared import absolute, children, exists, first_line
+from tfinputs.sources.tfds.prepared import first_line
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.spec import Batch
+from tfinputs.storage import store
+from tfinputs.storage.paths import absolute
 
 
 def _instructions(info: Any, split: Any) -> list[Any]:
@@ -54,9 +56,12 @@ def _refuse_repeats(runs: Sequence[Any], what: str) -> None:
 
 
 def _refuse_missing(files: Sequence[str], what: str) -> None:
-    folders = {folder: set(children(folder)) for folder in set(map(os.path.dirname, files))}
+    folders = {
+        folder: set(store.list_folder(folder, denied_ok=True))
+        for folder in set(map(os.path.dirname, files))
+    }
     unlisted = [f for f in files if os.path.basename(f) not in folders[os.path.dirname(f)]]
-    if unlisted and not exists(unlisted[0]):  # A folder may be readable and yet not listable.
+    if unlisted and not store.exists(unlisted[0]):  # A folder may be readable and yet not listable.
         raise DataError(
             f"{what} lacks {len(unlisted):,} of its {len(files):,} shards, first {unlisted[0]}. "
             "Copy the missing shards, or prepare the data again."

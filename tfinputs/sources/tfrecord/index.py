@@ -135,7 +135,7 @@ def index_of(shards: Sequence[Shard], counts: Sequence[int] | None, resources: R
     declared = [None] * len(shards) if counts is None else list(counts)
 
     def cached(files: Sequence[int], build: Callable[[], Arrays]) -> Index:
-        if not all(any(shards[file].stamps) for file in files):  # A change would not show.
+        if not all(shards[file].is_versioned for file in files):  # A change would not show.
             return Index(**build())
         key = [[*shards[file].identity, declared[file]] for file in files]
 

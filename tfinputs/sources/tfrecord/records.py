@@ -22,7 +22,7 @@ from tfinputs.sources.tfrecord.streaming import RECORD, RecordParts
 from tfinputs.spec import STRING, Arrays, Batch, Feature, Spec
 from tfinputs.storage import cache
 from tfinputs.storage.files import Files
-from tfinputs.storage.paths import Paths, is_remote
+from tfinputs.storage.paths import Paths
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,13 +82,8 @@ class Records(Source):
         if not isinstance(self.resources, Resources):
             raise ConfigError(f"resources is {self.resources!r}; give a tfinputs.Resources.")
         found = shards.find(self.paths)
-        local = [number for number, shard in enumerate(found) if not is_remote(shard.path)]
-        files = Files([found[number].path for number in local])
-        for place, number in enumerate(local):
-            found[number].check_unchanged()
-            found[number] = dataclasses.replace(found[number], pin=(files, place))
-        seekable = all(shard.seekable for shard in found)
-        vars(self).update(shards=found, _in_place=files if seekable else None)
+        seekable = found and all(shard.seekable for shard in found)
+        vars(self).update(shards=found, _in_place=found[0].files if seekable else None)
         if self.counts is not None:
             counts = tuple(check_int("A count of records", n, least=0) for n in self.counts)
             if len(counts) != len(self.shards):
@@ -220,7 +215,7 @@ class Records(Source):
 
     def fingerprint(self) -> str:
         """Returns a hash of every record's checksum or, if that took a download, of the sizes."""
-        if self.counts is not None and any(map(is_remote, self.files)):
+        if self.counts is not None and not all(shard.is_local for shard in self.shards):
             numbers = [self.counts, [shard.size for shard in self.shards]]
         else:
             numbers = [self.index.counts.tolist(), self.index.digests.tolist()]
@@ -246,11 +241,13 @@ class Records(Source):
     @property
     def traits(self) -> Traits:
         return Traits(
-            stored=True, streamed=any(map(is_remote, self.files)), resources=self.resources
+            stored=True,
+            streamed=not all(shard.is_local for shard in self.shards),
+            resources=self.resources,
         )
 
     def cache_identity(self) -> Any:
-        if not all(any(shard.stamps) for shard in self.shards):
+        if not all(shard.is_versioned for shard in self.shards):
             return None
         return ["Records", [shard.identity for shard in self.shards], self.counts]
 

@@ -15,17 +15,15 @@ from typing import IO
 import numpy as np
 
 from tfinputs._process import parallel_map
-from tfinputs._tf import tf
 from tfinputs.errors import DataError
 from tfinputs.sources.tfrecord import framing
-from tfinputs.storage import formats, listing
+from tfinputs.storage import formats, listing, store
 from tfinputs.storage.files import Files
-from tfinputs.storage.paths import Paths, is_remote
+from tfinputs.storage.paths import Paths
 
 _WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
 _PACKED_BYTES = 2**14  # Inflated at a time. Deflate expands by at most 1,032 times.
 _PLAIN_BYTES = 2**20
-_REMOTE_THREADS = 16  # They mostly wait.
 
 # An empty file with such a name is a shard. Fingerprints count those, so this must not change.
 _SHARD_NAME = re.compile(r"tfrec|record|\d-of-\d|^part-", re.IGNORECASE)
@@ -40,37 +38,43 @@ class BrokenStream(Exception):
 class Shard:
     """One file, as it was when first seen."""
 
-    path: str
-    size: int
-    stamps: tuple[int, ...]  # Times that move when it is written; zeros if it has none.
+    files: Files  # Those of all the shards, pinned together.
+    number: int  # Its place in `files`.
     compression: str = ""  # As TFRecordDataset names it.
     empty: bool = False
-    # A local file's place among `Files`, which can tell a copy on another machine from a change.
-    pin: tuple[Files, int] | None = dataclasses.field(default=None, compare=False, repr=False)
+
+    @property
+    def identity(self) -> store.Stat:
+        return self.files.identities[self.number]
+
+    @property
+    def path(self) -> str:
+        return self.identity.path
+
+    @property
+    def size(self) -> int:
+        return self.identity.size
+
+    @property
+    def is_local(self) -> bool:
+        return self.files.store.is_local or store.of(self.path).is_local
+
+    @property
+    def is_versioned(self) -> bool:
+        """Whether a change of the file would show in `identity`, as caches need."""
+        return bool(self.identity.version or self.identity.changed)
 
     @property
     def seekable(self) -> bool:
         """Whether records can be read in place, by offset."""
-        return not self.compression and not is_remote(self.path)
-
-    @property
-    def identity(self) -> list[str | int]:
-        return [self.path, self.size, *self.stamps]
+        return not self.compression and self.is_local
 
     def check_unchanged(self) -> None:
-        if self.pin is not None:
-            self.pin[0].check_unchanged(self.pin[1])
-            return
-        now = _pinned(self.path)
-        if (now.size, now.stamps[0]) != (self.size, self.stamps[0]):
-            raise DataError(
-                f"{self.path} changed while it was being read ({self.size:,} bytes then, "
-                f"{now.size:,} now). Finish writing it, then start the job again."
-            )
+        self.files.check_unchanged(self.number)
 
     def pieces(self) -> Iterator[bytes]:
         """Yields the unpacked bytes in order, and then raises BrokenStream if that is so."""
-        with _opened(self.path) as file:
+        with store.open(self.path) as file:
             step = _PACKED_BYTES if self.compression else _PLAIN_BYTES
             stored = (self._read(file, at, step) for at in range(0, self.size, step))
             yield from _inflated(stored, self.compression) if self.compression else stored
@@ -93,7 +97,7 @@ class Shard:
 
     def frames(self) -> framing.Frames:
         if self.seekable:
-            with _opened(self.path) as file:
+            with store.open(self.path) as file:
 
                 def read(offset: int, size: int) -> bytes:
                     file.seek(offset)
@@ -143,19 +147,6 @@ class _Forward:
         return self._held[start : start + size]
 
 
-@contextlib.contextmanager
-def _opened(path: str) -> Iterator[IO[bytes]]:
-    failure = tf.errors.OpError if is_remote(path) else OSError
-    try:
-        with tf.io.gfile.GFile(path, "rb") if is_remote(path) else open(path, "rb") as file:
-            yield file
-    except failure as error:
-        cause = getattr(error, "strerror", None) or getattr(error, "message", error)
-        raise DataError(
-            f"Cannot read {path}: {cause}. Check the path and its permissions."
-        ) from None
-
-
 def _inflated(stored: Iterator[bytes], compression: str) -> Iterator[bytes]:
     inflater = zlib.decompressobj(_WINDOW_BITS[compression])
     for packed in stored:
@@ -178,17 +169,6 @@ def _inflated(stored: Iterator[bytes], compression: str) -> Iterator[bytes]:
             packed = inflater.unused_data
     if not inflater.eof:
         raise BrokenStream
-
-
-def _pinned(path: str) -> Shard:
-    if not is_remote(path):
-        _, size, *stamps = Files([path]).identities[0]
-        return Shard(path, size, tuple(stamps))
-    try:
-        status = tf.io.gfile.stat(path)
-    except tf.errors.OpError as error:
-        raise DataError(f"Cannot read {path}: {error.message}. Check the path.") from None
-    return Shard(path, status.length, (status.mtime_nsec,))
 
 
 def _first_frame_shows(shard: Shard, block: bytes) -> bool:
@@ -224,7 +204,7 @@ def _identified(shard: Shard) -> Shard | None:
     """Returns `shard` with what its first bytes say, or None if it does not hold records."""
     if not shard.size:
         return dataclasses.replace(shard, empty=True)
-    with _opened(shard.path) as file:
+    with store.open(shard.path) as file:
         head = file.read(framing.HEADER)
     if not framing.is_header(head):  # Asked first, since a length can look like either magic.
         is_zlib = head[:1] and head[0] & 0x8F == 8 and int.from_bytes(head[:2], "big") % 31 == 0
@@ -245,7 +225,7 @@ def _identified(shard: Shard) -> Shard | None:
     return shard
 
 
-def _identified_remotely(shards: Sequence[Shard]) -> list[Shard | None]:
+def _identified_remotely(shards: Sequence[Shard], threads: int) -> list[Shard | None]:
     """Like `_identified` of each, but looks into only three of a family if those agree.
 
     The least read from a bucket fetches megabytes. A wrong guess is an error when it is read.
@@ -257,22 +237,22 @@ def _identified_remotely(shards: Sequence[Shard]) -> list[Shard | None]:
     known: dict[Shard, Shard | None] = {}
     for members in families.values():
         probes = list({members[0], members[len(members) // 2], members[-1]})
-        found = parallel_map(_identified, probes, _REMOTE_THREADS)
+        found = parallel_map(_identified, probes, threads)
         kinds = {probe.compression if probe else None for probe in found}
         if len(kinds) == 1 and (kind := kinds.pop()) is not None:
             known.update({m: dataclasses.replace(m, compression=kind) for m in members})
-    return parallel_map(lambda s: known.get(s) or _identified(s), shards, _REMOTE_THREADS)
+    return parallel_map(lambda s: known.get(s) or _identified(s), shards, threads)
 
 
 def holds_records(path: str) -> bool:
     """Returns whether a file starts like a TFRecord file with at least one record."""
-    shard = _identified(_pinned(path))
+    shard = _identified(Shard(Files([path]), 0))
     return shard is not None and not shard.empty
 
 
 def _check_no_packed_copy(shards: Sequence[Shard]) -> None:
     """Raises for two files, whatever their names, that start alike and differ in compression."""
-    local = [shard for shard in shards if not shard.empty and not is_remote(shard.path)]
+    local = [shard for shard in shards if not shard.empty and shard.is_local]
     seen: dict[bytes, Shard] = {}
     for shard in local if len({shard.compression for shard in local}) > 1 else ():
         other = seen.setdefault(hashlib.sha256(shard.start(_PLAIN_BYTES)).digest(), shard)
@@ -286,12 +266,14 @@ def _check_no_packed_copy(shards: Sequence[Shard]) -> None:
 def find(paths: Paths) -> list[Shard]:
     """Returns the record files that `paths` names, passing over others in a folder or glob."""
     listed = listing.Listing(paths)
-    names = list(dict.fromkeys(listed.files))
-    if any(map(is_remote, names)):
-        identified = _identified_remotely(parallel_map(_pinned, names, _REMOTE_THREADS))
-    else:  # Opening a pipe would wait for ever.
-        names = [n for n in names if os.path.isfile(n) or not os.path.exists(n)]
-        identified = [_identified(_pinned(name)) for name in names]
+    # Opening a pipe would wait for ever.
+    names = [n for n in dict.fromkeys(listed.files) if os.path.isfile(n) or not os.path.exists(n)]
+    files = Files(names)
+    pinned = [Shard(files, number) for number in range(len(names))]
+    if files.store.is_local:
+        identified = list(map(_identified, pinned))
+    else:
+        identified = _identified_remotely(pinned, files.store.concurrency)
     found = {name: shard for name, shard in zip(names, identified, strict=True) if shard}
     families = {listing.family(name) for name, shard in found.items() if not shard.empty}
 
@@ -316,7 +298,9 @@ def find(paths: Paths) -> list[Shard]:
                 "format."
             )
     _check_no_packed_copy([found[name] for name in chosen if name not in listed.named])
-    return [found[name] for name in chosen if is_kept(name)]
+    kept = [found[name] for name in chosen if is_kept(name)]
+    files = files.only([shard.number for shard in kept])
+    return [dataclasses.replace(shard, files=files, number=i) for i, shard in enumerate(kept)]
 
 
 def describe(paths: Sequence[str]) -> str:

@@ -45,7 +45,7 @@ class TFRecords(Source):
 
     Attributes:
         paths: A file, glob, folder or `name@N`, or a list of those; local, or any path that
-            `tf.io.gfile` reads. Compression is told by content.
+            TensorFlow reads. Compression is told by content.
         features: None reads all, with a schema inferred from samples. A list of names reads those.
             A dict declares each as a `Feature`, or leaves it to inference: with None, or with
             its name in the records if that is another.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,8 +12,8 @@ from tfinputs._tf import tf
 from tfinputs.errors import DataError
 from tfinputs.sources.inference import as_strings
 from tfinputs.sources.tfrecord import framing
-from tfinputs.storage import atomic
-from tfinputs.storage.paths import Path, is_remote
+from tfinputs.storage import atomic, store
+from tfinputs.storage.paths import Path, normalized
 
 
 class RecordWriter:
@@ -26,17 +25,13 @@ class RecordWriter:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path = os.path.expanduser(path)
+        self.path = normalized(path)
         self.count = 0
         self.size = 0
 
     def __enter__(self) -> RecordWriter:
-        with contextlib.ExitStack() as stack:
-            partial = stack.enter_context(atomic.writing(self.path))
-            opener = tf.io.gfile.GFile if is_remote(partial) else open
-            self._file = stack.enter_context(opener(partial, "wb"))
-            self._file.write(b"")  # A GFile is created by its first write.
-            self._stack = stack.pop_all()
+        self._stack = contextlib.ExitStack()
+        self._file = self._stack.enter_context(store.writing(self.path))
         return self
 
     def write(self, record: bytes) -> None:
