@@ -9,12 +9,12 @@ import pytest
 import tfinputs.recipes
 from tests.helpers import ROOT
 
-RECIPES = [module.name for module in pkgutil.iter_modules(tfinputs.recipes.__path__)]
+RECIPES = [found.name for found in pkgutil.iter_modules(tfinputs.recipes.__path__) if found.ispkg]
 MODULES = [
     "tfinputs",
     "tfinputs.hashing",
     "tfinputs.ops",
-    *(f"tfinputs.recipes.{name}" for name in RECIPES if not name.startswith("_")),
+    *(f"tfinputs.recipes.{name}" for name in RECIPES),
 ]
 
 

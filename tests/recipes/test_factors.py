@@ -13,7 +13,7 @@ import pytest
 import tfinputs
 from tests.helpers import ROOT, global_batches, joined, real_rows
 from tfinputs.recipes import factors
-from tfinputs.recipes.factors._pickled import read_pickle
+from tfinputs.recipes.factors.pickled import read_pickle
 
 VALUES = {
     "color": [1.0],

@@ -1,6 +1,6 @@
 """dSprites and 3D Shapes: one image for each combination of a few factors."""
 
-from tfinputs.recipes.factors._datasets import (
+from tfinputs.recipes.factors.datasets import (
     ColorDSprites,
     DSprites,
     NoisyDSprites,

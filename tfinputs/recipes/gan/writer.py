@@ -16,8 +16,8 @@ from PIL import Image, ImageOps
 from tfinputs import Resources, hashing
 from tfinputs._process import parallel_map, progress
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int, choices
-from tfinputs.recipes._images import files_below, is_image, read_rgb, visible
 from tfinputs.recipes.gan import layout
+from tfinputs.recipes.image_files import files_below, is_image, read_rgb, visible
 from tfinputs.resources import thread_count
 from tfinputs.sources.tfrecord.writing import RecordWriter, serialize_example
 from tfinputs.storage import atomic, store

@@ -1,8 +1,8 @@
 """Video clips from one HDF5 file, in the layout of VideoGPT's `HDF5Dataset`."""
 
-from tfinputs.recipes.video._clips import Clips
-from tfinputs.recipes.video._dataset import HDF5Dataset
-from tfinputs.recipes.video._frames import preprocess
-from tfinputs.recipes.video._writer import write_videos
+from tfinputs.recipes.video.clips import Clips
+from tfinputs.recipes.video.dataset import HDF5Dataset
+from tfinputs.recipes.video.frames import preprocess
+from tfinputs.recipes.video.writer import write_videos
 
 __all__ = ["Clips", "HDF5Dataset", "preprocess", "write_videos"]

@@ -11,9 +11,9 @@ import numpy as np
 
 from tfinputs import InputFn, hashing
 from tfinputs.errors import ConfigError, check_choice, check_int, choices
-from tfinputs.recipes.grounding import _confusion
-from tfinputs.recipes.grounding._file import text
-from tfinputs.recipes.grounding._source import PhraseRegions
+from tfinputs.recipes.grounding import confusion
+from tfinputs.recipes.grounding.feature_file import text
+from tfinputs.recipes.grounding.source import PhraseRegions
 
 _SOURCE_SETTINGS = (
     "max_boxes",
@@ -135,7 +135,7 @@ class DataLoader:
         if not (self._npa and self._source._trains):
             raise ConfigError("Hard negatives are for the 'train' loader, with args.npa set.")
 
-    def update_confusion_table(self, val_loader: DataLoader, score: _confusion.Score) -> None:
+    def update_confusion_table(self, val_loader: DataLoader, score: confusion.Score) -> None:
         """Sets `confusion_table` from a model's mistakes on the validation regions.
 
         `score(regions, phrases)` takes float32 [n, region_dim] and int32 [k, max_length], and
@@ -145,7 +145,7 @@ class DataLoader:
         if not isinstance(val_loader, DataLoader) or val_loader.source.split != "val":
             raise ConfigError("Hard negatives come from validation data. Give the 'val' loader.")
         allowed = val_loader._train_phrases
-        self.confusion_table = _confusion.confusion_table(
+        self.confusion_table = confusion.confusion_table(
             self._source,
             val_loader.source,
             score,

@@ -13,7 +13,7 @@ import numpy as np
 from tfinputs import Feature, InputFn, Resources, Source, Traits, hashing, ops
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int
 from tfinputs.recipes._files import one_file
-from tfinputs.recipes.factors._layouts import Layout
+from tfinputs.recipes.factors.layouts import Layout
 from tfinputs.sources.base import Origin
 from tfinputs.storage.paths import Path
 

@@ -21,7 +21,7 @@ import numpy as np
 from tfinputs._process import log, progress
 from tfinputs.errors import ConfigError, DamageError, DataError, check_choice, check_int
 from tfinputs.recipes._files import one_file
-from tfinputs.recipes.grounding._decimals import number, rows_of_numbers
+from tfinputs.recipes.grounding.decimals import number, rows_of_numbers
 
 _BLOCK_BYTES = 2**19  # Small enough for a block and its temporaries to stay in a core's cache.
 _LONGEST_LINE = 2**24

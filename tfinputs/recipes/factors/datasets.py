@@ -10,8 +10,8 @@ import numpy as np
 
 from tfinputs import Feature, Resources, Traits, hashing
 from tfinputs.errors import check_choice
-from tfinputs.recipes.factors import _layouts
-from tfinputs.recipes.factors._ground_truth import GroundTruthData
+from tfinputs.recipes.factors import layouts
+from tfinputs.recipes.factors.ground_truth import GroundTruthData
 from tfinputs.storage.paths import Path
 
 # Gives numbers in [0, 1) of a shape, for each image.
@@ -23,8 +23,8 @@ class DSprites(GroundTruthData):
 
     _WHITE = 1
 
-    def _open(self, path: str) -> _layouts.Layout:
-        return _layouts.dsprites(path, self.resources)
+    def _open(self, path: str) -> layouts.Layout:
+        return layouts.dsprites(path, self.resources)
 
 
 class Shapes3D(GroundTruthData):
@@ -32,8 +32,8 @@ class Shapes3D(GroundTruthData):
 
     _WHITE = 255
 
-    def _open(self, path: str) -> _layouts.Layout:
-        return _layouts.shapes3d(path, self.resources)
+    def _open(self, path: str) -> layouts.Layout:
+        return layouts.shapes3d(path, self.resources)
 
 
 class _Painted(DSprites):

@@ -12,9 +12,9 @@ import numpy as np
 
 from tfinputs._process import parallel_map, progress
 from tfinputs.errors import ConfigError, DataError, check_int
-from tfinputs.recipes._images import files_below, is_image, media_type, read_rgb
-from tfinputs.recipes.video._clips import VERSION, VERSION_ATTRIBUTE
-from tfinputs.recipes.video._frames import square
+from tfinputs.recipes.image_files import files_below, is_image, media_type, read_rgb
+from tfinputs.recipes.video.clips import VERSION, VERSION_ATTRIBUTE
+from tfinputs.recipes.video.frames import square
 from tfinputs.resources import Resources, thread_count
 from tfinputs.storage import atomic, paths, store
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from tfinputs import InputFn, Resources, ops
 from tfinputs.errors import ConfigError, check_int
-from tfinputs.recipes.video._clips import Clips
-from tfinputs.recipes.video._frames import preprocess
+from tfinputs.recipes.video.clips import Clips
+from tfinputs.recipes.video.frames import preprocess
 from tfinputs.storage.paths import Path
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import tfinputs
 from tfinputs._process import log
 from tfinputs.errors import DataError
-from tfinputs.recipes.factors._pickled import read_pickle
+from tfinputs.recipes.factors.pickled import read_pickle
 from tfinputs.storage.store import is_io_error, unreadable
 
 _ABOUT = ("title", "description", "date", "version", "author")

@@ -10,9 +10,9 @@ import numpy as np
 
 from tfinputs._process import progress
 from tfinputs.errors import ConfigError, DataError
-from tfinputs.recipes.grounding._file import POSITIVE
-from tfinputs.recipes.grounding._sampling import ranges
-from tfinputs.recipes.grounding._source import PhraseRegions
+from tfinputs.recipes.grounding.feature_file import POSITIVE
+from tfinputs.recipes.grounding.sampling import ranges
+from tfinputs.recipes.grounding.source import PhraseRegions
 
 Score = Callable[[np.ndarray, np.ndarray], Any]
 

@@ -17,9 +17,9 @@ from tfinputs import Feature, Resources, Source, hashing
 from tfinputs._process import log
 from tfinputs.errors import ConfigError, DamageError, DataError, check_choice, check_int
 from tfinputs.recipes._files import one_file
-from tfinputs.recipes.grounding import _sampling
-from tfinputs.recipes.grounding._embeddings import load_word_embeddings
-from tfinputs.recipes.grounding._file import POSITIVE, FeatureFile, text
+from tfinputs.recipes.grounding import sampling
+from tfinputs.recipes.grounding.embeddings import load_word_embeddings
+from tfinputs.recipes.grounding.feature_file import POSITIVE, FeatureFile, text
 from tfinputs.sources.base import Origin
 from tfinputs.storage.files import aligned_empty
 from tfinputs.storage.paths import Path
@@ -254,14 +254,14 @@ class PhraseRegions(Source):
         phrases[row, slot] = index.pair_phrases[pairs]
         signs = positive = overlaps[:, POSITIVE].view(np.int8)
         if self._trains:
-            draws = hashing.fold(seeds[row], _sampling.NEGATIVES, slot)
-            signs = positive - _sampling.negative_regions(overlaps, draws, self.neg_to_pos_ratio)
+            draws = hashing.fold(seeds[row], sampling.NEGATIVES, slot)
+            signs = positive - sampling.negative_regions(overlaps, draws, self.neg_to_pos_ratio)
         labels[row, slot] = signs
         if self._confusions is not None:
             starts, entries = self._confusions
             first, end = starts[phrases[row, slot]], starts[phrases[row, slot] + 1]
             given = (end > first) & (counts[row] + slot < slots)
-            draws = hashing.fold(seeds[row], _sampling.HARD_NEGATIVES, slot)[given]
+            draws = hashing.fold(seeds[row], sampling.HARD_NEGATIVES, slot)[given]
             spare = row[given], (counts[row] + slot)[given]
             phrases[spare] = entries[first[given] + hashing.randint(draws, (end - first)[given])]
             labels[spare] = -positive[given]
@@ -284,17 +284,17 @@ class PhraseRegions(Source):
         index = self._file.index
         starts = index.first_pairs[indices]
         counts = index.first_pairs[indices + 1] - starts
-        row, slot, pairs = _sampling.ranges(starts, counts)
+        row, slot, pairs = sampling.ranges(starts, counts)
         # In stored order, only an image's first phrases would ever get hard negatives.
         drawn = (counts > self._most_phrases)[row] | (self._confusions is not None)
         if drawn.any():
             if self.ifs:
                 annotations = self._annotations[index.pair_phrases[pairs]]
-                order = _sampling.inverse_frequency_order(
+                order = sampling.inverse_frequency_order(
                     row, slot, seeds, index.annotated[pairs], annotations
                 )
             else:
-                order = _sampling.drawn_order(row, slot, seeds)
+                order = sampling.drawn_order(row, slot, seeds)
             pairs = np.where(drawn, pairs[order], pairs)
         kept = slot < self._most_phrases
         return row[kept], slot[kept], pairs[kept]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tfinputs import hashing
-from tfinputs.recipes.grounding._file import FAIRLY_FAR, FAR, POSITIVE
+from tfinputs.recipes.grounding.feature_file import FAIRLY_FAR, FAR, POSITIVE
 
 # What a row's seed is folded with, for each use of it. Users' runs depend on these numbers.
 PAIRS, NEGATIVES, HARD_NEGATIVES = range(3)
