@@ -33,7 +33,9 @@ def test_gathers_what_slicing_gives(tmp_path, monkeypatch, one_call, count, want
         contents[f][o : o + s] for f, o, s in zip(which, offsets, sizes, strict=True)
     )
     assert files.gather(which, offsets, sizes).tobytes() == expected
-    assert pickle.loads(pickle.dumps(files)).gather(which, offsets, sizes).tobytes() == expected
+    out = np.zeros(len(expected), np.uint8)
+    pickle.loads(pickle.dumps(files)).gather(which, offsets, sizes, out)
+    assert out.tobytes() == expected
 
 
 def test_a_range_past_the_end_is_damage(tmp_path):
