@@ -16,6 +16,7 @@ from tfinputs.errors import ConfigError, DataError, check_choice, check_int
 from tfinputs.share import Share
 from tfinputs.sources import lengths
 from tfinputs.sources.base import Source, require_feature
+from tfinputs.sources.damage import raise_damage
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Buckets:
     overlong: str = "error"
 
     def __post_init__(self) -> None:
-        sizes = tuple(check_int("A bucket's length", length) for length in self.lengths)
+        sizes = tuple(check_int("A bucket's length", n, most=2**31 - 1) for n in self.lengths)
         if not sizes or any(low >= high for low, high in itertools.pairwise(sizes)):
             raise ConfigError(f"Buckets.lengths is {sizes}; give ascending lengths.")
         object.__setattr__(self, "lengths", sizes)
@@ -78,9 +79,10 @@ class Bucketed:
 
     def __init__(self, buckets: Buckets, source: Source, skip_damage: bool) -> None:
         self.buckets, self._source, self._skip_damage = buckets, source, skip_damage
-        measured = lengths.measure(source, padded_keys(buckets, source), skip_damage=skip_damage)
+        measured, self.damaged = lengths.measure(source, padded_keys(buckets, source))
+        if len(self.damaged) and not skip_damage:
+            raise_damage(source, self.damaged)
         longest = measured.max(axis=1)
-        self.damaged = np.flatnonzero(longest < 0)
         overlong = np.flatnonzero(longest > buckets.lengths[-1])
         self.dropped = len(overlong)
         if self.dropped:
@@ -93,11 +95,16 @@ class Bucketed:
                     f"{what}. Add a bucket of {longest.max()}, or set overlong='drop' in Buckets."
                 )
             log.warning("%s; they are left out.", what)
-        self._bucket = np.where(longest < 0, -1, np.searchsorted(buckets.lengths, longest))
-        self._groups = source.weighted_groups() or ([range(len(source))], [1.0])
+        bucket = np.searchsorted(buckets.lengths, longest)
+        bucket[self.damaged] = len(buckets.lengths)  # Like the overlong, they are in no bucket.
+        self._bucket = bucket.astype(np.min_scalar_type(len(buckets.lengths)))
+        self._groups = source.weighted_groups()
         self.members = [np.flatnonzero(self._bucket == i) for i in range(len(buckets.lengths))]
         if not any(map(len, self.members)):
             raise DataError(f"No example of {source} fits a bucket. Add longer ones.")
+        for length, members in zip(buckets.lengths, self.members, strict=True):
+            if len(members):  # A far larger bucket that stays empty costs nothing.
+                check_int("The length of a bucket in use", length, most=lengths.LONGEST)
 
     @functools.cached_property
     def evaluated(self) -> Bucketed:
@@ -107,6 +114,9 @@ class Bucketed:
 
     def groups(self, bucket: int) -> tuple[list[np.ndarray], list[float]]:
         """Returns the part of each of the source's groups in a bucket, and that part's weight."""
+        if self._groups is None:
+            count = len(self.members[bucket])
+            return ([self.members[bucket]], [count / len(self._bucket)]) if count else ([], [])
         found, weights = [], []
         for group, weight in zip(*self._groups, strict=True):
             members = order.as_array(group)

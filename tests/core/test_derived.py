@@ -172,16 +172,6 @@ def test_a_map_that_draws_outside_its_seed_is_refused(draw, spec):
         numbers().map(lambda example: {"x": example["x"] + draw()}, spec=spec)
 
 
-def test_the_advice_for_damage_under_a_scan_works():
-    source = Squares(20, damaged=[7])
-    with pytest.raises(tfinputs.DamageError, match="filter needs every.*source.select.*`skipped`"):
-        source.filter(lambda example: example["x"] < 9)
-    test = InputFn(source.map(dict), batch_size=20, training=False, on_error="skip")
-    list(test.numpy())
-    rest = source.select(np.delete(np.arange(20), test.skipped))
-    assert xs(rest.filter(lambda example: 30 < example["x"] < 70)) == [36, 64]
-
-
 def test_a_filter_may_remember_but_not_draw():
     with pytest.raises(tfinputs.ConfigError, match="source.partition"):
         numbers().filter(lambda _: random.random() < 0.5)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import abc
+import collections
 import dataclasses
-import hashlib
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,12 +16,14 @@ from tfinputs._tf import call_on_cpu, tf
 from tfinputs.dense.arrays import unstack
 from tfinputs.errors import ConfigError, DamageError, choices
 from tfinputs.resources import Resources
-from tfinputs.spec import STRING, Arrays, Batch, Feature, Spec, with_lengths
+from tfinputs.sources import fingerprint
+from tfinputs.spec import Arrays, Batch, Feature, Spec, with_lengths
 
 Example = dict[str, Any]
 
-_FINGERPRINT_RUNS = 16
-_FINGERPRINT_ROWS = 64  # In each run.
+# Limits on sources that are made of sources. Every call recurses through all that lie under it.
+_DEEPEST = 100
+_MOST_SOURCES = 10**6
 
 
 if TYPE_CHECKING:
@@ -117,22 +119,7 @@ class Source(abc.ABC):
 
         By default, a hash of 1,024 rows from 16 places, or of all rows if there are no more.
         """
-        digest = hashlib.sha256()
-        size = len(self)
-        run = min(size, _FINGERPRINT_ROWS)
-        runs = min(_FINGERPRINT_RUNS, -(-size // _FINGERPRINT_ROWS))
-        for i in range(runs):
-            indices = (size - run) * i // max(runs - 1, 1) + np.arange(run)
-            try:
-                batch = self.read(indices, hashing.fold(0, indices))
-            except DamageError:  # For the job itself to raise or skip.
-                continue
-            for name in sorted(batch):
-                array = batch[name]
-                digest.update(
-                    repr(array.tolist()).encode() if array.dtype == STRING else array.tobytes()
-                )
-        return digest.hexdigest()[:16]
+        return fingerprint.of_source(self)
 
     def __getitem__(self, index: int) -> Example:
         """Returns one decoded example in NumPy, without padding. For a look, not for a loop."""
@@ -140,12 +127,16 @@ class Source(abc.ABC):
         if not -len(self) <= position < len(self):
             raise IndexError(f"{position} is outside a source of {len(self)} examples.")
         indices = np.array([position % len(self)])
-        return examples(self, indices, hashing.fold(0, indices))[0]
+        return examples(self.spec, load(self, indices, hashing.fold(0, indices)))[0]
 
     def __iter__(self) -> Iterator[Example]:
         """Yields every decoded example in stored order."""
-        for indices in index_batches(len(self)):
-            yield from examples(self, indices, hashing.fold(0, indices))
+        from tfinputs.sources import scan
+
+        for _, batch in scan.chunks(self, parallel=False):
+            if isinstance(batch, DamageError):
+                raise batch
+            yield from examples(self.spec, batch)
 
     def select(self, indices: Any) -> Source:
         """Returns the examples at `indices`: numbers, a slice, a range or a boolean mask."""
@@ -342,6 +333,25 @@ def check_indices(source: Source, indices: Any) -> np.ndarray:
     return array.astype(np.int64, copy=False)
 
 
+def check_nesting(source: Source) -> None:
+    """Raises if absurdly many sources lie under `source`. One reached twice counts twice."""
+    level, depth, total = [(source, 1)], 0, 0
+    while level:
+        found: dict[int, Source] = {}
+        paths: collections.Counter[int] = collections.Counter()
+        for parent, count in level:
+            for child in getattr(parent, "children", ()):
+                found[id(child)] = child
+                paths[id(child)] += count
+        level = [(found[key], count) for key, count in paths.items()]
+        depth, total = depth + bool(level), total + paths.total()
+        if depth > _DEEPEST or total > _MOST_SOURCES:
+            raise ConfigError(
+                f"Sources may be nested {_DEEPEST} deep, and {_MOST_SOURCES:,} may be combined. "
+                "Give all the sources to one Mixture, and join several functions in one map."
+            )
+
+
 def require_feature(source: Source, name: str, needed_by: str) -> Feature:
     if name not in source.spec:
         raise ConfigError(
@@ -359,9 +369,9 @@ def load(source: Source, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
     return call_on_cpu(source.decode, with_lengths(source.stored_spec), stored)
 
 
-def examples(source: Source, indices: np.ndarray, seeds: np.ndarray) -> list[Example]:
-    """Returns decoded examples one by one, without padding. The caller may edit them in place."""
+def examples(spec: Spec, batch: Arrays) -> list[Example]:
+    """Returns the examples of a dense batch, without padding. The caller may edit them in place."""
     # Copied, because a source may return its own arrays, or read-only ones.
-    batch = {name: np.array(rows) for name, rows in load(source, indices, seeds).items()}
-    columns = [unstack(name, feature, batch) for name, feature in source.spec.items()]
-    return [dict(zip(source.spec, row, strict=True)) for row in zip(*columns, strict=True)]
+    batch = {name: np.array(rows) for name, rows in batch.items()}
+    columns = [unstack(name, feature, batch) for name, feature in spec.items()]
+    return [dict(zip(spec, row, strict=True)) for row in zip(*columns, strict=True)]

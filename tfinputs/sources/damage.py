@@ -2,40 +2,41 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
 
 import numpy as np
 
+from tfinputs import hashing
 from tfinputs.errors import DamageError
+from tfinputs.sources import base
 from tfinputs.sources.base import Source
 
+T = TypeVar("T")
 
-@contextlib.contextmanager
-def needing_every_row(action: str) -> Iterator[None]:
-    """Corrects the advice in errors of a scan that runs before any InputFn could skip a row."""
+
+def bisected(
+    read: Callable[[np.ndarray], T], indices: np.ndarray
+) -> list[tuple[np.ndarray, T | DamageError]]:
+    """Returns runs of `indices` with what `read` gives, and each damaged one with its error."""
     try:
-        yield
+        return [(indices, read(indices))]
     except DamageError as error:
-        cause = str(error).replace(", or pass on_error='skip' to InputFn", "")
-        raise DamageError(
-            f"{cause} {action} needs every example. To go on without the damaged ones, leave them "
-            "out first with source.select; an InputFn with on_error='skip' lists them in `skipped` "
-            "once it has evaluated the source."
-        ) from None
+        if len(indices) == 1:
+            return [(indices, error)]
+    return [part for half in np.array_split(indices, 2) for part in bisected(read, half)]
 
 
 def damaged_rows(source: Source, indices: np.ndarray, seeds: np.ndarray) -> dict[int, DamageError]:
     """Returns the error of each row that cannot be read, by its position in `indices`."""
-    try:
-        source.read(indices, seeds)
-    except DamageError as error:
-        if len(indices) == 1:
-            return {0: error}
-    else:
-        return {}
-    half = len(indices) // 2
-    later = damaged_rows(source, indices[half:], seeds[half:])
-    return damaged_rows(source, indices[:half], seeds[:half]) | {
-        half + position: error for position, error in later.items()
-    }
+    parts = bisected(lambda at: len(source.read(indices[at], seeds[at])), np.arange(len(indices)))
+    return {int(at[0]): error for at, error in parts if isinstance(error, DamageError)}
+
+
+def raise_damage(source: Source, damaged: np.ndarray) -> NoReturn:
+    """Raises the error of the first of the examples that a scan found `damaged`."""
+    base.load(source, damaged[:1], hashing.fold(0, damaged[:1]))  # Raises with place and cause.
+    raise DamageError(
+        f"Example {damaged[0]} of {source} could not be read when the source was scanned. Start "
+        "the job again, or pass on_error='skip' to InputFn."
+    )

@@ -176,7 +176,9 @@ class Mapped(Computed):
 
     def _arguments(self, indices: np.ndarray, seeds: np.ndarray) -> tuple[list[Example], list[Any]]:
         """Returns the source's examples, and the seed of each one's `rng`."""
-        examples = base.examples(self.source, indices, hashing.fold(seeds, -3))
+        examples = base.examples(
+            self.source.spec, base.load(self.source, indices, hashing.fold(seeds, -3))
+        )
         return examples, hashing.fold(seeds, -4).view(np.uint64).tolist()
 
     def _call(self, function: Any, index: int, example: Example, seed: int | None) -> Any:

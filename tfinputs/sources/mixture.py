@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
 import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,11 +14,13 @@ import numpy as np
 
 from tfinputs.dense.arrays import join
 from tfinputs.errors import ConfigError, DataError
-from tfinputs.sources import base, numbering, subset
+from tfinputs.sources import base, numbering, scan, subset
 from tfinputs.sources.base import Source, Traits
 from tfinputs.sources.mapped import require_unweighted
 from tfinputs.sources.wrapper import Wrapper
 from tfinputs.spec import Arrays
+
+_LONGEST_FINGERPRINT = 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Mixture(Wrapper):
         if not sources or not all(isinstance(source, Source) for source in sources):
             raise ConfigError(f"Mixture was given {self.sources!r:.80}; give a list of sources.")
         object.__setattr__(self, "sources", sources)
+        base.check_nesting(self)
         for source in sources:
             if source.spec != self.spec:
                 raise ConfigError(
@@ -59,8 +63,8 @@ class Mixture(Wrapper):
                 require_unweighted(source, "join, without weights,")
             return
         weights = tuple(self.weights)
-        sound = all(isinstance(w, numbers.Real) and 0 <= w < math.inf for w in weights)
-        if len(weights) != len(sources) or not sound or not any(weights):
+        valid = all(isinstance(w, numbers.Real) and 0 <= w < math.inf for w in weights)
+        if len(weights) != len(sources) or not valid or not any(weights):
             raise ConfigError(
                 f"Mixture.weights is {weights}; give {len(sources)} numbers, one for each source, "
                 "none negative and not all 0."
@@ -105,6 +109,8 @@ class Mixture(Wrapper):
 
     def fingerprint(self) -> str:
         mixed = f"mix({[source.fingerprint() for source in self.sources]}, {self.weights})"
+        if len(mixed) > _LONGEST_FINGERPRINT:  # Each level of nesting doubles the escaped quotes.
+            mixed = hashlib.sha256(mixed.encode()).hexdigest()
         return mixed + self._united.digest
 
     def numberings(self) -> dict[str, Any]:
@@ -115,10 +121,11 @@ class Mixture(Wrapper):
 
     @property
     def traits(self) -> Traits:
+        traits = [source.traits for source in self.sources]
         return Traits(
-            stored=all(source.traits.stored and not source.decodes for source in self.sources),
-            in_memory=all(source.traits.in_memory for source in self.sources),
-            resources=self.sources[0].traits.resources,
+            stored=all(t.stored for t in traits) and not any(s.decodes for s in self.sources),
+            in_memory=all(t.in_memory for t in traits),
+            resources=traits[0].resources,
         )
 
     def cache_identity(self) -> Any:
@@ -151,13 +158,17 @@ class Balanced(subset.Selection):
 
     key: str
 
+    _classes: list[np.ndarray] = dataclasses.field(init=False, repr=False)
+
     def __post_init__(self) -> None:
         require_unweighted(self.source, "balance")
-        self._classes  # noqa: B018 (a wrong key is an error now)
-
-    @functools.cached_property
-    def _classes(self) -> list[np.ndarray]:
-        return subset.grouped(subset.column(self.source, self.key, "balance"))[1]
+        values, damaged = scan.column(self.source, self.key, "balance")
+        source = subset.with_damage(self.source, damaged, "balance")
+        classes = subset.grouped(np.delete(values, damaged))[1]
+        if len(damaged):  # Their class is unknown, so training never draws them.
+            readable = np.delete(np.arange(len(values)), damaged)
+            classes = [readable[members] for members in classes]
+        vars(self).update(source=source, _classes=classes)
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         return self.source.read(indices, seeds)

@@ -9,57 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from tfinputs import hashing, order
+from tfinputs import hashing
 from tfinputs._process import log
 from tfinputs.dense.arrays import zeros
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int
-from tfinputs.sources import base, lengths
-from tfinputs.sources.damage import needing_every_row
+from tfinputs.sources import base, lengths, packing, subset
 from tfinputs.sources.mapped import require_unweighted
 from tfinputs.sources.wrapper import Computed
 from tfinputs.spec import Arrays, Feature, Spec
 from tfinputs.storage import cache
-
-
-def _fill_one_row(kinds: np.ndarray, left: np.ndarray, room: np.ndarray) -> dict[int, int]:
-    """Returns how many of each kind of example go in the next row: greedily, the best fit first."""
-    taken: dict[int, int] = {}
-    free, fitting = room.copy(), np.flatnonzero(left)
-    # Whole numbers, so that the choice is the same on every machine.
-    scale = np.maximum((room.max() * 32 // room) ** 2 // 32, 1)
-    while len(fitting):
-        # The largest, in the features that have the most room left.
-        best = int(fitting[np.argmax(kinds[fitting] @ (free * scale))])
-        taken[best] = taken.get(best, 0) + (1 if kinds[best].any() else int(left[best]))
-        free -= kinds[best]
-        fitting = fitting[(kinds[fitting] <= free).all(axis=1)]
-        if taken[best] == left[best]:
-            fitting = fitting[fitting != best]
-    return taken
-
-
-def pack(sizes: np.ndarray, room: np.ndarray) -> Arrays:
-    """Returns the `members` of all rows, end to end, and the `starts` of the rows among them.
-
-    Examples with equal sizes are one kind, and a row that suits is repeated as often as its kinds
-    last, so the work grows with the number of kinds and not of examples. Saved steps depend on
-    the result, as on those of `order`.
-    """
-    kinds, kind_of, left = np.unique(sizes, axis=0, return_inverse=True, return_counts=True)
-    mixed = order.permute(np.arange(len(sizes)), len(sizes), 0)  # Parts neighbours of one kind.
-    queue = mixed[np.argsort(kind_of.reshape(-1)[mixed], kind="stable")]
-    ends, kinds = np.cumsum(left), kinds.astype(np.int64)
-    members, counts = [], [np.zeros(1, np.int64)]
-    while left.any():
-        taken = _fill_one_row(kinds, left, room)
-        rows = min(left[kind] // count for kind, count in taken.items())
-        columns = []
-        for kind, count in taken.items():
-            columns.append(queue[ends[kind] - left[kind] :][: rows * count].reshape(rows, count))
-            left[kind] -= rows * count
-        members.append(np.hstack(columns).reshape(-1))
-        counts.append(np.full(rows, sum(taken.values())))
-    return {"members": np.concatenate(members), "starts": np.cumsum(np.concatenate(counts))}
 
 
 def _counting_up(counts: np.ndarray) -> np.ndarray:
@@ -74,6 +32,9 @@ class Packed(Computed):
     lengths: Any  # By feature name, once constructed.
     overlong: str = "error"
 
+    _sizes: np.ndarray = dataclasses.field(init=False, repr=False)
+    _rows: Arrays = dataclasses.field(init=False, repr=False)
+
     def __post_init__(self) -> None:
         given = self.lengths
         if not isinstance(given, Mapping):
@@ -84,26 +45,26 @@ class Packed(Computed):
                 f"pack({self.lengths!r}) finds no feature that varies in length among "
                 f"{list(self.source.spec)}. Name those to pack, as in {{'x': 512}}."
             )
-        checked = {name: check_int(f"The length of {name!r}", n) for name, n in given.items()}
+        checked = {
+            name: check_int(f"The length of {name!r}", n, most=lengths.LONGEST)
+            for name, n in given.items()
+        }
         object.__setattr__(self, "lengths", dict(sorted(checked.items())))
         check_choice("overlong", self.overlong, ("error", "drop"))
         require_unweighted(self.source, "pack")
         for name in self.lengths:
             if None in base.require_feature(self.source, name, "pack").shape[1:]:
                 raise ConfigError(f"{name!r} varies in more than its length and cannot be packed.")
-        object.__setattr__(self, "source", self.source.narrowed(list(self.lengths)))
-        self._rows  # noqa: B018 (an overlong example is an error now)
+        source = self.source.narrowed(list(self.lengths))
+        sizes, damaged = lengths.measure(source, list(self.lengths))
+        vars(self).update(source=subset.with_damage(source, damaged, "pack"), _sizes=sizes)
+        base.check_nesting(self)
+        vars(self).update(_rows=self._pack(damaged))
 
-    @functools.cached_property
-    def _sizes(self) -> np.ndarray:
-        with needing_every_row("pack"):
-            return lengths.measure(self.source, list(self.lengths))
-
-    @functools.cached_property
-    def _rows(self) -> Arrays:
+    def _pack(self, damaged: np.ndarray) -> Arrays:
         room = np.array(list(self.lengths.values()))
         fits = (self._sizes <= room).all(axis=1)
-        kept, overlong = np.flatnonzero(fits), np.flatnonzero(~fits)
+        kept, overlong = np.setdiff1d(np.flatnonzero(fits), damaged, True), np.flatnonzero(~fits)
         if len(overlong):
             what = (
                 f"{len(overlong):,} of the {fits.size:,} examples of {self.source} are "
@@ -117,12 +78,15 @@ class Packed(Computed):
             log.warning("%s; they are left out, with %s.", what, shares)
         if not len(kept):
             raise DataError(f"No example of {self.source} fits {self.lengths}.")
-        build = functools.partial(pack, self._sizes[kept], room)
+        build = functools.partial(packing.pack, self._sizes[kept], room)
         key = self.cache_identity()
         rows = (
             cache.cached_arrays(self.traits.resources, "packing-v1", key, build) if key else build()
         )
-        return {"members": kept[rows["members"]], "starts": rows["starts"]}
+        # A damaged example gets a row of its own, so that skipping the row loses no other.
+        members = np.append(kept[rows["members"]], damaged)
+        starts = np.append(rows["starts"], len(kept) + 1 + np.arange(len(damaged)))
+        return {"members": members.astype(np.min_scalar_type(len(fits))), "starts": starts}
 
     def _tokens(self, examples: Any) -> dict[str, int]:
         """Returns the summed lengths of some examples, by feature."""
@@ -146,22 +110,22 @@ class Packed(Computed):
         members = self._rows["members"]
         kept = self._tokens(members)
         fill = {name: kept[name] / (len(self) * length) for name, length in self.lengths.items()}
-        packing = {
+        facts = {
             "examples": len(members),
             "dropped": len(self._sizes) - len(members),
             "fill": fill,
         }
         if self.overlong == "drop":
             total = self._tokens(slice(None))
-            packing["dropped_tokens"] = {name: total[name] - kept[name] for name in total}
-        return {**self.source.metadata, "packing": packing}
+            facts["dropped_tokens"] = {name: total[name] - kept[name] for name in total}
+        return {**self.source.metadata, "packing": facts}
 
     def _members(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns each sequence's position in `indices`, its segment in that row, and its index."""
         starts = self._rows["starts"]
         counts = starts[indices + 1] - starts[indices]
         row, segment = np.repeat(np.arange(len(indices)), counts), _counting_up(counts)
-        return row, segment, self._rows["members"][starts[indices][row] + segment]
+        return row, segment, self._rows["members"][starts[indices][row] + segment].astype(np.int64)
 
     def parent_rows(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         row, _, members = self._members(indices)
@@ -173,7 +137,8 @@ class Packed(Computed):
         out = {name: zeros((len(indices), *f.shape), f.dtype) for name, f in self.spec.items()}  # type: ignore[arg-type]
         for name, measured in zip(self.lengths, self._sizes[members].T, strict=True):
             sizes = lengths.row_lengths(self.source, batch, name)
-            for i in np.flatnonzero(sizes != measured)[:1]:
+            if (changed := sizes != measured).any():
+                i = changed.argmax()
                 raise DataError(
                     f"Example {members[i]} of {self.source}: {name!r} has the length "
                     f"{sizes[i]}, but had {measured[i]} when it was packed. Lengths must not be "

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tfinputs import hashing, order
-from tfinputs._process import progress
-from tfinputs.errors import ConfigError, DataError
-from tfinputs.sources import base, user_code
+from tfinputs import order
+from tfinputs._process import log
+from tfinputs.errors import ConfigError, DamageError, DataError
+from tfinputs.sources import base, scan, user_code
 from tfinputs.sources.base import Example, Source, Traits
-from tfinputs.sources.damage import needing_every_row
+from tfinputs.sources.damage import raise_damage
 from tfinputs.sources.wrapper import Derived
 from tfinputs.spec import Arrays, Feature
 
@@ -42,6 +42,8 @@ class Subset(Selection):
 
     indices: Any = dataclasses.field(repr=False)
 
+    _digests: str = dataclasses.field(init=False, repr=False)
+
     def __post_init__(self) -> None:
         indices, size = self.indices, len(self.source)
         if isinstance(indices, slice):
@@ -56,8 +58,18 @@ class Subset(Selection):
                 )
             indices = np.flatnonzero(indices)
         else:
-            indices = base.check_indices(self.source, indices).copy()
-        object.__setattr__(self, "indices", indices)
+            indices = base.check_indices(self.source, indices)
+        source, digests = self.source, f"[{_digest(indices)}]"
+        if isinstance(source, Subset):  # One step replaces two, so a loop of selections stays flat.
+            if isinstance(indices, range):
+                indices = source.indices[indices.start :: indices.step][: len(indices)]
+            else:
+                indices = source._at(indices)
+            source, digests = source.source, source._digests + digests
+        if not isinstance(indices, range):
+            indices = indices.astype(np.min_scalar_type(len(source)))
+        vars(self).update(source=source, indices=indices, _digests=digests)
+        base.check_nesting(self)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -68,30 +80,25 @@ class Subset(Selection):
     def _at(self, indices: np.ndarray) -> np.ndarray:
         if isinstance(self.indices, range):
             return self.indices.start + indices * self.indices.step
-        return self.indices[indices]
+        return self.indices[indices].astype(np.int64)
 
     def parent_rows(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.arange(len(indices)), self._at(indices)
 
-    def _digest(self) -> str:
-        if isinstance(self.indices, range):
-            return repr(self.indices)
-        return hashlib.sha256(self.indices.tobytes()).hexdigest()[:16]
-
     def fingerprint(self) -> str:
-        return f"{self.source.fingerprint()}[{self._digest()}]"
+        return self.source.fingerprint() + self._digests
 
     def __str__(self) -> str:
         return f"a subset of {self.source}"
 
     def cache_identity(self) -> Any:
         whole = self.source.cache_identity()
-        return None if whole is None else [whole, self._digest()]
+        return None if whole is None else [whole, self._digests]
 
     def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
         if (whole := self.source.weighted_groups()) is None:
             return None
-        group_of = np.full(len(self.source), -1)
+        group_of = np.full(len(self.source), -1, np.min_scalar_type(-len(whole[0])))
         for number, group in enumerate(whole[0]):
             group_of[order.as_array(group)] = number
         numbers, groups = grouped(group_of[order.as_array(self.indices)])
@@ -101,26 +108,60 @@ class Subset(Selection):
         return [group for group, _ in kept], [weight for _, weight in kept]
 
 
+def _digest(indices: range | np.ndarray) -> str:
+    if isinstance(indices, range):
+        return repr(indices)
+    return hashlib.sha256(np.ascontiguousarray(indices).data).hexdigest()[:16]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Damaged(Selection):
+    """A source whose examples at `indices` could not be read when it was scanned.
+
+    A source is filtered, grouped or packed before any InputFn says whether to skip damage. So the
+    damaged examples keep a place in the result, and the job raises or skips when it reads them.
+    They stay unreadable even if the fault passes, since nobody knows where they belong.
+    """
+
+    indices: np.ndarray = dataclasses.field(repr=False)
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        if (damaged := np.isin(indices, self.indices)).any():
+            raise_damage(self.source, indices[damaged])
+        return self.source.read(indices, seeds)
+
+    def check_intact(self) -> None:
+        raise_damage(self.source, self.indices)
+
+    def fingerprint(self) -> str:
+        return f"{self.source.fingerprint()}.damaged({_digest(self.indices)})"
+
+    def __str__(self) -> str:
+        return str(self.source)
+
+    def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
+        return self.source.weighted_groups()
+
+
+def with_damage(source: Source, damaged: np.ndarray, action: str) -> Source:
+    """Returns `source`, marked with the examples that the scan for `action` found damaged."""
+    if not len(damaged):
+        return source
+    if len(damaged) == len(source):
+        raise_damage(source, damaged)
+    log.warning(
+        "%s could not read %d of the %d examples of %s, first example %d. An InputFn refuses "
+        "them, or with on_error='skip' leaves them out.",
+        *(action, len(damaged), len(source), source, damaged[0]),
+    )
+    return Damaged(source, indices=damaged)
+
+
 def grouped(values: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
     """Returns the distinct values, ascending, and the positions of each."""
-    distinct, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return distinct, np.split(np.argsort(inverse, kind="stable"), np.cumsum(counts)[:-1])
-
-
-def column(source: Source, name: str, needed_by: str) -> np.ndarray:
-    """Returns a feature with one value for each example, for all examples, not augmented."""
-    feature = base.require_feature(source, name, needed_by)
-    if any(size != 1 for size in feature.shape):
-        raise ConfigError(
-            f"{needed_by} needs one value for each example, but {name!r} is {feature!r}. Name "
-            "another feature, or derive one with source.map."
-        )
-    source, parts = source.for_evaluation().narrowed([name]), [np.empty(0, feature.dtype)]
-    with progress(f"Reading {name}", len(source)) as bar, needing_every_row(needed_by):
-        for indices in base.index_batches(len(source), 4096 if len(source.spec) == 1 else 256):
-            parts.append(base.load(source, indices, hashing.fold(0, indices))[name].reshape(-1))
-            bar.update(len(indices))
-    return np.concatenate(parts)
+    positions = np.argsort(values, kind="stable")
+    distinct, counts = np.unique(values, return_counts=True)
+    return distinct, np.split(positions, np.cumsum(counts)[:-1])
 
 
 def filtered(
@@ -132,14 +173,18 @@ def filtered(
         for name in features:
             base.require_feature(source, name, "filter")
         scanned = source.narrowed(features)
-    kept, watched = np.zeros(len(source), bool), user_code.GlobalDraws(keep)
-    with progress("Filtering", len(source)) as bar, needing_every_row("filter"):
-        for index, example in enumerate(scanned):
-            kept[index] = bool(watched(example))
-            bar.update()
-            if watched.in_every_call and index == min(len(source), _WATCHED_CALLS) - 1:
-                raise ConfigError(
-                    "filter's function draws from a global random generator, so each host and "
-                    "each run would keep other examples. For a random share, use source.partition."
-                )
-    return source.select(kept)
+    kept, watched = np.ones(len(source), bool), user_code.GlobalDraws(keep)
+    damaged, calls = [], 0
+    for indices, batch in scan.chunks(scanned, "Filtering"):
+        if isinstance(batch, DamageError):
+            damaged.append(indices[0])
+            continue
+        kept[indices] = [bool(watched(example)) for example in base.examples(scanned.spec, batch)]
+        if (calls := calls + len(indices)) >= _WATCHED_CALLS and watched.in_every_call:
+            break
+    if watched.in_every_call:
+        raise ConfigError(
+            "filter's function draws from a global random generator, so each host and "
+            "each run would keep other examples. For a random share, use source.partition."
+        )
+    return with_damage(source, np.array(damaged, np.int64), "filter").select(kept)

@@ -11,7 +11,7 @@ import numpy as np
 from tfinputs._process import log
 from tfinputs._tf import tf
 from tfinputs.errors import DataError
-from tfinputs.sources import base, lengths
+from tfinputs.sources import base, scan
 from tfinputs.sources.base import Source
 from tfinputs.sources.t2t.contents import FRAME_NUMBER
 from tfinputs.sources.wrapper import Derived
@@ -19,13 +19,18 @@ from tfinputs.spec import Arrays, Batch, Feature, Spec
 
 
 def _frame_numbers(frames: Source) -> np.ndarray:
-    def read(indices: np.ndarray) -> np.ndarray:
-        return frames.read(indices, indices)[FRAME_NUMBER].reshape(-1, 1)
-
-    numbers = lengths.scan(frames, "Finding videos", read, 1, FRAME_NUMBER)[:, 0].copy()
+    numbers, damaged = scan.scan(
+        frames,
+        "Finding videos",
+        lambda batch: batch[FRAME_NUMBER].reshape(-1),
+        np.zeros((), np.int32),
+        key=FRAME_NUMBER,
+        read=lambda indices: frames.read(indices, indices),
+    )
+    numbers = numbers.copy()
+    numbers[damaged] = -1
     # A damaged frame keeps the place that its neighbours give it. Its video is then an error when
     # it is read, or is skipped, and does not vanish.
-    damaged = np.flatnonzero(numbers < 0)
     for index in damaged[::-1]:
         if index + 1 < len(numbers) and numbers[index + 1] > 0:
             numbers[index] = numbers[index + 1] - 1

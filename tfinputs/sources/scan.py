@@ -1,0 +1,131 @@
+"""The one way to go through a source: in chunks sized in bytes, in parallel, and past damage."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfinputs import hashing
+from tfinputs._process import parallel_map, progress
+from tfinputs.errors import ConfigError, DamageError
+from tfinputs.resources import thread_count
+from tfinputs.sources import base, sizing
+from tfinputs.sources.base import Source
+from tfinputs.sources.damage import bisected
+from tfinputs.spec import Arrays
+from tfinputs.storage import cache
+
+_GROWTH = 8
+_STORED_ROWS = 4096  # The most in one read, of rows that are cheap and all of one size.
+_OTHER_ROWS = 256  # Fewer of the others, since one long row pads all the rest of its read.
+_READS_PER_THREAD = 4  # In each round, so that the threads seldom wait for one another.
+
+Read = Callable[[np.ndarray], Arrays]
+
+
+def chunks(
+    source: Source,
+    what: str | None = None,
+    *,
+    indices: np.ndarray | None = None,
+    read: Read | None = None,
+    parallel: bool = True,
+) -> Iterator[tuple[np.ndarray, Arrays | DamageError]]:
+    """Yields, in order, indices and their decoded batch, or one damaged index and its error.
+
+    A spec does not tell the size of rows that vary. So this starts with one row, and reads more
+    in each round until a round takes `sizing.CHUNK_BYTES`, whatever the number of threads.
+
+    Args:
+        source: The examples.
+        what: The title of a progress bar. None shows no bar.
+        indices: The examples to read, if not all.
+        read: Returns the batch for some indices, in place of the source's reading and decoding.
+        parallel: Whether to read ahead on the source's threads.
+    """
+    read = read or (lambda these: base.load(source, these, hashing.fold(0, these)))
+    traits, sizes = source.traits, [feature.nbytes for feature in source.stored_spec.values()]
+    threads = thread_count(traits.resources) if parallel else 1
+    most = _STORED_ROWS if traits.stored and None not in sizes else _OTHER_ROWS
+    ahead = most * threads * _READS_PER_THREAD if threads > 1 else most
+    total, start, rows = len(source if indices is None else indices), 0, 1
+    with progress(what, total) if what else contextlib.nullcontext() as bar:
+        while start < total:
+            stop = min(start + rows, total)
+            these = np.arange(start, stop) if indices is None else indices[start:stop]
+            step = min(most, -(-len(these) // threads))
+            reads = np.split(these, range(step, len(these), step))
+            row_bytes = sum(filter(None, sizes))
+            for found in parallel_map(functools.partial(bisected, read), reads, threads):
+                for part, batch in found:
+                    if not isinstance(batch, DamageError):
+                        row_bytes = max(row_bytes, sizing.nbytes(batch.values()) // len(part))
+                    yield part, batch
+                    if bar is not None:
+                        bar.update(len(part))
+            start, rows = stop, min(rows * _GROWTH, ahead, sizing.rows_per_chunk(row_bytes))
+
+
+class Scanned(NamedTuple):
+    """A value for each example, and the ascending indices of the damaged ones, whose value is 0."""
+
+    values: np.ndarray
+    damaged: np.ndarray
+
+
+def scan(
+    source: Source,
+    what: str,
+    pick: Callable[[Arrays], np.ndarray],
+    like: np.ndarray,
+    *,
+    key: Any = None,
+    read: Read | None = None,
+) -> Scanned:
+    """Returns `pick(batch)` for all examples: for each, a small value of the type and shape `like`.
+
+    Numbers are cached if there is a `key`, which is JSON that names `pick`, and the source has a
+    `cache_identity`. They may then be read-only. `what` and `read` are as in `chunks`.
+    """
+
+    def filled(values: np.ndarray, indices: np.ndarray | None = None) -> Arrays:
+        damaged = []
+        for these, batch in chunks(source, what, indices=indices, read=read):
+            if isinstance(batch, DamageError):
+                damaged.append(these[0])
+            else:
+                values[these] = pick(batch)
+        return {"values": values, "damaged": np.array(damaged, np.int64)}
+
+    def build() -> Arrays:
+        return filled(np.zeros((len(source), *like.shape), like.dtype))
+
+    if key is None or like.dtype.kind not in "biuf" or not (identity := source.cache_identity()):
+        return Scanned(**build())
+    key = [identity, key, like.dtype.str]
+    found = cache.cached_arrays(source.traits.resources, "scan-v2", key, build)
+    if len(found["damaged"]):
+        # What looked like damage to an earlier job may have been a fault of its disk or network.
+        found = filled(found["values"].copy(), found["damaged"])
+    return Scanned(**found)
+
+
+def column(source: Source, name: str, needed_by: str) -> Scanned:
+    """Returns a feature that has one value for each example, as evaluation reads it."""
+    feature = base.require_feature(source, name, needed_by)
+    if any(size != 1 for size in feature.shape):
+        raise ConfigError(
+            f"{needed_by} needs one value for each example, but {name!r} is {feature!r}. Name "
+            "another feature, or derive one with source.map."
+        )
+    return scan(
+        source.for_evaluation().narrowed([name]),
+        f"Reading {name}",
+        lambda batch: batch[name].reshape(-1),
+        np.zeros((), feature.dtype),
+        key=["column", name],
+    )

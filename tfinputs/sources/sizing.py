@@ -1,0 +1,22 @@
+"""How many rows to hold at a time, by their bytes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+
+import numpy as np
+
+CHUNK_BYTES = 32 * 2**20
+
+
+def nbytes(arrays: Iterable[np.ndarray]) -> int:
+    """Returns the memory that some arrays take, with that of their strings."""
+    return sum(
+        array.nbytes + (sum(map(sys.getsizeof, array.flat)) if array.dtype == object else 0)
+        for array in map(np.asarray, arrays)
+    )
+
+
+def rows_per_chunk(row_bytes: int) -> int:
+    return max(CHUNK_BYTES // max(row_bytes, 1), 1)
