@@ -160,15 +160,15 @@ def _digest(vocabulary: Any) -> str:
             return value.tolist()
         return repr(value if isinstance(value, bytes) else type(value))
 
-    text = json.dumps(numbering._entries(vocabulary), default=plain)
+    text = json.dumps(numbering.entries_of(vocabulary), default=plain)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _kept(source: Source, spec: Spec) -> dict[str, Any]:
     """Returns the part of a source's metadata that goes with its converted data."""
     metadata = source.metadata
-    result: dict[str, Any] = {"class_names": numbering._classes(source, {})}
-    vocabularies = {**source.numberings(), **numbering._table(metadata, "vocabularies")}
+    result: dict[str, Any] = {"class_names": numbering.classes_of(source, {})}
+    vocabularies = {**source.numberings(), **numbering.table_of(metadata, "vocabularies")}
     if digests := {name: _digest(own) for name, own in vocabularies.items() if name in spec}:
         result[_DIGESTS] = digests
     for name in ("description", "citation"):

@@ -21,7 +21,7 @@ _TABLES = ("class_names", "vocabularies", "n_classes")
 _UNKNOWN = "<the feature with the labels>"
 
 
-def _table(metadata: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+def table_of(metadata: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     table = metadata.get(key)
     return table if isinstance(table, Mapping) else {}
 
@@ -41,7 +41,7 @@ def _label_features(source: Source) -> list[str]:
 
 def with_tables(metadata: Mapping[str, Any], tables: Mapping[str, Any]) -> Mapping[str, Any]:
     """Returns `metadata` with `tables` in place of its own, and lazy if it was."""
-    changed = {key: table for key, table in tables.items() if table or _table(metadata, key)}
+    changed = {key: table for key, table in tables.items() if table or table_of(metadata, key)}
     if changed and isinstance(metadata, dict):
         return {**metadata, **changed}
     return collections.ChainMap(changed, metadata) if changed else metadata  # type: ignore[arg-type]
@@ -49,7 +49,7 @@ def with_tables(metadata: Mapping[str, Any], tables: Mapping[str, Any]) -> Mappi
 
 def numbered(source: Source) -> list[str]:
     """Returns the features whose integers are known to stand for something."""
-    tables = [source.numberings(), *(_table(source.metadata, key) for key in _TABLES)]
+    tables = [source.numberings(), *(table_of(source.metadata, key) for key in _TABLES)]
     if _listed_classes(source):
         tables.append(dict.fromkeys(_label_features(source)))
     return [name for name in source.spec if any(name in table for table in tables)]
@@ -59,7 +59,7 @@ def renamed(source: Source, former: Mapping[str, str]) -> Mapping[str, Any]:
     """Returns metadata for the features that `former` maps to their old names, and no others."""
     metadata, tables = source.metadata, {}
     for key in _TABLES:
-        table = _table(metadata, key)
+        table = table_of(metadata, key)
         tables[key] = {new: table[old] for new, old in former.items() if old in table}
     if _listed_classes(source) and not {_UNKNOWN, *former.values()} & {*_label_features(source)}:
         metadata = collections.ChainMap({"class_names": {}}, metadata)  # type: ignore[arg-type]
@@ -117,9 +117,9 @@ def _text(name: Any) -> str:
     return name.decode(errors="replace") if isinstance(name, bytes) else str(name)
 
 
-def _classes(source: Source, wanted: Mapping[str, Any]) -> dict[str, dict[int, str]]:
+def classes_of(source: Source, wanted: Mapping[str, Any]) -> dict[str, dict[int, str]]:
     """Returns the name of each label, by feature."""
-    found = _table(source.metadata, "class_names")
+    found = table_of(source.metadata, "class_names")
     if listed := _listed_classes(source):
         found = dict.fromkeys(wanted or _label_features(source), listed)
     return {
@@ -132,7 +132,7 @@ def _classes(source: Source, wanted: Mapping[str, Any]) -> dict[str, dict[int, s
     }
 
 
-def _entries(vocabulary: Any) -> Any:
+def entries_of(vocabulary: Any) -> Any:
     """Returns what two vocabularies with the same ids have in common: Tensor2Tensor's or TFDS's."""
     for attribute in ("_entries", "subwords", "tokens", "additional_tokens"):
         if hasattr(vocabulary, attribute):
@@ -147,7 +147,7 @@ def _common(tables: Sequence[Mapping[str, Any]], sources: Sequence[Source], want
         for name, own in table.items():
             if name in source.spec and name not in wanted:
                 other, first = firsts.setdefault(name, (source, own))
-                if own is not first and _entries(own) != _entries(first):
+                if own is not first and entries_of(own) != entries_of(first):
                     raise ConfigError(
                         f"{other} and {source} number {name!r} by "
                         "different vocabularies or classes, so one id would mean two things. Open "
@@ -207,7 +207,7 @@ def unite(sources: Sequence[Source], class_names: Any) -> United:
         )
     for name in wanted:
         require_feature(sources[0], name, "Mixture.class_names")
-    classes = [_classes(source, wanted) for source in sources]
+    classes = [classes_of(source, wanted) for source in sources]
     united: dict[str, Any] = {}
     counts: dict[str, int] = {}
     new_labels: dict[int, dict[str, dict[int, int]]] = {}
@@ -222,9 +222,9 @@ def unite(sources: Sequence[Source], class_names: Any) -> United:
                 if any(old != new for old, new in table.items()):
                     new_labels.setdefault(number, {})[name] = table
     for source in sources:
-        for name, count in _table(source.metadata, "n_classes").items():
+        for name, count in table_of(source.metadata, "n_classes").items():
             counts[name] = max(count, counts.get(name, 0), len(united.get(name, ())))
-    vocabularies = [_table(source.metadata, "vocabularies") for source in sources]
+    vocabularies = [table_of(source.metadata, "vocabularies") for source in sources]
     tables: dict[str, Any] = {
         "class_names": united,
         "vocabularies": _common(vocabularies, sources, wanted),
