@@ -5,7 +5,7 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 
 from tfinputs.dense.arrays import unstack
-from tfinputs.sources.tfds import columns, prepared
+from tfinputs.sources.tfds import leaves, prepared
 
 F = tfds.features
 
@@ -55,7 +55,7 @@ def reference(builder, split="train", **options):
     config = tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False)
     dataset = builder.as_dataset(split=split, read_config=config, **options)
     return [
-        columns.flat({name: _in_numpy(value) for name, value in columns.flat(example).items()})
+        leaves.flat({name: _in_numpy(value) for name, value in leaves.flat(example).items()})
         for example in dataset
     ]
 

@@ -1,7 +1,9 @@
 """Schemas, given and inferred, and the two parsers against protobuf."""
 
+import cProfile
 import io
 import os
+import pstats
 import re
 
 import numpy as np
@@ -13,7 +15,7 @@ import tfinputs
 from tests.helpers import corpus
 from tests.tfrecord.files import WAYS, evaluated, example, read, sequence_example, write
 from tfinputs import ConfigError, DamageError, DataError, Feature, TFRecords, ops
-from tfinputs.sources.tfrecord import columns
+from tfinputs.sources.tfrecord import parse_numpy
 from tfinputs.sources.tfrecord.records import Payloads
 
 both_ways = pytest.mark.parametrize("way", WAYS)
@@ -125,7 +127,7 @@ def test_garbled_examples_are_refused_or_read_as_protobuf_reads_them(tmp_path):
     refused = 0
     for record in garbled:
         try:
-            batch = columns.parse(Payloads.of([record]), fields, str, closed=True)
+            batch = parse_numpy.parse(Payloads.of([record]), fields, str, closed=True)
         except DataError:
             refused += 1
         else:
@@ -254,29 +256,55 @@ def test_decode_raw_becomes_a_gather(tmp_path, way):
     np.testing.assert_equal(evaluated(source, way, 2, ops=decode)["x"], images)
 
 
-def test_later_visits_give_the_same_rows_without_parsing(tmp_path, monkeypatch):
+def test_records_of_differing_layout_give_the_same_rows(tmp_path):
     rng = np.random.default_rng(0)
     raw, floats = rng.integers(0, 999, (9, 200), np.int16), rng.random((9, 64), np.float32)
     records = []
     for row in range(9):
         parts = [example(r=[raw[row].tobytes()]), example(f=floats[row].tolist(), y=[9**row])]
         records.append(b"".join(parts[:: 1 if row % 2 else -1]))
-    records[7] += b"\x78\x01"  # An unknown field: offsets in its rewritten form are of no use.
+    records[7] += b"\x78\x01"  # An unknown field.
     halves = [half.tobytes() for half in np.split(raw[8], 2)]
     records[8] = example(r=halves, f=floats[8].tolist(), y=[9**8])
     write(tmp_path / "a-0", records[:4])
     write(tmp_path / "a-1", records[4:])
     features = {"r": Feature((200,), "int16", encoding="raw"), "f": None, "y": None}
     source = TFRecords(tmp_path, features=features)
-    parsed, parse = [], columns.parse
-    monkeypatch.setattr(columns, "parse", lambda *a, **k: parsed.append(1) or parse(*a, **k))
-    for rows, parses in [(range(7), 1), ([6, 0, 3, 6], 0), ([7], 1), ([7], 1), ([8], 1), ([8], 1)]:
-        parsed.clear()
+    for rows in range(7), [6, 0, 3, 6], [7], [8], range(9):
         rows = np.array(rows)
         np.testing.assert_equal(
             read(source, rows), {"r": raw[rows], "f": floats[rows], "y": 9**rows}
         )
-        assert len(parsed) == parses
+
+
+@both_ways
+def test_a_wide_table_with_its_keys_in_any_order(tmp_path, way):
+    rng = np.random.default_rng(0)
+    table = {f"f{i}": rng.random((7, 1), np.float32) for i in range(60)}
+    table |= {f"n{i}": rng.integers(-(2**i), 2**i, (7, 1 + i % 2)) for i in range(60)}
+
+    def row(number, **changes):
+        values = {name: column[number].tolist() for name, column in table.items()} | changes
+        return b"".join(example(**{name: values[name]}) for name in rng.permutation(list(values)))
+
+    records = [row(number) for number in range(7)]
+    records[3] = example(f7=[0.0]) + records[3]  # The later value counts.
+    source = TFRecords(write(tmp_path / "a", records))
+    np.testing.assert_equal(evaluated(source, way), {n: c.squeeze() for n, c in table.items()})
+    odd = write(tmp_path / "b", [records[0]] * 4 + [row(0, f9=[0.5, 0.5])] + [records[0]] * 2)
+    with pytest.raises(DataError, match="b, record 4: the feature 'f9' has"):
+        TFRecords(odd, features=source.spec)
+
+
+def test_columns_are_parsed_together(tmp_path):
+    def calls(count):
+        record = example(**{f"f{i}": [0.5] for i in range(count)})
+        source = TFRecords(write(tmp_path / str(count), [record] * 4))
+        with cProfile.Profile() as profile:
+            read(source)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(300) - calls(100) < 200 * 30  # A feature that is parsed alone takes over 70.
 
 
 @both_ways

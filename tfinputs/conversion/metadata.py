@@ -17,7 +17,7 @@ from tfinputs.errors import ConfigError, DataError
 from tfinputs.sources import numbering
 from tfinputs.sources.base import Source
 from tfinputs.sources.tfds import prepared
-from tfinputs.sources.tfds.columns import flat
+from tfinputs.sources.tfds.leaves import flat
 from tfinputs.spec import Spec
 from tfinputs.storage import atomic
 from tfinputs.storage.paths import absolute

@@ -21,7 +21,7 @@ class _GanInputFn(InputFn):
 def _scalar_samples(files: Paths, resources: Resources) -> dict[str, list[tuple[Any, str]]]:
     """Returns some values of each scalar feature, each with its file and record."""
     try:
-        batch, places = TFRecords(files, resources=resources)._samples()
+        batch, places = TFRecords(files, resources=resources).samples()
     except DataError:  # Other features may be odd; a fault that matters is met again.
         return {}
     return {

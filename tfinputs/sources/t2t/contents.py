@@ -14,7 +14,7 @@ import numpy as np
 from tfinputs.dense.arrays import unstack
 from tfinputs.errors import DataError
 from tfinputs.sources.t2t.vocabulary import Vocabulary
-from tfinputs.sources.tfrecord import columns, sampling
+from tfinputs.sources.tfrecord import parse_numpy, schema_inference
 from tfinputs.sources.tfrecord.records import Payloads, Records
 from tfinputs.sources.tfrecord.schema import Field
 from tfinputs.spec import Feature, Spec
@@ -45,15 +45,17 @@ class Contents:
 
 def _values(records: Records, fields: Sequence[Field]) -> dict[str, list[Any]]:
     """Returns the values of `fields` in sample records. Faults are left for the job to report."""
-    samples = sampling.samples_of(records, *_SAMPLE)
+    samples = schema_inference.samples_of(records, *_SAMPLE)
     places = samples.places.__getitem__
     try:
-        batches = [columns.parse(samples.payloads, fields, places, closed=False)]
+        batches = [parse_numpy.parse(samples.payloads, fields, places, closed=False)]
     except DataError:
         batches = []
         for record in samples.payloads.as_bytes():
             with contextlib.suppress(DataError):
-                batches.append(columns.parse(Payloads.of([record]), fields, places, closed=False))
+                batches.append(
+                    parse_numpy.parse(Payloads.of([record]), fields, places, closed=False)
+                )
     return {
         field.name: [row for batch in batches for row in unstack(field.name, field.feature, batch)]
         for field in fields
@@ -80,7 +82,7 @@ def _image_feature(images: Sequence[bytes], owner: str) -> Feature:
 def of(records: Records, description: Mapping[str, Any]) -> Contents:
     """Returns what `records` hold. `description` has what the problem's code said of each role."""
     owner = str(records)
-    fields = {field.name: field for field in sampling.fields_of(records, None)}
+    fields = {field.name: field for field in schema_inference.fields_of(records, None)}
     found = {name: field.feature for name, field in fields.items()}
     if IMAGE in found:
         kind = "video" if FRAME_NUMBER in found else "image"

@@ -12,12 +12,12 @@ import numpy as np
 
 from tfinputs._process import PerProcess
 from tfinputs.errors import DamageError, DataError, Error
-from tfinputs.sources.base import Source, check_indices
+from tfinputs.sources.base import check_indices
 from tfinputs.sources.subset import grouped
 from tfinputs.sources.tfds.prepared import first_line
-from tfinputs.sources.tfrecord.shards import describe
+from tfinputs.sources.tfrecord.container import RecordContainer
 from tfinputs.sources.tfrecord.streaming import RECORD
-from tfinputs.spec import STRING, Arrays, Feature, Spec
+from tfinputs.spec import STRING, Arrays
 from tfinputs.storage import store
 from tfinputs.storage.files import Files
 from tfinputs.storage.ranges import open_file_limit
@@ -26,7 +26,7 @@ _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
 _BUFFER_BYTES = 2**12
 
 
-class _Idle:
+class _IdleReaders:
     """Readers that no thread is using, by file; as many as the limit on open files allows."""
 
     def __init__(self) -> None:
@@ -47,24 +47,19 @@ class _Idle:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ArrayRecords(Source):
+class ArrayRecords(RecordContainer):
     """Like `Records`, for `files` that hold `counts` records. They cannot be streamed."""
 
     files: Sequence[str]
     counts: Sequence[int]
     _pinned: Files | None = dataclasses.field(init=False, repr=False)
-    _idle: PerProcess[_Idle] = dataclasses.field(default_factory=PerProcess, init=False, repr=False)
+    _idle: PerProcess[_IdleReaders] = dataclasses.field(
+        default_factory=PerProcess, init=False, repr=False
+    )
 
     def __post_init__(self) -> None:
         remote = not store.of(*self.files).is_local
         object.__setattr__(self, "_pinned", None if remote else Files(self.files))
-
-    def __len__(self) -> int:
-        return sum(self.counts)
-
-    @property
-    def spec(self) -> Spec:
-        return {RECORD: Feature((), STRING)}
 
     def _open(self, file: int) -> Any:
         try:
@@ -83,7 +78,7 @@ class ArrayRecords(Source):
         return reader
 
     def _read_file(self, file: int, numbers: list[int]) -> list[bytes]:
-        idle, place = self._idle.get(_Idle), self.files[file]
+        idle, place = self._idle.get(_IdleReaders), self.files[file]
         try:
             reader = idle.take(file) or self._open(file)
             place += f", record {numbers[0]}" if len(numbers) == 1 else ""
@@ -101,24 +96,12 @@ class ArrayRecords(Source):
         idle.give(file, reader)
         return records
 
-    def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        firsts = np.cumsum([0, *self.counts])
-        files = np.searchsorted(firsts, indices, side="right") - 1
-        return files, indices - firsts[files]
-
-    def where(self, index: int) -> str:
-        file, number = self.locate(np.array(index))
-        return f"{self.files[int(file)]}, record {number}"
-
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         files, numbers = self.locate(check_indices(self, indices))
         records = np.empty(len(files), STRING)
         for file, rows in zip(*grouped(files), strict=False):
             records[rows] = np.array(self._read_file(int(file), numbers[rows].tolist()), STRING)
         return {RECORD: records}
-
-    def __str__(self) -> str:
-        return describe(self.files)
 
     def check_intact(self) -> None:
         for file in range(len(self.files)):

@@ -18,10 +18,10 @@ from tfinputs.resources import Resources
 from tfinputs.sources import base
 from tfinputs.sources.base import Origin, Parts, Source, Traits
 from tfinputs.sources.subset import grouped
-from tfinputs.sources.tfds import columns, prepared
-from tfinputs.sources.tfds.columns import Column
+from tfinputs.sources.tfds import leaves, prepared
+from tfinputs.sources.tfds.leaves import Leaf
 from tfinputs.sources.tfds.split import Split
-from tfinputs.sources.tfrecord.columns import parse as gather
+from tfinputs.sources.tfrecord.parse_numpy import parse as gather
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.tfrecord.schema import Field
 from tfinputs.sources.tfrecord.streaming import RECORD
@@ -31,7 +31,7 @@ from tfinputs.storage.paths import Path, absolute
 
 __all__ = ["TFDS"]
 
-Picks = dict[str, tuple[Column, str]]  # Each delivered feature's column, and its name there.
+Picks = dict[str, tuple[Leaf, str]]  # Each delivered feature's leaf, and its name there.
 
 
 def recognises(path: Path) -> bool:
@@ -43,9 +43,9 @@ def _under(name: str, group: str) -> bool:
     return name == group or name.startswith(f"{group}/")
 
 
-def _picks(found: Sequence[Column], features: Any, owner: str) -> Picks:
+def _picks(found: Sequence[Leaf], features: Any, owner: str) -> Picks:
     if features is None:
-        features = [column.name for column in found]
+        features = [leaf.name for leaf in found]
     pairs: list[tuple[Any, Any]] = []
     if isinstance(features, Mapping):
         pairs = list(features.items())
@@ -57,17 +57,17 @@ def _picks(found: Sequence[Column], features: Any, owner: str) -> Picks:
             "the dataset's."
         )
     picks: Picks = {}
-    by_name = {column.name: [column] for column in found}
+    by_name = {leaf.name: [leaf] for leaf in found}
     for new, old in pairs:
         check_name(new, owner)
         # An exact name first: "image" is a feature beside "image/filename", and not its group.
         near = by_name.get(old) or [c for c in found if _under(c.name, old) or _under(old, c.name)]
-        keys = [(column, key) for column in near for key in column.spec if _under(key, old)]
+        keys = [(leaf, key) for leaf in near for key in leaf.spec if _under(key, old)]
         if not keys:
             raise ConfigError(f"{owner} has no feature {old!r}. {choices(old, by_name)}")
-        for column, key in keys:
+        for leaf, key in keys:
             name = new + key[len(old) :]
-            if picks.setdefault(name, (column, key))[1] != key:
+            if picks.setdefault(name, (leaf, key))[1] != key:
                 raise ConfigError(f"features gives two features the name {name!r}. Rename one.")
     return picks
 
@@ -86,13 +86,13 @@ def _metadata(info: Any, picks: Picks, notes: Mapping[str, Any]) -> dict[str, An
 
     kept = dict(notes.get("metadata", {}))
     class_names, vocabularies = {}, {}
-    for name, (column, key) in picks.items():
-        connector = column.connector
+    for name, (leaf, key) in picks.items():
+        connector = leaf.connector
         if key in kept.get("class_names", ()):
             names = kept["class_names"][key]
             has_gaps = isinstance(names, dict)  # Then JSON has turned the numbers into text.
             class_names[name] = {int(n): text for n, text in names.items()} if has_gaps else names
-        elif key != column.name or column.kind != columns.PLAIN:
+        elif key != leaf.name or leaf.kind != leaves.PLAIN:
             continue
         elif isinstance(connector, tfds.features.ClassLabel) and connector.num_classes:
             folder = absolute(info.data_dir)
@@ -153,7 +153,7 @@ class TFDS(Source):
         info = prepared.find_builder(self.dataset, self.data_dir).info
         notes = prepared.conversion_notes(absolute(info.data_dir))
         name = f"TFDS({info.full_name}, {self.split})"
-        found = columns.columns_of(info.features, self.decoders, name, notes.get("flattened", {}))
+        found = leaves.leaves_of(info.features, self.decoders, name, notes.get("flattened", {}))
         picks = _picks(found, self.features, name)
         vars(self).update(
             _name=name,
@@ -166,7 +166,7 @@ class TFDS(Source):
         vars(self).update(_picks=picks)
         features = self.spec.values()
         early = self._fields is not None or (
-            all(column.kind != columns.CUSTOM for column in self._columns)  # It may be random.
+            all(leaf.kind != leaves.CUSTOM for leaf in self._leaves)  # It may be random.
             and not any(None in f.shape or f.dtype == STRING for f in features)
             and self._decoded_bytes <= self.resources.memory
         )
@@ -185,14 +185,14 @@ class TFDS(Source):
         return twin
 
     @property
-    def _columns(self) -> list[Column]:
-        return list(dict.fromkeys(column for column, _ in self._picks.values()))
+    def _leaves(self) -> list[Leaf]:
+        return list(dict.fromkeys(leaf for leaf, _ in self._picks.values()))
 
     @property
     def _fields(self) -> list[Field] | None:
         """The features for NumPy to gather from the records, if that can be done for all."""
-        fields = [column.field for column in self._columns if column.field is not None]
-        whole = len(fields) == len(self._columns) and isinstance(self._split.records, Records)
+        fields = [leaf.field for leaf in self._leaves if leaf.field is not None]
+        whole = len(fields) == len(self._leaves) and isinstance(self._split.records, Records)
         return fields if whole else None
 
     def __len__(self) -> int:
@@ -200,7 +200,7 @@ class TFDS(Source):
 
     @property
     def spec(self) -> Spec:
-        return {name: column.spec[key] for name, (column, key) in self._picks.items()}
+        return {name: leaf.spec[key] for name, (leaf, key) in self._picks.items()}
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -237,10 +237,10 @@ class TFDS(Source):
         return batch if self._early else self._parse(batch)
 
     def _parse(self, batch: Batch) -> Batch:
-        wanted = {key: f for column in self._columns for key, f in column.parse_spec().items()}
+        wanted = {key: f for leaf in self._leaves for key, f in leaf.parse_spec().items()}
         parsed = tf.io.parse_example(batch[RECORD], wanted)
-        decoded = {column: column.decode(parsed) for column in self._columns}
-        named = (decoded[column][key].named(name) for name, (column, key) in self._picks.items())
+        decoded = {leaf: leaf.decode(parsed) for leaf in self._leaves}
+        named = (decoded[leaf][key].named(name) for name, (leaf, key) in self._picks.items())
         return {name: value for features in named for name, value in features.items()}
 
     def fingerprint(self) -> str:
@@ -265,7 +265,7 @@ class TFDS(Source):
 
     def cache_identity(self) -> Any:
         records = self._split.records.cache_identity()
-        if records is None or any(column.kind == columns.CUSTOM for column in self._columns):
+        if records is None or any(leaf.kind == leaves.CUSTOM for leaf in self._leaves):
             return None
         keys = [key for _, key in self._picks.values()]
         return ["TFDS", records, self._split.runs(), keys, repr(self.spec)]
@@ -282,19 +282,15 @@ class TFDS(Source):
     def _encoded(self) -> tuple[Source, Spec]:
         """Returns this source with its images left as bytes, and what those decode to."""
         images, picks = {}, dict(self._picks)
-        for name, (column, key) in self._picks.items():
-            if (
-                column.kind == columns.IMAGE
-                and len(column.outer) < 2
-                and len(column.connector.shape) == 3
-            ):
-                images[name], picks[name] = column.spec[key], (column.skipped(), key)
+        for name, (leaf, key) in self._picks.items():
+            if leaf.kind == leaves.IMAGE and len(leaf.outer) < 2 and len(leaf.connector.shape) == 3:
+                images[name], picks[name] = leaf.spec[key], (leaf.skipped(), key)
         return self._with(picks), images
 
     def _decoding_in_read(self) -> TFDS:
         """Returns this source such that `read` finds an undecodable row, which can be skipped."""
         twin = copy.copy(self)
-        if any(column.kind != columns.PLAIN for column in self._columns):
+        if any(leaf.kind != leaves.PLAIN for leaf in self._leaves):
             vars(twin).update(_early=True)
         return twin
 
@@ -311,8 +307,8 @@ class TFDS(Source):
         layout["notes"] = [
             f"{name!r} holds images of varying size, which are padded to the largest of a batch. "
             f"It is cheaper to give decoders = {{{key!r}: 'skip'}} and let an image op decode."
-            for name, (column, key) in self._picks.items()
-            if column.kind == columns.IMAGE and None in column.spec[key].shape[-3:]
+            for name, (leaf, key) in self._picks.items()
+            if leaf.kind == leaves.IMAGE and None in leaf.spec[key].shape[-3:]
         ]
         return layout
 

@@ -111,8 +111,7 @@ class Split:
 
     @functools.cached_property
     def _shifts(self) -> np.ndarray:
-        firsts = np.cumsum([0, *(self.records.counts or ())])
-        return firsts[self.files] + self.skips - (self._ends - self.takes)
+        return self.records.firsts[self.files] + self.skips - (self._ends - self.takes)
 
     def __len__(self) -> int:
         return int(self._ends[-1])

@@ -17,6 +17,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
+from tfinputs._process import check_cancelled
 from tfinputs.errors import DataError
 
 HEADER, FOOTER = 12, 4
@@ -28,7 +29,7 @@ _RESTART = 0x641F6454  # The four bytes that take a CRC-32C register from all ze
 SEARCH_BYTES = 2**20  # Looked through at a time for the header that follows a corrupt one.
 _GAP_BYTES = 2**26  # Within this, records whose headers are corrupt are found by their checksums.
 _STREAK = 32  # Equal headers in a row, after which more of them are looked for in bulk.
-_RUN_BYTES = 2**22
+_RUN_BYTES = 2**20  # The most that each scanning thread reads for that at a time.
 _SMALL_FRAME = 2**14  # Beyond this, seeking past the payloads is quicker than reading them.
 
 # Returns `size` bytes at `offset`, fewer at the end. The offsets of successive calls never fall.
@@ -42,7 +43,7 @@ class Fault(enum.IntEnum):
     CUT = 1
     STREAM = 2
     MISSING = 3
-    UNCOUNTED = 4  # Bytes between two sound frames, which held an unknown number of records.
+    UNCOUNTED = 4  # Bytes between two intact frames, which held an unknown number of records.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +124,7 @@ def _length_checksums(*parts: np.ndarray) -> np.ndarray:
 
 
 def header_positions(block: bytes) -> list[int]:
-    """Returns every position in `block` where a sound header stands."""
+    """Returns every position in `block` where an intact header stands."""
     numbers, data = words(block, "<u4"), np.frombuffer(block, np.uint8)
     stored = numbers[8:]
     found = np.flatnonzero((numbers[4:-4] == 0) & (stored != 0))
@@ -135,8 +136,8 @@ def half_matches(head: bytes, frame: int) -> bool:
     """Returns whether the length or the checksum in a corrupt header is that of `frame` bytes."""
     if frame < OVERHEAD:
         return False
-    sound = header(frame - OVERHEAD)
-    return head[:8] == sound[:8] or head[8:HEADER] == sound[8:]
+    intact = header(frame - OVERHEAD)
+    return head[:8] == intact[:8] or head[8:HEADER] == intact[8:]
 
 
 def _resynchronise(read: Read, offset: int, head: bytes) -> tuple[int, bytes, bytes]:
@@ -146,6 +147,7 @@ def _resynchronise(read: Read, offset: int, head: bytes) -> tuple[int, bytes, by
     """
     start, passed = offset, list[bytes]()
     while True:
+        check_cancelled()
         block = read(start, SEARCH_BYTES + HEADER)
         found = header_positions(block)
         if len(block) < SEARCH_BYTES + HEADER:
@@ -197,9 +199,12 @@ def scan(read: Read, size: Callable[[], int], path: str) -> Frames:
     `size` is called only once `read` has met the end.
     """
     ends, faults, digest = array.array("q"), {}, hashlib.blake2b(digest_size=7)
-    offset, streak, previous = 0, 0, b""
+    offset, streak, previous, next_check = 0, 0, b"", 0
     head = read(0, HEADER)
     while head:
+        if offset >= next_check:
+            check_cancelled()
+            next_check = offset + _RUN_BYTES
         length = claimed_length(head)
         if head != header(length):
             fault = Fault.HEADER if len(head) == HEADER else Fault.CUT

@@ -18,6 +18,7 @@ from tfinputs.storage import cache
 _KIND = "record-index-v2"
 # A file this large also has an entry of its own, so that a new neighbour does not cost its scan.
 _OWN_ENTRY_BYTES = 2**26
+_INTACT = 255  # Stands in for a `Fault` where there is none.
 
 _CAUSES = {
     Fault.HEADER: "its header is corrupt",
@@ -29,7 +30,7 @@ _CAUSES = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Index:
+class RecordIndex:
     """The frames of several files, as if the files were unpacked and joined: 8 bytes a record."""
 
     bounds: np.ndarray  # Row i is the bytes from bounds[i] to bounds[i + 1].
@@ -47,6 +48,9 @@ class Index:
         """Where each file starts, and where the last one ends."""
         return self.bounds[self.firsts]
 
+    def sizes(self, rows: np.ndarray) -> np.ndarray:
+        return self.bounds[rows + 1] - self.bounds[rows]
+
     def files_of(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.firsts, rows, side="right") - 1
 
@@ -62,9 +66,11 @@ class Index:
         )
 
 
-def _with_count(shard: Shard, frames: Frames, count: int | None) -> Frames:
-    """Returns `frames` with damaged ones added, where they were lost, to make up `count`."""
+def _with_count(shard: Shard, frames: Frames, count: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each frame's end and fault, with damaged ones added where lost to make up `count`."""
     found = len(frames.ends)
+    faults = np.full(found, _INTACT, np.uint8)
+    faults[list(frames.faults)] = list(frames.faults.values())
     gaps = [record for record, fault in frames.faults.items() if fault == Fault.UNCOUNTED]
     if gaps and count is None:
         start, end = frames.ends[gaps[0] - 1] if gaps[0] else 0, frames.ends[gaps[0]]
@@ -76,7 +82,7 @@ def _with_count(shard: Shard, frames: Frames, count: int | None) -> Frames:
             f"{'unpacked ' * bool(shard.compression)}bytes as a new file."
         )
     if count is None or count == found:
-        return frames
+        return frames.ends, faults
     if count < found:
         raise DataError(
             f"{shard.path} holds {found:,} records, but its metadata says {count:,}. They do not "
@@ -87,36 +93,37 @@ def _with_count(shard: Shard, frames: Frames, count: int | None) -> Frames:
     places = [*gaps, found - 1] if found - 1 in frames.faults or not gaps else gaps
     at, lost = places[-1] + 1, count - found
     ends = np.insert(frames.ends, at, np.full(lost, frames.ends[at - 1] if at else 0))
-    faults = {record + lost * (record >= at): fault for record, fault in frames.faults.items()}
-    faults = dict.fromkeys(range(places[0] + 1, at), Fault.UNCOUNTED) | faults
-    faults |= dict.fromkeys(range(at, at + lost), Fault.UNCOUNTED if gaps else Fault.MISSING)
-    return Frames(ends, dict(sorted(faults.items())), frames.digest)
+    between = faults[places[0] + 1 : at]
+    between[between == _INTACT] = Fault.UNCOUNTED
+    fault = Fault.UNCOUNTED if gaps else Fault.MISSING
+    return ends, np.insert(faults, at, np.full(lost, fault, np.uint8))
 
 
 def _of_one(shard: Shard, count: int | None) -> Arrays:
     frames = shard.frames()
     if frames.faults:  # A failing disk or network may give wrong bytes only once.
         frames = shard.frames()
-    frames = _with_count(shard, frames, count)
+    ends, faults = _with_count(shard, frames, count)
+    damaged = np.flatnonzero(faults != _INTACT)
     return vars(
-        Index(
-            bounds=np.concatenate([[0], frames.ends]),
-            firsts=np.array([0, len(frames.ends)]),
+        RecordIndex(
+            bounds=np.concatenate([[0], ends]),
+            firsts=np.array([0, len(ends)]),
             digests=np.array([frames.digest]),
-            damaged=np.array(list(frames.faults), np.int64),
-            faults=np.array(list(frames.faults.values()), np.uint8),
+            damaged=damaged,
+            faults=faults[damaged],
         )
     )
 
 
-def _joined(parts: Sequence[Index]) -> Arrays:
+def _joined(parts: Sequence[RecordIndex]) -> Arrays:
     firsts = np.cumsum([0, *(part.firsts[-1] for part in parts)])
     bounds = np.zeros(firsts[-1] + 1, np.int64)
     for first, part in zip(firsts, parts, strict=False):
         bounds[first : first + len(part.bounds)] = bounds[first] + part.bounds
     damaged = [first + part.damaged for first, part in zip(firsts, parts, strict=False)]
     return vars(
-        Index(
+        RecordIndex(
             bounds=bounds,
             firsts=firsts,
             digests=np.concatenate([part.digests for part in parts]),
@@ -130,13 +137,15 @@ class _Damaged(Exception):
     """Carries an index past the cache: damage is looked for anew in each run, as it may pass."""
 
 
-def index_of(shards: Sequence[Shard], counts: Sequence[int] | None, resources: Resources) -> Index:
+def index_of(
+    shards: Sequence[Shard], counts: Sequence[int] | None, resources: Resources
+) -> RecordIndex:
     """Returns the index of `shards`, which hold `counts` records if those are given."""
     declared = [None] * len(shards) if counts is None else list(counts)
 
-    def cached(files: Sequence[int], build: Callable[[], Arrays]) -> Index:
+    def cached(files: Sequence[int], build: Callable[[], Arrays]) -> RecordIndex:
         if not all(shards[file].is_versioned for file in files):  # A change would not show.
-            return Index(**build())
+            return RecordIndex(**build())
         key = [[*shards[file].identity, declared[file]] for file in files]
 
         def undamaged() -> Arrays:
@@ -145,16 +154,16 @@ def index_of(shards: Sequence[Shard], counts: Sequence[int] | None, resources: R
             return arrays
 
         try:
-            return Index(**cache.cached_arrays(resources, _KIND, key, undamaged))
+            return RecordIndex(**cache.cached_arrays(resources, _KIND, key, undamaged))
         except _Damaged as damaged:
-            return Index(**damaged.args[0])
+            return RecordIndex(**damaged.args[0])
 
     def build() -> Arrays:
-        def one(file: int) -> Index:
+        def one(file: int) -> RecordIndex:
             if shards[file].size >= _OWN_ENTRY_BYTES and len(shards) > 1:
                 index = cached([file], lambda: _of_one(shards[file], declared[file]))
             else:
-                index = Index(**_of_one(shards[file], declared[file]))
+                index = RecordIndex(**_of_one(shards[file], declared[file]))
             bar.update(shards[file].size)
             return index
 

@@ -12,17 +12,22 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from tfinputs._process import PerProcess, parallel_map, progress
+from tfinputs._process import PerProcess, check_cancelled, parallel_map, progress
 from tfinputs.errors import ConfigError, DataError, check_int
 from tfinputs.resources import Resources, thread_count
-from tfinputs.sources.base import Source, Traits, check_indices
+from tfinputs.sources.base import Traits, check_indices
 from tfinputs.sources.tfrecord import framing, shards
-from tfinputs.sources.tfrecord.index import Index, index_of
+from tfinputs.sources.tfrecord.container import RecordContainer
+from tfinputs.sources.tfrecord.index import RecordIndex, index_of
 from tfinputs.sources.tfrecord.streaming import RECORD, RecordParts
-from tfinputs.spec import STRING, Arrays, Batch, Feature, Spec
+from tfinputs.spec import STRING, Arrays, Batch
 from tfinputs.storage import cache
 from tfinputs.storage.files import Files
 from tfinputs.storage.paths import Paths
+
+# Each record that a cut file lacks is a damaged row of the index, so their number needs a limit.
+_MOST_LACKING = 2**21
+_MOST_INFLATION = 1032  # Of deflate.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +59,7 @@ class Payloads:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Records(Source):
+class Records(RecordContainer):
     """The records of TFRecord files as the one feature "record", each verified before delivery.
 
     Construction looks only at the start of the files; they are indexed when first needed.
@@ -73,7 +78,7 @@ class Records(Source):
 
     shards: list[shards.Shard] = dataclasses.field(init=False, repr=False)
     _in_place: Files | None = dataclasses.field(init=False, repr=False)
-    _index: PerProcess[Index] = dataclasses.field(
+    _index: PerProcess[RecordIndex] = dataclasses.field(
         default_factory=PerProcess, init=False, repr=False
     )
     _copy: PerProcess[Files] = dataclasses.field(default_factory=PerProcess, init=False, repr=False)
@@ -82,14 +87,20 @@ class Records(Source):
         if not isinstance(self.resources, Resources):
             raise ConfigError(f"resources is {self.resources!r}; give a tfinputs.Resources.")
         found = shards.find(self.paths)
-        seekable = found and all(shard.seekable for shard in found)
-        vars(self).update(shards=found, _in_place=found[0].files if seekable else None)
+        in_place = found[0].files if found and all(shard.seekable for shard in found) else None
+        vars(self).update(shards=found, files=[shard.path for shard in found], _in_place=in_place)
         if self.counts is not None:
             counts = tuple(check_int("A count of records", n, least=0) for n in self.counts)
             if len(counts) != len(self.shards):
                 raise ConfigError(
                     f"There are {len(counts)} counts for {len(self.shards)} files "
                     f"({self}). Give one for each."
+                )
+            room = sum(s.size * (_MOST_INFLATION if s.compression else 1) for s in self.shards)
+            if sum(counts) > room // framing.OVERHEAD + _MOST_LACKING:
+                raise DataError(
+                    f"The metadata says that {self} holds {sum(counts):,} records, which is over "
+                    f"{_MOST_LACKING:,} more than its bytes can. Copy or write both again."
                 )
             object.__setattr__(self, "counts", counts)
         elif all(shard.empty for shard in self.shards):
@@ -98,38 +109,12 @@ class Records(Source):
             )
 
     @property
-    def files(self) -> list[str]:
-        return [shard.path for shard in self.shards]
-
-    @property
-    def index(self) -> Index:
+    def index(self) -> RecordIndex:
         return self._index.get(lambda: index_of(self.shards, self.counts, self.resources))
 
-    def __len__(self) -> int:
-        return int(self._firsts[-1])
-
     @functools.cached_property
-    def _declared_firsts(self) -> np.ndarray:
-        return np.cumsum([0, *(self.counts or ())])
-
-    @property
-    def _firsts(self) -> np.ndarray:
-        """The index of each file's first record, and the number of all."""
-        return self.index.firsts if self.counts is None else self._declared_firsts
-
-    @property
-    def spec(self) -> Spec:
-        return {RECORD: Feature((), STRING)}
-
-    def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns each index's file, as a position in `files`, and its record number there."""
-        files = np.searchsorted(self._firsts, indices, side="right") - 1
-        return files, indices - self._firsts[files]
-
-    def where(self, index: int) -> str:
-        """Returns "PATH, record N", for messages."""
-        file, number = self.locate(np.array(index))
-        return f"{self.shards[int(file)].path}, record {number}"
+    def firsts(self) -> np.ndarray:
+        return self.index.firsts if self.counts is None else super().firsts
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         return {RECORD: self.payloads(indices).as_bytes()}
@@ -140,23 +125,19 @@ class Records(Source):
         index = self.index
         if len(index.damaged) and (damaged := np.isin(indices, index.damaged)).any():
             raise index.error(self.shards, int(indices[damaged][0]))
-        sizes = index.bounds[indices + 1] - index.bounds[indices]
+        sizes = index.sizes(indices)
         ends = np.cumsum(sizes)
         starts, ends = ends - sizes + framing.HEADER, ends - framing.FOOTER
-        data = self._gather(indices, 0, sizes)
+        data = self._gather(indices, sizes)
         if not len(indices) or framing.all_intact(data, starts, ends):
             return Payloads(data, starts, ends)
         # A second read finds the record at fault, or shows that the fault was a passing one.
-        payloads = Payloads(self._gather(indices, 0, sizes), starts, ends)
-        for row in payloads.corrupt(np.arange(len(indices)))[:1]:
+        payloads = Payloads(self._gather(indices, sizes), starts, ends)
+        if len(corrupt := payloads.corrupt(np.arange(len(indices)))):
             copy = "" if self._in_place else f" (in the cached copy {self._readable().paths[0]})"
             cause = f"it does not match its checksum{copy}"
-            raise index.error(self.shards, int(indices[row]), cause)
+            raise index.error(self.shards, int(indices[corrupt[0]]), cause)
         return payloads
-
-    def excerpts(self, indices: np.ndarray, offsets: np.ndarray, size: int) -> np.ndarray:
-        """Returns `size` bytes of each record, end to end, for the caller to verify."""
-        return self._gather(indices, offsets + framing.HEADER, size)
 
     def checked(self, indices: Any) -> np.ndarray:
         """Returns `indices` as int64, once they are known to be in range and the files readable."""
@@ -166,9 +147,9 @@ class Records(Source):
     def _readable(self) -> Files:
         return self._in_place or self._copy.get(self._unpack)
 
-    def _gather(self, indices: np.ndarray, within: Any, sizes: Any) -> np.ndarray:
+    def _gather(self, indices: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         files, index = self._readable(), self.index
-        offsets = index.bounds[indices] + within
+        offsets = index.bounds[indices]
         if len(files.paths) == 1:
             return files.gather(0, offsets, sizes)
         numbers = index.files_of(indices)
@@ -195,6 +176,7 @@ class Records(Source):
                     out.seek(bases[file])
                     try:
                         for piece in self.shards[file].pieces():
+                            check_cancelled()
                             bar.update(out.write(piece))
                     except shards.BrokenStream:
                         # Unless the index has that as damage, the copy would keep a passing fault.
@@ -222,23 +204,24 @@ class Records(Source):
         return hashlib.sha256(np.array(numbers, "<i8").tobytes()).hexdigest()[:16]
 
     def parts(self, parse: Callable[[Batch], Batch]) -> RecordParts:
-        """Returns the means of streaming, for a source that parses the records in its own way.
+        """Returns the means of streaming, for a source that parses the records itself.
 
         `parse` gets "record", and `streaming.PLACE`, which `streaming.where` turns into words.
         """
-        return RecordParts(self, parse)
+        return RecordParts(self.shards, self.counts, self._scanned_counts, parse)
+
+    def _scanned_counts(self) -> list[int]:
+        self.check_intact()
+        return self.index.counts.tolist()
 
     def stream_parts(self) -> RecordParts:
         return self.parts(lambda rows: {RECORD: rows[RECORD]})
 
-    def __str__(self) -> str:
-        return shards.describe(self.files)
-
     def check_intact(self) -> None:
-        for row in self.index.damaged[:1]:
-            raise self.index.error(self.shards, int(row))
+        if len(damaged := self.index.damaged):
+            raise self.index.error(self.shards, int(damaged[0]))
 
-    @property
+    @functools.cached_property
     def traits(self) -> Traits:
         return Traits(
             stored=True,

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from tfinputs.dense.missing import mark_for
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.sources.tfrecord import wire
 from tfinputs.spec import STRING, Feature, Spec, check_name, dtype_name
 
-_DTYPES = {wire.BYTES: STRING, wire.FLOAT: np.dtype(np.float32), wire.INT64: np.dtype(np.int64)}
+DTYPES = {wire.BYTES: STRING, wire.FLOAT: np.dtype(np.float32), wire.INT64: np.dtype(np.int64)}
 # Features with such names list an image's objects, so having none is not a missing value.
 _OBJECTS = re.compile(r"(^|[/_])(objects?|b?box(es)?)($|[/_])", re.IGNORECASE)
 
@@ -59,6 +60,11 @@ class Field:
         return self.stored.shape[:1] == (None,)
 
     @functools.cached_property
+    def is_column(self) -> bool:
+        """Whether it is a fixed number of values under its own name, as in a wide table."""
+        return not (self.varies or self.in_list or self.is_raw or self.stored_as)
+
+    @functools.cached_property
     def unit(self) -> int:
         """The values (if raw, the bytes) of an example, or of one index of a varying first axis."""
         count = math.prod(size for size in self.stored.shape if size is not None)
@@ -77,9 +83,8 @@ class Field:
         return f"{self.name}_step_lengths" if None in self.stored.shape[1:] else None
 
     def spec(self, *, stored: bool) -> Spec:
-        spec = {
-            self.name: self.stored if stored else Feature(self.feature.shape, self.feature.dtype)
-        }
+        feature = self.stored if stored else self.feature
+        spec = {self.name: Feature(feature.shape, feature.dtype, missing=self.missing)}
         if self.step_lengths:
             spec[self.step_lengths] = Feature(self.feature.shape[:1], np.int32)
         return spec
@@ -106,7 +111,7 @@ class Field:
         return self.misfit(where, "the shape (", steps, ", ", width, ")", in_shape=True)
 
 
-def stranger(where: Any, name: Any) -> tuple[Any, ...]:
+def unknown_feature(where: Any, name: Any) -> tuple[Any, ...]:
     """Returns the parts of the message for a feature that none of the samples had."""
     return (
         *(where, " has the feature '", name, "', which the records that the schema was inferred "),
@@ -141,16 +146,16 @@ def _fixed(sizes: np.ndarray) -> int | None:
     return int(sizes[0]) if len(sizes) and sizes[0] and (sizes == sizes[0]).all() else None
 
 
-def stored_kind(name: str, column: wire.Column, places: Sequence[str]) -> int:
+def stored_kind(name: str, column: wire.Values, places: Sequence[str]) -> int:
     """Returns the kind of a feature's values in the samples, or NO_KIND if it has none."""
     steps = column.piece_steps
     kinds = column.step_kinds[steps]
     if not len(kinds):
         return int(column.step_kinds.max(initial=wire.NO_KIND))
-    for other in steps[kinds != kinds[0]][:1]:
+    if len(others := steps[kinds != kinds[0]]):
         first, second = (
             f"{wire.KIND_NAMES[column.step_kinds[step]]} in {places[column.step_rows[step]]}"
-            for step in (steps[0], other)
+            for step in (steps[0], others[0])
         )
         raise DataError(
             f"The feature {name!r} is {first}, but {second}. Make them agree, or leave it out of "
@@ -159,7 +164,7 @@ def stored_kind(name: str, column: wire.Column, places: Sequence[str]) -> int:
     return int(kinds[0])
 
 
-def inferred(name: str, column: wire.Column, in_list: bool, places: Sequence[str]) -> Field:
+def inferred(name: str, column: wire.Values, in_list: bool, places: Sequence[str]) -> Field:
     """Returns the narrowest field that the samples, which came from `places`, all fit."""
     kind = stored_kind(name, column, places) or wire.BYTES
     widths = column.widths(column.values(kind)[1])
@@ -170,10 +175,10 @@ def inferred(name: str, column: wire.Column, in_list: bool, places: Sequence[str
     else:
         count = _fixed(widths) if len(widths) == len(places) else None
         shape = () if count == 1 else (count,)  # type: ignore[assignment]
-    return Field(name, Feature(shape, _DTYPES[kind]), in_list, inferred=True)
+    return Field(name, Feature(shape, DTYPES[kind]), in_list, inferred=True)
 
 
-def missing_value(field: Field, column: wire.Column) -> float | None:
+def missing_value(field: Field, column: wire.Values) -> float | None:
     """Returns what marks a missing value, if the samples have one number of values or none.
 
     Such a feature is a value that some records lack, and zeros would pass for real values. A
@@ -181,6 +186,8 @@ def missing_value(field: Field, column: wire.Column) -> float | None:
     """
     dtype, shape = field.feature.dtype, field.feature.shape
     varies = field.step_lengths if field.in_list else shape == (None,)
+    if varies and field.feature.missing is not None:
+        return field.feature.missing
     if not varies or field.kind == wire.BYTES or dtype.kind == "b" or _OBJECTS.search(field.key):
         return None
     if (column.step_kinds[column.piece_steps] != field.kind).any():  # Parsing reports that.
@@ -191,13 +198,8 @@ def missing_value(field: Field, column: wire.Column) -> float | None:
     has_empty_list = (column.step_kinds[widths == 0] != wire.NO_KIND).any()
     if len(sizes) > 1 or (not field.inferred and (sizes - {1} or has_empty_list)):
         return None
-    if field.kind == wire.FLOAT:
-        return math.nan
-    if dtype.kind == "u":
-        return min(np.iinfo(dtype).max, 2**31 - 1)
-    # The mark must outlive a cast to int32, which TPUs and JAX need.
     assert values is not None
-    return max(np.iinfo(dtype).min, -(2**31)) if (values < 0).any() else -1
+    return mark_for(dtype, has_negatives=bool((values < 0).any()))
 
 
 # What puts a header before an array's memory: how its bytes start, and how to read them.
@@ -210,7 +212,7 @@ _SERIALIZERS = {
 }
 
 
-def serializer_of(column: wire.Column) -> str | None:
+def serializer_of(column: wire.Values) -> str | None:
     """Returns what serialized the samples' byte strings, if each is an array with a header."""
     pieces = column.pieces[(column.step_kinds[column.piece_steps] == wire.BYTES).nonzero()[0][:8]]
     heads = [column.data[start : start + 64].tobytes() for start in pieces.starts.tolist()]

@@ -10,18 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from tfinputs._process import PerProcess
 from tfinputs.dense import images
 from tfinputs.errors import DamageError, DataError
 from tfinputs.resources import Resources
 from tfinputs.sources.base import Parts, Source, Traits
 from tfinputs.sources.tfrecord import (
-    columns,
-    parsing,
-    sampling,
+    parse_numpy,
+    parse_tf,
     schema,
+    schema_inference,
     shards,
-    shortcuts,
     streaming,
 )
 from tfinputs.sources.tfrecord.records import Records
@@ -61,22 +59,32 @@ class TFRecords(Source):
     _fields: tuple[Field, ...] = dataclasses.field(init=False, repr=False)
     # Whether all features were asked for, so that one which the samples lacked must not be lost.
     _closed: bool = dataclasses.field(init=False, repr=False)
-    _shortcuts: PerProcess[shortcuts.Shortcuts | None] = dataclasses.field(
-        default_factory=PerProcess, init=False, repr=False
-    )
+    _parser: parse_numpy.ExampleParser = dataclasses.field(init=False, repr=False)
+    _spec: Spec = dataclasses.field(init=False, repr=False)
+    _stored_spec: Spec = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         wanted = schema.wanted(self.features)
         records = Records(self.paths, resources=self.resources)
-        fields = tuple(sampling.fields_of(records, wanted))
-        vars(self).update(_records=records, _fields=fields, _closed=wanted is None)
+        vars(self).update(_records=records)
+        self._set_fields(schema_inference.fields_of(records, wanted), closed=wanted is None)
+
+    def _set_fields(self, fields: Sequence[Field], *, closed: bool) -> None:
+        spec, stored = (
+            {name: f for field in fields for name, f in field.spec(stored=stored).items()}
+            for stored in (False, True)
+        )
+        if any(field.feature.encoding == "image" for field in fields):
+            stored[PLACE] = Feature((), np.int64)  # So that `decode` can name a record at fault.
+        vars(self).update(_fields=tuple(fields), _closed=closed, _spec=spec, _stored_spec=stored)
+        vars(self).update(_parser=parse_numpy.ExampleParser(fields, closed=closed))
 
     def __len__(self) -> int:
         return len(self._records)
 
     @property
     def spec(self) -> Spec:
-        return {name: f for field in self._fields for name, f in field.spec(stored=False).items()}
+        return self._spec
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -87,30 +95,16 @@ class TFRecords(Source):
 
     @property
     def stored_spec(self) -> Spec:
-        spec = {name: f for field in self._fields for name, f in field.spec(stored=True).items()}
-        return {**spec, PLACE: Feature((), np.int64)} if self.decodes else spec
+        return self._stored_spec
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         indices = self._records.checked(indices)
-        known = self._shortcuts.get(self._new_shortcuts)
-        if known is not None and (batch := known.read(indices)) is not None:
-            return batch
-        offsets: Arrays = {}
-        payloads = self._records.payloads(indices)
         try:
-            batch = columns.parse(
-                payloads,
-                self._fields,
-                lambda row: self._records.where(indices[row]),
-                closed=self._closed,
-                offsets=offsets,
-            )
+            batch = self._parser.read(self._records, indices)
         except DamageError:
             raise
         except DataError as error:
             raise self._with_declaration(error, indices) from None
-        if known is not None:
-            known.note(indices, batch, offsets)
         if self.decodes:
             batch[PLACE] = streaming.place(*self._records.locate(indices))
         return batch
@@ -118,13 +112,9 @@ class TFRecords(Source):
     def _with_declaration(self, error: DataError, indices: np.ndarray) -> DataError:
         """Returns `error` with the `features` that would read these records too, if any would."""
         wanted = schema.wanted(self.features)
-        fields = sampling.fields_of(self._records, wanted)  # Ours may have been narrowed.
-        fitting = sampling.declaration(self._records, indices, fields, wanted)
+        fields = schema_inference.fields_of(self._records, wanted)  # Ours may have been narrowed.
+        fitting = schema_inference.declaration(self._records, indices, fields, wanted)
         return DataError(f"{error} These records fit:\n    {fitting}") if fitting else error
-
-    def _new_shortcuts(self) -> shortcuts.Shortcuts | None:
-        apply = shortcuts.apply_to(self._fields)
-        return shortcuts.Shortcuts(self._records, self._fields) if apply else None
 
     def decode(self, batch: Batch) -> Batch:
         if not self.decodes:
@@ -140,13 +130,13 @@ class TFRecords(Source):
         renamed = sorted((field.name, field.key) for field in self._fields if field.stored_as)
         return self._records.fingerprint() + "".join(f" {name}={key}" for name, key in renamed)
 
-    def _samples(self) -> tuple[Arrays, Sequence[str]]:
+    def samples(self) -> tuple[Arrays, Sequence[str]]:
         """Returns some rows as `read` would, and their places, without unpacking any file."""
-        return sampling.parsed(self._records, self._fields)
+        return schema_inference.parsed(self._records, self._fields)
 
     @property
     def decodes(self) -> bool:
-        return any(field.feature.encoding == "image" for field in self._fields)
+        return PLACE in self._stored_spec
 
     def __str__(self) -> str:
         return str(self._records)
@@ -164,12 +154,12 @@ class TFRecords(Source):
 
     def _with(self, fields: Sequence[Field]) -> TFRecords:
         twin = copy.copy(self)
-        closed = self._closed and len(fields) == len(self._fields)
-        vars(twin).update(_fields=tuple(fields), _closed=closed, _shortcuts=PerProcess())
+        twin._set_fields(fields, closed=self._closed and len(fields) == len(self._fields))
         return twin
 
     def narrowed(self, names: Sequence[str]) -> Source:
-        kept = [field for field in self._fields if {field.name, field.step_lengths} & set(names)]
+        wanted = set(names)
+        kept = [field for field in self._fields if {field.name, field.step_lengths} & wanted]
         return self._with(kept) if kept else self
 
     def with_raw(self, name: str, feature: Feature) -> Source | None:
@@ -186,12 +176,25 @@ class TFRecords(Source):
             schema.check_declaration(raw)
         return self._with([raw if other is field else other for other in self._fields])
 
+    def with_encoded_images(self) -> tuple[Source, Spec]:
+        # An image without an axis of channels stays decoded, because TFDS cannot describe it.
+        images = {
+            field.name: field.feature
+            for field in self._fields
+            if field.feature.encoding == "image" and len(field.feature.shape) > 2
+        }
+        fields = [
+            dataclasses.replace(field, feature=field.stored) if field.name in images else field
+            for field in self._fields
+        ]
+        return self._with(fields), images
+
     def stream_parts(self) -> Parts:
         return self._records.parts(self._parse)
 
     def _parse(self, rows: Batch) -> Batch:
         places = streaming.where(self._records.files, rows[PLACE])
-        batch = parsing.parse(rows[RECORD], self._fields, places, closed=self._closed)
+        batch = parse_tf.parse(rows[RECORD], self._fields, places, closed=self._closed)
         return {**batch, PLACE: rows[PLACE]} if self.decodes else batch
 
     def storage_layout(self) -> dict[str, Any]:

@@ -5,17 +5,15 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tfinputs._tf import check, plain, tf
 from tfinputs.sources.base import Parts
 from tfinputs.sources.tfrecord import framing
+from tfinputs.sources.tfrecord.shards import Shard
 from tfinputs.spec import Batch
-
-if TYPE_CHECKING:
-    from tfinputs.sources.tfrecord.records import Records
 
 RECORD = "record"
 PLACE = "_place"  # One int64 for each row; see `place`.
@@ -36,10 +34,10 @@ def where(files: Sequence[str], places: tf.Tensor) -> tf.Tensor:
     return tf.strings.join([path, ", record ", tf.strings.as_string(places % _RECORDS_PER_FILE)])
 
 
-def _sound_records(path: tf.Tensor, compression: tf.Tensor, size: tf.Tensor) -> tf.data.Dataset:
+def _readable_records(path: tf.Tensor, compression: tf.Tensor, size: tf.Tensor) -> tf.data.Dataset:
     """Returns a file's records up to the first that cannot be read."""
     # This reads and yields nothing, but raises if the file has another size or cannot be opened.
-    # After that one error the reader below does not move on, so ignoring it would never end.
+    # TFRecordDataset repeats such an error at every call, so `ignore_errors` would loop for ever.
     opened = tf.raw_ops.FixedLengthRecordDatasetV2(
         filenames=path,
         header_bytes=0,
@@ -60,44 +58,43 @@ def _sound_records(path: tf.Tensor, compression: tf.Tensor, size: tf.Tensor) -> 
 
 @dataclasses.dataclass(frozen=True)
 class RecordParts(Parts):
-    """The files of `records`. A chunk is a dict of RECORD and PLACE.
+    """Record files as the parts of a stream. A chunk is a dict of RECORD and PLACE.
 
     TensorFlow's errors name no file, and it takes some cuts for the end of one. So its errors
     are dropped, and each file must instead yield the records or bytes that it is known to hold.
     """
 
-    records: Records
+    shards: Sequence[Shard]
+    declared_counts: Sequence[int] | None
+    scanned_counts: Callable[[], Sequence[int]]
     parser: Callable[[Batch], Batch]
 
     @property
     def sizes(self) -> Sequence[int]:
-        return [0 if shard.empty else shard.size for shard in self.records.shards]
+        return [0 if shard.empty else shard.size for shard in self.shards]
 
     @property
     def declared(self) -> bool:
-        return self.records.counts is not None
+        return self.declared_counts is not None
 
     @property
     def compressed(self) -> bool:
         """Whether reading by index would first unpack the files, which one pass need not do."""
-        return any(shard.compression for shard in self.records.shards)
+        return any(shard.compression for shard in self.shards)
 
     def counts(self, parts: Sequence[int]) -> list[int]:
-        counts = self.records.counts
-        if counts is None:
-            self.records.check_intact()
-            counts = self.records.index.counts.tolist()
+        counts = self.declared_counts or self.scanned_counts()
         return [counts[part] for part in parts]
 
     def _known_counts(self) -> list[int]:
         """Returns the records in each file, or -1 where its size says when it is complete."""
-        shards = self.records.shards
+        shards = self.shards
         if self.declared or self.compressed:
             return self.counts(range(len(shards)))
         return [-1] * len(shards)
 
     def rows(self, part: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> tf.data.Dataset:
-        shards = self.records.shards
+        shards = self.shards
         part, skip, take = (tf.cast(number, tf.int64) for number in (part, skip, take))
         path = tf.gather([os.fsencode(shard.path) for shard in shards], part)
         compression = tf.gather([shard.compression for shard in shards], part)
@@ -109,7 +106,7 @@ class RecordParts(Parts):
             first, offset = state
             length = tf.size(chunk, tf.int64)
             complete = tf.where(stop < 0, tf.equal(offset, size), tf.equal(first, stop))
-            sound = check(
+            readable = check(
                 (length > 0) | complete,
                 *(path, ", record ", first, " (offset ", offset, ") is damaged or could not "),
                 "be read; TensorFlow's log has the cause. After an I/O error, start the job again. "
@@ -121,7 +118,7 @@ class RecordParts(Parts):
                 *(path, " holds more than the ", count, " records that were declared or counted. "),
                 "It has changed; copy or write it again.",
             )
-            with tf.control_dependencies([sound, expected]):
+            with tf.control_dependencies([readable, expected]):
                 unwanted = tf.clip_by_value(skip - first, 0, length)
                 places = place(part, tf.range(first + unwanted, first + length))
                 stored = tf.reduce_sum(tf.cast(tf.strings.length(chunk), tf.int64))
@@ -129,7 +126,7 @@ class RecordParts(Parts):
                 return state, {RECORD: chunk[unwanted:], PLACE: places}
 
         # One more than a whole file is asked for, to learn whether it has more.
-        records = _sound_records(path, compression, size).take(
+        records = _readable_records(path, compression, size).take(
             tf.where(tf.equal(stop, count) & (count >= 0), stop + 1, stop)
         )
         end = tf.data.Dataset.from_tensors(tf.constant([], tf.string))

@@ -14,8 +14,9 @@ and nothing twice. Other records raise `Irregular`, to be rewritten by the real 
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -27,9 +28,8 @@ _FIRST, _SECOND, _THIRD = 0x0A, 0x12, 0x1A
 NO_KIND, BYTES, FLOAT, INT64 = 0, _FIRST, _SECOND, _THIRD
 KIND_NAMES = {BYTES: "bytes", FLOAT: "float", INT64: "int64"}
 
-_LONG_PIECE = (
-    128  # From this many bytes, a Python step for each piece beats an index for each byte.
-)
+# From this many bytes, a Python step for each piece beats an index for each byte.
+_LONG_PIECE = 128
 
 
 class Irregular(Exception):
@@ -37,12 +37,12 @@ class Irregular(Exception):
 
     def __init__(self, rows: np.ndarray) -> None:
         super().__init__(rows)
-        self.rows = np.unique(rows)
+        self.rows = rows
 
 
 @dataclasses.dataclass(frozen=True)
 class Spans:
-    """Byte ranges of a buffer, ascending, with the row that each belongs to."""
+    """Byte ranges of a buffer, with the row that each belongs to."""
 
     rows: np.ndarray
     starts: np.ndarray
@@ -82,9 +82,12 @@ def _field(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray, np
 
 
 def _children(
-    data: np.ndarray, parents: Spans, also: int = _FIRST
+    data: np.ndarray, parents: Spans, also: int = _FIRST, *, ordered: bool = True
 ) -> tuple[Spans, np.ndarray, np.ndarray]:
-    """Returns the fields inside `parents`, with the parent and the tag of each."""
+    """Returns the fields inside `parents`, with the parent and the tag of each.
+
+    Unless they are `ordered` by parent, all first fields come first, then all second ones.
+    """
     active = (parents.starts < parents.ends).nonzero()[0]
     at, limits, rounds = parents.starts[active], parents.ends[active], []
     while True:
@@ -99,6 +102,7 @@ def _children(
         active, at, limits = active[more], ends[more], limits[more]
     if len(rounds) > 1:
         active, tags, starts, ends = map(np.concatenate, zip(*rounds, strict=True))
+    if len(rounds) > 1 and ordered:
         order = np.argsort(active, kind="stable")
         active, tags, starts, ends = active[order], tags[order], starts[order], ends[order]
     return Spans(parents.rows[active], starts, ends), active, tags
@@ -142,7 +146,7 @@ def _varints(data: np.ndarray, pieces: Spans) -> tuple[np.ndarray, np.ndarray]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Column:
+class Values:
     """One feature of a batch. A step is one Feature message: a record has one, none, or a list."""
 
     data: np.ndarray
@@ -166,6 +170,9 @@ class Column:
         return np.bincount(self.piece_steps, counts, len(self.step_rows)).astype(np.int64)
 
 
+ByKey = Callable[[int, int, bool], Values]
+
+
 class Entries:
     """The keys of a batch of records, each with the place of its value."""
 
@@ -173,12 +180,13 @@ class Entries:
         self._data = data = payloads.data
         records = Spans(np.arange(len(payloads.starts)), payloads.starts, payloads.ends)
         maps, _, map_tags = _children(data, records, also=_SECOND)
-        entries, owners, _ = _children(data, maps)
+        entries, owners, _ = _children(data, maps, ordered=False)
         key_tags, key_starts, key_ends = _field(data, entries.starts)
         value_tags, starts, ends = _field(data, key_ends)
         entries.refuse((key_tags != _FIRST) | (value_tags != _SECOND) | (ends != entries.ends))
         self._keys = Spans(entries.rows, key_starts, key_ends)
-        self._values = Spans(entries.rows, starts, ends)
+        self.values = Spans(entries.rows, starts, ends)
+        self._size = len(records)
         self.rows = entries.rows
         self.in_list = map_tags[owners] == _SECOND
 
@@ -195,29 +203,49 @@ class Entries:
         return sorted(found)
 
     def numbered(self, keys: Sequence[bytes]) -> np.ndarray:
-        """Returns, for each entry, the position of its key in the sorted `keys`, or -1."""
+        """Returns, for each entry, the position of its key in the distinct `keys`, or -1."""
         sizes, numbers = self._keys.sizes, np.full(len(self.rows), -1)
-        for size in set(map(len, keys)):
-            positions = np.array([i for i, key in enumerate(keys) if len(key) == size])
+        by_size = collections.defaultdict(list)
+        for position in sorted(range(len(keys)), key=keys.__getitem__):
+            by_size[len(keys[position])].append(position)
+        for size, positions in by_size.items():
             wanted = np.array([keys[i] for i in positions], f"S{size}")
             entries = (sizes == size).nonzero()[0]
             stored = words(self._data, f"S{size}")[self._keys.starts[entries]]
-            nearest = np.searchsorted(wanted[:-1], stored) if len(wanted) > 1 else 0
-            numbers[entries] = np.where(wanted[nearest] == stored, positions[nearest], -1)
+            # Records mostly have their keys in one order, so each run of a key is looked up once.
+            is_first = np.ones(len(entries), bool)
+            is_first[1:] = stored[1:] != stored[:-1]
+            firsts = is_first.nonzero()[0]
+            nearest = np.searchsorted(wanted[:-1], stored[firsts])
+            found = np.where(wanted[nearest] == stored[firsts], np.take(positions, nearest), -1)
+            numbers[entries] = np.repeat(found, np.diff(firsts, append=len(entries)))
         return numbers
 
-    def column(self, which: np.ndarray, in_list: bool) -> Column:
-        """Returns the feature of the entries where `which` is true, which share a key."""
-        data, steps = self._data, self._values[which.nonzero()[0]]
-        twice = steps.rows[1:] == steps.rows[:-1]
-        if twice.any():
-            raise Irregular(steps.rows[1:][twice])
-        if in_list:
-            steps = _children(data, steps)[0]
-        kinds, starts, ends = _field(data, steps.starts)
-        blank = steps.starts == steps.ends
-        known = (kinds == BYTES) | (kinds == FLOAT) | (kinds == INT64)
-        steps.refuse(~(blank | (known & (ends == steps.ends))))
-        kinds[blank] = NO_KIND
-        pieces, piece_steps, _ = _children(data, Spans(steps.rows, starts, steps.ends))
-        return Column(data, steps.rows, kinds, pieces, piece_steps)
+    def by_key(self, numbers: np.ndarray) -> ByKey:
+        """Returns a function from a key's number, a count and `in_list` to those keys' values.
+
+        `numbers` come from `numbered`. The values of several consecutive keys are given as those
+        of one key in a batch that many times as long, so that they can be parsed in one step.
+        """
+        data, size = self._data, self._size
+        places = numbers * size + self.rows
+        order = np.argsort(places, kind="stable")
+        places = places[order]
+
+        def values(first: int, count: int, in_list: bool) -> Values:
+            low, high = places.searchsorted([first * size, (first + count) * size])
+            entries, rows = order[low:high], places[low:high] - first * size
+            if (twice := rows[1:] == rows[:-1]).any():
+                raise Irregular(rows[1:][twice])
+            steps = Spans(rows, self.values.starts[entries], self.values.ends[entries])
+            if in_list:
+                steps = _children(data, steps)[0]
+            kinds, starts, ends = _field(data, steps.starts)
+            blank = steps.starts == steps.ends
+            known = (kinds == BYTES) | (kinds == FLOAT) | (kinds == INT64)
+            steps.refuse(~(blank | (known & (ends == steps.ends))))
+            kinds[blank] = NO_KIND
+            pieces, piece_steps, _ = _children(data, Spans(steps.rows, starts, steps.ends))
+            return Values(data, steps.rows, kinds, pieces, piece_steps)
+
+        return values

@@ -1,4 +1,4 @@
-"""Turns a batch of records into dense tensors with native ops: `columns.py`, for streaming."""
+"""Turns a batch of records into dense tensors with native ops: `parse_numpy.py`, for streaming."""
 
 from __future__ import annotations
 
@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 
 from tfinputs._tf import check, tf
+from tfinputs.dense.tensors import decode_raw
 from tfinputs.sources.tfrecord import schema, wire
 from tfinputs.sources.tfrecord.schema import Field
 from tfinputs.spec import Batch, length_key
 
 _DTYPES = {wire.BYTES: "string", wire.FLOAT: "float32", wire.INT64: "int64"}
+# Beyond this many columns, our own checks of each would take longer than parsing does. TensorFlow
+# then checks their sizes, and its message also names the file, the record and the feature.
+_MOST_CHECKED = 64
 
 
 def _refuse(wrong: tf.Tensor, message: Callable[[tf.Tensor], Sequence[Any]]) -> Any:
@@ -65,10 +69,7 @@ def _numbers_in(strings: tf.Tensor, sizes: tf.Tensor, dtype: tf.DType) -> tf.Ten
     """Returns the numbers whose memory is `strings`, end to end."""
     alike = tf.equal(tf.reduce_min(sizes), tf.reduce_max(sizes))  # If so, joining is a wasted copy.
     strings = tf.cond(alike, lambda: strings, lambda: tf.strings.reduce_join(strings)[None])
-    data = tf.io.decode_raw(strings, tf.uint8)
-    if dtype == tf.bool:
-        return tf.not_equal(data, 0)
-    return tf.bitcast(tf.reshape(data, [-1, dtype.size]), dtype)
+    return decode_raw(strings, dtype)
 
 
 def _marked(field: Field, dense: tf.Tensor, lacking: tf.Tensor) -> tf.Tensor:
@@ -144,7 +145,7 @@ def _check_keys(records: tf.Tensor, fields: Sequence[Field], places: tf.Tensor) 
     entries = tf.concat([tf.gather_nd(entries, real), [b""]], 0)
     keys = inner(entries, "Features.FeatureEntry", "key").values[0][:-1, 0]
     in_list = {field.key: field.in_list for field in fields}
-    # The known names come first, so any key that is numbered beyond them is a stranger.
+    # The known names come first, so any key that is numbered beyond them is unknown.
     numbers = tf.unique(tf.concat([list(in_list), keys], 0)).idx[len(in_list) :]
     known, size = numbers < len(in_list), tf.size(records, tf.int64)
     expected = tf.gather(list(in_list.values()), tf.where(known, numbers, 0))
@@ -155,20 +156,23 @@ def _check_keys(records: tf.Tensor, fields: Sequence[Field], places: tf.Tensor) 
     misplaced = known & tf.not_equal(expected, real[:, 0] >= size)
     return [
         _refuse(misplaced, lambda i: schema.misplaced(*entry(i))),
-        _refuse(~known, lambda i: schema.stranger(*entry(i))),
+        _refuse(~known, lambda i: schema.unknown_feature(*entry(i))),
     ]
 
 
 def parse(records: tf.Tensor, fields: Sequence[Field], places: tf.Tensor, *, closed: bool) -> Batch:
     """Returns `fields` as a dense batch. `places` name the records, for errors."""
-    plain, lists = (
-        {
-            field.key: tf.io.RaggedFeature(_DTYPES[field.kind], row_splits_dtype=tf.int64)
-            for field in fields
-            if field.in_list == in_list
-        }
-        for in_list in (False, True)
-    )
+    columns = [f for f in fields if f.is_column and f.stored.dtype in schema.DTYPES.values()]
+    renamed = {field.key for field in fields if field.stored_as}  # Those may be parsed twice.
+    fixed = {f.name: f for f in columns if len(columns) > _MOST_CHECKED and f.key not in renamed}
+    plain: dict[str, Any] = {}
+    lists: dict[str, Any] = {}
+    for field in fields:
+        (lists if field.in_list else plain)[field.key] = (
+            tf.io.FixedLenFeature(field.stored.shape, _DTYPES[field.kind])
+            if field.name in fixed
+            else tf.io.RaggedFeature(_DTYPES[field.kind], row_splits_dtype=tf.int64)
+        )
     # TensorFlow's error for a record of another kind has no place, and is often not even text.
     tags = tf.strings.substr(records, 0, 1)[:, None]
     foreign = tf.reduce_all(tf.not_equal(tags, [b"", b"\x0a", b"\x12"]), axis=1)
@@ -183,7 +187,8 @@ def parse(records: tf.Tensor, fields: Sequence[Field], places: tf.Tensor, *, clo
         parsed |= tf.io.parse_sequence_example(records, None, lists, example_names=places)[1]
     batch = {}
     for field in fields:
-        batch.update(_dense(field, parsed[field.key], places))
+        value = parsed[field.key]
+        batch.update({field.name: value} if field.name in fixed else _dense(field, value, places))
         for name, feature in field.spec(stored=True).items():
             batch[name].set_shape([records.shape[0], *feature.shape])
     return batch

@@ -1,6 +1,6 @@
-"""TFDS's tree of features as flat columns, each parsed and decoded a batch at a time.
+"""TFDS's tree of features as a flat list of its leaves, each parsed and decoded a batch at a time.
 
-TFDS parses and decodes one example at a time. Here a column's items (its values, or the elements
+TFDS parses and decodes one example at a time. Here a leaf's items (its values, or the elements
 of its sequences) are first laid along one axis for the whole batch, then decoded together, and
 then nested again.
 """
@@ -28,7 +28,7 @@ from tfinputs.spec import STRING, Batch, Feature, Spec
 SKIP = "skip"  # A decoder that a config can name: `tfds.decode.SkipDecoding()`.
 _NO_TEXT = b"\xff\0absent\0\xff"  # It is not UTF-8, so no stored text equals it.
 
-# How a column's items are decoded: not at all, as the bytes of arrays, as images, or by code of
+# How a leaf's items are decoded: not at all, as the bytes of arrays, as images, or by code of
 # which nothing is known but what tracing it shows.
 PLAIN, RAW, IMAGE, CUSTOM = "plain", "raw", "image", "custom"
 
@@ -66,7 +66,7 @@ def _numbers(strings: tf.Tensor, dtype: Any) -> tf.Tensor:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Column:
+class Leaf:
     """One leaf of the features. `outer` has the lengths of the sequences that it lies in."""
 
     name: str
@@ -99,7 +99,7 @@ class Column:
 
     @functools.cached_property
     def _takes_sequences(self) -> bool:
-        """Whether the decoder has its own way with a whole sequence, such as cutting a clip."""
+        """Whether the decoder takes a whole sequence at once, for example to cut a clip."""
         import tensorflow_datasets as tfds
 
         if len(self.outer) != 1:
@@ -111,7 +111,7 @@ class Column:
     def _decode_one(self, item: Batch) -> Batch:
         owner = self.decoder or self.connector
         if self.decoder is not None:
-            self.decoder.setup(feature=self.connector)  # One decoder may serve several columns.
+            self.decoder.setup(feature=self.connector)  # One decoder may serve several leaves.
         method = owner.decode_batch_example if self._takes_sequences else owner.decode_example
         stored = _like(self.connector.get_serialized_info(), self.name, item)
         return flat(method(stored), self.name)
@@ -141,7 +141,7 @@ class Column:
 
     @functools.cached_property
     def field(self) -> Field | None:
-        """The column as `TFRecords` would declare it, if it is plain numbers of a fixed shape."""
+        """The leaf as `TFRecords` would declare it, if it is plain numbers of a fixed shape."""
         if self.outer or self.kind not in (PLAIN, RAW) or list(self.stored) != [self.name]:
             return None
         feature, info = self.spec[self.name], self.connector.get_serialized_info()
@@ -153,8 +153,8 @@ class Column:
             return None
         return Field(self.name, feature, in_list=False, inferred=False)
 
-    def skipped(self) -> Column:
-        """Returns this column as it is stored."""
+    def skipped(self) -> Leaf:
+        """Returns this leaf as it is stored."""
         import tensorflow_datasets as tfds
 
         return dataclasses.replace(self, decoder=tfds.decode.SkipDecoding())
@@ -196,7 +196,7 @@ class Column:
         return f"{key}/ragged_flat_values" if self._levels else key
 
     def parse_spec(self) -> dict[str, Any]:
-        """Returns what `tf.io.parse_example` needs for this column."""
+        """Returns what `tf.io.parse_example` needs for this leaf."""
         counts = tf.io.RaggedFeature(tf.int64, row_splits_dtype=tf.int32)
         wanted: dict[str, Any] = dict.fromkeys(self._levels, counts)
         infos = flat(self.connector.get_serialized_info(), self.name)
@@ -301,7 +301,7 @@ class Column:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class _Flattened(Column):
+class _Flattened(Leaf):
     """What `convert` stored as a "value" list and a "shape", for want of a TFDS feature."""
 
     shape: Shape
@@ -325,7 +325,7 @@ def _missing_value(dtype: np.dtype) -> Any:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Optional(Column):
+class _Optional(Leaf):
     """A feature that a record may lack. TFDS would fill in a number, 0 for an unsigned one.
 
     A missing float is NaN. No other type has such a value, so it comes with a boolean "x/present".
@@ -368,28 +368,28 @@ class _Optional(Column):
         return features
 
 
-def _leaves(
+def _walk(
     connector: Any, name: str, outer: Shape, flattened: Mapping[str, Shape]
-) -> Iterator[Column]:
+) -> Iterator[Leaf]:
     import tensorflow_datasets as tfds
 
     if name in flattened:
         yield _Flattened(name, connector, shape=tuple(flattened[name]))
     elif isinstance(connector, tfds.features.Sequence):  # Videos and nested datasets too.
-        yield from _leaves(connector.feature, name, (*outer, connector._length), flattened)
+        yield from _walk(connector.feature, name, (*outer, connector._length), flattened)
     elif isinstance(connector, tfds.features.FeaturesDict):
         for key in sorted(connector.keys()):
-            yield from _leaves(connector[key], f"{name}/{key}" if name else key, outer, flattened)
+            yield from _walk(connector[key], f"{name}/{key}" if name else key, outer, flattened)
     else:
-        # TFDS has no way to store that an element of a sequence is missing.
+        # TFDS cannot store that an element of a sequence is missing.
         optional = not outer and getattr(connector.get_serialized_info(), "optional", False)
-        yield (_Optional if optional else Column)(name, connector, outer)
+        yield (_Optional if optional else Leaf)(name, connector, outer)
 
 
-def columns_of(
+def leaves_of(
     features: Any, decoders: Any, owner: str, flattened: Mapping[str, Shape]
-) -> list[Column]:
-    """Returns the columns of a dataset's features, with `decoders` as `tfds.load` takes them."""
+) -> list[Leaf]:
+    """Returns the leaves of a dataset's features, with `decoders` as `tfds.load` takes them."""
     import tensorflow_datasets as tfds
 
     if type(features).decode_example is not tfds.features.FeaturesDict.decode_example:
@@ -404,7 +404,7 @@ def columns_of(
             raise ConfigError(f"{owner}: {first_line(error)}") from None
     if not isinstance(decoders, (Mapping, type(None))):
         raise ConfigError(f"decoders is {decoders!r:.80}; give a dict from features to decoders.")
-    columns = {column.name: column for column in _leaves(features, "", (), flattened)}
+    leaves = {leaf.name: leaf for leaf in _walk(features, "", (), flattened)}
     for name, decoder in flat(decoders or {}).items():
         if decoder == SKIP:
             decoder = tfds.decode.SkipDecoding()
@@ -413,16 +413,14 @@ def columns_of(
                 f"The decoder of {name!r} is {decoder!r:.80}; give a tfds.decode.Decoder, or "
                 f"{SKIP!r} for the stored bytes."
             )
-        members = [name] if name in columns else [n for n in columns if n.startswith(f"{name}/")]
+        members = [name] if name in leaves else [n for n in leaves if n.startswith(f"{name}/")]
         if not members:
-            raise ConfigError(
-                f"{owner} has no feature {name!r} to decode. {choices(name, columns)}"
-            )
-        if name not in columns and type(decoder) not in (tfds.decode.SkipDecoding, type(None)):
+            raise ConfigError(f"{owner} has no feature {name!r} to decode. {choices(name, leaves)}")
+        if name not in leaves and type(decoder) not in (tfds.decode.SkipDecoding, type(None)):
             raise ConfigError(
                 f"{name!r} is a group of features, which are decoded one by one. Give the decoder "
                 f"to each that needs it, as in decoders={{{members[0]!r}: decoder}}."
             )
         for member in members:
-            columns[member] = dataclasses.replace(columns[member], decoder=decoder)
-    return list(columns.values())
+            leaves[member] = dataclasses.replace(leaves[member], decoder=decoder)
+    return list(leaves.values())

@@ -1,24 +1,30 @@
-"""Turns a batch of records into dense arrays, in NumPy. `parsing.py` does so in TensorFlow."""
+"""Turns a batch of records into dense arrays, in NumPy. `parse_tf.py` does so in TensorFlow."""
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from tfinputs._tf import tf
-from tfinputs.dense.arrays import zeros
-from tfinputs.errors import DamageError
+from tfinputs.dense.arrays import join, split_rows
+from tfinputs.errors import DamageError, DataError
 from tfinputs.sources.tfrecord import schema, wire
-from tfinputs.sources.tfrecord.records import Payloads
+from tfinputs.sources.tfrecord.records import Payloads, Records
 from tfinputs.sources.tfrecord.schema import Field
+from tfinputs.sources.tfrecord.templates import Templates
 from tfinputs.spec import Arrays, length_key
 
 T = TypeVar("T")
 Where = Callable[[int], str]  # Names a row's file and record.
 
 _LARGE_ROW = 2**13  # From this many bytes, moving rows one by one beats one more copy of them all.
+_HELD_BYTES = 2**26  # Of the records that one read holds at a time, unless it keeps most of them.
+_STEP_VALUES = 2**15  # Features are parsed together up to this many, which stay in the CPU's cache.
 
 
 class NotAnExample(DamageError):
@@ -58,7 +64,7 @@ def with_entries(payloads: Payloads, where: Where, use: Callable[[wire.Entries],
             return use(wire.Entries(payloads))
         except wire.Irregular as irregular:
             records = payloads.as_bytes()
-            for row in irregular.rows.tolist():
+            for row in np.unique(irregular.rows % len(records)).tolist():
                 records[row] = None if row in rewritten else _rewritten(records[row])
                 if records[row] is None:
                     raise NotAnExample("".join(schema.no_example(where(row))), row) from None
@@ -66,11 +72,8 @@ def with_entries(payloads: Payloads, where: Where, use: Callable[[wire.Entries],
             payloads = Payloads.of(records.tolist())
 
 
-def _padded(values: np.ndarray, lengths: np.ndarray, missing: float | None = None) -> np.ndarray:
-    """Returns `values` cut along their first axis into rows of `lengths`, padded."""
-    longest = lengths.max(initial=0)
-    dense = zeros((len(lengths), longest, *values.shape[1:]), values.dtype)
-    dense[np.arange(longest) < lengths[:, None]] = values
+def _padded(values: np.ndarray, lengths: np.ndarray, missing: float | None) -> np.ndarray:
+    dense = split_rows(values, lengths)
     if missing is not None:
         dense[lengths == 0] = missing
     return dense
@@ -92,13 +95,14 @@ def _cast(
         cast = values.astype(dtype, copy=False)
     if field.kind == wire.INT64 and dtype != np.int64:
         wrong = (cast.astype(np.int64) != values) | ((values < 0) & (dtype.kind == "u"))
-        for i in np.flatnonzero(wrong)[:1]:
+        if wrong.any():
+            i = wrong.argmax()
             raise schema.error(field.misfit(where(rows_of()[i]), "the value ", values[i]))
     return cast
 
 
 def _check_steps(
-    field: Field, column: wire.Column, widths: np.ndarray, steps: np.ndarray, where: Where
+    field: Field, column: wire.Values, widths: np.ndarray, steps: np.ndarray, where: Where
 ) -> None:
     wrong = np.zeros(len(steps), bool) if field.varies else steps != field.stored.shape[0]
     shown = np.zeros_like(steps)
@@ -107,15 +111,17 @@ def _check_steps(
         odd = widths != field.width
         wrong[column.step_rows[odd]] = True
         shown[column.step_rows[odd]] = widths[odd]
-    for row in np.flatnonzero(wrong)[:1]:
+    if wrong.any():
+        row = wrong.argmax()
         raise schema.error(field.list_misfit(where(row), steps[row], shown[row]))
 
 
-def _dense(field: Field, column: wire.Column, rows: int, where: Where, *, last: bool) -> Arrays:
+def _dense(field: Field, column: wire.Values, rows: int, where: Where, *, last: bool) -> Arrays:
     """Returns one feature and its lengths. The `last` one may overwrite the records."""
     pieces, stored = column.pieces, field.stored
     kinds = column.step_kinds[column.piece_steps]
-    for i in (kinds != field.kind).nonzero()[0][:1]:
+    if (wrong := kinds != field.kind).any():
+        i = wrong.argmax()
         found = f"{wire.KIND_NAMES[kinds[i]]} values"
         raise schema.error(field.misfit(where(pieces.rows[i]), found))
     values, counts = (None, pieces.sizes) if field.is_raw else column.values(field.kind)
@@ -125,7 +131,8 @@ def _dense(field: Field, column: wire.Column, rows: int, where: Where, *, last: 
         _check_steps(field, column, widths, steps, where)
     else:
         wrong = totals % field.unit if field.varies else totals != field.unit
-        for row in wrong.nonzero()[0][:1]:
+        if wrong.any():
+            row = (wrong != 0).argmax()
             raise schema.error(field.count_misfit(where(row), totals[row]))
 
     if values is not None:
@@ -151,9 +158,9 @@ def _dense(field: Field, column: wire.Column, rows: int, where: Where, *, last: 
 def _ragged(field: Field, values: np.ndarray, widths: np.ndarray, steps: np.ndarray) -> Arrays:
     """Returns a feature list whose steps differ in length."""
     assert field.step_lengths
-    lengths = _padded(widths.astype(np.int32), steps)
+    lengths = split_rows(widths.astype(np.int32), steps)
     widest = lengths.max(axis=1, initial=0)
-    dense = _padded(_padded(values, widths, field.missing), steps)
+    dense = split_rows(_padded(values, widths, field.missing), steps)
     batch = {field.name: dense, field.step_lengths: lengths}
     if not field.varies:
         return {**batch, length_key(field.name): widest}
@@ -162,42 +169,79 @@ def _ragged(field: Field, values: np.ndarray, widths: np.ndarray, steps: np.ndar
     return {**batch, length_key(field.name): both, length_key(field.step_lengths): counted}
 
 
-def parse(
-    payloads: Payloads,
-    fields: Sequence[Field],
-    where: Where,
-    *,
-    closed: bool,
-    offsets: Arrays | None = None,
-) -> Arrays:
-    """Returns `fields` as a dense batch, perhaps overwriting `payloads`.
+class ExampleParser:
+    """Parses `fields` into dense batches. If it is `closed`, any other feature is an error."""
 
-    With `closed`, any other feature is an error. `offsets` gets the place in each record of
-    every feature that is in one piece in all of them.
-    """
-    keys = sorted({field.key.encode() for field in fields})
-    numbers = {key.decode(): number for number, key in enumerate(keys)}
-    in_list = np.zeros(len(keys) + 1, bool)  # The last stands for features that are not wanted.
-    in_list[[numbers[field.key] for field in fields if field.in_list]] = True
-    ordered = sorted(fields, key=lambda field: field.unit if field.is_raw else 0)
+    def __init__(self, fields: Sequence[Field], *, closed: bool) -> None:
+        alike, alone = collections.defaultdict(list), []
+        for field in fields:
+            if field.is_column:
+                alike[field.stored].append(field)
+            else:
+                alone.append(field)
+        # The largest raw feature comes last, so that it may take over the records' memory.
+        alone.sort(key=lambda field: field.unit if field.is_raw else 0)
+        self._groups = [*alike.values(), *([field] for field in alone)]
+        in_list = {field.key: field.in_list for group in self._groups for field in group}
+        self._numbers = {key: number for number, key in enumerate(in_list)}
+        self._keys = [key.encode() for key in in_list]
+        self._in_list = np.array(list(in_list.values()))
+        self._row_bytes = sum(field.stored.nbytes or 0 for field in fields)
+        self._closed = closed
+        fixed = all(field.stored.nbytes and not field.in_list for field in fields)
+        self._templates = Templates(self._keys, closed) if fixed else None
 
-    def use(entries: wire.Entries) -> Arrays:
-        found, batch = entries.numbered(keys), {}
-        if offsets:  # Of an attempt that met an irregular record.
-            offsets.clear()
-        for entry in (found < 0).nonzero()[0][:1] if closed else ():
-            name = entries.key(entry).decode(errors="replace")
-            raise schema.error(schema.stranger(where(entries.rows[entry]), name))
-        for entry in ((found >= 0) & (in_list[found] != entries.in_list)).nonzero()[0][:1]:
-            name = keys[found[entry]].decode()
-            raise schema.error(schema.misplaced(where(entries.rows[entry]), name))
-        for field in ordered:
-            column = entries.column(found == numbers[field.key], field.in_list)
-            last = field is ordered[-1]
-            batch.update(_dense(field, column, len(payloads.starts), where, last=last))
-            whole = column.data is payloads.data and len(column.pieces) == len(payloads.starts)
-            if offsets is not None and whole and not field.varies:
-                offsets[field.name] = column.pieces.starts - payloads.starts
+    def read(self, records: Records, indices: np.ndarray) -> Arrays:
+        """Returns the batch of the records at `indices`, which are known to be in range."""
+        most = max(_HELD_BYTES, 2 * len(indices) * self._row_bytes)
+        if len(indices) > 1 and records.index.sizes(indices).sum() > most:
+            return join([self.read(records, half) for half in np.array_split(indices, 2)])
+        return self.parse(records.payloads(indices), lambda row: records.where(indices[row]))
+
+    def parse(self, payloads: Payloads, where: Where) -> Arrays:
+        """Returns the batch of `payloads`, perhaps overwriting them."""
+        batch = functools.partial(self._batch, len(payloads.starts), where)
+        if self._templates and (values_of := self._templates.by_key(payloads)):
+            with contextlib.suppress(wire.Irregular):
+                return batch(values_of)
+        return with_entries(payloads, where, lambda entries: batch(self._by_key(entries, where)))
+
+    def _by_key(self, entries: wire.Entries, where: Where) -> wire.ByKey:
+        found = entries.numbered(self._keys)
+        unknown = (found < 0) & self._closed
+        misplaced = (found >= 0) & (self._in_list[found] != entries.in_list)
+        for wrong, message in (unknown, schema.unknown_feature), (misplaced, schema.misplaced):
+            if wrong.any():
+                entry = min(wrong.nonzero()[0], key=entries.rows.__getitem__)
+                name = entries.key(entry).decode(errors="replace")
+                raise schema.error(message(where(entries.rows[entry]), name))
+        return entries.by_key(found)
+
+    def _batch(self, rows: int, where: Where, values_of: wire.ByKey) -> Arrays:
+        def dense(field: Field, count: int, where: Where) -> Arrays:
+            values = values_of(self._numbers[field.key], count, field.in_list)
+            return _dense(field, values, count * rows, where, last=field is self._groups[-1][0])
+
+        def together(fields: Sequence[Field]) -> Arrays:
+            if len(fields) == 1:
+                return dense(fields[0], 1, where)
+            try:
+                (values,) = dense(fields[0], len(fields), str).values()
+            except DataError:
+                for field in fields:  # One by one, so that the error names the feature and record.
+                    dense(field, 1, where)
+                raise
+            values = values.reshape(len(fields), rows, *values.shape[1:])
+            return dict(zip((field.name for field in fields), values, strict=True))
+
+        batch = {}
+        for group in self._groups:
+            most = max(_STEP_VALUES // max(rows * group[0].unit, 1), 1)
+            for start in range(0, len(group), most):
+                batch.update(together(group[start : start + most]))
         return batch
 
-    return with_entries(payloads, where, use)
+
+def parse(payloads: Payloads, fields: Sequence[Field], where: Where, *, closed: bool) -> Arrays:
+    """Returns one batch of an `ExampleParser`."""
+    return ExampleParser(fields, closed=closed).parse(payloads, where)

@@ -1,4 +1,4 @@
-"""Finds a schema in sample records, spread over the data. Needs no TensorFlow for local files."""
+"""Infers a schema from records spread over the data. Needs no TensorFlow for local files."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tfinputs._process import parallel_map
 from tfinputs.errors import ConfigError, DamageError, DataError, choices
 from tfinputs.sources.damage import damaged_rows
 from tfinputs.sources.inference import sample_indices
-from tfinputs.sources.tfrecord import columns, framing, schema, wire
+from tfinputs.sources.tfrecord import framing, parse_numpy, schema, wire
 from tfinputs.sources.tfrecord.records import Payloads, Records
 from tfinputs.sources.tfrecord.schema import Field
 from tfinputs.sources.tfrecord.shards import Shard
@@ -24,6 +24,7 @@ Wanted = Mapping[str, Feature | str | None]
 # Records and bytes to look at: first for the schema, then for a wanted name that those lack.
 _SAMPLE = 2048, 2**22
 _SEARCH = 100_000, 2**26
+_MOST_BYTES = 2**26  # Large records may overrun a sample's bytes up to this, to be enough.
 _BAD_SAMPLES = 16
 _STREAMED_FILES = 8
 _STREAMED_FACTOR = 4  # More bytes are read from streams, since only their starts can be.
@@ -54,6 +55,7 @@ def _by_index(records: Records, count: int, size: int) -> Samples:
     index = records.index
     indices = _spread(len(records), min(count, size * len(records) // int(index.bounds[-1])))
     indices = np.setdiff1d(indices, index.damaged)
+    indices = indices[:: 1 + index.sizes(indices).sum() // max(_MOST_BYTES, 2 * size)]
     try:
         payloads = records.payloads(indices)
     except DamageError:  # For the job itself to raise or skip.
@@ -74,7 +76,8 @@ def _from_starts(records: Records, count: int, size: int) -> Samples:
     def of_one(shard: Shard) -> Samples:
         block = shard.start(_STREAMED_FACTOR * size // len(chosen))
         first = framing.claimed_length(block) + framing.OVERHEAD
-        if framing.is_header(block) and len(block) < first <= framing.MAX_RECORD:
+        most = framing.MAX_RECORD if shard is shards[0] else _MOST_BYTES // len(chosen)
+        if framing.is_header(block) and len(block) < first <= most:
             block = shard.start(first)
         frames = framing.scan(lambda at, n: block[at : at + n], lambda: len(block), shard.path)
         numbers = np.setdiff1d(_spread(len(frames.ends), count // len(chosen)), list(frames.faults))
@@ -91,13 +94,13 @@ def _from_starts(records: Records, count: int, size: int) -> Samples:
 
 
 def samples_of(records: Records, count: int, size: int) -> Samples:
-    """Returns about `count` sound records, or fewer if they would take far over `size` bytes."""
+    """Returns about `count` intact records, or fewer if they would take far over `size` bytes."""
     in_place = all(shard.seekable for shard in records.shards)
     samples = (_by_index if in_place else _from_starts)(records, count, size)
     if not samples.places:
         records.check_intact()
         records.payloads(np.arange(1))  # Raises, with the place and the cause.
-        raise DataError(f"No sound record was found in {records}. Check the files.")
+        raise DataError(f"No intact record was found in {records}. Check the files.")
     return samples
 
 
@@ -113,7 +116,11 @@ def _fields(
     names = {key.decode(errors="replace"): number for number, key in enumerate(keys)}
     if not names:
         raise DataError(f"The records of {owner} have no features. Check what wrote them.")
-    fields = []
+    values_of, fields = entries.by_key(numbers), []
+    counts, list_counts = (
+        np.bincount(numbers + 1)[1:],
+        np.bincount(numbers + 1, entries.in_list)[1:],
+    )
     for name, feature in (wanted or dict.fromkeys(names)).items():
         stored_as = feature if isinstance(feature, str) else None
         key = name if stored_as is None else stored_as
@@ -124,14 +131,13 @@ def _fields(
                 f"{owner} has the feature {name!r}, but names that start with '_' are reserved. "
                 f"Name the others in `features`, or rename it with features={{'new': {name!r}}}."
             )
-        which = numbers == names[key]
-        in_list = bool(entries.in_list[which].any())
-        if in_list and not entries.in_list[which].all():
+        in_list = bool(list_counts[names[key]])
+        if in_list and list_counts[names[key]] < counts[names[key]]:
             raise DataError(
                 f"In {owner}, {key!r} names both a context feature and a feature list. Name the "
                 "others in `features`, or write the two under different names."
             )
-        column = entries.column(which, in_list)
+        column = values_of(names[key], 1, in_list)
         if isinstance(feature, Feature):
             field = Field(name, feature, in_list, inferred=False)
         else:
@@ -146,8 +152,9 @@ def _fields(
         if not field.inferred:
             schema.check_declaration(field)
         fields.append(field)
+    taken = {field.name for field in fields}
     for field in fields:
-        if field.step_lengths in {other.name for other in fields}:
+        if field.step_lengths in taken:
             raise DataError(
                 f"{owner} has the feature {field.step_lengths!r}, a name that the lengths of the "
                 f"steps of {field.name!r} need. Leave one of them out of `features`."
@@ -158,21 +165,21 @@ def _fields(
 def _fitting(samples: Samples, wanted: Wanted | None, owner: str) -> list[Field]:
     """Returns the fields, having tried them on the samples so that a wrong one fails now."""
     payloads, places = samples.payloads, samples.places
-    fields = columns.with_entries(
+    fields = parse_numpy.with_entries(
         payloads, places.__getitem__, lambda entries: _fields(entries, places, wanted, owner)
     )
     if declared := [field for field in fields if not field.inferred]:
-        columns.parse(payloads, declared, places.__getitem__, closed=False)
+        parse_numpy.parse(payloads, declared, places.__getitem__, closed=False)
     return fields
 
 
 def _fitting_most(samples: Samples, wanted: Wanted | None, owner: str) -> list[Field]:
     """Like `_fitting`, but leaves a few records that are no Examples to the job to report."""
-    errors: list[columns.NotAnExample] = []
+    errors: list[parse_numpy.NotAnExample] = []
     while len(errors) <= _BAD_SAMPLES and samples.places:
         try:
             return _fitting(samples, wanted, owner)
-        except columns.NotAnExample as error:
+        except parse_numpy.NotAnExample as error:
             errors.append(error)
             samples = samples[np.delete(np.arange(len(samples.places)), error.row)]
     raise DataError(str(errors[0]))
@@ -182,7 +189,7 @@ def parsed(records: Records, fields: Sequence[Field]) -> tuple[Arrays, Sequence[
     """Returns the samples as a dense batch, and the file and record of each."""
     samples = samples_of(records, *_SAMPLE)
     places = samples.places
-    return columns.parse(samples.payloads, fields, places.__getitem__, closed=False), places
+    return parse_numpy.parse(samples.payloads, fields, places.__getitem__, closed=False), places
 
 
 def declaration(
@@ -201,7 +208,7 @@ def declaration(
         return None
     entries = [
         f"{field.name!r}: tfinputs.{field.feature!r}"
-        if field in changed or not field.inferred
+        if field.feature != known.get(field.name) or not field.inferred
         else f"{field.name!r}: {field.stored_as!r}"
         for field in wider
     ]
