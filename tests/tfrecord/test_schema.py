@@ -300,6 +300,7 @@ def test_columns_are_parsed_together(tmp_path):
     def calls(count):
         record = example(**{f"f{i}": [0.5] for i in range(count)})
         source = TFRecords(write(tmp_path / str(count), [record] * 4))
+        read(source)
         with cProfile.Profile() as profile:
             read(source)
         return pstats.Stats(profile).total_calls
