@@ -146,16 +146,12 @@ def test_no_flag_is_global():
     assert "num_classes" not in flags.FLAGS
 
 
-def test_native_chatter_is_dropped_but_the_last_words_of_a_crash_are_not():
-    lines = [
-        "WARNING: All log messages before absl::InitializeLog() is called are written to STDERR",
-        "I0000 00:00:1766642000.123456   4242 port.cc:153] oneDNN custom operations are on.",
-        "2026-01-02 03:04:05.678901: E x.cc:9261] Unable to register cuDNN factory: twice",
-        "F0000 00:00:1766642000.123456   4242 cpu_feature_guard.cc:36] This machine lacks AVX",
-    ]
-    written = "".join(f"{line}\n" for line in lines).encode()
-    script = f"import os\nos.write(2, {written!r})\nos.kill(os.getpid(), 9)"
-    assert start("inspect", script=script).communicate()[1] == f"{lines[-1]}\n"
+def test_only_what_tensorflow_writes_while_it_loads_is_dropped(tmp_path):
+    (tmp_path / "tensorflow.py").write_text("import os\nos.write(2, b'chatter')")
+    script = "import os, tensorflow\nos.write(2, b'last words')\nos.kill(os.getpid(), 9)"
+    assert start("inspect", script=script, cwd=tmp_path).communicate()[1] == "last words"
+    debugged = start("inspect", "--debug", script=script, cwd=tmp_path)
+    assert debugged.communicate()[1] == "chatterlast words"
 
 
 def test_a_closed_pipe_ends_the_program_quietly(data):

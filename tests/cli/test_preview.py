@@ -92,23 +92,20 @@ def test_the_command_draws_each_real_example_after_the_ops(tmp_path):
         assert area(picture, RED) == area(picture, BLUE) == 5 * 144 * 72
 
 
-def test_a_table_shows_every_column_whatever_the_texts():
+def test_captions_of_any_text_fit_their_card():
     texts = ["", "word " * 300, "W" * 500, "日本語\x00"]
-    narrow = drawing.sheet([views.View("a", "", texts=texts)], "title")
-    wide = drawing.sheet([views.View(f"a{i}", "", texts=texts) for i in range(12)], "title")
-    assert wide.width <= 1320 and wide.height > 2 * narrow.height
+    shown = [view_of(*flag(4)), views.View("a", "", texts=texts)]
+    assert drawing.sheet(shown, "title").size < (700, 300)
 
 
-@pytest.mark.slow
-def test_real_tables_are_drawn(tmp_path):
+def test_examples_without_pictures_are_printed(tmp_path):
+    path = write_hdf5(tmp_path / "a.h5", **{f"x{i}": np.array([i, 10 + i]) for i in range(7)})
     result = tfinputs_command(
-        "preview",
-        corpus("tfrecord/tfx_taxi/data_tfrecord-00000-of-00012.gz"),
-        f"--out={tmp_path}/a.png",
+        "preview", path, f"--out={tmp_path}/a.png", "--set=input.shuffle=false"
     )
-    assert "fare" in result.out
-    with Image.open(tmp_path / "a.png") as picture:
-        assert 0.2 < area(picture, (255, 255, 255)) / (picture.width * picture.height) < 0.8
+    assert "  x0  x1  x2  x3  x4\n  0   1   2   3   4\n  10  11  12  13  14\n" in result.out
+    assert "  x5  x6\n  5   6\n  15  16\n" in result.out
+    assert result.status == 0 and not (tmp_path / "a.png").exists()
 
 
 def test_only_an_earlier_preview_or_the_named_file_is_replaced(tmp_path, monkeypatch, capsys):

@@ -155,11 +155,10 @@ def test_streams_give_the_files_that_an_indexed_source_gives(tmp_path):
         assert contents(tmp_path / name / "out") == contents(tmp_path / "arrays/out")
 
 
-def test_mapped_and_packed_sources(tmp_path, caplog):
+def test_mapped_and_packed_sources(tmp_path):
     tokens = counting(12, 1).map(lambda row, rng: {"x": np.full(row["n"] % 4 + 1, row["n"])})
     packed = tokens.pack({"x": 6})
-    convert(packed, tmp_path, shards=2, shuffle=False, workers=2)
-    assert "one process" in caplog.text  # A lambda does not pickle.
+    convert(packed, tmp_path, shards=2, shuffle=False, workers=1)
     assert_same(list(TFDS(tmp_path)), list(packed))
 
 

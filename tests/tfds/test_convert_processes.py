@@ -2,8 +2,10 @@
 
 import importlib.util
 import os
+import signal
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
@@ -13,6 +15,7 @@ import tfinputs
 from tests.helpers import ROOT
 from tests.tfds.test_convert import contents, counting, numbers
 from tfinputs import DataError, convert
+from tfinputs.conversion import workers
 
 OFFSET = 0
 HAS_BEAM = importlib.util.find_spec("apache_beam") is not None
@@ -43,13 +46,38 @@ def unsampled():
     return int(np.setdiff1d(np.arange(400), tfinputs.sources.inference.sample_indices(400))[0])
 
 
+def test_brief_work_starts_no_workers(tmp_path):
+    convert(tfinputs.Indexable(Rows(str(tmp_path))), tmp_path / "x", shards=2)
+    assert readers(tmp_path) == {os.getpid()}
+
+
 @pytest.mark.slow
-def test_workers_write_the_files_that_one_process_writes(tmp_path):
-    source = tfinputs.Indexable(Rows(str(tmp_path)))
+def test_workers_take_over_slow_work_and_write_the_same_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(workers, "_BRIEF_SECONDS", 0)
+    monkeypatch.setattr(workers, "_WARM_UP_SECONDS", 0)
+    rows = tfinputs.Indexable(Rows(str(tmp_path)), resources=tfinputs.Resources(threads=2))
+    source = rows.map(lambda row: {**row, "twice": 2 * row["n"]})
     convert(source, tmp_path / "one/x", shards=5, workers=1)
-    convert(source, tmp_path / "two/x", shards=5, workers=2)
-    assert len(readers(tmp_path)) == 3
+    convert(source, tmp_path / "two/x", shards=5)
+    others = readers(tmp_path) - {os.getpid()}
+    assert 1 <= len(others) <= 2 and not any(os.path.exists(f"/proc/{pid}") for pid in others)
     assert contents(tmp_path / "one/x") == contents(tmp_path / "two/x")
+
+
+@pytest.mark.parametrize("reason", ["does not pickle", "too much in memory"])
+def test_a_source_that_cannot_be_copied_stays_here(tmp_path, monkeypatch, caplog, reason):
+    held = threading.Lock() if "pickle" in reason else bytes(2**20)
+    monkeypatch.setattr(workers, "_MOST_BYTES", 2**19)
+    convert(counting(4).map(lambda row: held and row), tmp_path, shards=2, workers=2)
+    assert reason in caplog.text and sorted(numbers(tmp_path)) == [0, 1, 2, 3]
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_is_an_error(tmp_path):
+    parent = os.getpid()
+    source = counting(4).map(lambda row: row if os.getpid() == parent else os._exit(9))
+    with pytest.raises(tfinputs.Error, match="worker process died"):
+        convert(source, tmp_path, shards=2, workers=2)
 
 
 @pytest.mark.slow
@@ -68,22 +96,27 @@ def test_a_source_that_differs_in_another_process_stays_in_this_one(tmp_path, mo
 
 
 @pytest.mark.slow
-def test_a_killed_command_leaves_nothing_finished_and_goes_on(tmp_path):
-    np.savez(tmp_path / "a.npz", n=np.arange(200_000))
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_a_stopped_command_leaves_no_worker_and_no_dataset_and_goes_on(tmp_path, stop):
+    np.savez(tmp_path / "a.npz", n=np.arange(80_000))
     out = tmp_path / "killed/x"
     command = [sys.executable, "-m", "tfinputs", "convert", tmp_path / "a.npz", f"--out={out}"]
     command += ["--shards=40", "--workers=2"]
-    with subprocess.Popen(command, cwd=ROOT) as process:
+    # A shell starts its background jobs with SIGINT ignored, and children inherit that.
+    listen = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, preexec_fn=listen) as process:
         while process.poll() is None and len(list(out.glob(".unfinished/*/*-of-*"))) < 2:
             time.sleep(0.01)
-        process.kill()
+        process.send_signal(stop)
+        said = process.communicate(timeout=30)[1]  # The pipe ends only when all workers have.
+    assert stop == signal.SIGKILL or said == b""
     with pytest.raises(DataError, match="has not finished"):
         tfinputs.open(out)
     done = {path.name: path.stat().st_mtime_ns for path in out.glob(".unfinished/*/*-of-*")}
     assert 2 <= len(done) < 40
     convert(tfinputs.open(tmp_path / "a.npz"), out, shards=40, workers=1)
     assert {name: (out / name).stat().st_mtime_ns for name in done} == done
-    converted, everything = tfinputs.TFDS(out), np.arange(200_000)
+    converted, everything = tfinputs.TFDS(out), np.arange(80_000)
     np.testing.assert_equal(np.sort(converted.read(everything, everything)["n"]), everything)
 
 

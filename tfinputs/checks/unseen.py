@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from tfinputs._process import log
 from tfinputs.checks.report import Report
 from tfinputs.checks.scan import Rows
 from tfinputs.sources.base import Source
-from tfinputs.sources.wrapper import Derived
+from tfinputs.sources.wrapper import Wrapper
 from tfinputs.spec import STRING
 
 _IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8")
@@ -42,17 +41,16 @@ def of_source(source: Source, report: Report) -> None:
     """Notes the parts of the data that a scan of `source` does not reach, or cannot verify."""
     if source.for_evaluation() is not source:
         report.unseen.append("The source's other random choices: each example was read once.")
-    stored: Any = source
-    while isinstance(stored, Derived):
-        stored = stored.source
-    for inner in getattr(stored, "sources", ()):
-        of_source(inner, report)
-    name, layout = str(stored), stored.storage_layout()
+    if isinstance(source, Wrapper) and not hasattr(source, "split"):
+        for child in source.children:
+            of_source(child, report)
+        return
+    name, layout = str(source), source.storage_layout()
     if not layout:
         return
-    if getattr(stored, "features", None) is not None:
-        report.unseen.append(f"Any feature of {name} other than {_some(list(stored.spec))}.")
-    if hasattr(stored, "split") and len(splits := list(stored.metadata["splits"])) > 1:
+    if getattr(source, "features", None) is not None:
+        report.unseen.append(f"Any feature of {name} other than {_some(list(source.spec))}.")
+    if hasattr(source, "split") and len(splits := list(source.metadata.get("splits", ()))) > 1:
         report.unseen.append(f"Any example outside {name}; the splits are {_some(splits)}.")
     unverified = [
         array["dataset"]

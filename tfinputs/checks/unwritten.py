@@ -11,6 +11,7 @@ import numpy as np
 from tfinputs.checks.report import Report, counted
 from tfinputs.errors import DataError
 from tfinputs.sources.base import Source
+from tfinputs.sources.wrapper import leaves
 
 if TYPE_CHECKING:
     import h5py
@@ -20,14 +21,6 @@ _SAMPLES = 32  # Rows that show how usual a blank one is.
 _STEP_BYTES = 2**24
 _FEWEST_VALUES = 8  # In a row. A few zeros, such as a label, are ordinary.
 _CHANCE = 0.05  # Blank rows at the end are reported if so many are less likely than this.
-
-
-def _stored_sources(source: Source) -> Iterator[Source]:
-    inner = [getattr(source, "source", None), *getattr(source, "sources", ())]
-    yield source
-    for part in inner:
-        if isinstance(part, Source):
-            yield from _stored_sources(part)
 
 
 def _blank(dataset: h5py.Dataset, rows: slice | list[int]) -> np.ndarray:
@@ -101,7 +94,7 @@ def report(source: Source, report: Report) -> None:
     """Adds a finding for each HDF5 file under `source` that has rows which were never written."""
     from tfinputs.sources.hdf5.source import HDF5
 
-    sources = [part for part in _stored_sources(source) if isinstance(part, HDF5)]
+    sources = [part for part in leaves(source) if isinstance(part, HDF5)]
     files = collections.defaultdict(list)
     for part in sources:
         for plan in () if part.allow_unwritten else part._plans():

@@ -1,10 +1,9 @@
-"""Lays views out on one sheet: a card for each example if there are pictures, else a table."""
+"""Lays views out on one sheet, with a card of pictures and captions for each example."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -15,43 +14,27 @@ _WIDTH = 1280
 _PICTURE = 144  # The longer side of a frame, roughly.
 _GAP = 10
 _FONT_SIZE, _LINE = 13, 17
-_MOST_LINES = 6  # In one cell.
 _MOST_CAPTIONS = 8
 _MOST_PICTURES = 8
-_MOST_COLUMNS = 64
-_INK, _FAINT, _STRIPE = "#111111", "#666666", "#eef1f5"
-_FONTS = ("DejaVuSans.ttf", "Arial Unicode.ttf", "NotoSans-Regular.ttf", "Arial.ttf")
-
-
-@functools.cache
-def _font() -> Any:
-    for name in _FONTS:
-        try:
-            return ImageFont.truetype(name, _FONT_SIZE)
-        except OSError:
-            continue
-    return ImageFont.load_default(_FONT_SIZE)
+_INK, _FAINT = "#111111", "#666666"
+_FONT = ImageFont.load_default(_FONT_SIZE)
 
 
 @functools.cache
 def _glyph(character: str) -> str:
     """Returns a character, or its escape if the font would draw an empty box for it."""
-    if character.isascii() or bytes(_font().getmask(character)) != bytes(_font().getmask("\uffff")):
+    if character.isascii() or bytes(_FONT.getmask(character)) != bytes(_FONT.getmask("\uffff")):
         return character
     return ascii(character)[1:-1]
 
 
-def _drawable(text: str) -> str:
-    return "".join(map(_glyph, printable(text)))
-
-
-def _lines(text: str, width: int, most: int = _MOST_LINES) -> list[str]:
+def _lines(text: str, width: int, most: int) -> list[str]:
     """Returns `text` folded to `width` pixels, at spaces where it can be."""
     lines: list[str] = []
-    rest = _drawable(text)
+    rest = "".join(map(_glyph, printable(text)))
     while rest and len(lines) < most:
         end = min(len(rest), width // 3)
-        while end > 1 and (length := _font().getlength(rest[:end])) > width:
+        while end > 1 and (length := _FONT.getlength(rest[:end])) > width:
             end = max(min(end - 1, int(end * width / length) + 1), 1)
         if end < len(rest) and " " in rest[1 : end + 1] and len(lines) < most - 1:
             end = rest.rindex(" ", 1, end + 1)
@@ -62,21 +45,19 @@ def _lines(text: str, width: int, most: int = _MOST_LINES) -> list[str]:
     return lines or [""]
 
 
-def _block(lines: Sequence[str], width: int, ink: str = _INK, paper: str = "white") -> Image.Image:
-    image = Image.new("RGB", (width, max(len(lines), 1) * _LINE), paper)
+def _block(lines: Sequence[str], width: int, ink: str = _INK) -> Image.Image:
+    image = Image.new("RGB", (width, max(len(lines), 1) * _LINE), "white")
     for number, line in enumerate(lines):
-        ImageDraw.Draw(image).text((0, number * _LINE), line, ink, _font())
+        ImageDraw.Draw(image).text((0, number * _LINE), line, ink, _FONT)
     return image
 
 
-def _joined(
-    images: Sequence[Image.Image], *, across: bool, gap: int, paper: str = "white"
-) -> Image.Image:
+def _joined(images: Sequence[Image.Image], *, across: bool, gap: int) -> Image.Image:
     along, other = (0, 1) if across else (1, 0)
     size, corner = [0, 0], [0, 0]
     size[along] = sum(image.size[along] + gap for image in images) - gap
     size[other] = max(image.size[other] for image in images)
-    joined = Image.new("RGB", (size[0], size[1]), paper)
+    joined = Image.new("RGB", (size[0], size[1]), "white")
     for image in images:
         joined.paste(image, (corner[0], corner[1]))
         corner[along] += image.size[along] + gap
@@ -126,35 +107,12 @@ def _framed(image: Image.Image, width: int, height: int, at: int = 0) -> Image.I
     return frame
 
 
-def _table(views: Sequence[View]) -> Image.Image:
-    """Returns a column for each view. Those that do not fit go on in another table below."""
-    widest = max(_WIDTH // len(views), _WIDTH // 4) - 2 * _GAP
-    pages: list[list[tuple[list[str], int]]] = [[]]
-    for view in views[:_MOST_COLUMNS]:
-        cells = [view.name, *view.texts]
-        width = min(int(max(_font().getlength(_drawable(cell)) for cell in cells)) + 2, widest)
-        if sum(used + 2 * _GAP for _, used in pages[-1]) + width > _WIDTH:
-            pages.append([])
-        pages[-1].append((cells, max(width, _FONT_SIZE)))
-    tables = []
-    for page in pages:
-        rows = []
-        for row in range(len(views[0].texts) + 1):
-            ink, paper = (_FAINT if row == 0 else _INK), (_STRIPE if row % 2 else "white")
-            blocks = [_block(_lines(cells[row], w), w, ink, paper) for cells, w in page]
-            rows.append(_joined(blocks, across=True, gap=2 * _GAP, paper=paper))
-        tables.append(_joined(rows, across=False, gap=3))
-    return _joined(tables, across=False, gap=2 * _GAP)
-
-
 def sheet(views: Sequence[View], title: str) -> Image.Image:
     """Returns the picture of all examples, under a heading that says what is drawn."""
     pictured = [view for view in views if view.frames]
-    body = _grid(views, len(pictured[0].frames)) if pictured else _table(views)
+    body = _grid(views, len(pictured[0].frames))
     width = max(body.width, _WIDTH // 2)
     notes = [title, *(f"{view.name}: {view.note}" for view in pictured[:_MOST_PICTURES])]
-    if not pictured and len(views) > _MOST_COLUMNS:
-        notes.append(f"The first {_MOST_COLUMNS} of {len(views)} features")
     heading = _block([line for note in notes for line in _lines(note, width, 2)], width, _FAINT)
     page = _joined([heading, body], across=False, gap=_GAP)
     return _framed(page, page.width + 2 * _GAP, page.height + 2 * _GAP, _GAP)

@@ -19,6 +19,7 @@ from tfinputs.cli import output, starter, target
 from tfinputs.config.pipeline import Pipeline
 from tfinputs.errors import ConfigError, DamageError, Error
 from tfinputs.sources.base import Source
+from tfinputs.sources.sequential import sequential_parts
 from tfinputs.spec import dtype_name
 from tfinputs.storage import globs
 
@@ -85,10 +86,10 @@ def _report(pipeline: Pipeline, everything: bool) -> dict[str, Any]:
 
 def _first_hdf5_file(pipeline: Pipeline) -> str | None:
     """Returns the first file, if the target is HDF5 and nothing was chosen from it."""
-    from tfinputs.sources.hdf5.source import recognises
+    from tfinputs.sources.hdf5.source import HDF5, recognises
 
     call = pipeline.source_call
-    if call is None or call.factory.__name__ != "HDF5" or list(call.arguments) != ["paths"]:
+    if call is None or call.factory is not HDF5 or list(call.arguments) != ["paths"]:
         return None
     return globs.expand(call.arguments["paths"], recognises)[0]
 
@@ -111,9 +112,8 @@ def _flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _count(source: Source, everything: bool) -> int | None:
-    parts = None if everything else source.stream_parts()
-    is_slow = source.traits.streamed or getattr(parts, "compressed", False)
-    if parts and is_slow and not parts.declared and sum(parts.sizes) > _MOST_BYTES_COUNTED:
+    parts = None if everything else sequential_parts(source)
+    if parts and not parts.declared and sum(parts.sizes) > _MOST_BYTES_COUNTED:
         return None
     return len(source)
 

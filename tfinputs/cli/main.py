@@ -1,4 +1,4 @@
-"""Finds the command, parses its flags, and turns every way of ending into an exit status."""
+"""Finds the command, parses its flags, and turns every outcome into an exit status."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from absl import flags as absl_flags
 
 import tfinputs
 from tfinputs._process import log
+from tfinputs._quiet import quiet_tensorflow
 from tfinputs.cli import output, process
 from tfinputs.errors import ConfigError, Error, choices
 
@@ -40,11 +41,14 @@ def main() -> NoReturn:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
     process.stop_soon_after_interrupt()
+    if "--debug" not in sys.argv:
+        quiet_tensorflow()
+        # After Ctrl-C, loky's helper process frees the workers' semaphores, and would warn of it.
+        os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
     try:
-        with contextlib.nullcontext() if "--debug" in sys.argv else process.quiet_tensorflow():
-            status = run(sys.argv[1:])
-            if sys.stdout:
-                sys.stdout.flush()
+        status = run(sys.argv[1:])
+        if sys.stdout:
+            sys.stdout.flush()
     except KeyboardInterrupt:
         process.end_now(process.INTERRUPTED)
     except BrokenPipeError:  # The reader has seen enough, as `head` does.
@@ -170,13 +174,6 @@ def _overview() -> str:
 
 
 def _help(command: ModuleType, flags: absl_flags.FlagValues) -> str:
-    rows = []
-    for name in flags:
-        flag = flags[name]
-        text = flag.help.split(";\n")[0]  # absl adds a sentence to flags that repeat.
-        if flag.default not in (None, False, "", []):
-            text += f" Default: {flag.default}."
-        rows.append((f"--{name}" if flag.boolean else f"--{name}=", text))
-    rows.append(("--flagfile=", "Read flags from a file, one on each line."))
-    width = min(os.get_terminal_size().columns, 100) if sys.stdout.isatty() else 100
-    return f"{inspect.getdoc(command)}\n\nFlags:\n{output.table(rows, wrap=width)}"
+    listed = absl_flags.FlagValues()  # A copy, whose help absl does not divide by module.
+    listed.append_flag_values(flags)
+    return f"{inspect.getdoc(command)}\n\nFlags:\n{listed.get_help('  ')}"

@@ -6,10 +6,11 @@ import json
 import math
 import re
 import sys
-import textwrap
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TextIO
+
+import tqdm
 
 _WIDEST_COLUMN = 40
 
@@ -36,19 +37,15 @@ def complain(message: str, *, kind: str = "error") -> None:
     print(f"tfinputs: {kind}: {printable(line)}", file=sys.stderr, flush=True)
 
 
-def table(rows: Iterable[Sequence[Any]], *, indent: int = 2, wrap: int | None = None) -> str:
-    """Returns rows as aligned columns. With `wrap`, the last column folds at that width."""
+def table(rows: Iterable[Sequence[Any]], *, indent: int = 2) -> str:
+    """Returns rows as aligned columns. A long cell pushes the rest of its own row along."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [
         max((len(cell) for cell in column if len(cell) <= _WIDEST_COLUMN), default=0)
         for column in zip(*cells, strict=True)
     ]
-    lines = []
-    for *first, last in cells:
-        start = " " * indent + "".join(f"{c:{w}}  " for c, w in zip(first, widths, strict=False))
-        parts = textwrap.wrap(last, max(wrap - len(start), 30)) if wrap else [last]
-        lines.append((start + f"\n{' ' * len(start)}".join(parts)).rstrip())
-    return "\n".join(lines)
+    padded = ("  ".join(map(str.ljust, row, widths)) for row in cells)
+    return "\n".join((" " * indent + line).rstrip() for line in padded)
 
 
 def jsonable(value: Any) -> Any:
@@ -72,8 +69,4 @@ def show_json(value: Any) -> None:
 
 def size(count: float) -> str:
     """Returns a number of bytes in the unit that suits it."""
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if count < 1024 or unit == "TiB":
-            break
-        count /= 1024
-    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+    return tqdm.tqdm.format_sizeof(count, "B")

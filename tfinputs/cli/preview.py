@@ -1,7 +1,8 @@
 """Usage: tfinputs preview TARGET --out=FILE.png
 
 Draws the first examples that the input function delivers, after its ops: images in a grid with
-their labels, videos as film strips, token ids as text, and anything else as a table.
+their labels, and videos as film strips. Examples without any picture are printed as a table, with
+token ids as text.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags as absl_flags
 
+from tfinputs.checks.labels import with_labels
 from tfinputs.cli import output, target
 from tfinputs.errors import ConfigError
 from tfinputs.spec import MASK
@@ -20,10 +22,12 @@ from tfinputs.storage import atomic
 from tfinputs.storage.paths import normalized
 
 if TYPE_CHECKING:
+    from tfinputs.cli.views import View
     from tfinputs.input_fn import InputFn
 
 MOST_EXAMPLES = 256
 
+_COLUMNS = 5  # Of a table. Further features go on in another table below.
 _SOFTWARE = "tfinputs preview"  # Noted in each picture, so that a later run knows it for its own.
 
 
@@ -36,9 +40,7 @@ def define_flags(flag_values: absl_flags.FlagValues) -> None:
 
 
 def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
-    from PIL import PngImagePlugin
-
-    from tfinputs.cli import drawing, views
+    from tfinputs.cli import views
 
     out = normalized(flags.out)
     # This also keeps a slip of the hand from writing over the data.
@@ -54,16 +56,31 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
     pipeline = target.from_flags(flags, arguments)
     target.hide_gpus()
     input_fn = pipeline.input_fn
-    input_fn = target.with_batch_size(input_fn, input_fn.batch_size or _usual_size(input_fn, flags))
+    lanes = getattr(input_fn.shuffle, "lanes", 1)
+    input_fn = target.with_batch_size(input_fn, None, lanes, usual=flags.count)
     examples = _first_examples(input_fn, flags.count)
     shown = views.of_examples(examples, input_fn.source.metadata)
-    picture, notes = drawing.sheet(shown, str(input_fn.source)), PngImagePlugin.PngInfo()
+    output.show(output.table([(view.name, view.note) for view in shown]))
+    if any(view.frames for view in shown):
+        _draw(shown, str(input_fn.source), out)
+        output.show(f"Drew {len(examples)} examples in {output.printable(out)}")
+        return 0
+    for start in range(0, len(shown), _COLUMNS):
+        columns = [[view.name, *view.texts] for view in shown[start : start + _COLUMNS]]
+        output.show(f"\n{output.table(zip(*columns, strict=True))}")
+    output.show(f"\nNo feature is a picture, so {output.printable(out)} was not written.")
+    return 0
+
+
+def _draw(shown: Sequence[View], title: str, out: str) -> None:
+    from PIL import PngImagePlugin
+
+    from tfinputs.cli import drawing
+
+    picture, notes = drawing.sheet(shown, title), PngImagePlugin.PngInfo()
     notes.add_text("Software", _SOFTWARE)
     with atomic.writing(out) as partial:
         picture.save(partial, "PNG", pnginfo=notes)
-    output.show(output.table([(view.name, view.note) for view in shown]))
-    output.show(f"Drew {len(examples)} examples in {output.printable(out)}")
-    return 0
 
 
 def _is_preview(path: str) -> bool:
@@ -74,23 +91,12 @@ def _is_preview(path: str) -> bool:
     return False
 
 
-def _usual_size(input_fn: InputFn, flags: absl_flags.FlagValues) -> int:
-    """Returns a batch size that reads little more than is drawn."""
-    lanes = getattr(input_fn.shuffle, "lanes", 1)
-    return -(-flags.count // lanes) * lanes
-
-
 def _first_examples(input_fn: InputFn, count: int) -> list[dict[str, Any]]:
     if not input_fn.pipeline.streams:  # Training would go on into the next epoch.
         count = min(count, len(input_fn.source))
     examples: list[dict[str, Any]] = []
-    for batch in input_fn.numpy(shard=(0, 1), mode=target.mode_of(input_fn)):
-        if isinstance(batch, tuple):
-            features, labels = batch
-            batch = {
-                **(labels if isinstance(labels, dict) else {input_fn.label: labels}),
-                **features,
-            }
+    for element in input_fn.numpy(shard=(0, 1), mode=target.mode_of(input_fn)):
+        batch = with_labels(element, input_fn.label)
         for row in range(len(next(iter(batch.values())))):
             if MASK not in batch or batch[MASK][row]:
                 examples.append({name: rows[row] for name, rows in batch.items()})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import copy
+import dataclasses
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -100,12 +100,13 @@ def define_batch_size(flag_values: absl_flags.FlagValues) -> None:
     )
 
 
-def with_batch_size(input_fn: InputFn, batch_size: int | None, hosts: int = 1) -> InputFn:
-    """Returns `input_fn` with `batch_size`, or else its own, or else a usual one."""
-    sized = copy.copy(input_fn)  # Not `dataclasses.replace`: a recipe has arguments of its own.
-    usual = -(-BATCH_SIZE // hosts) * hosts
-    object.__setattr__(sized, "batch_size", batch_size or input_fn.batch_size or usual)
-    return sized
+def with_batch_size(
+    input_fn: InputFn, batch_size: int | None, multiple: int, usual: int = BATCH_SIZE
+) -> InputFn:
+    """Returns `input_fn` with `batch_size`, else its own, else `usual` rounded up to `multiple`."""
+    if not batch_size and (input_fn.batch_size or getattr(input_fn.buckets, "batch_sizes", None)):
+        return input_fn
+    return dataclasses.replace(input_fn, batch_size=batch_size or -(-usual // multiple) * multiple)
 
 
 def hide_gpus() -> None:

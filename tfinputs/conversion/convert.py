@@ -16,14 +16,15 @@ import tfinputs
 from tfinputs._process import log, progress
 from tfinputs.conversion import encoding, folders, metadata, on_beam, safety
 from tfinputs.conversion import workers as local
-from tfinputs.conversion.jobs import Job, Rows, Shards, Spill
+from tfinputs.conversion.jobs import Job, Serializer, Shards, Spill, Task
 from tfinputs.conversion.metadata import Description
 from tfinputs.errors import ConfigError, DataError, check_int
 from tfinputs.resources import thread_count
 from tfinputs.sources.base import Source
 from tfinputs.sources.mapped import require_unweighted
+from tfinputs.sources.sequential import sequential_parts
 from tfinputs.sources.tfrecord.records import Records
-from tfinputs.sources.wrapper import Derived
+from tfinputs.sources.wrapper import Wrapper
 from tfinputs.spec import Spec
 from tfinputs.storage import store
 from tfinputs.storage.paths import Path, absolute
@@ -31,7 +32,6 @@ from tfinputs.storage.paths import Path, absolute
 __all__ = ["convert"]
 
 _SHARD_BYTES = 2**26
-_WORTH_WORKERS_SECONDS = 10  # A worker takes a few to import TensorFlow.
 _MOST_SHARDS = 99_999  # A shard's name has five digits.
 
 
@@ -60,7 +60,8 @@ def convert(
         shards: The files of each split. None: one for about every 64 MiB.
         shuffle: False keeps the stored order.
         seed: Decides the order, and whatever the source draws at random.
-        workers: Local processes. None: one for each core, or none if the work is brief.
+        workers: Local processes. None: one for each of the source's threads, which follow the
+            cores and the container's quota; or none, if the work turns out to be brief.
         beam_options: Apache Beam's flags, to run there instead. An empty list runs Beam locally.
         overwrite: Replaces splits that `out` has already.
     """
@@ -85,8 +86,10 @@ def convert(
 
 
 def _own_split(source: Source) -> str:
-    while isinstance(source, Derived):
-        source = source.source
+    """Returns the name of the split that `source` reads, if there is just one, or else "train"."""
+    if isinstance(source, Wrapper) and not hasattr(source, "split"):
+        splits = set(map(_own_split, source.children))
+        return splits.pop() if len(splits) == 1 else "train"
     named = re.fullmatch(r"([\w-]+)(\[[^+]*\])?", str(getattr(source, "split", "")))
     return named[1] if named and named[1] != "all" else "train"
 
@@ -123,18 +126,20 @@ def _runner(source: Source, workers: int | None, beam_options: Any) -> Runner:
     options = None if beam_options is None else on_beam.options_of(beam_options)
 
     def run(what: str, jobs: Sequence[Job]) -> None:
-        tasks = _left(jobs)
+        tasks, cores = _left(jobs), thread_count(source.traits.resources)
         if done := sum(len(job.paths) for job in jobs) - len(tasks):
             log.info("%s: going on after %d finished files.", what, done)
-        if tasks and options is not None:
-            on_beam.run(jobs, tasks, options)
-        elif tasks:
-            count = workers or 1
-            if not workers and sum(job.seconds() for job in jobs) > _WORTH_WORKERS_SECONDS:
-                count = thread_count(source.traits.resources)
+        if options is None and not workers and cores > 1:
             with progress(what, _rows(jobs, tasks)) as bar:
-                local.run(jobs, tasks, count, bar.update)
-        for job, task in _left(jobs)[:1]:
+                local.run_if_brief(jobs, tasks, bar)
+            tasks = _left(jobs)
+        if options is None:
+            with progress(what, _rows(jobs, tasks)) as bar:
+                local.run(jobs, tasks, workers or cores, bar)
+        elif tasks:
+            on_beam.run(jobs, tasks, options)
+        if missing := _left(jobs):
+            job, task = missing[0]
             raise DataError(
                 f"{jobs[job].paths[task]} has not appeared. Give an output folder that the "
                 "workers and this machine share."
@@ -143,7 +148,7 @@ def _runner(source: Source, workers: int | None, beam_options: Any) -> Runner:
     return run
 
 
-def _left(jobs: Sequence[Job]) -> list[tuple[int, int]]:
+def _left(jobs: Sequence[Job]) -> list[Task]:
     """Returns the tasks whose files are missing."""
     tasks = []
     for place, job in enumerate(jobs):
@@ -153,7 +158,7 @@ def _left(jobs: Sequence[Job]) -> list[tuple[int, int]]:
     return tasks
 
 
-def _rows(jobs: Sequence[Job], tasks: Sequence[tuple[int, int]]) -> int | None:
+def _rows(jobs: Sequence[Job], tasks: Sequence[Task]) -> int | None:
     lengths = [np.diff(job.bounds) for job in jobs if isinstance(job, Shards)]
     return sum(int(lengths[job][task]) for job, task in tasks) if lengths else None
 
@@ -195,8 +200,8 @@ class _Conversion:
         self.output.publish(dataclasses.replace(after, splits=splits), keys)
 
     def _check_new(self, splits: Iterable[str]) -> None:
-        for split in () if self.overwrite else sorted(splits):
-            if split in self.output.before.splits:
+        for split in sorted(splits):
+            if split in self.output.before.splits and not self.overwrite:
                 raise ConfigError(
                     f"{self.output.out} has the split {split!r} already. Name another split or "
                     "folder, or replace it with --overwrite (in Python, overwrite=True)."
@@ -206,12 +211,16 @@ class _Conversion:
         """Returns a hash of the arguments, and of what can be told quickly about the source."""
         facts: list[Any] = [tfinputs.__version__, before.name, self.shards, self.shuffle, self.seed]
         facts += [encoding.as_json(spec), source.cache_identity()]
-        if _streams(source):
+        if sequential_parts(source):
             facts.append(source.cache_identity() or source.fingerprint())
         else:
             source.check_intact()
             self._check_size(source)
-            facts += [len(source), source.fingerprint(), Rows(source, spec, self.seed).sample()]
+            facts += [
+                len(source),
+                source.fingerprint(),
+                Serializer(source, spec, self.seed).sample(),
+            ]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
     def _check_size(self, source: Source) -> None:
@@ -234,18 +243,18 @@ class _Conversion:
         }
         spec = after.spec
         spills = {
-            split: Spill(source, spec, os.path.join(works[split], folders.SPILL))
+            split: Spill(source, spec, os.path.join(works[split], folders.SPILL), parts)
             for split, source in sources.items()
-            if _streams(source)
+            if (parts := sequential_parts(source))
         }
         self.run("Copying the stream", list(spills.values()))
         jobs = {}
         for split, source in sources.items():
-            rows = Rows(source, spec, self.seed)
+            rows = Serializer(source, spec, self.seed)
             if split in spills:
                 spilled = Records(spills[split].paths, resources=source.traits.resources)
                 self._check_size(spilled)
-                rows = Rows(spilled, None, self.seed)
+                rows = Serializer(spilled, None, self.seed)
             size, record_bytes = len(rows.source), rows.sample()[1]
             count = self.shards or min(-(-size * record_bytes // _SHARD_BYTES), size, _MOST_SHARDS)
             prefix = os.path.join(works[split], after.prefix(split))
@@ -254,13 +263,6 @@ class _Conversion:
             safety.check_reads_back(after, rows.at(np.arange(min(size, 2))))
         self.run("Writing shards", list(jobs.values()))
         return jobs
-
-
-def _streams(source: Source) -> bool:
-    """Returns whether one pass over `source` is cheaper than reading it by index."""
-    parts = source.stream_parts()
-    compressed = getattr(parts, "compressed", False)
-    return parts is not None and (compressed or source.traits.streamed)
 
 
 def _sizes(job: Shards) -> tuple[list[int], int]:

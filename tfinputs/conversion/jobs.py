@@ -11,7 +11,6 @@ import dataclasses
 import functools
 import hashlib
 import os
-import time
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -19,19 +18,20 @@ import numpy as np
 from tfinputs import hashing, order
 from tfinputs._tf import as_error, plain, tf
 from tfinputs.conversion import encoding
-from tfinputs.sources import base, inference
+from tfinputs.sources import base, inference, sequential
 from tfinputs.sources.base import Parts, Source
 from tfinputs.sources.tfrecord.streaming import RECORD
 from tfinputs.sources.tfrecord.writing import RecordWriter
 from tfinputs.spec import Spec
 
 _BATCH_BYTES = 2**24
-_BATCH_ROWS = 1024
+_BATCH_ROWS = 512
 _SAMPLES_AT_ONCE = 8
-_STREAMED_BYTES_PER_SECOND = 10**7
 
 
 class Job(abc.ABC):
+    """Tasks of one kind, for one split."""
+
     @property
     @abc.abstractmethod
     def paths(self) -> list[str]:
@@ -40,10 +40,6 @@ class Job(abc.ABC):
     @abc.abstractmethod
     def batches(self, task: int) -> Iterator[list[bytes]]:
         """Yields a task's records."""
-
-    @abc.abstractmethod
-    def seconds(self) -> float:
-        """Returns a rough guess at the time that all tasks take in one process."""
 
     def digest(self) -> str:
         """Returns a hash of a few records, which tells whether another process would agree."""
@@ -66,26 +62,16 @@ class Spill(Job):
     source: Source
     spec: Spec
     folder: str
-
-    def stream_parts(self) -> Parts:
-        parts = self.source.stream_parts()
-        assert parts is not None
-        return parts
+    parts: Parts
 
     @functools.cached_property
     def paths(self) -> list[str]:
-        return [
-            os.path.join(self.folder, f"part-{i}") for i in range(len(self.stream_parts().sizes))
-        ]
-
-    def seconds(self) -> float:
-        return sum(self.stream_parts().sizes) / _STREAMED_BYTES_PER_SECOND
+        return [os.path.join(self.folder, f"part-{i}") for i in range(len(self.parts.sizes))]
 
     def batches(self, task: int) -> Iterator[list[bytes]]:
-        source, parts = self.source, self.stream_parts()
+        source, parts = self.source, self.parts
         with tf.__internal__.eager_context.eager_mode():
-            piece = tf.data.Dataset.from_tensors(tuple(np.array([task, 0, -1], np.int64)))
-            chunks = piece.flat_map(plain(parts.rows))
+            chunks = sequential.whole_part(parts, task)
             decoded = chunks.map(plain(lambda rows: source.decode(parts.parse(rows))))
             try:
                 for batch in decoded.as_numpy_iterator():
@@ -95,7 +81,7 @@ class Spill(Job):
 
 
 @dataclasses.dataclass(frozen=True)
-class Rows:
+class Serializer:
     """An indexed source as records. Without `spec`, it is a spill and holds them already."""
 
     source: Source
@@ -123,7 +109,7 @@ class Rows:
 class Shards(Job):
     """Cuts one permutation of all rows into `count` files, whose lengths differ by at most 1."""
 
-    rows: Rows
+    rows: Serializer
     shuffle: bool
     record_bytes: int
     count: int
@@ -138,17 +124,12 @@ class Shards(Job):
         size = len(self.rows.source)
         return [size * task // self.count for task in range(self.count + 1)]
 
-    def seconds(self) -> float:
-        start = time.perf_counter()
-        rows = len(next(self.batches(0, most=inference.SAMPLES)))
-        return (time.perf_counter() - start) * len(self.rows.source) / rows
-
     def digest(self) -> str:
         return self.rows.sample()[0]
 
-    def batches(self, task: int, most: int = _BATCH_ROWS) -> Iterator[list[bytes]]:
+    def batches(self, task: int) -> Iterator[list[bytes]]:
         start, end = self.bounds[task : task + 2]
-        step = min(max(_BATCH_BYTES // self.record_bytes, 1), most)
+        step = min(max(_BATCH_BYTES // self.record_bytes, 1), _BATCH_ROWS)
         size, key = len(self.rows.source), hashing.fold(self.rows.seed, 0)
         for first in range(start, end, step):
             positions = np.arange(first, min(first + step, end))

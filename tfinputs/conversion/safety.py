@@ -16,24 +16,18 @@ from tfinputs.conversion.metadata import Description
 from tfinputs.errors import ConfigError
 from tfinputs.sources import base
 from tfinputs.sources.base import Source
-from tfinputs.sources.mixture import Mixture
 from tfinputs.sources.tfds.source import TFDS
-from tfinputs.sources.tfrecord.source import TFRecords
 from tfinputs.sources.tfrecord.writing import RecordWriter
-from tfinputs.sources.wrapper import Derived
+from tfinputs.sources.wrapper import leaves
 from tfinputs.storage import atomic
 from tfinputs.storage.paths import absolute
 
 
 def check_apart(source: Source, shard: str) -> None:
     """Raises if `source` is a folder or glob that would take in the new file `shard`."""
-    if isinstance(source, Derived):
-        check_apart(source.source, shard)
-    elif isinstance(source, Mixture):
-        for each in source.sources:
-            check_apart(each, shard)
-    elif isinstance(source, TFRecords):
-        given = source.paths
+    for leaf in leaves(source):
+        # Only a source of record files, which can be streamed, would take shards for its own.
+        given = getattr(leaf, "paths", ()) if leaf.stream_parts() else ()
         for path in [given] if isinstance(given, (str, os.PathLike)) else given:
             if _matches(absolute(path), shard):
                 raise ConfigError(
