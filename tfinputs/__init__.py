@@ -7,98 +7,71 @@ the modules of `tfinputs.recipes`. Everything else may change.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from tfinputs import hashing, ops, recipes
-    from tfinputs.buckets import Buckets
-    from tfinputs.config import load_config
-    from tfinputs.conversion.convert import convert
-    from tfinputs.detect import open
-    from tfinputs.errors import ConfigError, DamageError, DataError, Error
-    from tfinputs.input_fn import InputFn
-    from tfinputs.order import Blocks
-    from tfinputs.resources import Resources
-    from tfinputs.resume import ResumeState
-    from tfinputs.sources.arrays import Arrays
-    from tfinputs.sources.base import Origin, Parts, Source, Traits
-    from tfinputs.sources.hdf5.source import HDF5
-    from tfinputs.sources.mixture import Mixture
-    from tfinputs.sources.python import Generator, Indexable
-    from tfinputs.sources.t2t.source import T2T
-    from tfinputs.sources.tfds.source import TFDS
-    from tfinputs.sources.tfrecord.source import TFRecords
-    from tfinputs.sources.wrapper import Derived
-    from tfinputs.spec import Feature
+from tfinputs.sources import formats as _formats
+
+if TYPE_CHECKING:  # Only for type checkers and editors, which cannot follow `__getattr__`.
+    from tfinputs import hashing as hashing
+    from tfinputs import ops as ops
+    from tfinputs import recipes as recipes
+    from tfinputs.buckets import Buckets as Buckets
+    from tfinputs.config import load_config as load_config
+    from tfinputs.conversion.convert import convert as convert
+    from tfinputs.detect import open as open
+    from tfinputs.errors import ConfigError as ConfigError
+    from tfinputs.errors import DamageError as DamageError
+    from tfinputs.errors import DataError as DataError
+    from tfinputs.errors import Error as Error
+    from tfinputs.input_fn import InputFn as InputFn
+    from tfinputs.order import Blocks as Blocks
+    from tfinputs.resources import Resources as Resources
+    from tfinputs.resume import ResumeState as ResumeState
+    from tfinputs.sources.arrays import Arrays as Arrays
+    from tfinputs.sources.base import Origin as Origin
+    from tfinputs.sources.base import Parts as Parts
+    from tfinputs.sources.base import Source as Source
+    from tfinputs.sources.base import Traits as Traits
+    from tfinputs.sources.hdf5.source import HDF5 as HDF5
+    from tfinputs.sources.mixture import Mixture as Mixture
+    from tfinputs.sources.python import Generator as Generator
+    from tfinputs.sources.python import Indexable as Indexable
+    from tfinputs.sources.t2t.source import T2T as T2T
+    from tfinputs.sources.tfds.source import TFDS as TFDS
+    from tfinputs.sources.tfrecord.source import TFRecords as TFRecords
+    from tfinputs.sources.wrapper import Derived as Derived
+    from tfinputs.spec import Feature as Feature
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "HDF5",
-    "T2T",
-    "TFDS",
-    "Arrays",
-    "Blocks",
-    "Buckets",
-    "ConfigError",
-    "DamageError",
-    "DataError",
-    "Derived",
-    "Error",
-    "Feature",
-    "Generator",
-    "Indexable",
-    "InputFn",
-    "Mixture",
-    "Origin",
-    "Parts",
-    "Resources",
-    "ResumeState",
-    "Source",
-    "TFRecords",
-    "Traits",
-    "convert",
-    "hashing",
-    "load_config",
-    "open",
-    "ops",
-    "recipes",
-]
-
-# Imported on first use, so that a command starts without the formats that it does not read.
-_HOMES = {
-    "Arrays": "sources.arrays",
-    "Blocks": "order",
-    "Buckets": "buckets",
-    "ConfigError": "errors",
-    "DamageError": "errors",
-    "DataError": "errors",
-    "Error": "errors",
-    "Feature": "spec",
-    "Generator": "sources.python",
-    "HDF5": "sources.hdf5.source",
-    "Indexable": "sources.python",
-    "InputFn": "input_fn",
-    "Mixture": "sources.mixture",
-    "Resources": "resources",
-    "ResumeState": "resume",
-    "Source": "sources.base",
-    "T2T": "sources.t2t.source",
-    "TFDS": "sources.tfds.source",
-    "TFRecords": "sources.tfrecord.source",
-    "Derived": "sources.wrapper",
-    "Origin": "sources.base",
-    "Parts": "sources.base",
-    "Traits": "sources.base",
-    "convert": "conversion.convert",
-    "load_config": "config",
-    "open": "detect",
+# Where each name is defined, but for those of the table of formats. All are imported on first use.
+_NAMES = {
+    "buckets": ["Buckets"],
+    "config": ["load_config"],
+    "conversion.convert": ["convert"],
+    "detect": ["open"],
+    "errors": ["ConfigError", "DamageError", "DataError", "Error"],
+    "input_fn": ["InputFn"],
+    "order": ["Blocks"],
+    "resources": ["Resources"],
+    "resume": ["ResumeState"],
+    "sources.base": ["Origin", "Parts", "Source", "Traits"],
+    "sources.mixture": ["Mixture"],
+    "sources.python": ["Generator", "Indexable"],
+    "sources.wrapper": ["Derived"],
+    "spec": ["Feature"],
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+_MODULES = ("hashing", "ops", "recipes")
+
+__all__ = sorted([*_HOMES, *_MODULES, *_formats.FORMATS])
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'tfinputs' has no attribute {name!r}")
-    if name not in _HOMES:
+    if name in _formats.FORMATS:
+        return _formats.source_class(name)
+    if name in _MODULES:
         return importlib.import_module(f"tfinputs.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tfinputs' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"tfinputs.{_HOMES[name]}"), name)
     return globals()[name]
 

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import builtins
-import importlib
+import inspect
 import os
-import re
 from typing import Any
 
-import tfinputs
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.sources.base import Source
-from tfinputs.storage import formats, listing, paths, store
+from tfinputs.sources.formats import FORMATS, source_class
+from tfinputs.storage import listing, paths, store
+from tfinputs.storage.foreign import foreign
 
-__all__ = ["open"]
-
-# Formats with a signature come first: a TFRecord file is known only by its first checksum.
-_FILE_FORMATS = {"HDF5": "hdf5.source", "Arrays": "arrays", "TFRecords": "tfrecord.source"}
-_TFDS_NAME = re.compile(r"[A-Za-z]\w*(/[\w.,=+-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?", re.ASCII)
-_SUFFIXES = (".h5", ".hdf5", ".mat", ".npy", ".npz", ".tfrecord", ".tfrecords", ".gz", ".toml")
 _MOST_LOOKED_AT = 64
 
 
@@ -28,69 +21,46 @@ def open(target: paths.Paths, **arguments: Any) -> Source:
     `target` is a file, a glob, a folder, `name@N` or a list of those, told apart by content and
     not by suffix; or the name of a TFDS dataset; or `t2t_` and the name of a problem.
     """
-    from tfinputs.config import catalog
-
-    kind, first, implied = identify(target, named="data_dir" in arguments)
-    known = list(catalog.parameters(getattr(tfinputs, kind)))[1:]
+    kind, implied = identify(target, named="data_dir" in arguments)
+    known = argument_names(kind)[1:]
     for name in arguments:
         if name not in known:
             raise ConfigError(f"{target} is {kind}, which takes no {name}. {choices(name, known)}")
-    return getattr(tfinputs, kind)(first, **{**implied, **arguments})
+    return source_class(kind)(**{**implied, **arguments})
 
 
-def identify(target: paths.Paths, *, named: bool = False) -> tuple[str, Any, dict[str, Any]]:
-    """Returns the name of the source's class, its first argument, and any that `target` implies.
+def argument_names(kind: str) -> list[str]:
+    """Returns the arguments of a format's source. The first says where the data is."""
+    return [name for name in inspect.signature(source_class(kind)).parameters if name[0] != "_"]
+
+
+def identify(target: paths.Paths, *, named: bool = False) -> tuple[str, dict[str, Any]]:
+    """Returns the name of the source's class, and the arguments that `target` stands for.
 
     With `named`, a dataset's name is one even if the working folder holds something so called.
     """
-    if isinstance(target, str) and looks_like_tfds_name(target):
-        is_path = os.path.exists(target) or os.path.isdir(os.path.dirname(target))
-        if named or not is_path:
-            if not target.startswith("t2t_"):
-                return "TFDS", target, {}
-            from tfinputs.sources.tfds.prepared import default_data_dir
-
-            return "T2T", target.removeprefix("t2t_"), {"data_dir": default_data_dir()}
-    if isinstance(target, (str, os.PathLike)):
-        path = paths.normalized(target)
-        if store.is_folder(path):
-            if _recognises("tfds.source", path):
-                return "TFDS", path, {}
-            if found := _t2t_problem(path):
-                return "T2T", found, {"data_dir": path}
+    if isinstance(target, str) and (
+        named or not (os.path.exists(target) or os.path.isdir(os.path.dirname(target)))
+    ):
+        for kind in reversed(FORMATS):
+            if arguments := FORMATS[kind].from_name(target):
+                return kind, arguments
+    if isinstance(target, (str, os.PathLike)) and store.is_folder(path := paths.normalized(target)):
+        for kind, entry in FORMATS.items():
+            if entry.reads == "folder" and entry.module.recognises(path):
+                from_folder = getattr(entry.module, "from_folder", None)
+                return kind, from_folder(path) if from_folder else {argument_names(kind)[0]: path}
     listed = listing.Listing(target)
     kind = _format_of(listed, target)
-    if kind != "Arrays":
-        return kind, target, {}
-    arrays = [file for file in listed.files if _recognises(_FILE_FORMATS[kind], file)]
-    if len(arrays) > 1:
-        raise ConfigError(
-            f"{target} names {len(arrays)} NumPy files, and Arrays reads one. Name one, or join "
-            "several with tfinputs.Mixture."
-        )
-    return kind, arrays[0], {}
-
-
-def looks_like_tfds_name(text: str) -> bool:
-    """Returns whether `text` has the form name/config:version, and not that of a file."""
-    return bool(_TFDS_NAME.fullmatch(text)) and not text.lower().endswith(_SUFFIXES)
-
-
-def _recognises(module: str, path: str) -> bool:
-    return importlib.import_module(f"tfinputs.sources.{module}").recognises(path)
-
-
-def _t2t_problem(folder: str) -> str | None:
-    """Returns the one problem whose shards `folder` holds, if they are Tensor2Tensor's."""
-    from tfinputs.sources.t2t.folder import Folder
-
-    problems = Folder(folder).stems if _recognises("t2t.source", folder) else []
-    if len(problems) > 1:
-        raise ConfigError(
-            f"{folder} holds the problems {', '.join(problems)}. Name one, as t2t_{problems[0]}, "
-            "and give the folder as data_dir."
-        )
-    return problems[0] if problems else None
+    if FORMATS[kind].reads == "file":
+        files = list(filter(FORMATS[kind].module.recognises, listed.files))
+        if len(files) > 1:
+            raise ConfigError(
+                f"{target} names {len(files)} {FORMATS[kind].title} files, and {kind} reads one. "
+                "Name one, or join several with tfinputs.Mixture."
+            )
+        target = files[0]
+    return kind, {argument_names(kind)[0]: target}
 
 
 def _format_of(listed: listing.Listing, target: Any) -> str:
@@ -99,12 +69,12 @@ def _format_of(listed: listing.Listing, target: Any) -> str:
     found: dict[str, str] = {}
     stride = -(-len(files) // _MOST_LOOKED_AT)
     for offset in range(stride):  # Further rounds only while nothing is known: empty shards, say.
-        for file in files[offset::stride]:
-            for kind, module in _FILE_FORMATS.items():
-                if _has_content(file) and _recognises(module, file):
+        for file in filter(_has_content, files[offset::stride]):
+            for kind, entry in FORMATS.items():
+                if entry.reads != "folder" and entry.module.recognises(file):
                     found.setdefault(kind, file)
                     break
-            if found and paths.is_remote(file):
+            if found and not store.of(file).is_local:
                 break  # Each look is a round trip.
         if found:
             break
@@ -117,17 +87,14 @@ def _format_of(listed: listing.Listing, target: Any) -> str:
 
 
 def _has_content(file: str) -> bool:
-    if paths.is_remote(file):
+    if not store.of(file).is_local:
         return True
     if not os.path.exists(file):
         raise DataError(f"{file} is a link to nothing. Fetch its data, or remove the link.")
     if not os.path.isfile(file):  # Opening a pipe would wait for ever.
         raise DataError(f"{file} is not a regular file. Save the data to a file, and name that.")
-    try:
-        with builtins.open(file, "rb") as opened:
-            return bool(opened.read(1))
-    except OSError as error:
-        raise DataError(f"Cannot read {file}: {error.strerror}. Check its permissions.") from None
+    with store.open(file) as opened:
+        return bool(opened.read(1))
 
 
 def _unknown(listed: listing.Listing, target: Any) -> DataError:
@@ -143,14 +110,15 @@ def _unknown(listed: listing.Listing, target: Any) -> DataError:
         return DataError(f"{what} empty. Copy or write the data again.")
     if one and files[0].lower().endswith(".toml"):
         return DataError(f"{files[0]} is a config, not data. Use tfinputs.load_config.")
-    if paths.is_remote(files[0]):
+    if not store.of(files[0]).is_local:
         return DataError(
             f"{target} is not TFRecord, the one format that is read remotely. Copy or mount HDF5 "
             "and NumPy files."
         )
     what = f"{files[0]} is not" if one else f"No file of {target} is"
+    *others, last = (entry.title for entry in FORMATS.values() if entry.reads != "folder")
     return DataError(
-        formats.foreign(files[0])
-        or f"{what} HDF5, TFRecord, .npy or .npz, or else its first bytes are damaged. For another "
-        "format, wrap its reader in tfinputs.Indexable."
+        foreign(files[0])
+        or f"{what} {', '.join(others)} or {last}, or else its first bytes are damaged. For "
+        "another format, wrap its reader in tfinputs.Indexable."
     )

@@ -7,13 +7,14 @@ import re
 
 import numpy as np
 import pytest
+import tomli_w
 
 import tfinputs
 from tests.cli.support import images, write_hdf5, write_records
 from tests.helpers import ROOT, corpus, real_rows
 from tfinputs import ConfigError, load_config, ops
 from tfinputs.config import catalog, document
-from tfinputs.config.pipeline import Pipeline
+from tfinputs.config.loading import Config
 
 SOURCE = 'version = 1\n[source]\ntype = "HDF5"\npaths = "data.h5"\n'
 WHOLE = f"""{SOURCE}features = {{ image = "x", label = "y" }}
@@ -68,10 +69,10 @@ def test_every_table_becomes_the_object_that_python_would_make(config, tmp_path)
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/**/*.toml")), ids=lambda path: path.name)
 def test_each_shipped_config_has_right_keys_and_types(path):
-    pipeline = Pipeline.from_file(path, variables=ANY_VARIABLE)
+    pipeline = Config.from_file(path, variables=ANY_VARIABLE)
     table = "recipe" if "recipe" in pipeline.tables else "source"
     with pytest.raises(ConfigError, match=f"{table}.wrong is not an argument"):
-        Pipeline.from_file(path, [f"{table}.wrong=1"], variables=ANY_VARIABLE)
+        Config.from_file(path, [f"{table}.wrong=1"], variables=ANY_VARIABLE)
 
 
 def test_the_hdf5_config_runs(tmp_path, monkeypatch):
@@ -162,7 +163,7 @@ def test_paths_start_at_the_file_and_expand(tmp_path, monkeypatch, written, mean
     (folder / "job.toml").write_text(SOURCE.replace("data.h5", written))
     monkeypatch.setenv("HOME", "/home/ada")
     variables = {"DATA": "/mnt/data", "SUB": "sub"}
-    paths = Pipeline.from_file(folder / "job.toml", variables=variables).paths
+    paths = Config.from_file(folder / "job.toml", variables=variables).paths
     assert paths == {"source.paths": meant.format(folder=folder, escaped=f"{tmp_path}/v[[]1]")}
 
 
@@ -176,14 +177,14 @@ def test_a_path_in_an_override_starts_at_the_working_folder(config, tmp_path, mo
 @pytest.mark.parametrize("variables", [{}, {"DATA": ""}])
 def test_an_unset_variable_is_an_error(config, variables):
     with pytest.raises(ConfigError, match="source.paths uses the variable DATA, which is not set"):
-        Pipeline.from_file(config(SOURCE.replace("data.h5", "$DATA/x.h5")), variables=variables)
+        Config.from_file(config(SOURCE.replace("data.h5", "$DATA/x.h5")), variables=variables)
 
 
 def test_a_tfds_name_stays_a_name_and_a_folder_is_a_path(config, tmp_path):
     os.symlink(corpus("tfds"), tmp_path / "prepared")
     start = 'version = 1\n[source]\ntype = "TFDS"\n'
-    by_name = Pipeline.from_file(config(f'{start}dataset = "squad/v1.1"\ndata_dir = "prepared"'))
-    by_folder = Pipeline.from_file(config(f'{start}dataset = "prepared/squad/v1.1"'))
+    by_name = Config.from_file(config(f'{start}dataset = "squad/v1.1"\ndata_dir = "prepared"'))
+    by_folder = Config.from_file(config(f'{start}dataset = "prepared/squad/v1.1"'))
     assert by_name.source.metadata["name"] == by_folder.source.metadata["name"] == "squad"
 
 
@@ -199,11 +200,11 @@ def test_no_path_is_taken_from_the_working_folder(config, tmp_path, monkeypatch)
     assert len(load_config(arrays).source) == 3
     assert len(load_config(arrays, overrides=["source.data=x.npy"]).source) == 7
     assert len(load_config(arrays, overrides=["source.data={x=[1, 2]}"]).source) == 2
-    named = Pipeline.from_file(config(f'{start}type = "TFDS"\ndataset = "squad"'))
+    named = Config.from_file(config(f'{start}type = "TFDS"\ndataset = "squad"'))
     assert named.source.metadata["name"] == "squad"
     problem = f'{start}type = "T2T"\nproblem = "p"\ndata_dir = "d"\n'
     problem += 'vocabulary = { inputs = "characters", targets = "v" }'
-    arguments = Pipeline.from_file(config(problem)).source_call.arguments
+    arguments = Config.from_file(config(problem)).source_call.arguments
     assert arguments["vocabulary"] == {"inputs": "characters", "targets": f"{tmp_path}/v"}
 
 
@@ -215,10 +216,10 @@ def test_the_version_may_be_spelt_otherwise(config, version):
 def test_steps_derive_sources_in_order(config):
     steps = '[[source.then]]\ntype = "select"\nstart = 2\nstep = 2\n'
     steps += '[[source.then]]\ntype = "select"\nindices = [4, 0]\n'
-    assert labels(Pipeline.from_file(config(SOURCE + steps)).source) == [10, 2]
+    assert labels(Config.from_file(config(SOURCE + steps)).source) == [10, 2]
 
     step = "source.then=[{type='partition', fraction=0.75, seed=3, side='%s'}]"
-    sides = [Pipeline.from_file(config(SOURCE), [step % side]).source for side in ("first", "rest")]
+    sides = [Config.from_file(config(SOURCE), [step % side]).source for side in ("first", "rest")]
     expected = tfinputs.HDF5(config(SOURCE).with_name("data.h5")).partition(0.75, seed=3)
     assert list(map(labels, sides)) == list(map(labels, expected))
 
@@ -334,7 +335,7 @@ def test_a_new_argument_needs_no_change_to_configs(config, monkeypatch):
 @pytest.mark.parametrize("table", ["[source]", "[recipe]", f"{SOURCE[12:]}[[ops]]"])
 def test_a_config_names_nothing_but_sources_ops_and_input_functions(config, table, name):
     with pytest.raises(ConfigError, match="which is no (source|recipe|op)"):
-        Pipeline.from_file(config(f'version = 1\n{table}\ntype = "{name}"'))
+        Config.from_file(config(f'version = 1\n{table}\ntype = "{name}"'))
 
 
 def test_a_config_cannot_supply_a_function(config):
@@ -370,7 +371,10 @@ def test_reads_files_as_editors_save_them(config, data):
         (f"{SOURCE}features = 2020-01-01", "source.features is 2020-01-01; give"),
         (f"x = {'[' * 5000}{']' * 5000}", "nested more than 32 deep"),
         (f"{'a.' * 100}a = 1", "nested more than 32 deep"),
-        ("#" * (document.MAX_BYTES + 1), "the limit for a config"),
+        ("[" + "'a' . " * 100_000 + "a]", "nested more than 32 deep"),
+        ("".join(f"k{i}.a.b.c = 1\n" for i in range(12_501)), "more than 50,000 keys"),
+        ('x = "' + '\\"' * 400_000, "not valid TOML"),
+        ("#" * (document.MAX_BYTES + 1), "over 1,048,576 bytes, the limit"),
         ("", "version is missing"),
     ],
     ids=lambda value: value[-20:] if isinstance(value, str) else "bytes",
@@ -395,7 +399,7 @@ def test_damaged_configs_are_refused_or_checked_and_never_crash(config):
     outcomes = collections.Counter()
     for data in damaged:
         try:
-            outcomes[len(Pipeline.from_file(config(data)).source)] += 1
+            outcomes[len(Config.from_file(config(data)).source)] += 1
         except tfinputs.Error:
             outcomes["refused"] += 1
     assert outcomes.keys() == {12, "refused"}
@@ -422,7 +426,7 @@ def test_any_value_for_any_argument_is_taken_or_refused(tmp_path):
                     "step": {"source": {**source, "then": [table]}},
                 }[kind]
                 try:
-                    Pipeline({"version": 1, **tables}, folder=str(tmp_path), variables={})
+                    Config({"version": 1, **tables}, folder=str(tmp_path), variables={})
                     outcomes["taken"] += 1
                 except ConfigError:
                     outcomes["refused"] += 1
@@ -431,6 +435,22 @@ def test_any_value_for_any_argument_is_taken_or_refused(tmp_path):
 
 def test_written_toml_reads_back():
     value = {"a b": ['\x1b\x7f\u202e"\\é😀\n', 1, -0.5, True, {"c": []}], "d": float("inf")}
-    written = document.as_toml(value)
-    assert written.isprintable()
-    assert document.tomllib.loads(f"v = {written}")["v"] == value
+    written = document.printable(tomli_w.dumps(value))
+    assert written.replace("\n", "").isprintable()
+    assert document.tomllib.loads(written) == value
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_dots_in_text_and_comments_are_no_keys(config, quote):
+    dots = "a." * 100
+    text = f"x = {quote}{dots}{quote} # it's {dots}\ny = [{'0.5, ' * 60_000}]"
+    assert document.read(config(text)) == {"x": dots, "y": [0.5] * 60_000}
+
+
+def test_steps_are_limited_along_a_chain_and_not_in_all(config):
+    then = "then = [" + "{ type = 'select', start = 0 }, " * 64 + "]"
+    part = f'[[source.sources]]\ntype = "HDF5"\npaths = "data.h5"\n{then}\n'
+    path = config(f'version = 1\n[source]\ntype = "Mixture"\n{part * 2}')
+    assert labels(load_config(path).source) == [*range(12)] * 2
+    with pytest.raises(ConfigError, match="65 steps in a row, above the limit of 64"):
+        load_config(path, overrides=["source.then=[{type='select', start=0}]"])

@@ -1,3 +1,4 @@
+import dataclasses
 import gzip
 import os
 import shutil
@@ -9,8 +10,45 @@ import tfinputs
 from tests.cli.support import tfinputs_command, write_hdf5, write_records
 from tests.helpers import corpus
 from tfinputs._tf import tf
+from tfinputs.sources.formats import FORMATS, Format
 
 EXAMPLES = [{"x": np.int64(value)} for value in range(3)]
+
+
+def recognises(path):
+    with open(path, "rb") as file:
+        return file.read(3) == b"TOY"
+
+
+@dataclasses.dataclass(frozen=True)
+class Toy(tfinputs.Source):
+    """A format with one byte for each example, after a signature."""
+
+    path: str | os.PathLike[str]
+    scale: int = 1
+
+    @property
+    def spec(self):
+        return {"x": tfinputs.Feature((), "uint8")}
+
+    def __len__(self):
+        return os.path.getsize(self.path) - 3
+
+    def read(self, indices, seeds=None):
+        return {"x": np.fromfile(self.path, np.uint8, offset=3)[indices] * self.scale}
+
+
+def test_a_new_format_is_a_module_and_one_line(tmp_path, monkeypatch):
+    monkeypatch.setitem(FORMATS, "Toy", Format(__name__, "file", "Toy"))
+    (tmp_path / "a").write_bytes(b"TOY\1\2\3")
+    (tmp_path / "job.toml").write_text('version = 1\n[source]\ntype = "Toy"\npath = "a"')
+    loaded = tfinputs.load_config(tmp_path / "job.toml", overrides=["source.scale=2"]).source
+    assert loaded == tfinputs.open(tmp_path / "a", scale=2) == tfinputs.Toy(f"{tmp_path}/a", 2)
+    assert [example["x"] for example in loaded] == [2, 4, 6]
+    assert 'type = "Toy"' in tfinputs_command("inspect", tmp_path / "a", "--config").out
+    (tmp_path / "b").write_bytes(bytes(range(99)))
+    with pytest.raises(tfinputs.DataError, match="not HDF5, NumPy, TFRecord or Toy"):
+        tfinputs.open(tmp_path / "b")
 
 
 def write_gzip(path):
@@ -76,7 +114,7 @@ def test_t2t_by_name_or_folder():
     ("name", "content", "message"),
     [
         ("a.h5", b"", "a.h5 is empty"),
-        ("a.bin", bytes(range(99)), "a.bin is not HDF5, TFRecord, .npy or .npz"),
+        ("a.bin", bytes(range(99)), "a.bin is not HDF5, NumPy or TFRecord"),
         ("a.h5", b"<!DOCTYPE html><title>404</title>", "a.h5 is a web page"),
         ("a.h5", b"version https://git-lfs.github.com/spec/v1\n", "is a Git pointer"),
         ("a.toml", b"version = 1\n", "Use tfinputs.load_config"),

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import tfinputs
-from tests.core.test_input_fn import Squares
 from tests.helpers import ROOT, global_batches, joined, real_rows, take
 from tfinputs import Arrays, Feature, InputFn, Mixture
 

@@ -1,14 +1,18 @@
+import errno
 import multiprocessing
 import os
 import pickle
+import pwd
+import queue
 import signal
+import threading
 import time
 
 import numpy as np
 import pytest
 
 import tfinputs
-from tfinputs.storage import cache, globs, ranges
+from tfinputs.storage import cache, globs, ranges, store
 from tfinputs.storage.files import Files
 
 spawn = multiprocessing.get_context("spawn")
@@ -36,6 +40,78 @@ def test_gathers_what_slicing_gives(tmp_path, monkeypatch, one_call, count, want
     out = np.zeros(len(expected), np.uint8)
     pickle.loads(pickle.dumps(files)).gather(which, offsets, sizes, out)
     assert out.tobytes() == expected
+
+
+def test_remote_ranges_are_gathered_and_a_change_is_noticed(tmp_path):
+    local, contents = write_files(tmp_path, 1)
+    store.write_bytes(remote := f"ram://{tmp_path.name}/a", b"0123456789")
+    files = Files([remote, *local.paths])
+    assert files.gather([0, 1, 0], [7, 5, 1], 2).tobytes() == b"78" + contents[0][5:7] + b"12"
+    store.write_bytes(remote, b"01234567890")
+    with pytest.raises(tfinputs.DataError, match="a changed"):
+        files.read(0, 0, 2)
+    store.remove(remote)
+    with pytest.raises(tfinputs.DataError, match=f"Cannot read {remote}"):
+        files.read(0, 0, 2)
+
+
+@pytest.fixture
+def kernel(monkeypatch):
+    """Counts AIO contexts, apart from other tests', and refuses the system calls in `refused`."""
+    if ranges._libc is None:
+        pytest.skip("needs Linux")
+    real = ranges._syscall
+
+    def syscall(number, *arguments):
+        if number in syscall.refused:
+            raise OSError(errno.EPERM, "Operation not permitted")
+        result = real(number, *arguments)
+        if number in syscall.calls:
+            syscall.calls[number].put(arguments)
+        return result
+
+    syscall.refused = set()
+    syscall.calls = {ranges._SETUP: queue.Queue(), ranges._DESTROY: queue.Queue()}
+    monkeypatch.setattr(ranges, "_syscall", syscall)
+    monkeypatch.setattr(ranges, "_pool", type(ranges._pool)())
+    return syscall
+
+
+def every_other_byte(files):
+    return files.gather(0, np.arange(0, files.sizes[0], 2), 1).tobytes()
+
+
+def test_many_ranges_take_no_read_each_and_few_contexts(tmp_path, monkeypatch, kernel):
+    files, contents = write_files(tmp_path, 1, size=5000)
+    monkeypatch.setattr(os, "preadv", lambda *_: pytest.fail("The fast path is off."))
+    monkeypatch.setattr(ranges, "_MOST_CONTEXTS", 2)
+    results, start = [], threading.Barrier(8)
+
+    def read(files):
+        start.wait()
+        results.extend(every_other_byte(files) for _ in range(3))
+
+    threads = [threading.Thread(target=read, args=[files]) for _ in range(8)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == [contents[0][::2]] * 24
+    made = kernel.calls[ranges._SETUP].qsize()
+    assert made in (1, 2)
+    del files
+    assert len({kernel.calls[ranges._DESTROY].get(timeout=30) for _ in range(made)}) == made
+
+
+@pytest.mark.parametrize("call", ["_SETUP", "_SUBMIT", "_GET_EVENTS"])
+def test_a_refusal_of_the_kernel_is_logged_once_and_the_bytes_are_right(
+    tmp_path, caplog, kernel, call
+):
+    files, contents = write_files(tmp_path, 1)
+    kernel.refused.add(getattr(ranges, call))
+    assert every_other_byte(files) == every_other_byte(files) == contents[0][::2]
+    assert caplog.text.count("refused asynchronous reads (Operation not permitted)") == 1
+    assert kernel.calls[ranges._DESTROY].qsize() >= kernel.calls[ranges._SETUP].qsize()
 
 
 def test_a_range_past_the_end_is_damage(tmp_path):
@@ -141,6 +217,15 @@ def test_a_cache_folder_that_cannot_be_written_costs_only_time(tmp_path, caplog)
     (tmp_path / "file").touch()
     assert len(numbers(tmp_path / "file")["x"]) == 50
     assert "Cannot write the cache" in caplog.text
+
+
+def test_a_user_without_a_home_folder_goes_on_without_a_cache(tmp_path, monkeypatch, caplog):
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    assert len(numbers(None)["x"]) == 50
+    assert "no home folder" in caplog.text and not os.listdir(tmp_path)
 
 
 def large_entry(folder, write):

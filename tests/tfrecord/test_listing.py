@@ -1,5 +1,7 @@
 """A folder or glob gives each row once or is refused, and the advice in a refusal works."""
 
+import contextlib
+import cProfile
 import glob
 import gzip
 import os
@@ -12,6 +14,8 @@ import pytest
 import tfinputs
 from tests.tfrecord.files import flip, numbered
 from tfinputs import DataError
+from tfinputs.storage import listing
+from tfinputs.storage.files import Files
 
 
 @pytest.fixture(params=["TFRecords", "HDF5"])
@@ -187,3 +191,30 @@ def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(folder):
     os.symlink("b", home / "b")  # A loop fails for root too, as a lack of permission would not.
     with pytest.raises(DataError, match="Cannot list .*/b"):
         ids(inside(home, "*/*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        (lambda i, n: f"a-{i:05}-of-{n:05}", "*"),
+        (lambda i, n: f"a-{i:05}-of-{2 * n:05}", "*"),
+        (lambda i, n: f"{i}/a-00000-of-{n:05}", "*/a-00000-*"),
+        (lambda i, n: f"{('train', 'test')[i % 2]}-{i}", "*"),
+        (lambda i, n: f"a-{i // 2}{'.bak' * (i % 2)}", "*"),
+        (lambda i, n: f"{i}/a", "."),
+    ],
+    ids=["whole", "missing", "folders", "splits", "copies", "subfolders"],
+)
+def test_ten_times_the_files_take_ten_times_the_calls(tmp_path, name, pattern):
+    def calls(count):
+        for i in range(count):
+            (path := tmp_path / str(count) / name(i, count)).parent.mkdir(
+                parents=True, exist_ok=True
+            )
+            path.touch()
+        with cProfile.Profile() as profile, contextlib.suppress(DataError):
+            Files(listing.data_files(f"{tmp_path}/{count}/{pattern}", lambda file: True))
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(2)  # Patterns are compiled once.
+    assert calls(300) < 11 * calls(30)

@@ -16,7 +16,7 @@ from absl import flags as absl_flags
 
 from tfinputs.checks.report import CHECKS, Job, Report, counted
 from tfinputs.cli import output, target
-from tfinputs.config.pipeline import Pipeline
+from tfinputs.config.loading import Config
 
 
 def define_flags(flag_values: absl_flags.FlagValues) -> None:
@@ -93,7 +93,7 @@ def _as_json(report: Report) -> dict[str, Any]:
     }
 
 
-def _evaluation(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> Pipeline | None:
+def _evaluation(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> Config | None:
     if flags.eval is None and flags.eval_split is None and not flags.eval_set:
         return None
     given = target.source_flags(flags)

@@ -16,7 +16,7 @@ from typing import Any
 from absl import flags as absl_flags
 
 from tfinputs.cli import output, starter, target
-from tfinputs.config.pipeline import Pipeline
+from tfinputs.config.loading import Config
 from tfinputs.errors import ConfigError, DamageError, Error
 from tfinputs.sources.base import Source
 from tfinputs.sources.sequential import sequential_parts
@@ -56,7 +56,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
     return 0
 
 
-def _report(pipeline: Pipeline, everything: bool) -> dict[str, Any]:
+def _report(pipeline: Config, everything: bool) -> dict[str, Any]:
     report: dict[str, Any] = {"version": 1, "source": None, "examples": None, "features": {}}
     try:
         source = pipeline.source
@@ -84,7 +84,7 @@ def _report(pipeline: Pipeline, everything: bool) -> dict[str, Any]:
     return report
 
 
-def _first_hdf5_file(pipeline: Pipeline) -> str | None:
+def _first_hdf5_file(pipeline: Config) -> str | None:
     """Returns the first file, if the target is HDF5 and nothing was chosen from it."""
     from tfinputs.sources.hdf5.source import HDF5, recognises
 

@@ -7,15 +7,17 @@ import copy
 import os
 import re
 import sys
+import textwrap
 import urllib.parse
 
 import numpy as np
+import tomli_w
 
 from tfinputs.checks.labels import label_names
 from tfinputs.cli import output
 from tfinputs.cli.target import BATCH_SIZE
 from tfinputs.config import document
-from tfinputs.config.pipeline import Pipeline
+from tfinputs.config.loading import Config
 from tfinputs.spec import dtype_name
 
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")  # How Python holds such bytes of a file's name.
@@ -28,7 +30,7 @@ def _as_written(path: str) -> str:
     return path.replace("$", "$$")
 
 
-def config_for(pipeline: Pipeline) -> str:
+def config_for(pipeline: Config) -> str:
     """Returns TOML that loads, wherever it is saved, as `pipeline` set up for training."""
     source, tables = pipeline.source, copy.deepcopy(pipeline.tables)
     for key, path in pipeline.paths.items():
@@ -36,18 +38,18 @@ def config_for(pipeline: Pipeline) -> str:
     arguments: document.Table = {"batch_size": BATCH_SIZE, "training": True}
     if labels := label_names(source):
         arguments["label"] = labels[0]
-    lines = [f"version = {document.VERSION}", "", "[source]", *document.as_lines(tables["source"])]
     features = [(name, f.shape, dtype_name(f.dtype)) for name, f in source.spec.items()]
-    lines += [f"#{line}" for line in output.table(features).split("\n")]
-    lines += ["", "[input]", *document.as_lines({**arguments, **tables.get("input", {})})]
-    for op in tables.get("ops", []):
-        lines += ["", "[[ops]]", *document.as_lines(op)]
+    arguments |= tables.pop("input", {})
+    parts = [
+        tomli_w.dumps(tables) + textwrap.indent(output.table(features), "#") + "\n",
+        tomli_w.dumps({"input": arguments}),
+    ]
     for name, feature in source.spec.items():
         if "ops" not in tables and feature.dtype == np.uint8 and len(feature.shape) >= 2:
             # Only suggested: the stored range is not known without reading the data.
             op = {"type": "Rescale", "key": name, "low": 0.0, "high": 1.0, "from_range": [0, 255]}
-            lines += ["", "# [[ops]]", *(f"# {line}" for line in document.as_lines(op))]
-    text = "\n".join(lines)
+            parts.append(textwrap.indent(f"[[ops]]\n{tomli_w.dumps(op)}", "# "))
+    text = document.printable("\n".join(parts).rstrip())
     if codecs.lookup(sys.stdout.encoding or "utf-8").name != "utf-8":
         # The text would be saved in the terminal's encoding, and ASCII is the same in all.
         text = re.sub(r"[^\0-\x7f]", lambda found: f"\\U{ord(found[0]):08X}", text)

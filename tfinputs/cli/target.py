@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING
 
 from absl import flags as absl_flags
 
-import tfinputs
 from tfinputs import detect
 from tfinputs._tf import tf
-from tfinputs.config import catalog, document
+from tfinputs.config import document
 from tfinputs.config.document import Table
-from tfinputs.config.pipeline import Pipeline
+from tfinputs.config.loading import Config
 from tfinputs.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -46,7 +45,7 @@ def define_flags(flag_values: absl_flags.FlagValues) -> None:
     )
 
 
-def from_flags(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> Pipeline:
+def from_flags(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> Config:
     """Returns the pipeline, with `.source` and `.input_fn`, that a command line names."""
     return resolve(arguments, source_flags(flags), flags.set)
 
@@ -64,7 +63,7 @@ def is_config(words: Sequence[str]) -> bool:
     return len(words) == 1 and words[0].lower().endswith(".toml")
 
 
-def resolve(words: Sequence[str], given: Table, settings: Sequence[str] = ()) -> Pipeline:
+def resolve(words: Sequence[str], given: Table, settings: Sequence[str] = ()) -> Config:
     """Returns the pipeline for a config or for data: several words are files of one source."""
     if not words or not all(words):
         raise ConfigError(
@@ -72,17 +71,17 @@ def resolve(words: Sequence[str], given: Table, settings: Sequence[str] = ()) ->
             ".toml config."
         )
     if is_config(words):
-        return Pipeline.from_file(words[0], settings, given=given)
+        return Config.from_file(words[0], settings, given=given)
     target = words[0] if len(words) == 1 else list(words)
-    kind, first, implied = detect.identify(target, named="data_dir" in given)
-    known = list(catalog.parameters(getattr(tfinputs, kind)))
+    kind, implied = detect.identify(target, named="data_dir" in given)
+    known = detect.argument_names(kind)
     for name in given:
         if name not in known:
             raise ConfigError(f"{words[0]} is read as {kind}, which has no --{name}. Leave it out.")
-    source = document.as_typed({"type": kind, known[0]: first, **implied, **given})
+    source = document.as_typed({"type": kind, **implied, **given})
     tables = {"version": document.VERSION, "source": source}
     document.override(tables, settings)
-    return Pipeline(tables, folder=os.getcwd(), variables={})
+    return Config(tables, folder=os.getcwd(), variables={})
 
 
 def mode_of(input_fn: InputFn) -> str:

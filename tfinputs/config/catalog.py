@@ -14,13 +14,15 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-import tfinputs
+from tfinputs import ops
+from tfinputs.errors import ConfigError
+from tfinputs.input_fn import InputFn
 from tfinputs.sources.base import Source
+from tfinputs.sources.formats import FORMATS, source_class
+from tfinputs.sources.mixture import Mixture
 
 Factory = Callable[..., Any]
-Catalog = dict[str, Factory]
 
-SOURCES = ("Arrays", "HDF5", "Mixture", "T2T", "TFDS", "TFRecords")
 RECIPES = ("factors", "gan", "grounding", "streams", "video")
 
 
@@ -34,11 +36,11 @@ def select(
 ) -> Source:
     """`Source.select`, with a slice spelt out, as TOML has none."""
     if (indices is None) == ((start, stop, step) == (None, None, None)) or step == 0:
-        raise tfinputs.ConfigError("Give either indices, or start, stop and a step other than 0.")
+        raise ConfigError("Give either indices, or start, stop and a step other than 0.")
     return source.select(slice(start, stop, step) if indices is None else indices)
 
 
-STEPS: Catalog = {
+STEPS: dict[str, Factory] = {
     "balance": Source.balance,
     "pack": Source.pack,
     "partition": Source.partition,
@@ -51,25 +53,25 @@ def find(kind: str, name: str) -> Factory | None:
     family, dot, _ = name.partition(".")
     if dot:
         return _of_recipe(kind, family).get(name) if family in RECIPES else None
-    if kind == "source":
-        return getattr(tfinputs, name) if name in SOURCES else None
-    return _built_in(kind).get(name)
+    return source_class(name) if kind == "source" and name in FORMATS else _built_in(kind).get(name)
 
 
 def names(kind: str) -> list[str]:
     """Returns all that `find` knows of one kind."""
-    own = SOURCES if kind == "source" else _built_in(kind)
+    own = [*(FORMATS if kind == "source" else ()), *_built_in(kind)]
     return [*own, *(name for family in RECIPES for name in _of_recipe(kind, family))]
 
 
-def _built_in(kind: str) -> Catalog:
+def _built_in(kind: str) -> dict[str, Factory]:
     if kind == "op":
-        public = {name: getattr(tfinputs.ops, name) for name in tfinputs.ops.__all__}
+        public = {name: getattr(ops, name) for name in ops.__all__}
         return {name: op for name, op in public.items() if _kind_of(op) == "op"}
+    if kind == "source":
+        return {"Mixture": Mixture}
     return STEPS if kind == "step" else {}
 
 
-def _of_recipe(kind: str, family: str) -> Catalog:
+def _of_recipe(kind: str, family: str) -> dict[str, Factory]:
     module = importlib.import_module(f"tfinputs.recipes.{family}")
     public = {f"{family}.{name}": getattr(module, name) for name in module.__all__}
     return {name: value for name, value in public.items() if _kind_of(value) == kind}
@@ -83,7 +85,7 @@ def _kind_of(value: Any) -> str | None:
         return None
     if issubclass(made, Source):
         return "source"
-    if issubclass(made, tfinputs.InputFn):
+    if issubclass(made, InputFn):
         return "recipe"
     is_op = dataclasses.is_dataclass(value) and "__call__" in dir(value)
     return "op" if is_op else None
@@ -99,7 +101,7 @@ def parameters(factory: Factory) -> dict[str, tuple[inspect.Parameter, Factory]]
     found: dict[str, tuple[inspect.Parameter, Factory]] = {}
     for name, parameter in inspect.signature(factory).parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD and _kind_of(factory) == "recipe":
-            inherited = parameters(tfinputs.InputFn)
+            inherited = parameters(InputFn)
             del inherited["source"]
             found = {**inherited, **found}
         elif name.startswith("_"):

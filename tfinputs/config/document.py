@@ -1,16 +1,16 @@
-"""A config as plain tables: read from a file, changed by `key=value`, and written as TOML."""
+"""A config as plain tables: read from a file, and changed by `key=value`."""
 
 from __future__ import annotations
 
+import datetime
 import json
-import os
 import re
 import sys
 from collections.abc import Iterable
 from typing import Any
 
-from tfinputs.errors import ConfigError
-from tfinputs.storage import globs
+from tfinputs.errors import ConfigError, DataError
+from tfinputs.storage import globs, store
 from tfinputs.storage.text import decode
 
 if sys.version_info >= (3, 11):
@@ -23,6 +23,14 @@ Table = dict[str, Any]
 VERSION = 1
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
+MAX_KEYS = 50_000  # Each part of a dotted key counts as one.
+
+# An unclosed string matches too, so that no text is scanned twice.
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:\\.?|[^\\])*?(?:"{3,5}|\Z)|"(?:\\.|[^"\\\n])*"?'
+    r"|'''.*?(?:'{3,5}|\Z)|'[^'\n]*'?|#[^\n]*",
+    re.DOTALL,
+)
 
 
 class Typed(str):
@@ -31,18 +39,17 @@ class Typed(str):
 
 def read(path: str) -> Table:
     """Returns the tables of a TOML file."""
-    if not os.path.exists(path):
-        raise ConfigError(str(globs.not_found(path)))
     try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if len(data) > MAX_BYTES:
-        raise ConfigError(f"{path} is over {MAX_BYTES:,} bytes, the limit for a config.")
+        if not store.exists(path):
+            raise globs.not_found(path)
+        data = store.read_bytes(path, most=MAX_BYTES)
+    except DataError as error:
+        raise ConfigError(str(error)) from None
     text = re.sub(r"\r\n?", "\n", decode(data, path, ConfigError))
     try:
         return _parse(text)
+    except ConfigError as error:
+        raise ConfigError(f"{path} {error}") from None
     except ValueError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}. {_advice(text, error)}") from None
 
@@ -60,12 +67,21 @@ def _advice(text: str, error: ValueError) -> str:
 
 
 def _parse(text: str) -> Table:
+    too_deep = ConfigError(f"is nested more than {MAX_DEPTH} deep, the limit. Flatten it.")
+    # The parser takes a kilobyte for each key, and for a dotted one the square of its length.
+    keys = 0
+    for run in re.finditer(r"([\w \t.-]+)([=\]]?)", _STRING_OR_COMMENT.sub("_", text)):
+        if (dots := run[1].count(".")) > MAX_DEPTH:
+            raise too_deep
+        keys += dots + 1 if run[2] else 0
+    if keys > MAX_KEYS:
+        raise ConfigError(f"has more than {MAX_KEYS:,} keys, the limit. Use globs, or Python.")
     try:
         document = tomllib.loads(text)
     except RecursionError:
-        document = None
-    if document is None or _is_deeper(document, MAX_DEPTH):
-        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+        raise too_deep from None
+    if _is_deeper(document, MAX_DEPTH):
+        raise too_deep
     return document
 
 
@@ -132,7 +148,7 @@ def _slot(holder: Any, steps: list[str], depth: int) -> Any:
         return step
     if not isinstance(holder, list):
         raise ConfigError(
-            f"Cannot set {'.'.join(steps)}: {place} is {as_toml(holder)}, not a table. Set {place} "
+            f"Cannot set {'.'.join(steps)}: {place} is {shown(holder)}, not a table. Set {place} "
             "as a whole."
         )
     if not re.fullmatch("[0-9]{1,9}", step) or int(step) > len(holder):
@@ -145,22 +161,14 @@ def _slot(holder: Any, steps: list[str], depth: int) -> Any:
     return int(step)
 
 
-def as_toml(value: Any) -> str:
-    """Returns a value as inline TOML, in printable characters."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(as_lines(value)) + "}"
-    if isinstance(value, (list, tuple)):
-        return "[" + ", ".join(map(as_toml, value)) + "]"
-    if isinstance(value, str):
-        quoted = json.dumps(value, ensure_ascii=False)
-        return "".join(c if c.isprintable() else f"\\U{ord(c):08X}" for c in quoted)
-    return str(value).lower() if isinstance(value, bool) else str(value)
+def shown(value: Any) -> str:
+    """Returns the start of a value as a config would spell it, for a message."""
+    if isinstance(value, (datetime.date, datetime.time)):
+        return str(value)
+    text = printable(json.dumps(value, ensure_ascii=False, separators=(", ", " = "), default=str))
+    return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def as_lines(table: Table) -> list[str]:
-    """Returns a table's `key = value` lines."""
-    return [f"{_as_key(key)} = {as_toml(value)}" for key, value in table.items()]
-
-
-def _as_key(key: str) -> str:
-    return key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else as_toml(key)
+def printable(toml: str) -> str:
+    """Returns TOML with an escape for each character that a terminal would hide or obey."""
+    return "".join(c if c.isprintable() or c == "\n" else f"\\U{ord(c):08X}" for c in toml)

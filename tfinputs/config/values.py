@@ -15,19 +15,20 @@ import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
-from tfinputs import detect
 from tfinputs.config import catalog
-from tfinputs.config.document import Table, Typed, as_toml
+from tfinputs.config.document import Table, Typed, shown
 from tfinputs.errors import ConfigError, Error, choices
 from tfinputs.ops.base import Op
 from tfinputs.sources.base import Source
-from tfinputs.sources.tfds.prepared import default_data_dir
-from tfinputs.storage.paths import Path, is_remote
+from tfinputs.sources.formats import FORMATS, Format
+from tfinputs.storage import globs, store
+from tfinputs.storage.paths import Path, normalized
 
 _LISTS = (list, tuple, collections.abc.Sequence, collections.abc.Iterable)
 _TABLES = (dict, collections.abc.Mapping)
 _SCALARS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 _SIDES = ("first", "rest")
+MAX_STEPS = 64  # Between a file and the input function, through any mixtures.
 _NONE = "none"  # TOML has no null.
 
 
@@ -58,11 +59,6 @@ def _derive(source: Source, step: catalog.Factory, side: int | None, arguments: 
     return made if side is None else made[side]
 
 
-def _shown(value: Any) -> str:
-    text = as_toml(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
-
-
 def _members(annotation: Any) -> tuple[Any, ...]:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     return typing.get_args(annotation) if is_union else (annotation,)
@@ -81,7 +77,7 @@ def _form(member: Any) -> tuple[tuple[type, ...], str] | None:
         return (str,), "a path"
     if origin is typing.Literal:
         words = typing.get_args(member)
-        return tuple(map(type, words)), " or ".join(map(as_toml, words))
+        return tuple(map(type, words)), " or ".join(map(shown, words))
     if origin in _LISTS:
         return (list,), "a list"
     if origin in _TABLES:
@@ -96,24 +92,33 @@ def _form(member: Any) -> tuple[tuple[type, ...], str] | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Reader:
+class Converter:
     """Checks tables and converts them, without touching any data.
 
     Attributes:
         folder: Where relative paths start.
         variables: What `$NAME` in a path stands for.
         paths: Each path met so far, made absolute, by its key.
+        steps: How many steps will be applied to the source that is being converted.
     """
 
     folder: str
     variables: Mapping[str, str]
     paths: dict[str, str] = dataclasses.field(default_factory=dict)
+    steps: int = 0
 
     def source(self, table: Any, key: str) -> Call:
         """Returns a source, with the steps of its `then` applied."""
         factory, rest = self._typed("source", table, key)
         steps = self._list(rest.pop("then", []), f"{key}.then")
-        call = Call(factory, self.arguments(factory, rest, key, also=("type", "then")))
+        inner = dataclasses.replace(self, steps=self.steps + len(steps))
+        if inner.steps > MAX_STEPS:
+            raise ConfigError(
+                f"{key}.then makes {inner.steps:,} steps in a row, above the limit of {MAX_STEPS}. "
+                "Join some, as one select can do for several."
+            )
+        entry = FORMATS.get(table["type"])
+        call = Call(factory, inner.arguments(factory, rest, key, ("type", "then"), entry=entry))
         for place, step in enumerate(steps):
             call = self._step(call, step, f"{key}.then.{place}")
         return call
@@ -124,7 +129,7 @@ class Reader:
         if step is Source.partition:
             word = rest.pop("side", None)
             if word not in _SIDES:
-                found = "missing" if word is None else _shown(word)
+                found = "missing" if word is None else shown(word)
                 raise ConfigError(f'{key}.side is {found}; give "first" (the fraction) or "rest".')
             side, also = _SIDES.index(word), ["type", "side"]
         arguments = self.arguments(step, rest, key, also=also, given=("self", "source"))
@@ -146,11 +151,14 @@ class Reader:
         factory: catalog.Factory,
         table: Any,
         key: str,
-        *,
         also: collections.abc.Sequence[str] = (),
         given: collections.abc.Sequence[str] = (),
+        entry: Format | None = None,
     ) -> dict[str, Any]:
-        """Returns `factory`'s arguments. `also` are keys read elsewhere, and `given` not keys."""
+        """Returns `factory`'s arguments. `also` are keys read elsewhere, and `given` not keys.
+
+        `entry` is the factory's line in the table of formats, if it has one.
+        """
         table = self._table(table, key)
         known = {name: p for name, p in catalog.parameters(factory).items() if name not in given}
         for name in table:
@@ -159,21 +167,25 @@ class Reader:
                     f"{key}.{name} is not an argument of {factory.__name__}. "
                     f"{choices(name, [*known, *also], most=40)}"
                 )
-        arguments = {}
-        for name, (parameter, owner) in known.items():
+        arguments: dict[str, Any] = {}
+        for place, (name, (parameter, owner)) in enumerate(known.items()):
             if name in table:
                 annotation = catalog.resolve(parameter.annotation, owner)
-                if (factory.__name__, name) == ("Arrays", "data"):
-                    annotation = Path | Any
-                if (factory.__name__, name) == ("TFDS", "dataset"):
-                    annotation = str if _is_dataset_name(table, self.folder) else Path
-                    if annotation is str and os.path.isdir(table[name]):
-                        # TFDS would take the name for that folder, which is not beside the config.
-                        arguments["data_dir"] = default_data_dir()
+                # A format's first argument may take many things, but text is a name or a path.
+                if entry and place == 0 and Any in _members(annotation):
+                    arguments = self._by_name(entry, table[name], "data_dir" in table)
+                    annotation = str if arguments else Path | Any
                 arguments[name] = self._value(table[name], annotation, f"{key}.{name}")
             elif parameter.default is parameter.empty:
                 raise ConfigError(f"{key}.{name} is missing; {factory.__name__} needs it.")
         return arguments
+
+    def _by_name(self, entry: Format, value: Any, has_data_dir: bool) -> dict[str, Any]:
+        """Returns the arguments for a dataset's name; none if `value` is no name, but a folder."""
+        if not isinstance(value, str):
+            return {}
+        beside = os.path.join("" if isinstance(value, Typed) else self.folder, value)
+        return {} if not has_data_dir and os.path.isdir(beside) else entry.from_name(value) or {}
 
     def _construct(self, factory: catalog.Factory, table: Table, key: str, **options: Any) -> Any:
         arguments = self.arguments(factory, table, key, **options)
@@ -187,7 +199,7 @@ class Reader:
         name = rest.pop("type", None)
         factory = catalog.find(kind, name) if isinstance(name, str) else None
         if factory is None:
-            found = "is missing" if name is None else f"is {_shown(name)}, which is no {kind}"
+            found = "is missing" if name is None else f"is {shown(name)}, which is no {kind}"
             raise ConfigError(
                 f"{key}.type {found}. {choices(str(name or ''), catalog.names(kind), most=40)}"
             )
@@ -195,12 +207,12 @@ class Reader:
 
     def _table(self, value: Any, key: str) -> Table:
         if not isinstance(value, dict):
-            raise ConfigError(f"{key} is {_shown(value)}; give a table, as [{key}].")
+            raise ConfigError(f"{key} is {shown(value)}; give a table, as [{key}].")
         return value
 
     def _list(self, value: Any, key: str) -> list[Any]:
         if not isinstance(value, list):
-            raise ConfigError(f"{key} is {_shown(value)}; give a list of tables, each [[{key}]].")
+            raise ConfigError(f"{key} is {shown(value)}; give a list of tables, each [[{key}]].")
         return value
 
     def _value(self, value: Any, annotation: Any, key: str) -> Any:
@@ -232,17 +244,17 @@ class Reader:
         wanted = dict.fromkeys(
             w for m, (_, w) in forms if m is not str or os.PathLike not in origins
         )
-        raise ConfigError(f"{key} is {_shown(value)}; give {' or '.join(wanted)}.")
+        raise ConfigError(f"{key} is {shown(value)}; give {' or '.join(wanted)}.")
 
     def _convert(self, value: Any, member: Any, key: str) -> Any:
         origin, inner = _origin(member), typing.get_args(member)
         if origin is typing.Literal and value not in inner:
-            raise ConfigError(f"{key} is {_shown(value)}. {choices(value, map(str, inner))}")
+            raise ConfigError(f"{key} is {shown(value)}. {choices(value, map(str, inner))}")
         if origin in _LISTS:
             if origin is not tuple or not inner or inner[-1] is ...:
                 inner = (inner[0] if inner else Any,) * len(value)
             if len(inner) != len(value):
-                raise ConfigError(f"{key} is {_shown(value)}; give a list of {len(inner)}.")
+                raise ConfigError(f"{key} is {shown(value)}; give a list of {len(inner)}.")
             items = [self._value(item, inner[i], f"{key}.{i}") for i, item in enumerate(value)]
             return tuple(items) if origin is tuple else items
         if origin in _TABLES:
@@ -258,18 +270,17 @@ class Reader:
 
     def _path(self, text: str, key: str) -> str:
         if not text or "\0" in text:
-            raise ConfigError(f"{key} is {_shown(text)}; give a path.")
+            raise ConfigError(f"{key} is {shown(text)}; give a path.")
         is_typed = isinstance(text, Typed)
-        path = os.path.expanduser(str(text) if is_typed else self._expanded(text, key))
-        if path.startswith("file://") and not is_typed:
-            path = path.removeprefix("file://")
-            if not os.path.exists(path):
-                path = os.fsdecode(urllib.parse.unquote_to_bytes(os.fsencode(path)))
-        if is_remote(path) or os.path.isabs(path):
+        written = str(text) if is_typed else self._expanded(text, key)
+        path = normalized(written)
+        if written.startswith("file://") and not is_typed and not os.path.exists(path):
+            path = os.fsdecode(urllib.parse.unquote_to_bytes(os.fsencode(path)))
+        if os.path.isabs(path) or not store.of(path).is_local:
             return path
         folder, path = os.getcwd() if is_typed else self.folder, re.sub(r"\A(\./+)+", "", path)
         if glob.has_magic(path) and not os.path.exists(os.path.join(folder, path)):
-            folder = glob.escape(folder)
+            folder = globs.escape(folder)
         return os.path.join(folder, path)
 
     def _expanded(self, text: str, key: str) -> str:
@@ -286,15 +297,6 @@ class Reader:
             return value
 
         return string.Template.pattern.sub(look_up, text)
-
-
-def _is_dataset_name(table: Table, folder: str) -> bool:
-    """Tells a TFDS name from a folder, in the one argument that takes either."""
-    dataset = table["dataset"]
-    if not isinstance(dataset, str) or not detect.looks_like_tfds_name(dataset):
-        return False
-    start = "" if isinstance(dataset, Typed) else folder
-    return "data_dir" in table or not os.path.isdir(os.path.join(start, dataset))
 
 
 def _plain(value: Any, key: str) -> Any:

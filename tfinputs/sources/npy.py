@@ -22,7 +22,7 @@ from tfinputs.resources import Resources
 from tfinputs.sources.columns import MAX_ROW_BYTES, Entry, as_rows, plain
 from tfinputs.storage import cache
 from tfinputs.storage.files import Files, take_rows
-from tfinputs.storage.formats import foreign
+from tfinputs.storage.foreign import foreign
 from tfinputs.storage.row_cache import RowCache
 from tfinputs.storage.store import is_io_error, unreadable
 

@@ -67,7 +67,7 @@ def match(path: str) -> Match:
     if store.is_folder(path):
         pattern = os.path.join(escape(path), "*")
         return Match(path, pattern, files_matching(pattern))
-    if os.path.exists(path):
+    if store.exists(path):  # Asked before any glob, which in a bucket lists the whole folder.
         return Match(path, None, [absolute(path)])
     if sharded := re.fullmatch(r"(.+)@([1-9][0-9]{0,5})(\.[^/]*)?", path):
         shards = _shards(sharded[1], int(sharded[2]), sharded[3] or "")

@@ -9,13 +9,15 @@ from __future__ import annotations
 import collections
 import filecmp
 import fnmatch
+import functools
 import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from tfinputs.errors import DataError
-from tfinputs.storage import formats, globs, paths, store
+from tfinputs.storage import globs, paths, store
+from tfinputs.storage.foreign import foreign
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -104,9 +106,9 @@ def no_data(match: globs.Match) -> DataError | None:
     """Returns what a folder or glob holds in place of data that we read, if that can be told."""
     if match.pattern is None:
         return None
-    if store.is_folder(match.path) and (other := formats.foreign(match.path)):
+    if store.is_folder(match.path) and (other := foreign(match.path)):
         return DataError(other)
-    if other := next(filter(None, map(formats.foreign, _candidates(match)[:_LOOKED_AT])), None):
+    if other := next(filter(None, map(foreign, _candidates(match)[:_LOOKED_AT])), None):
         return DataError(other)
     for depth in range(1, _DEEPEST + 1):
         pattern = match.pattern + "/*" * depth
@@ -117,7 +119,7 @@ def no_data(match: globs.Match) -> DataError | None:
                 f"subfolders. Name one, such as {os.path.dirname(files[0])!r}{every}."
             )
     tables = [f for f in match.files if re.search(r"(?i)(?<!readme)\.(csv|json|txt)$", f)]
-    other = formats.foreign(tables[0]) if tables else None
+    other = foreign(tables[0]) if tables else None
     return DataError(other) if other else None
 
 
@@ -157,10 +159,10 @@ def _check_none_ruined(files: Sequence[str], others: Sequence[str]) -> None:
         alike = _suffix(other) in suffixes and (
             _suffix(other)
             or os.path.splitext(other)[1] in packings
-            or (os.path.isfile(other) and not _is_text(other) and not formats.foreign(other))
+            or (os.path.isfile(other) and not _is_text(other) and not foreign(other))
         )
         if alike or family(other) in families:
-            what = formats.foreign(other)
+            what = foreign(other)
             raise DataError(
                 f"{other} is named like {os.path.basename(files[0])} but is not of its format, or "
                 "is damaged at its start. Copy or write it again, or leave it out with a narrower "
@@ -287,9 +289,17 @@ def _identity(file: str) -> Hashable:
     return status.st_dev, status.st_ino
 
 
+def _shard_names(form: tuple[str, int, str], numbers: range, glob: str) -> dict[int, str]:
+    """Returns the names of a set of shards that `glob` matches, by number."""
+    stem, width, end = form
+    names = {f"{stem}{number:0{width}}{end}": number for number in numbers}
+    return {names[name]: name for name in fnmatch.filter(names, glob)}
+
+
 def _check_no_shard_missing(reached: Sequence[tuple[str, str | None]]) -> None:
     """Raises if a glob would match a shard that the others' names promise, but it is not there."""
     patterns = dict(reached)
+    promised = functools.cache(_shard_names)  # Many folders may hold shards of the same names.
     shards = {file: s for file in patterns if (s := _SHARD.fullmatch(os.path.basename(file)))}
     for (_, count), files in _grouped(shards, lambda f: (shards[f][1], int(shards[f][4]))).items():
         # One set may be spread over folders, but where numbers repeat each folder has its own.
@@ -299,13 +309,10 @@ def _check_no_shard_missing(reached: Sequence[tuple[str, str | None]]) -> None:
             first = int(count in numbers and 0 not in numbers)  # Some writers count from 1.
             stem, _, of, total, end = shards[group[0]].groups()
             width = min(len(shards[file][2]) for file in group)
-            names = [
-                f"{stem}{number:0{width}}{of}{total}{end}"
-                for number in range(first, first + count)
-                if number not in numbers
-            ]
             for pattern in dict.fromkeys(filter(None, map(patterns.get, group))):
-                if missing := fnmatch.filter(names, os.path.basename(pattern)):
+                form, glob = (stem, width, f"{of}{total}{end}"), os.path.basename(pattern)
+                names = promised(form, range(first, first + count), glob)
+                if missing := [name for number, name in names.items() if number not in numbers]:
                     lister = "tf.io.gfile" if paths.is_remote(pattern) else "glob"
                     folder = os.path.dirname(pattern)
                     present = os.path.join(folder, f"{globs.escape(stem)}*{of}{total}{end}")

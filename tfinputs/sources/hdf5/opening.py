@@ -12,7 +12,7 @@ import h5py
 from h5py._objects import phil
 
 from tfinputs.errors import DamageError, DataError, Error
-from tfinputs.storage.formats import foreign
+from tfinputs.storage.foreign import foreign
 from tfinputs.storage.store import is_io_error, unreadable
 
 # What h5py turns the library's failures into.

@@ -17,6 +17,7 @@ from tfinputs.resources import Resources
 from tfinputs.sources.base import Origin, Parts, Source, Traits
 from tfinputs.sources.t2t import contents, folder, matching, windows
 from tfinputs.sources.t2t.contents import FRAME_NUMBER, IMAGE, LABEL, ROLES, Contents
+from tfinputs.sources.tfds import prepared
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.tfrecord.source import TFRecords
 from tfinputs.spec import Arrays, Batch, Spec, length_key
@@ -40,6 +41,24 @@ def recognises(path: Path) -> bool:
                 is_image = IMAGE in keys and (FRAME_NUMBER in keys or keys <= _IMAGE_KEYS)
                 return is_image or "targets" in keys
     return False
+
+
+def from_folder(path: str) -> dict[str, Any]:
+    """Returns the arguments for the one problem in a folder."""
+    problem, *others = folder.Folder(path).stems
+    if others:
+        raise ConfigError(
+            f"{path} holds the problems {', '.join([problem, *others])}. Name one, as "
+            f"{folder.PREFIX}{problem}, and give the folder as data_dir."
+        )
+    return {"problem": problem, "data_dir": path}
+
+
+def from_name(text: str) -> dict[str, Any] | None:
+    """Returns the arguments for `t2t_` and a problem's name."""
+    if not (text.startswith(folder.PREFIX) and prepared.looks_like_name(text)):
+        return None
+    return {"problem": text.removeprefix(folder.PREFIX), "data_dir": prepared.default_data_dir()}
 
 
 class _ByRole(dict[str, T]):

@@ -30,6 +30,9 @@ MOVED = "tfinputsMovedTo"  # In INFO while `convert` replaces files: where the w
 
 _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 _SHARD = re.compile(r"[0-9]-of-[0-9]|\.tfrec|^part-[0-9]")
+_NAME = re.compile(r"[A-Za-z]\w*(/[\w.,=+-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?", re.ASCII)
+_SUFFIXES = (".h5", ".hdf5", ".mat", ".npy", ".npz", ".tfrecord", ".tfrecords", ".gz", ".toml")
+_MOST_NUMBERED_CLASSES = 1_000_000  # More classes without names do not get their numbers as names.
 _settings = threading.RLock()
 
 
@@ -80,6 +83,11 @@ def offline() -> Iterator[None]:
             yield
         finally:
             gcs_utils._is_gcs_disabled = before
+
+
+def looks_like_name(text: str) -> bool:
+    """Returns whether `text` has the form name/config:version, and not that of a file."""
+    return bool(_NAME.fullmatch(text)) and not text.lower().endswith(_SUFFIXES)
 
 
 def parse_name(text: str) -> tuple[str, str | None, str | None]:
@@ -251,22 +259,22 @@ def find_folder(dataset: Path, data_dir: Path | None = None) -> str:
     return _folder_of_name(text, data_dir)
 
 
-def _class_names(node: Any) -> Iterator[str]:
+def _feature_classes(node: Any) -> Iterator[str]:
     """Yields the feature classes that a description names, in any of TFDS's three forms."""
     for key, value in node.items() if isinstance(node, dict) else ():
         if not isinstance(value, str):
-            yield from _class_names(value)
+            yield from _feature_classes(value)
         elif key in ("type", "pythonClassName", "python_class_name"):
             yield value
         elif key in ("json", "content"):
-            yield from _class_names(json.loads(value))
+            yield from _feature_classes(json.loads(value))
 
 
 def _refuse_foreign_code(folder: str, description: Any) -> None:
     """Raises where TFDS would import, and so run, a module that a data file names."""
     import tensorflow_datasets as tfds
 
-    for name in _class_names(description):
+    for name in _feature_classes(description):
         imported = name in tfds.features.FeatureConnector._registered_features
         if not imported and not name.startswith("tensorflow_datasets."):
             raise DataError(
@@ -309,7 +317,7 @@ def class_names(folder: str, feature: str, label: Any) -> list[str]:
             if re.fullmatch(pattern, name)
         ]
         if not files:
-            return list(label.names)
+            return list(label.names) if label.num_classes <= _MOST_NUMBERED_CLASSES else []
         path = os.path.join(folder, files[0])
         lines = re.split(r"[\r\n]", decode(store.read_bytes(path), path, DataError))
         names = [line.strip() for line in lines if line.strip()]

@@ -39,6 +39,15 @@ def recognises(path: Path) -> bool:
     return prepared.holds_dataset(absolute(path))
 
 
+def from_name(text: str) -> dict[str, Any] | None:
+    """Returns the arguments that read `text` as a dataset's name, if it has the form of one."""
+    if not prepared.looks_like_name(text):
+        return None
+    # Without a `data_dir`, a folder of that name in the working folder would be read.
+    pinned = {"data_dir": prepared.default_data_dir()} if os.path.isdir(text) else {}
+    return {"dataset": text, **pinned}
+
+
 def _under(name: str, group: str) -> bool:
     return name == group or name.startswith(f"{group}/")
 
@@ -96,7 +105,8 @@ def _metadata(info: Any, picks: Picks, notes: Mapping[str, Any]) -> dict[str, An
             continue
         elif isinstance(connector, tfds.features.ClassLabel) and connector.num_classes:
             folder = absolute(info.data_dir)
-            class_names[name] = prepared.class_names(folder, key, connector)
+            if names := prepared.class_names(folder, key, connector):
+                class_names[name] = names
         elif isinstance(connector, tfds.features.Text) and connector.encoder:
             vocabularies[name] = connector.encoder
     new_names = {key: name for name, (_, key) in picks.items()}

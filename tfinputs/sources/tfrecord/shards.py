@@ -17,8 +17,9 @@ import numpy as np
 from tfinputs._process import parallel_map
 from tfinputs.errors import DataError
 from tfinputs.sources.tfrecord import framing
-from tfinputs.storage import formats, listing, store
+from tfinputs.storage import listing, store
 from tfinputs.storage.files import Files
+from tfinputs.storage.foreign import foreign
 from tfinputs.storage.paths import Paths
 
 _WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
@@ -292,7 +293,7 @@ def find(paths: Paths) -> list[Shard]:
     for name in chosen:
         if name not in found:
             raise DataError(
-                formats.foreign(name)
+                foreign(name)
                 or f"{name} is not a TFRecord file, plain, gzip or zlib, or is damaged at record 0 "
                 "(offset 0). Copy or write it again, leave it out, or let tfinputs.open tell its "
                 "format."

@@ -5,76 +5,66 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
-import tfinputs
 from tfinputs.config import catalog, document
-from tfinputs.config.document import VERSION, Table, as_toml
-from tfinputs.config.values import Call, Reader
+from tfinputs.config.document import VERSION, Table, shown
+from tfinputs.config.values import Call, Converter
 from tfinputs.errors import ConfigError, choices
+from tfinputs.input_fn import InputFn
 from tfinputs.sources.base import Source
-
-if TYPE_CHECKING:
-    from tfinputs.input_fn import InputFn
+from tfinputs.storage.paths import Path, absolute, normalized
 
 _KEYS = ("version", "source", "input", "ops", "recipe")
 
 
-class Pipeline:
+class Config:
     """The source and the input function of a config. Making one checks keys and opens no data."""
 
     def __init__(self, tables: Table, *, folder: str, variables: Mapping[str, str]) -> None:
         _check_outline(tables)
         self.tables = tables
-        reader = Reader(folder, variables)
-        self._source: Call | None = None
+        converter = Converter(folder, variables)
+        self.source_call: Call | None = None  # A recipe has none, as it builds its own source.
         if "recipe" in tables:
-            call = reader.recipe(tables["recipe"], "recipe")
+            call = converter.recipe(tables["recipe"], "recipe")
             factory, arguments = call.factory, call.arguments
             if "ops" in tables and "ops" not in catalog.parameters(factory):
                 raise ConfigError(f"The recipe {factory.__name__} takes no ops. Remove [[ops]].")
         else:
-            self._source = reader.source(tables["source"], "source")
-            factory = tfinputs.InputFn
+            self.source_call = converter.source(tables["source"], "source")
+            factory = InputFn
             table = tables.get("input", {})
-            arguments = reader.arguments(factory, table, "input", given=("source", "ops"))
-            arguments["source"] = self._source
+            arguments = converter.arguments(factory, table, "input", given=("source", "ops"))
+            arguments["source"] = self.source_call
         if "ops" in tables:
-            arguments["ops"] = reader.ops(tables["ops"], "ops")
+            arguments["ops"] = converter.ops(tables["ops"], "ops")
         self.call = Call(factory, arguments)
-        self.paths = reader.paths
+        self.paths = converter.paths
 
     @classmethod
     def from_file(
         cls,
-        path: str | os.PathLike[str],
+        path: Path,
         overrides: Iterable[str] = (),
         *,
         given: Table | None = None,
         variables: Mapping[str, str] = os.environ,
-    ) -> Pipeline:
+    ) -> Config:
         """Reads a config. `given` are arguments of its source or recipe, from a command line."""
-        if not isinstance(path, (str, os.PathLike)):
-            raise ConfigError(f"{path!r} is not a path. Give the path of a .toml file.")
-        path = os.path.expanduser(path)
+        path = normalized(path)
         tables = document.read(path)
         try:
             table = "recipe" if "recipe" in tables else "source"
             for name, value in (given or {}).items():
                 document.assign(tables, f"{table}.{name}", document.as_typed(value))
             document.override(tables, overrides)
-            return cls(tables, folder=os.path.dirname(os.path.abspath(path)), variables=variables)
+            return cls(tables, folder=os.path.dirname(absolute(path)), variables=variables)
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
 
-    @property
-    def source_call(self) -> Call | None:
-        """The source, not yet built; None for a recipe, which builds its own."""
-        return self._source
-
     @functools.cached_property
     def source(self) -> Source:
-        return self.input_fn.source if self._source is None else self._source.built
+        return self.input_fn.source if self.source_call is None else self.source_call.built
 
     @property
     def input_fn(self) -> InputFn:
@@ -86,7 +76,7 @@ def _check_outline(tables: Table) -> None:
     # First, as a later version may well have keys that this one lacks.
     if version is not None and str(version) not in (f"{VERSION}", f"{VERSION}.0"):
         raise ConfigError(
-            f"version is {as_toml(version):.40}, but this tfinputs reads version {VERSION}. "
+            f"version is {shown(version)}, but this tfinputs reads version {VERSION}. "
             f"Write `version = {VERSION}`, or upgrade tfinputs for a later one."
         )
     for key in tables:
@@ -104,6 +94,6 @@ def _check_outline(tables: Table) -> None:
 
 
 def _where_it_goes(key: str) -> str:
-    if key in catalog.parameters(tfinputs.InputFn):
+    if key in catalog.parameters(InputFn):
         return f"Did you mean 'input.{key}', or 'recipe.{key}' for a recipe?"
     return choices(key, _KEYS)
