@@ -318,11 +318,25 @@ def test_unusual_images_are_decoded_as_tfds_does_and_a_wrong_one_is_named(tmp_pa
     rows = {"train": [{"image": file} for file in files]}
     builder = prepare(tmp_path, "odd", {"image": F.Image(shape=(8, 8, 3))}, rows)
     assert_same(list(TFDS(builder, split="train[:4]")), reference(builder, "train[:4]"))
-    with pytest.raises(DataError, match="odd-train.*, record 4 cannot be decoded"):
+    with pytest.raises(DataError, match="odd-train.*, record 4: the image 'image' has the shape"):
         list(TFDS(builder))
     with pytest.raises(DataError, match="shape"):
         native = TFDS(builder, resources=Resources(memory=0))
         list(InputFn(native, batch_size=5, training=False).numpy())
+
+
+@pytest.mark.parametrize("shape, memory", [((8, 8, 3), 2**20), ((8, 8, 3), 0), ((None, 8, 3), 0)])
+def test_a_broken_image_is_skipped_whatever_the_memory(tmp_path, shape, memory):
+    file = encoded(pixels(np.random.default_rng(0), 8, 8, 3))
+    rows = [{"image": file[:60] if n == 2 else file, "n": n} for n in range(4)]
+    builder = prepare(
+        tmp_path, "cut", {"image": F.Image(shape=shape), "n": np.int64}, {"train": rows}
+    )
+    source = TFDS(builder, resources=Resources(memory=memory))
+    for training in (True, False):
+        skipping = InputFn(source, batch_size=4, training=training, on_error="skip")
+        assert set(next(skipping.numpy())["n"]) == {0, 1, 3}
+        assert len(skipping.skipped) == 1
 
 
 @pytest.mark.parametrize(

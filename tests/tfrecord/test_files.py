@@ -16,7 +16,7 @@ import tensorflow as tf
 from tests.helpers import global_batches, joined, real_rows
 from tests.tfrecord.files import WAYS, evaluated, example, numbered, read, write
 from tfinputs import ConfigError, DataError, InputFn, Resources, TFRecords
-from tfinputs.sources.tfrecord import framing, index, shards
+from tfinputs.sources.tfrecord import framing, index, shards, streaming
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.tfrecord.source import recognises
 from tfinputs.sources.tfrecord.writing import RecordWriter, serialize_example
@@ -289,3 +289,24 @@ def test_the_writer_writes_what_tensorflow_does_whole_or_not_at_all(tmp_path, re
 def test_the_writer_refuses_what_an_example_cannot_hold(value):
     with pytest.raises(DataError, match="'x'"):
         serialize_example({"x": value})
+
+
+def test_large_records_stream_in_small_chunks_and_in_the_same_order(tmp_path, monkeypatch):
+    for file, ids in enumerate(np.split(np.arange(700), [150, 278, 283, 520])):
+        numbered(tmp_path / f"a-{file}", ids.tolist())
+
+    def order_and_chunk():
+        source = TFRecords(tmp_path)
+        options = {"read": "streamed", "cycle_length": 2, "shuffle_buffer_size": 5}
+        stream = InputFn(source, batch_size=100, training=True, **options)
+        ids = [batch["id"].tolist() for batch in global_batches(stream, hosts=2, steps=8)]
+        return ids, max(len(chunk["record"]) for chunk in source.stream_parts().rows(0, 0, -1))
+
+    order, chunk = order_and_chunk()
+    monkeypatch.setattr(streaming, "_CHUNK_BYTES", 200)
+    assert (chunk, order_and_chunk()) == (64, (order, 8))
+
+
+def test_a_count_that_the_files_cannot_hold_is_refused(tmp_path):
+    with pytest.raises(DataError, match="holds 3,000,000,000 records"):
+        Records(numbered(tmp_path / "a", [1, 2]), counts=[3 * 10**9])

@@ -5,6 +5,7 @@ import io
 import os
 import pstats
 import re
+import tracemalloc
 
 import numpy as np
 import PIL.Image
@@ -15,7 +16,7 @@ import tfinputs
 from tests.helpers import corpus
 from tests.tfrecord.files import WAYS, evaluated, example, read, sequence_example, write
 from tfinputs import ConfigError, DamageError, DataError, Feature, TFRecords, ops
-from tfinputs.sources.tfrecord import parse_numpy
+from tfinputs.sources.tfrecord import parse_numpy, wire
 from tfinputs.sources.tfrecord.records import Payloads
 
 both_ways = pytest.mark.parametrize("way", WAYS)
@@ -294,6 +295,36 @@ def test_a_wide_table_with_its_keys_in_any_order(tmp_path, way):
     odd = write(tmp_path / "b", [records[0]] * 4 + [row(0, f9=[0.5, 0.5])] + [records[0]] * 2)
     with pytest.raises(DataError, match="b, record 4: the feature 'f9' has"):
         TFRecords(odd, features=source.spec)
+
+
+def test_records_like_earlier_ones_are_not_walked_again(tmp_path, monkeypatch):
+    labels = [1, 300, -1, 2, 500]
+    records = [example(x=[n / 2]) + example(y=[n]) + example(other=[b"%03d" % n]) for n in labels]
+    # These have the size of the first record, but other keys in the same places.
+    swapped = example(y=[7]) + example(x=[9.0]) + example(other=[b"abc"])
+    lacking = example(z=[0.5]) + example(y=[1]) + example(other=[b"abc"])
+    features = {"x": Feature((), "float32"), "y": Feature((), "int32")}
+    path = write(tmp_path / "a", records * 8 + [lacking, swapped] + records * 999)
+    source = TFRecords(path, features=features)
+    read(source, range(5))
+    with monkeypatch.context() as patch:
+        patch.delattr(wire, "Entries")
+        assert lists(read(source, range(5, 10))) == {"x": [n / 2 for n in labels], "y": labels}
+    assert lists(read(source, [0, 41])) == {"x": [0.5, 9.0], "y": [1, 7]}
+    with pytest.raises(DataError, match="record 40: the feature 'x'"):
+        read(source, [0, 40])
+
+
+def test_large_records_are_held_only_a_few_at_a_time(tmp_path, monkeypatch):
+    path = write(tmp_path / "a", [example(big=[bytes(2**18)], y=[n]) for n in range(40)])
+    source = TFRecords(path, features=["y"])
+    monkeypatch.setattr(parse_numpy, "_HELD_BYTES", 2**20)
+    tracemalloc.start()
+    batch = read(source)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert batch["y"].tolist() == list(range(40))
+    assert peak < 2**22
 
 
 def test_columns_are_parsed_together(tmp_path):

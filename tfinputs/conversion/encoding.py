@@ -38,7 +38,7 @@ def _records_encoded(source: TFRecords) -> tuple[Source, Spec]:
 
 def _encoded(source: Source) -> tuple[Source, Spec]:
     if isinstance(source, TFDS):
-        return source._encoded()
+        return source.with_encoded_images()
     if isinstance(source, TFRecords):
         return _records_encoded(source)
     if isinstance(source, Subset):

@@ -16,13 +16,15 @@ from typing import Any
 import numpy as np
 
 from tfinputs._tf import tf
-from tfinputs.dense import png
-from tfinputs.dense.tensors import Padded, Shape
+from tfinputs.dense import images
+from tfinputs.dense.decoder import Decoder
+from tfinputs.dense.tensors import Padded, Shape, decode_raw
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.sources.inference import as_strings
 from tfinputs.sources.tfds import padded
 from tfinputs.sources.tfds.prepared import first_line
 from tfinputs.sources.tfrecord.schema import Field
+from tfinputs.sources.tfrecord.streaming import PLACE
 from tfinputs.spec import STRING, Batch, Feature, Spec
 
 SKIP = "skip"  # A decoder that a config can name: `tfds.decode.SkipDecoding()`.
@@ -57,12 +59,6 @@ def _list_dtype(dtype: np.dtype) -> np.dtype:
     if dtype == STRING:
         return STRING
     return np.dtype(np.int64 if dtype.kind in "biu" else np.float32)
-
-
-def _numbers(strings: tf.Tensor, dtype: Any) -> tf.Tensor:
-    signed = {tf.uint32: tf.int32, tf.uint64: tf.int64}  # `decode_raw` lacks the unsigned ones.
-    values = tf.io.decode_raw(strings, signed.get(dtype, dtype))
-    return tf.bitcast(values, dtype) if dtype in signed else values
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -253,7 +249,7 @@ class Leaf:
         dtype, sizes = tf.as_dtype(feature.dtype), tf.strings.length(strings)
         if None in feature.shape:
             counts = padded.whole_items(sizes, dtype.size, self.name)
-            values = _numbers(tf.strings.reduce_join(strings), dtype)
+            values = decode_raw(tf.strings.reduce_join(strings), dtype)
             if self.name in items:
                 return padded.from_flat(values, counts, feature.shape, self.name)
             shapes = items[f"{self.name}/shape"].values
@@ -261,20 +257,30 @@ class Leaf:
         wanted = math.prod(size or 0 for size in feature.shape) * dtype.size
         message = f"A record's {self.name!r} does not have the {wanted} bytes of {feature!r}."
         strings = padded.require(tf.equal(sizes, wanted), strings, message)
-        values = tf.reshape(_numbers(strings, dtype), [tf.size(strings), *feature.shape])
+        values = tf.reshape(decode_raw(strings, dtype), [tf.size(strings), *feature.shape])
         return Padded(values, feature.shape)
 
-    def _decode_items(self, items: dict[str, Padded]) -> dict[str, Padded]:
+    def _misfit(self, place: Any, *found: Any) -> tuple[Any, ...]:
+        declared = f", but {self._decoded[self.name].shape} is declared. Prepare the data again."
+        return place, f": the image {self.name!r} has ", *found, declared
+
+    def _decode_items(
+        self, items: dict[str, Padded], places: Any = "A record"
+    ) -> dict[str, Padded]:
+        """Returns the items decoded. `places` name the record of each, or of all, for errors."""
         if self.kind == PLAIN:
             return items
         if self.kind == RAW:
             return {self.name: self._from_bytes(items)}
-        if self.kind == IMAGE and tf.executing_eagerly():
-            feature: Any = self._decoded[self.name]
-            if feature.dtype == np.uint8 and len(feature.shape) == 3 and all(feature.shape):
-                pixels = png.decode(items[self.name].values.numpy(), *feature.shape)
-                if pixels is not None:
-                    return {self.name: Padded(tf.constant(pixels), feature.shape)}
+        if self.kind == IMAGE:
+            shape, dtype = self._decoded[self.name].shape, self._decoded[self.name].dtype
+            if dtype.kind == "u" and len(shape) == 3 and shape[-1] in (1, 3, 4):
+                decoder, files = (
+                    Decoder(self.name, shape[-1], dtype.name, "colors"),
+                    items[self.name].values,
+                )
+                places = tf.broadcast_to(places, tf.shape(files))
+                return {self.name: images.decode_files(decoder, files, shape, places, self._misfit)}
         return padded.map_items(self._decode_one, items, self._decoded, self.name)
 
     def _nested(self, items: Padded, levels: Sequence[tf.Tensor]) -> Padded:
@@ -283,7 +289,7 @@ class Leaf:
         return items
 
     def decode(self, parsed: Batch) -> dict[str, Padded]:
-        """Returns the features of `spec` from what `parse_spec` asked for."""
+        """Returns the features of `spec` from what `parse_spec` asked for, and PLACE in words."""
         found = {key: self._items(key, parsed) for key in self.stored}
         items = {key: pair[0] for key, pair in found.items()}
         levels = [next(iter(found.values()))[1]] if self.outer else []
@@ -292,7 +298,7 @@ class Leaf:
             levels = [parsed[self._levels[0]].row_lengths(), *inner]
         if self._takes_sequences:
             return self._decode_items({key: self._nested(items[key], levels) for key in items})
-        decoded = self._decode_items(items)
+        decoded = self._decode_items(items, "A record" if self.outer else parsed[PLACE])
         features = {key: self._nested(value, levels) for key, value in decoded.items()}
         for level, lengths in enumerate(levels[1:]):
             key = self._level_key(self.name, level)

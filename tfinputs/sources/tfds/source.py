@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import hashlib
-import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tfinputs._tf import tf
-from tfinputs.errors import ConfigError, DamageError, DataError, choices
+from tfinputs.errors import ConfigError, choices
 from tfinputs.resources import Resources
 from tfinputs.sources import base
 from tfinputs.sources.base import Origin, Parts, Source, Traits
@@ -21,12 +20,12 @@ from tfinputs.sources.subset import grouped
 from tfinputs.sources.tfds import leaves, prepared
 from tfinputs.sources.tfds.leaves import Leaf
 from tfinputs.sources.tfds.split import Split
-from tfinputs.sources.tfrecord.parse_numpy import parse as gather
+from tfinputs.sources.tfrecord import streaming
+from tfinputs.sources.tfrecord.parse_numpy import ExampleParser
 from tfinputs.sources.tfrecord.records import Records
-from tfinputs.sources.tfrecord.schema import Field
-from tfinputs.sources.tfrecord.streaming import RECORD
-from tfinputs.sources.wrapper import Derived
-from tfinputs.spec import STRING, Arrays, Batch, Spec, check_name
+from tfinputs.sources.tfrecord.streaming import PLACE, RECORD
+from tfinputs.sources.wrapper import decoded_bytes
+from tfinputs.spec import Arrays, Batch, Feature, Spec, check_name
 from tfinputs.storage.paths import Path, absolute
 
 __all__ = ["TFDS"]
@@ -152,8 +151,9 @@ class TFDS(Source):
     _picks: Picks = dataclasses.field(init=False, repr=False)
     _metadata: dict[str, Any] = dataclasses.field(init=False, repr=False)
     _name: str = dataclasses.field(init=False, repr=False)
-    # Whether `read` decodes. InputFn keeps decoded rows that fit, and so decodes each only once.
-    _early: bool = dataclasses.field(init=False, repr=False)
+    _spec: Spec = dataclasses.field(init=False, repr=False)
+    # If all features are plain numbers, this parses them in `read`. Otherwise `decode` does.
+    _parser: ExampleParser | None = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.resources, Resources):
@@ -174,19 +174,12 @@ class TFDS(Source):
 
     def _pick(self, picks: Picks) -> None:
         vars(self).update(_picks=picks)
-        features = self.spec.values()
-        early = self._fields is not None or (
-            all(leaf.kind != leaves.CUSTOM for leaf in self._leaves)  # It may be random.
-            and not any(None in f.shape or f.dtype == STRING for f in features)
-            and self._decoded_bytes <= self.resources.memory
+        spec = {name: leaf.spec[key] for name, (leaf, key) in picks.items()}
+        fields = [leaf.field for leaf in self._leaves if leaf.field is not None]
+        plain = len(fields) == len(self._leaves) and isinstance(self._split.records, Records)
+        vars(self).update(
+            _spec=spec, _parser=ExampleParser(fields, closed=False) if plain else None
         )
-        vars(self).update(_early=early)
-
-    @property
-    def _decoded_bytes(self) -> int:
-        features = self.spec.values()
-        sizes = (math.prod(size or 0 for size in f.shape) * f.dtype.itemsize for f in features)
-        return len(self) * (sum(sizes) + 1)
 
     def _with(self, picks: Picks) -> TFDS:
         """Returns this source with other features of the same records."""
@@ -198,19 +191,12 @@ class TFDS(Source):
     def _leaves(self) -> list[Leaf]:
         return list(dict.fromkeys(leaf for leaf, _ in self._picks.values()))
 
-    @property
-    def _fields(self) -> list[Field] | None:
-        """The features for NumPy to gather from the records, if that can be done for all."""
-        fields = [leaf.field for leaf in self._leaves if leaf.field is not None]
-        whole = len(fields) == len(self._leaves) and isinstance(self._split.records, Records)
-        return fields if whole else None
-
     def __len__(self) -> int:
         return len(self._split)
 
     @property
     def spec(self) -> Spec:
-        return {name: leaf.spec[key] for name, (leaf, key) in self._picks.items()}
+        return self._spec
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -218,37 +204,25 @@ class TFDS(Source):
 
     @property
     def stored_spec(self) -> Spec:
-        return self.spec if self._early else self._split.records.spec
+        unparsed = {**self._split.records.spec, PLACE: Feature((), np.int64)}
+        return unparsed if self.decodes else self.spec
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         rows = self._split.rows(base.check_indices(self, indices))
-        records, fields = self._split.records, self._fields
-        if fields is not None and isinstance(records, Records):
-            payloads = records.payloads(rows)
-            batch = gather(payloads, fields, lambda row: records.where(rows[row]), closed=False)
-            return {name: batch[key] for name, (_, key) in self._picks.items()}
-        return self._decoded(rows, seeds) if self._early else records.read(rows, seeds)
-
-    def _decoded(self, rows: np.ndarray, seeds: np.ndarray) -> Arrays:
-        try:
-            return base.load(_Decoding(self._split.records, dataset=self), rows, seeds)
-        except DamageError:
-            raise
-        except DataError as error:
-            self._split.records.read(rows, seeds)  # Raises unless it was the decoding that failed.
-            if len(rows) == 1:
-                place = self._split.records.where(int(rows[0]))
-                raise DamageError(f"{place} cannot be decoded: {error}") from None
-            for half in np.array_split(np.arange(len(rows)), 2) if len(rows) else ():
-                self._decoded(rows[half], seeds[half])
-            raise
+        records = self._split.records
+        if self._parser is None:
+            return {**records.read(rows, seeds), PLACE: streaming.place(*records.locate(rows))}
+        assert isinstance(records, Records)
+        batch = self._parser.read(records, records.checked(rows))
+        return {name: batch[key] for name, (_, key) in self._picks.items()}
 
     def decode(self, batch: Batch) -> Batch:
-        return batch if self._early else self._parse(batch)
+        return self._parse(batch) if self.decodes else batch
 
     def _parse(self, batch: Batch) -> Batch:
         wanted = {key: f for leaf in self._leaves for key, f in leaf.parse_spec().items()}
         parsed = tf.io.parse_example(batch[RECORD], wanted)
+        parsed[PLACE] = streaming.where(self._split.records.files, batch[PLACE])
         decoded = {leaf: leaf.decode(parsed) for leaf in self._leaves}
         named = (decoded[leaf][key].named(name) for name, (leaf, key) in self._picks.items())
         return {name: value for features in named for name, value in features.items()}
@@ -265,17 +239,21 @@ class TFDS(Source):
 
     @property
     def traits(self) -> Traits:
+        custom = any(leaf.kind == leaves.CUSTOM for leaf in self._leaves)  # It may be random.
         return Traits(
-            stored=True, streamed=self._split.records.traits.streamed, resources=self.resources
+            stored=True,
+            streamed=self._split.records.traits.streamed,
+            deterministic_decode=not custom,
+            resources=self.resources,
         )
 
     @property
     def decodes(self) -> bool:
-        return not self._early
+        return self._parser is None
 
     def cache_identity(self) -> Any:
         records = self._split.records.cache_identity()
-        if records is None or any(leaf.kind == leaves.CUSTOM for leaf in self._leaves):
+        if records is None or not self.traits.deterministic_decode:
             return None
         keys = [key for _, key in self._picks.values()]
         return ["TFDS", records, self._split.runs(), keys, repr(self.spec)]
@@ -289,31 +267,22 @@ class TFDS(Source):
     def narrowed(self, names: Sequence[str]) -> Source:
         return self._with({name: self._picks[name] for name in names}) if names else self
 
-    def _encoded(self) -> tuple[Source, Spec]:
-        """Returns this source with its images left as bytes, and what those decode to."""
+    def with_encoded_images(self) -> tuple[Source, Spec]:
         images, picks = {}, dict(self._picks)
         for name, (leaf, key) in self._picks.items():
             if leaf.kind == leaves.IMAGE and len(leaf.outer) < 2 and len(leaf.connector.shape) == 3:
                 images[name], picks[name] = leaf.spec[key], (leaf.skipped(), key)
         return self._with(picks), images
 
-    def _decoding_in_read(self) -> TFDS:
-        """Returns this source such that `read` finds an undecodable row, which can be skipped."""
-        twin = copy.copy(self)
-        if any(leaf.kind != leaves.PLAIN for leaf in self._leaves):
-            vars(twin).update(_early=True)
-        return twin
-
     def stream_parts(self) -> Parts | None:
-        return self._split.parts(self._parse if self._early else lambda r: {RECORD: r[RECORD]})
+        return self._split.parts(dict if self.decodes else self._parse)
 
     def storage_layout(self) -> dict[str, Any]:
         layout = self._split.records.storage_layout()
         layout["storage"] = f"TFDS, {layout['storage']}"
-        fits = self._decoded_bytes <= self.resources.memory
-        if self._early and fits and not self.traits.streamed:
+        if (size := decoded_bytes(self)) and not self.traits.streamed:
             layout["plan"] += "; training decodes each once and keeps it in memory"
-            layout["memory"] = layout.get("memory", 0) + self._decoded_bytes
+            layout["memory"] = layout.get("memory", 0) + size
         layout["notes"] = [
             f"{name!r} holds images of varying size, which are padded to the largest of a batch. "
             f"It is cheaper to give decoders = {{{key!r}: 'skip'}} and let an image op decode."
@@ -321,16 +290,3 @@ class TFDS(Source):
             if leaf.kind == leaves.IMAGE and None in leaf.spec[key].shape[-3:]
         ]
         return layout
-
-
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class _Decoding(Derived):
-    """Records, decoded as `dataset` would."""
-
-    dataset: TFDS
-
-    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        return self.source.read(indices, seeds)
-
-    def decode(self, batch: Batch) -> Batch:
-        return self.dataset._parse(batch)

@@ -145,6 +145,10 @@ class _Runs(Parts):
     def declared(self) -> bool:
         return True
 
+    @property
+    def block_length(self) -> int:
+        return self.files.block_length
+
     def counts(self, parts: Sequence[int]) -> list[int]:
         return self.split.takes[list(parts)].tolist()
 

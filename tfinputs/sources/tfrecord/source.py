@@ -146,7 +146,7 @@ class TFRecords(Source):
 
     @property
     def traits(self) -> Traits:
-        return self._records.traits
+        return dataclasses.replace(self._records.traits, deterministic_decode=True)
 
     def cache_identity(self) -> Any:
         files = self._records.cache_identity()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +20,8 @@ RECORD = "record"
 PLACE = "_place"  # One int64 for each row; see `place`.
 
 _RECORDS_PER_FILE = 2**40
-_CHUNK = 64
+_BLOCK = 64  # Records in a row from one file. The order of a stream depends on this number.
+_CHUNK_BYTES = 2**20  # A block of larger records is read in several chunks.
 _BUFFER_BYTES = 2**20
 
 
@@ -82,6 +84,14 @@ class RecordParts(Parts):
         """Whether reading by index would first unpack the files, which one pass need not do."""
         return any(shard.compression for shard in self.shards)
 
+    @functools.cached_property
+    def block_length(self) -> int:
+        """The chunks of a block, judged by the first record. It has no effect on the order."""
+        head = next((s.start(framing.HEADER) for s in self.shards if not s.empty), b"")
+        return min(
+            2 ** (_BLOCK * framing.claimed_length(head) // _CHUNK_BYTES).bit_length(), _BLOCK
+        )
+
     def counts(self, parts: Sequence[int]) -> list[int]:
         counts = self.declared_counts or self.scanned_counts()
         return [counts[part] for part in parts]
@@ -103,7 +113,7 @@ class RecordParts(Parts):
         stop = tf.where(take < 0, count, skip + take)  # -1: wherever the bytes end.
 
         def step(state: Any, chunk: tf.Tensor) -> Any:
-            first, offset = state
+            first, offset, number = state
             length = tf.size(chunk, tf.int64)
             complete = tf.where(stop < 0, tf.equal(offset, size), tf.equal(first, stop))
             readable = check(
@@ -122,17 +132,20 @@ class RecordParts(Parts):
                 unwanted = tf.clip_by_value(skip - first, 0, length)
                 places = place(part, tf.range(first + unwanted, first + length))
                 stored = tf.reduce_sum(tf.cast(tf.strings.length(chunk), tf.int64))
-                state = first + length, offset + stored + framing.OVERHEAD * length
-                return state, {RECORD: chunk[unwanted:], PLACE: places}
+                state = first + length, offset + stored + framing.OVERHEAD * length, number + 1
+                block_start = number // self.block_length * _BLOCK
+                has_rows = (skip < block_start + _BLOCK) & (block_start < first + length)
+                return state, (has_rows, {RECORD: chunk[unwanted:], PLACE: places})
 
         # One more than a whole file is asked for, to learn whether it has more.
         records = _readable_records(path, compression, size).take(
             tf.where(tf.equal(stop, count) & (count >= 0), stop + 1, stop)
         )
-        end = tf.data.Dataset.from_tensors(tf.constant([], tf.string))
-        chunks = records.batch(_CHUNK).concatenate(end)
-        start = tf.constant(0, tf.int64), tf.constant(0, tf.int64)
-        return chunks.scan(start, plain(step)).filter(plain(lambda rows: tf.size(rows[PLACE]) > 0))
+        # Empty chunks mark the end, and fill the last block so that all blocks have as many chunks.
+        end = tf.data.Dataset.from_tensors(tf.constant([], tf.string)).repeat(self.block_length)
+        chunks = records.batch(_BLOCK // self.block_length).concatenate(end)
+        marked = chunks.scan((tf.constant(0, tf.int64),) * 3, plain(step))
+        return marked.filter(plain(lambda has_rows, _: has_rows)).map(plain(lambda _, rows: rows))
 
     def parse(self, rows: Any) -> Batch:
         return self.parser(rows)
