@@ -274,6 +274,30 @@ def test_the_writer_orders_frames_by_number_and_names_videos(tmp_path, compress)
         HDF5Dataset(path, 4)
 
 
+def test_the_writer_leaves_out_nothing_beside_train_and_test(tmp_path):
+    folder, path = tmp_path / "frames", tmp_path / "frames" / "videos.h5"
+    for name in ("train/a/0.png", "val/b/0.png", "val/c/0.png", "Test/d/0.png"):
+        draw(folder, name, picture(4, 4, len(name)))
+    (folder / "test").symlink_to("val")
+    (folder / "loop").symlink_to(".")
+    (folder / "originals").mkdir()
+    (folder / "originals/a.mp4").write_text("x")
+    assert write_videos(folder, path) == {"train": 1, "test": 2, "val": 2, "Test": 1}
+    clip = Clips(path, sequence_length=1, split="val")[1]["video"]
+    np.testing.assert_array_equal(clip, [picture(4, 4, 11)])
+    for name, message in [
+        ("0.png", "is in no video"),
+        ("dev/0.png", "is in no video"),
+        ("dev/e.mp4", "is a video file"),
+        ("e.mp4", "is a video file"),
+    ]:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("x")
+        with pytest.raises(DataError, match=f"frames/{name} {message}"):
+            write_videos(folder, path, overwrite=True)
+        (folder / name).unlink()
+
+
 def test_the_writer_refuses_bad_folders_and_leaves_no_partial_file(tmp_path):
     folder, path = tmp_path / "frames", tmp_path / "out" / "videos.h5"
 

@@ -53,11 +53,11 @@ def _import(modules: Sequence[str]) -> None:
 
 
 def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
-    from tfinputs.recipes import streams
+    from tfinputs.preparing import prepare
 
     names = [*arguments, *filter(None, [flags.dataset_name])]
     if len(names) != 1:
         raise ConfigError("Name one dataset, as in --dataset_name=mnist.")
     _import(flags.imports)
-    output.show(streams.prepare(names[0], **{name: flags[name].value for name in _FOLDERS}))
+    output.show(prepare(names[0], **{name: flags[name].value for name in _FOLDERS}))
     return 0

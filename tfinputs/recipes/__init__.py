@@ -1,1 +1,1 @@
-"""Complete replacements for well-known loaders, built from the public parts."""
+"""Complete replacements for well-known loaders, built from public names and `toolkit`."""

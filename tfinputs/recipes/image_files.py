@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageOps
 
-from tfinputs.errors import DataError
-from tfinputs.storage.paths import Path
+from tfinputs import DataError
+from tfinputs.recipes.toolkit import Path
 
 # Not all that Pillow knows: for some, such as EPS, it would run another program.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")

@@ -22,14 +22,14 @@ class Match:
     files: list[str]
 
 
-def _natural(path: str) -> tuple[list[str | int], str]:
+def natural_key(path: str) -> tuple[list[str | int], str]:
     """Orders part-2 before part-10, whatever the locale and the file system."""
     parts = re.split(r"([0-9]+)", path)
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], path
 
 
 def _glob(pattern: str) -> list[str]:
-    return sorted(store.glob(pattern), key=_natural)
+    return sorted(store.glob(pattern), key=natural_key)
 
 
 def escape(path: str) -> str:

@@ -12,9 +12,9 @@ import tensorflow_datasets as tfds
 import tfinputs
 from tests.helpers import ROOT
 from tests.t2t import made
+from tfinputs import preparing
 from tfinputs.cli import main
 from tfinputs.recipes import streams
-from tfinputs.recipes.streams import preparing
 
 NAME = "streams_digits/full"
 

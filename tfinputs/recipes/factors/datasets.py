@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tfinputs import Feature, Resources, Traits, hashing
-from tfinputs.errors import check_choice
+from tfinputs import Resources, Traits, hashing
 from tfinputs.recipes.factors import layouts
 from tfinputs.recipes.factors.ground_truth import GroundTruthData
-from tfinputs.storage.paths import Path
+from tfinputs.recipes.toolkit import Computed, Path, check_choice
 
 # Gives numbers in [0, 1) of a shape, for each image.
 Draw = Callable[[tuple[int, ...]], np.ndarray]
@@ -36,7 +35,7 @@ class Shapes3D(GroundTruthData):
         return layouts.shapes3d(path, self.resources)
 
 
-class _Painted(DSprites):
+class _Painted(Computed, DSprites):
     """dSprites in three channels, painted at random at each visit."""
 
     @abc.abstractmethod
@@ -52,10 +51,6 @@ class _Painted(DSprites):
         sprites = super().sample_observations_from_factors(factors, random_state)
         return self._paint(sprites, lambda shape: random_state.uniform(size=(len(sprites), *shape)))
 
-    @property
-    def stored_spec(self) -> dict[str, Feature]:
-        return self.spec
-
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> dict[str, np.ndarray]:
         def draw(shape: tuple[int, ...]) -> np.ndarray:
             numbers = np.arange(np.prod(shape))
@@ -68,9 +63,6 @@ class _Painted(DSprites):
 
         batch = super().read(indices, seeds)
         return {**batch, "image": self._paint(batch["image"], draw)}
-
-    def decode(self, batch: dict[str, Any]) -> dict[str, Any]:
-        return batch
 
     @property
     def traits(self) -> Traits:

@@ -1,4 +1,4 @@
-"""What all factor datasets share: a Source with disentanglement_lib's ways of sampling."""
+"""What all factor datasets share: a Source with disentanglement_lib's sampling methods."""
 
 from __future__ import annotations
 
@@ -10,18 +10,26 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tfinputs import Feature, InputFn, Resources, Source, Traits, hashing, ops
-from tfinputs.errors import ConfigError, DataError, check_choice, check_int
-from tfinputs.recipes._files import one_file
+from tfinputs import (
+    ConfigError,
+    DataError,
+    Derived,
+    Feature,
+    InputFn,
+    Resources,
+    Source,
+    Traits,
+    hashing,
+    ops,
+)
 from tfinputs.recipes.factors.layouts import Layout
-from tfinputs.sources.base import Origin
-from tfinputs.storage.paths import Path
+from tfinputs.recipes.toolkit import Path, check_choice, check_int, one_file
 
 _VALUE_TOLERANCE = 1e-3  # So that 0.3 finds 0.30000000000000004, and 3.222 finds 3.22215.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class GroundTruthData(Source):
+class GroundTruthData(Derived):
     """Images, one for each combination of factors, with the features image, factors and values.
 
     Attributes:
@@ -37,22 +45,26 @@ class GroundTruthData(Source):
 
     _WHITE: ClassVar[int]  # The stored value that becomes 1.
 
-    _stored: Layout = dataclasses.field(init=False, repr=False)
+    source: Source = dataclasses.field(init=False, repr=False)  # The stored images.
+    _values: dict[str, np.ndarray] = dataclasses.field(init=False, repr=False)  # Of each class.
+    _about: dict[str, Any] = dataclasses.field(init=False, repr=False)
     _sizes: tuple[int, ...] = dataclasses.field(init=False, repr=False)  # Of all factors.
     _exposed: list[int] = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        stored = self._open(one_file(self.path))
-        sizes = tuple(map(len, stored.values.values()))
+        images, values, about = self._open(one_file(self.path))
+        sizes = tuple(map(len, values.values()))
         given = self.latent_factor_indices
         exposed = np.arange(len(sizes)) if given is None else np.asarray(given)
         known = exposed.ndim == 1 and exposed.dtype.kind in "iu"
         if not known or not 0 < len(exposed) == len(set(exposed) & set(range(len(sizes)))):
             raise ConfigError(
                 f"latent_factor_indices is {given!r}; give distinct numbers from 0 to "
-                f"{len(sizes) - 1}, which stand for {list(stored.values)}."
+                f"{len(sizes) - 1}, which stand for {list(values)}."
             )
-        self.__dict__.update(_stored=stored, _sizes=sizes, _exposed=exposed.tolist())
+        vars(self).update(
+            source=images, _values=values, _about=about, _sizes=sizes, _exposed=exposed.tolist()
+        )
 
     @abc.abstractmethod
     def _open(self, path: str) -> Layout: ...
@@ -60,12 +72,11 @@ class GroundTruthData(Source):
     @property
     def metadata(self) -> Mapping[str, Any]:
         """All of the file's factors, hidden ones too. What the file does not say is None."""
-        values = self._stored.values
         return {
-            "latents_names": tuple(values),
+            "latents_names": tuple(self._values),
             "latents_sizes": np.array(self._sizes),
-            "latents_possible_values": {name: own.copy() for name, own in values.items()},
-            **self._stored.about,
+            "latents_possible_values": {name: own.copy() for name, own in self._values.items()},
+            **self._about,
         }
 
     @property
@@ -74,7 +85,7 @@ class GroundTruthData(Source):
 
     @property
     def factor_names(self) -> list[str]:
-        return [list(self._stored.values)[factor] for factor in self._exposed]
+        return [list(self._values)[factor] for factor in self._exposed]
 
     @property
     def factors_num_values(self) -> list[int]:
@@ -82,7 +93,7 @@ class GroundTruthData(Source):
 
     @property
     def observation_shape(self) -> list[int]:
-        shape: Any = self._stored.images.spec["image"].shape
+        shape: Any = self.source.spec["image"].shape
         return [*shape, 1][:3]
 
     def sample_factors(self, num: int, random_state: np.random.RandomState) -> np.ndarray:
@@ -116,7 +127,7 @@ class GroundTruthData(Source):
         factors = self._checked_factors(factors)
         classes = np.zeros((len(self._sizes), len(factors)), np.int64)
         classes[self._exposed] = factors.T
-        for factor, (name, own) in enumerate(self._stored.values.items()):
+        for factor, (name, own) in enumerate(self._values.items()):
             if factor not in self._exposed and random_state is not None:
                 classes[factor] = _checked(random_state).randint(len(own), size=len(factors))
             elif factor not in self._exposed and len(own) > 1:
@@ -131,7 +142,8 @@ class GroundTruthData(Source):
         rows = np.asarray(indices)
         if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
             raise ConfigError(f"indices is {rows!r:.80}; give a list of whole numbers.")
-        for wrong in rows[(rows < 0) | (rows >= len(self))][:1]:
+        if (outside := (rows < 0) | (rows >= len(self))).any():
+            wrong = rows[outside][0]
             raise ConfigError(f"Index {wrong} is out of range; give one from 0 to {len(self) - 1}.")
         classes = np.unravel_index(rows.astype(np.int64), self._sizes)
         return np.stack([classes[factor] for factor in self._exposed], axis=1)
@@ -144,8 +156,9 @@ class GroundTruthData(Source):
                 f"(n, {self.num_factors}), with a column for each of {self.factor_names}."
             )
         sizes = self.factors_num_values
-        sound = (factors >= 0) & (factors < sizes) & (factors == np.floor(factors))
-        for row, column in np.argwhere(~sound)[:1]:
+        valid = (factors >= 0) & (factors < sizes) & (factors == np.floor(factors))
+        if not valid.all():
+            row, column = np.argwhere(~valid)[0]
             raise ConfigError(
                 f"Row {row} of factors gives {self.factor_names[column]!r} the class "
                 f"{factors[row, column]}; its classes are the whole numbers 0 to "
@@ -157,7 +170,7 @@ class GroundTruthData(Source):
         self, *, values: Mapping[str, Any] | None = None, classes: Mapping[str, Any] | None = None
     ) -> Source:
         """Returns the examples whose factors, by name, have one of the given values or classes."""
-        names = list(self._stored.values)
+        names = list(self._values)
         kept = [np.ones(size, bool) for size in self._sizes]
         for kind, chosen in (("value", values), ("class", classes)):
             if not isinstance(chosen, (Mapping, type(None))):
@@ -166,7 +179,7 @@ class GroundTruthData(Source):
                 )
             for name, wanted in (chosen or {}).items():
                 check_choice("The factor", name, names)
-                own = self._stored.values[name]
+                own = self._values[name]
                 possible = own if kind == "value" else np.arange(len(own))
                 kept[names.index(name)] &= _matching(possible, wanted, f"{name!r} has no {kind}")
         grid = np.ix_(*map(np.flatnonzero, kept))
@@ -178,24 +191,21 @@ class GroundTruthData(Source):
         """Returns each image beside a random one that shares a factor with it.
 
         The factor is `shared`, or is drawn for each pair from several names or, for None, from
-        the exposed factors that vary. All others are drawn afresh, and may agree by chance.
+        the exposed factors that vary. All others are drawn independently, and may agree by chance.
         """
         names = self.factor_names
         if shared is None:
-            shared = [name for name in names if len(self._stored.values[name]) > 1]
+            shared = [name for name in names if len(self._values[name]) > 1]
         shared = [shared] if isinstance(shared, str) else shared
         if not isinstance(shared, Sequence) or not shared:
             raise ConfigError(f"shared is {shared!r}; name one or more of {names}.")
         for name in shared:
             check_choice("The shared factor", name, names)
-        return _Pairs(self, tuple(map(names.index, shared)))
+        return _Pairs(self, self, tuple(map(names.index, shared)))
 
     def input_fn(self, **options: Any) -> InputFn:
         """Returns `InputFn(self, **options)`."""
         return InputFn(self, **options)
-
-    def __len__(self) -> int:
-        return len(self._stored.images)
 
     @property
     def spec(self) -> dict[str, Feature]:
@@ -212,7 +222,7 @@ class GroundTruthData(Source):
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> dict[str, np.ndarray]:
         factors = self.index_to_factors(indices)
         columns = zip(self.factor_names, factors.T, strict=True)
-        values = np.stack([self._stored.values[name][classes] for name, classes in columns], axis=1)
+        values = np.stack([self._values[name][classes] for name, classes in columns], axis=1)
         return {"image": self._images(indices), "factors": factors, "values": values}
 
     def decode(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -220,7 +230,7 @@ class GroundTruthData(Source):
 
     def _images(self, indices: np.ndarray) -> np.ndarray:
         """Returns stored images with a channel axis."""
-        images = self._stored.images.read(indices, np.zeros_like(indices))["image"]
+        images = self.source.read(indices, np.zeros_like(indices))["image"]
         if self._WHITE < 255 and images.max(initial=0) > self._WHITE:
             raise DataError(
                 f"Image {indices[images.reshape(len(images), -1).max(axis=1).argmax()]:,} of "
@@ -233,13 +243,10 @@ class GroundTruthData(Source):
 
     @property
     def traits(self) -> Traits:
-        return self._stored.images.traits
-
-    def row_origins(self, indices: np.ndarray) -> list[Origin]:
-        return self._stored.images.row_origins(indices)
+        return self.source.traits
 
     def numberings(self) -> dict[str, Any]:
-        values = self._stored.values
+        values = self._values
         return {"factors": [(name, values[name].round(3).tolist()) for name in self.factor_names]}
 
 
@@ -263,10 +270,12 @@ def _matching(possible: np.ndarray, wanted: Any, complaint: str) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Pairs(Source):
-    """Row i of `data`, and as `other_*` a row that shares the exposed factor `shared_factor`.
+class _Pairs(Derived):
+    """Row i of `source`, and as `other_*` a row that shares the exposed factor `shared_factor`.
 
     Attributes:
+        data: The dataset itself. Partners are read from it, since `source` may become a cache of
+            blocks, which would fetch a whole block for each.
         partners: For one side of a partition, the rows that may be drawn. For each of `shared`,
             it holds them sorted by that factor's class, and where each class starts among them.
     """
@@ -276,13 +285,6 @@ class _Pairs(Source):
     partners: Mapping[int, tuple[np.ndarray, np.ndarray]] | None = dataclasses.field(
         default=None, repr=False
     )
-
-    def __len__(self) -> int:
-        return len(self.data)
-
-    @property
-    def resources(self) -> Resources:
-        return self.data.resources
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -298,7 +300,7 @@ class _Pairs(Source):
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> dict[str, np.ndarray]:
         data = self.data
-        first = data.read(indices, hashing.fold(seeds, 0))
+        first = self.source.read(indices, hashing.fold(seeds, 0))
         shared = np.array(self.shared)[hashing.randint(seeds, len(self.shared), 1)]
         classes = first["factors"][np.arange(len(indices)), shared]
         if self.partners is None:
@@ -315,9 +317,6 @@ class _Pairs(Source):
                 partners[these] = rows[low + hashing.randint(seeds[these], high - low, 2)]
         return _both(first, data.read(partners, hashing.fold(seeds, 3)), shared)
 
-    def row_origins(self, indices: np.ndarray) -> list[Origin]:
-        return self.data.row_origins(indices)
-
     def confined_to(self, indices: np.ndarray) -> Source:
         rows, partners = np.unique(indices), {}
         classes = self.data.index_to_factors(rows)
@@ -326,9 +325,6 @@ class _Pairs(Source):
             by_class = rows[np.argsort(classes[:, factor], kind="stable")]
             partners[factor] = by_class, np.cumsum([0, *counts])
         return dataclasses.replace(self, partners=partners)
-
-    def numberings(self) -> dict[str, Any]:
-        return self.data.numberings()
 
     def decode(self, batch: dict[str, Any]) -> dict[str, Any]:
         first, second = (

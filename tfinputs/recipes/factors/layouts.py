@@ -6,15 +6,14 @@ import dataclasses
 import math
 import zipfile
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import tfinputs
-from tfinputs._process import log
-from tfinputs.errors import DataError
+from tfinputs import DataError
 from tfinputs.recipes.factors.pickled import read_pickle
-from tfinputs.storage.store import is_io_error, unreadable
+from tfinputs.recipes.toolkit import log, store
 
 _ABOUT = ("title", "description", "date", "version", "author")
 _DSPRITES_NAMES = ("color", "shape", "scale", "orientation", "posX", "posY")
@@ -22,8 +21,7 @@ _SHAPES3D_NAMES = ("floor_hue", "wall_hue", "object_hue", "scale", "shape", "ori
 _LARGEST_METADATA = 2**20  # dSprites' own is a few kilobytes.
 
 
-@dataclasses.dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """A file's images, as the feature "image", and the grid of factors that they lie on."""
 
     images: tfinputs.Source
@@ -38,11 +36,8 @@ class _File:
 
     @property
     def is_npz(self) -> bool:
-        try:
-            with open(self.path, "rb") as file:
-                return file.read(2) == b"PK"
-        except OSError as error:
-            raise DataError(f"Cannot read {self.path}: {error.strerror}. Check the file.") from None
+        with store.open(self.path) as file:
+            return file.read(2) == b"PK"
 
     def source(self, feature: str, dataset: str) -> tfinputs.Source:
         kind = tfinputs.Arrays if self.is_npz else tfinputs.HDF5
@@ -81,7 +76,8 @@ class _File:
             )
         for factor, own in enumerate(values):
             column = table[:, factor].reshape(math.prod(sizes[:factor]), len(own), -1)
-            for row in np.flatnonzero(column != own[:, None])[:1]:
+            if (misplaced := column != own[:, None]).any():
+                row = misplaced.argmax()
                 raise DataError(
                     f"Row {row:,} of {dataset!r} in {self.path} is {table[row].tolist()}: column "
                     f"{factor} is out of order, as the last factor must vary fastest. {remedy}"
@@ -101,14 +97,14 @@ class _File:
             if not isinstance(metadata, dict):
                 raise ValueError("it is not a dict")
         except Exception as error:  # Refused, or damaged in any way in which zipfile can fail.
-            if is_io_error(error):
-                raise unreadable(self.path, str(error)) from None
+            if store.is_io_error(error):
+                raise store.unreadable(self.path, str(error)) from None
             log.warning("Left out the metadata of %s: %s. The arrays are read.", self.path, error)
             return {}
         return metadata
 
 
-def _plain(value: Any) -> Any:
+def _as_python(value: Any) -> Any:
     """Returns one value, or a flat list, in Python's types, with text in place of bytes."""
 
     def scalar(item: Any) -> Any:
@@ -138,7 +134,8 @@ def dsprites(path: str, resources: tfinputs.Resources) -> Layout:
 
     classes = file.table(f"{prefix}classes", len(images))
     found = [len(np.unique(column)) for column in classes.T]
-    names, sizes = _plain(names) or _names(_DSPRITES_NAMES, len(found)), _plain(sizes) or found
+    names = _as_python(names) or _names(_DSPRITES_NAMES, len(found))
+    sizes = _as_python(sizes) or found
     named = isinstance(names, list) and all(isinstance(name, str) for name in names)
     if sizes != found or not named or not len(set(names)) == len(names) == len(found):
         raise DataError(
@@ -157,7 +154,7 @@ def dsprites(path: str, resources: tfinputs.Resources) -> Layout:
         for factor, size in enumerate(found)
     ]
     file.check_grid(f"{prefix}values", table, values)
-    about = {field: _plain(value) for field, value in about.items()}
+    about = {field: _as_python(value) for field, value in about.items()}
     return Layout(images, dict(zip(names, values, strict=True)), about)
 
 
@@ -167,7 +164,7 @@ def shapes3d(path: str, resources: tfinputs.Resources) -> Layout:
     table = file.table("labels", len(images))
     values = [np.unique(column).astype(np.float64) for column in table.T]
     file.check_grid("labels", table, values)
-    about = {field: _plain(images.metadata.get(field)) for field in _ABOUT}
+    about = {field: _as_python(images.metadata.get(field)) for field in _ABOUT}
     return Layout(
         images, dict(zip(_names(_SHAPES3D_NAMES, len(values)), values, strict=True)), about
     )

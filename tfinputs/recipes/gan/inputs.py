@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tfinputs import Feature, InputFn, Resources, TFRecords, ops
-from tfinputs.errors import ConfigError, DataError, check_int
+from tfinputs import ConfigError, DataError, Feature, InputFn, Resources, TFRecords, ops
 from tfinputs.recipes.gan import layout
 from tfinputs.recipes.gan.layout import IMAGE, LABEL
-from tfinputs.storage.paths import Path, Paths
+from tfinputs.recipes.toolkit import Path, Paths, check_int
 
 
 class _GanInputFn(InputFn):
@@ -95,14 +94,12 @@ def InputFunction(
         raise ConfigError(f"is_training is {is_training!r}; give True or False.")
     if not isinstance(dataset_name, str):
         raise ConfigError(f"dataset_name is {dataset_name!r}; give a name such as 'imagenet'.")
-    noise_dim, num_classes = (
-        check_int("noise_dim", noise_dim),
-        check_int("num_classes", num_classes),
-    )
+    noise_dim = check_int("noise_dim", noise_dim)
+    num_classes = check_int("num_classes", num_classes)
     if num_classes > 2**31:
         raise ConfigError(f"num_classes is {num_classes}, but labels are int32. Give fewer.")
-    for name in options.keys() & {"source", "training", "label"}:
-        raise ConfigError(f"The GAN recipe sets {name!r} itself. Leave it out.")
+    if taken := options.keys() & {"source", "training", "label"}:
+        raise ConfigError(f"The GAN recipe sets {min(taken)!r} itself. Leave it out.")
     resources = resources or Resources()
     if files is None:
         files = layout.files_of(data_dir, dataset_name, is_training)

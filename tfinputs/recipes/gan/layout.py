@@ -8,9 +8,8 @@ import pathlib
 import re
 from collections.abc import Sequence
 
-from tfinputs.errors import ConfigError, DataError, check_int, choices
-from tfinputs.storage.globs import expand
-from tfinputs.storage.paths import Path, normalized
+from tfinputs import ConfigError, DataError
+from tfinputs.recipes.toolkit import Path, check_int, choices, globs, normalized
 
 IMAGE, LABEL = "image_raw", "label"
 SIZES = "height", "width", "depth"
@@ -75,9 +74,9 @@ def _check_complete(files: Sequence[str]) -> None:
 
 def _shards_in(data_dir: Path) -> list[str]:
     staged = staged_splits(data_dir) if isinstance(data_dir, (str, os.PathLike)) else []
-    new = expand(staged, is_shard) if staged else []
+    new = globs.expand(staged, is_shard) if staged else []
     try:
-        files = expand(data_dir, is_shard)
+        files = globs.expand(data_dir, is_shard)
     except DataError as error:
         if new:
             return new

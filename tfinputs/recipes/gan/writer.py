@@ -13,15 +13,23 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from tfinputs import Resources, hashing
-from tfinputs._process import parallel_map, progress
-from tfinputs.errors import ConfigError, DataError, check_choice, check_int, choices
+from tfinputs import ConfigError, DataError, Resources, hashing
 from tfinputs.recipes.gan import layout
 from tfinputs.recipes.image_files import files_below, is_image, read_rgb, visible
-from tfinputs.resources import thread_count
-from tfinputs.sources.tfrecord.writing import RecordWriter, serialize_example
-from tfinputs.storage import atomic, store
-from tfinputs.storage.paths import Path, normalized
+from tfinputs.recipes.toolkit import (
+    Path,
+    RecordWriter,
+    atomic,
+    check_choice,
+    check_int,
+    choices,
+    normalized,
+    parallel_map,
+    progress,
+    serialize_example,
+    store,
+    thread_count,
+)
 
 _SHARD_BYTES = 2**27
 _IMAGES_AT_ONCE = 256
@@ -84,7 +92,7 @@ def _written(classes: pathlib.Path, name: str, split: str) -> tuple[list[str], l
 
 
 def _check_known(found: Sequence[str], names: Sequence[str], other: pathlib.Path) -> None:
-    for name in sorted(set(found) - set(names)):
+    if (name := min(set(found) - set(names), default=None)) is not None:
         raise DataError(
             f"The class {name!r} is not among those of the other split. {choices(name, names)} "
             f"Rename it, or delete that split's shards, such as {other}, and write the split "
@@ -189,8 +197,8 @@ def write_shards(
         if staged in waiting:  # This very call was killed, with only that step left.
             return names
         kept = [name for name in shards if layout.written_as(name) != f"{dataset_name}_{split}"]
-        for name in () if overwrite else sorted(set(shards) - set(kept)):
-            raise ConfigError(f"{out / name} exists. Pass overwrite=True to replace that split.")
+        if not overwrite and (old := sorted(set(shards) - set(kept))):
+            raise ConfigError(f"{out / old[0]} exists. Pass overwrite=True to replace that split.")
         if kept:
             _check_known(list(images), names, out / kept[0])
         else:

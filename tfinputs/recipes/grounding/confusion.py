@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tfinputs._process import progress
-from tfinputs.errors import ConfigError, DataError
+from tfinputs import ConfigError, DataError
 from tfinputs.recipes.grounding.feature_file import POSITIVE
 from tfinputs.recipes.grounding.sampling import ranges
 from tfinputs.recipes.grounding.source import PhraseRegions
+from tfinputs.recipes.toolkit import progress
 
 Score = Callable[[np.ndarray, np.ndarray], Any]
 

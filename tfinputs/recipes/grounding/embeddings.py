@@ -18,10 +18,17 @@ from typing import Any
 
 import numpy as np
 
-from tfinputs._process import log, progress
-from tfinputs.errors import ConfigError, DamageError, DataError, check_choice, check_int
-from tfinputs.recipes._files import one_file
+from tfinputs import ConfigError, DamageError, DataError, Resources
 from tfinputs.recipes.grounding.decimals import number, rows_of_numbers
+from tfinputs.recipes.toolkit import (
+    check_choice,
+    check_int,
+    log,
+    one_file,
+    progress,
+    store,
+    thread_count,
+)
 
 _BLOCK_BYTES = 2**19  # Small enough for a block and its temporaries to stay in a core's cache.
 _LONGEST_LINE = 2**24
@@ -51,7 +58,7 @@ def load_word_embeddings(
 
     A line is a token and `embedding_length` numbers. Tokens are lower-cased and may hold spaces;
     the first occurrence wins. The file may be gzipped and may start with word2vec's header line.
-    Any other line is an error, as is a file that was cut; `on_error="skip"` reads what is sound.
+    Any other line is an error, as is a file that was cut; `on_error="skip"` reads the other lines.
     """
     check_choice("on_error", on_error, ("raise", "skip"))
     length = check_int("embedding_length", embedding_length)
@@ -93,10 +100,10 @@ def load_word_embeddings(
     if faults and on_error == "raise":
         raise DamageError(
             f"{path} is cut or damaged: {', and '.join(faults)}. Copy it again, correct those "
-            "lines, or give load_word_embeddings on_error='skip' to read what is sound."
+            "lines, or give load_word_embeddings on_error='skip' to read the others."
         )
     if faults:
-        log.warning("Read what is sound of %s: %s.", path, ", and ".join(faults))
+        log.warning("Read only the intact lines of %s: %s.", path, ", and ".join(faults))
     return tok2idx, vecs
 
 
@@ -134,7 +141,7 @@ def _texts(path: str, whole: bool) -> Generator[bytes, None, None]:
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
         raise DamageError(f"{path} is truncated or corrupt ({error}). Copy it again.") from None
     except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+        raise store.unreadable(path, error.strerror) from None
 
 
 def _is_cut_short(unended: bytes, before: bytes) -> bool:
@@ -193,7 +200,7 @@ def _checked_head(path: str, head: bytes, length: int) -> tuple[bytes, int | Non
 
 def _parsed(texts: Iterable[bytes], length: int) -> Iterator[_Block]:
     """Yields each block parsed, in order, with a few at a time under way on several cores."""
-    threads = min(os.cpu_count() or 1, 4)  # More would only wait for the interpreter lock.
+    threads = min(thread_count(Resources()), 4)  # More would only wait for the GIL.
     # Freeing one large block tells glibc to keep that much at hand. Otherwise it gives each
     # block's temporaries back to the system, and faulting them in again doubles the work.
     np.empty(2**24, np.uint8)
@@ -216,13 +223,13 @@ def _parse(text: bytes, length: int) -> _Block:
     spans = zip(starts.tolist(), edges[2 * firsts - 1].tolist(), strict=True)
     raw = [text[start:end] for start, end in spans]
     tokens = _decoded(raw)
-    sound = np.isfinite(vectors).all(axis=1) & np.fromiter(map(bool, tokens), bool)
+    intact = np.isfinite(vectors).all(axis=1) & np.fromiter(map(bool, tokens), bool)
     for row in np.flatnonzero(fields[lines] > length + 1).tolist():
         # A number after the first word is no part of a token, but of a vector that is too long.
-        sound[row] &= all(word.isalpha() or number(word) is None for word in raw[row].split()[1:])
-    if not sound.all():
-        tokens, vectors = list(itertools.compress(tokens, sound)), vectors[sound]
-    fields[lines[sound]] = 0
+        intact[row] &= all(word.isalpha() or number(word) is None for word in raw[row].split()[1:])
+    if not intact.all():
+        tokens, vectors = list(itertools.compress(tokens, intact)), vectors[intact]
+    fields[lines[intact]] = 0
     return _Block(tokens, vectors, np.flatnonzero(fields).tolist(), len(ends))
 
 

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import h5py
 import numpy as np
 
-from tfinputs import Resources
-from tfinputs._process import progress
-from tfinputs.errors import DamageError, DataError, choices
-from tfinputs.sources.hdf5 import opening
-from tfinputs.storage import cache
+from tfinputs import DamageError, DataError, Feature, Resources, Source, Traits
+from tfinputs.recipes.toolkit import Files, aligned_empty, cache, choices, opening, progress, store
 
 # What the index keeps of a region's overlap with a pair's true box: one bit for each.
 POSITIVE, FAR, FAIRLY_FAR = range(3)
@@ -23,7 +20,6 @@ _FAR_IOU, _FAIRLY_FAR_IOU = 0.3, 0.4
 
 _ANNOTATED = {b"1": True, b"0": False, b"true": True, b"false": False}
 _ROWS_AT_A_TIME = 2**16
-_SCATTERED_ROWS = 512  # Two buffers each, and Linux takes 1,024 in a call.
 _PIECE_BYTES = 2**19  # Of rows that need converting: small enough to stay in a core's cache.
 
 
@@ -50,32 +46,45 @@ class Index:
         return np.unpackbits(self.overlaps[pairs], axis=2, count=regions).view(bool)
 
 
-class FeatureFile:
-    """The file as it was at construction. It holds nothing open, so it pickles and forks."""
+class FeatureFile(Source):
+    """Each image's first regions and first columns, as "regions" of `shape`, padded with zeros.
 
-    def __init__(self, path: str, threshold: float, augmented: bool, resources: Resources) -> None:
-        self.path = path
+    It reads the file as it was at construction, and holds nothing open, so it pickles and forks.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        shape: tuple[int, int],
+        threshold: float,
+        augmented: bool,
+        resources: Resources,
+    ) -> None:
+        def scan() -> dict[str, np.ndarray]:
+            with self._opened() as file:
+                return vars(_Scan(path, file).index(threshold, augmented))
+
         opening.check_closed(path)
-        status = os.stat(path)
-        self._pinned = status.st_size, status.st_mtime_ns
-        # With the ctime, since `cp -p` and rsync keep the mtime.
-        key = [path, *self._pinned, status.st_ctime_ns, threshold, augmented]
-        self.index = Index(
-            **cache.cached_arrays(
-                resources, "grounding-index-v2", key, lambda: self._scan(threshold, augmented)
-            )
-        )
+        self.path, self._shape, self._pinned = path, shape, Files([path])
+        self.spec = {"regions": Feature(shape, np.float32)}
+        self.traits = Traits(stored=True, resources=resources)
+        self._key = key = [*self._pinned.identities[0], threshold, augmented]
+        self.index = Index(**cache.cached_arrays(resources, "grounding-index-v2", key, scan))
 
-    def _scan(self, threshold: float, augmented: bool) -> dict[str, np.ndarray]:
-        with self._opened() as file:
-            return vars(_Scan(self.path, file).index(threshold, augmented))
+    def __len__(self) -> int:
+        return len(self.index.image_ids)
 
-    def _check_unchanged(self, status: os.stat_result) -> None:
-        if (status.st_size, status.st_mtime_ns) != self._pinned:
-            raise DataError(
-                f"{self.path} changed while it was being read. Finish writing it, then start the "
-                "job again."
-            )
+    def cache_identity(self) -> Any:
+        return [*self._key, *self._shape]
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> dict[str, np.ndarray]:
+        shape = len(indices), *self._shape
+        regions = aligned_empty(4 * math.prod(shape)).view(np.float32).reshape(shape)
+        for padded, image in zip(regions, indices.tolist(), strict=True):
+            count = self.index.image_shapes[image, 0]
+            self.read_regions(image, padded[:count])
+            padded[count:] = 0
+        return {"regions": regions}
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[h5py.File]:
@@ -83,25 +92,24 @@ class FeatureFile:
             with opening.opened(self.path) as file:
                 yield file
         finally:
-            self._check_unchanged(os.stat(self.path))
+            self._pinned.check_unchanged(0)
 
     def read_regions(self, image: int, out: np.ndarray) -> None:
         """Fills `out`, contiguous float32, with an image's first regions and first columns."""
         offset, size = self.index.image_places[image].tolist()
         if not out.size:
             return
-        try:
-            if not size:
-                with self._opened() as file:
-                    out[:] = file[self.index.image_ids[image]][: len(out), : out.shape[1]]
-                return
-            with open(self.path, "rb") as raw:
-                raw.seek(offset)
-                whole = _fill(out, raw, np.dtype(f"<f{size}"), self.index.image_shapes[image, 1])
-                # After the read, so that no byte written meanwhile is ever delivered.
-                self._check_unchanged(os.fstat(raw.fileno()))
-        except OSError as error:
-            raise DataError(f"Cannot read {self.path}: {error.strerror}. Check the file.") from None
+        if not size:
+            with self._opened() as file:
+                out[:] = file[self.index.image_ids[image]][: len(out), : out.shape[1]]
+            return
+        # `Files.gather` would need a request for each region to leave out the last columns, which
+        # takes half as much CPU time again.
+        with store.open(self.path) as raw:
+            raw.seek(offset)
+            whole = _fill(out, raw, np.dtype(f"<f{size}"), self.index.image_shapes[image, 1])
+            # After the read, so that no byte written meanwhile is ever delivered.
+            self._pinned.check_unchanged(0, raw.fileno())
         if not whole:
             raise DamageError(
                 f"{self.path} ends inside the image {text(self.index.image_ids[image])!r} at "
@@ -113,8 +121,6 @@ def _fill(out: np.ndarray, raw: Any, dtype: np.dtype, columns: int) -> bool:
     """Reads rows of `columns` numbers into `out`, and returns whether the file had them all."""
     if (dtype, columns) == (out.dtype, out.shape[1]):
         return raw.readinto(out) == out.nbytes
-    if dtype == out.dtype and _scatter(out, raw, columns):
-        return True
     step = max(_PIECE_BYTES // (columns * dtype.itemsize), 1)
     stored = np.empty((step, columns), dtype)
     for start in range(0, len(out), step):
@@ -122,19 +128,6 @@ def _fill(out: np.ndarray, raw: Any, dtype: np.dtype, columns: int) -> bool:
         if raw.readinto(piece) != piece.nbytes:
             return False
         out[start : start + step] = piece[:, : out.shape[1]]
-    return True
-
-
-def _scatter(out: np.ndarray, raw: Any, columns: int) -> bool:
-    """Has the kernel drop each row's last columns, which saves a copy. False: not all was read."""
-    kept, stored = out[0].nbytes, columns * out.itemsize
-    view, unwanted = out.data.cast("B"), bytearray(stored - kept)
-    for start in range(0, len(out), _SCATTERED_ROWS):
-        rows = range(start, min(start + _SCATTERED_ROWS, len(out)))
-        buffers: list[Any] = [unwanted] * (2 * len(rows))
-        buffers[::2] = [view[row * kept : (row + 1) * kept] for row in rows]
-        if os.preadv(raw.fileno(), buffers, raw.tell() + start * stored) < len(rows) * stored:
-            return False
     return True
 
 
@@ -271,7 +264,8 @@ class _Scan:
                 )
             dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, row, h5py.h5t.NATIVE_DOUBLE)
         iou = stored[:, :regions]
-        for pair, region in np.argwhere(np.abs(iou - 0.5) > 0.501)[:1]:
+        if (outside := np.abs(iou - 0.5) > 0.501).any():
+            pair, region = np.argwhere(outside)[0]
             raise DataError(
                 f"{text(names[pair])!r} in {self.path} gives region {region} the overlap "
                 f"{iou[pair, region]}. An IoU lies from 0 to 1, and the box comes last."

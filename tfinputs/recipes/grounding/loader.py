@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tfinputs import InputFn, hashing
-from tfinputs.errors import ConfigError, check_choice, check_int, choices
+from tfinputs import ConfigError, InputFn, hashing
 from tfinputs.recipes.grounding import confusion
 from tfinputs.recipes.grounding.feature_file import text
 from tfinputs.recipes.grounding.source import PhraseRegions
+from tfinputs.recipes.toolkit import check_choice, check_int, choices
 
 _SOURCE_SETTINGS = (
     "max_boxes",

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import hashlib
-import math
 import numbers
 import os
 from collections.abc import Mapping, Sequence
@@ -13,22 +13,34 @@ from typing import Any
 
 import numpy as np
 
-from tfinputs import Feature, Resources, Source, hashing
-from tfinputs._process import log
-from tfinputs.errors import ConfigError, DamageError, DataError, check_choice, check_int
-from tfinputs.recipes._files import one_file
+from tfinputs import (
+    ConfigError,
+    DamageError,
+    DataError,
+    Feature,
+    Origin,
+    Resources,
+    Source,
+    hashing,
+)
 from tfinputs.recipes.grounding import sampling
 from tfinputs.recipes.grounding.embeddings import load_word_embeddings
 from tfinputs.recipes.grounding.feature_file import POSITIVE, FeatureFile, text
-from tfinputs.sources.base import Origin
-from tfinputs.storage.files import aligned_empty
-from tfinputs.storage.paths import Path
+from tfinputs.recipes.toolkit import (
+    Computed,
+    Path,
+    check_choice,
+    check_indices,
+    check_int,
+    log,
+    one_file,
+)
 
 _FINGERPRINT_IMAGES = 16
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class PhraseRegions(Source):
+class PhraseRegions(Computed):
     """The images of `<datadir>/<split>_features.h5`, each with its phrases, padded and masked.
 
     The split decides the labels: only "train" has negatives, subsampling and augmented pairs.
@@ -70,6 +82,7 @@ class PhraseRegions(Source):
     )
     resources: Resources = dataclasses.field(default_factory=Resources)
 
+    source: Source = dataclasses.field(init=False, repr=False)  # `_file`, or a cache of its rows.
     _file: FeatureFile = dataclasses.field(init=False, repr=False)
     _phrases: list[str] = dataclasses.field(init=False, repr=False)
     _tokens: np.ndarray = dataclasses.field(init=False, repr=False)  # As wide as the longest.
@@ -83,6 +96,7 @@ class PhraseRegions(Source):
         self._check_arguments()
         file = FeatureFile(
             one_file(os.path.join(self.datadir, f"{self.split}_features.h5")),
+            (self.max_boxes, self.region_dim),
             float(self.train_success_thresh if self._trains else self.test_success_thresh),
             self._trains and bool(self.use_augmented or self.ifs),
             self.resources,
@@ -90,6 +104,7 @@ class PhraseRegions(Source):
         index = file.index
         most = int(np.diff(index.first_pairs).max())
         self._set(
+            source=file,
             _file=file,
             _phrases=list(map(text, index.phrases.tolist())),
             _annotations=np.bincount(index.pair_phrases, index.annotated, len(index.phrases)),
@@ -148,7 +163,8 @@ class PhraseRegions(Source):
 
     def _check_images(self) -> None:
         ids, (regions, columns) = self._file.index.image_ids, self._file.index.image_shapes.T
-        for image in np.flatnonzero((regions > 0) & (columns < self.region_dim))[:1]:
+        if (narrow := (regions > 0) & (columns < self.region_dim)).any():
+            image = narrow.argmax()
             raise DataError(
                 f"The image {text(ids[image])!r} in {self._file.path} has {columns[image]} "
                 f"features for each region, but region_dim is {self.region_dim}. Lower it."
@@ -176,8 +192,8 @@ class PhraseRegions(Source):
                 f"No word of the phrases in {self._file.path}, such as {self._phrases[0]!r}, is "
                 "in tok2idx. Its keys must be lower-case text, not bytes."
             )
-        for wrong in {i for row in rows for i in row if not 0 < i < 2**31}:
-            raise ConfigError(f"tok2idx holds the id {wrong}. Count from 1, since 0 is padding.")
+        if wrong := [i for row in rows for i in row if not 0 < i < 2**31]:
+            raise ConfigError(f"tok2idx holds the id {wrong[0]}. Count from 1, since 0 is padding.")
         table = np.zeros((len(rows), min(max(map(len, rows)), self.max_tokens)), np.int32)
         for padded, row in zip(table, rows, strict=True):
             padded[: len(row)] = row[-self.max_tokens :]
@@ -210,9 +226,6 @@ class PhraseRegions(Source):
             ) from None
         return np.cumsum([0, *map(len, rows)]), np.concatenate(rows)
 
-    def __len__(self) -> int:
-        return len(self._file.index.image_ids)
-
     @property
     def _length(self) -> int:
         return self.max_length or self._tokens.shape[1]
@@ -225,7 +238,7 @@ class PhraseRegions(Source):
     def spec(self) -> dict[str, Feature]:
         slots = self._slots(self._most_phrases)
         return {
-            "regions": Feature((self.max_boxes, self.region_dim), np.float32),
+            **self.source.spec,
             "phrases": Feature((slots, self._length), np.int32),
             "labels": Feature((slots, self.max_boxes), np.float32),
             "region_mask": Feature((self.max_boxes,), bool),
@@ -242,9 +255,7 @@ class PhraseRegions(Source):
         return {"image_ids": image_ids, "phrases": list(self._phrases)}
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> dict[str, np.ndarray]:
-        indices, seeds = np.asarray(indices, np.int64), np.asarray(seeds, np.int64)
-        for wrong in indices[(indices < 0) | (indices >= len(self))][:1]:
-            raise ConfigError(f"Index {wrong} is outside the {len(self):,} images of the split.")
+        indices, seeds = check_indices(self, indices), np.asarray(seeds, np.int64)
         index, slots = self._file.index, self._slots(self._most_phrases)
         row, slot, pairs = self._chosen_pairs(indices, seeds)
         counts = np.bincount(row, minlength=len(indices))
@@ -265,12 +276,11 @@ class PhraseRegions(Source):
             spare = row[given], (counts[row] + slot)[given]
             phrases[spare] = entries[first[given] + hashing.randint(draws, (end - first)[given])]
             labels[spare] = -positive[given]
-        boxes = np.minimum(index.image_shapes[indices, 0], self.max_boxes)
         return {
-            "regions": self._regions(indices, boxes),
+            **self.source.read(indices, seeds),
             "phrases": self._token_ids(phrases),
             "labels": labels,
-            "region_mask": np.arange(self.max_boxes) < boxes[:, None],
+            "region_mask": np.arange(self.max_boxes) < index.image_shapes[indices, :1],
             "phrase_mask": phrases >= 0,
             "num_phrases": counts.astype(np.int32),
             "image_index": indices.astype(np.int32),
@@ -305,14 +315,6 @@ class PhraseRegions(Source):
         ids[..., : self._tokens.shape[1]] = self._tokens[phrases] * (phrases >= 0)[..., None]
         return ids
 
-    def _regions(self, images: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-        shape = len(images), self.max_boxes, self.region_dim
-        regions = aligned_empty(4 * math.prod(shape)).view(np.float32).reshape(shape)
-        for padded, image, count in zip(regions, images.tolist(), boxes.tolist(), strict=True):
-            self._file.read_regions(image, padded[:count])
-            padded[count:] = 0
-        return regions
-
     def fingerprint(self) -> str:
         """Returns a hash of the index, the settings, and the regions of 16 images."""
         index = self._file.index
@@ -322,11 +324,8 @@ class PhraseRegions(Source):
         for array in (*arrays, index.image_shapes, self._tokens, *(self._confusions or ())):
             digest.update(array.tobytes())
         for image in np.unique(np.linspace(0, len(self) - 1, _FINGERPRINT_IMAGES).astype(int)):
-            boxes = min(index.image_shapes[image, 0], self.max_boxes)
-            try:
-                digest.update(self._regions(np.array([image]), np.array([boxes])).tobytes())
-            except DamageError:  # For the job itself to raise or skip.
-                continue
+            with contextlib.suppress(DamageError):  # For the job itself to raise or skip.
+                digest.update(self._file.read(image[None], image[None])["regions"].tobytes())
         return digest.hexdigest()[:16]
 
     def row_origins(self, indices: np.ndarray) -> list[Origin]:

@@ -5,12 +5,16 @@ A dataset's name that starts with `t2t_` is a Tensor2Tensor problem; any other i
 
 from tfinputs.recipes.streams.batching import Settings, input_fn, shuffle_and_batch_data
 from tfinputs.recipes.streams.bundle import Inputs, inputs
-from tfinputs.recipes.streams.datasets import FeatureInfo, train_and_eval_dataset
-from tfinputs.recipes.streams.preparing import download_and_prepare, prepare
+from tfinputs.recipes.streams.datasets import (
+    FeatureInfo,
+    download_and_prepare,
+    train_and_eval_dataset,
+)
 from tfinputs.recipes.streams.preprocessing import (
     bair_robot_pushing_hparams,
     bair_robot_pushing_preprocess,
 )
+from tfinputs.recipes.toolkit import prepare
 
 __all__ = [
     "FeatureInfo",

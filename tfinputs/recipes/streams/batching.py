@@ -8,12 +8,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tfinputs
-from tfinputs._tf import plain, tf
-from tfinputs.errors import ConfigError, check_choice, check_int, choices
+from tfinputs import ConfigError
 from tfinputs.recipes.streams import datasets, preprocessing
 from tfinputs.recipes.streams.padding import WEIGHTS, Padding
-from tfinputs.share import require_one_process
-from tfinputs.storage.paths import Path
+from tfinputs.recipes.toolkit import (
+    Path,
+    check_choice,
+    check_int,
+    choices,
+    plain,
+    require_one_process,
+    tf,
+)
 
 STREAMS = ("train", "train_eval", "eval")
 

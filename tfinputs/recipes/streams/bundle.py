@@ -12,13 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tfinputs
-from tfinputs._tf import leave_gpus_alone, tf
-from tfinputs.errors import ConfigError, check_int, choices
+from tfinputs import ConfigError
 from tfinputs.recipes.streams import batching
+from tfinputs.recipes.streams.datasets import download_and_prepare
 from tfinputs.recipes.streams.padding import WEIGHTS
-from tfinputs.recipes.streams.preparing import download_and_prepare
-from tfinputs.spec import length_key
-from tfinputs.storage.paths import Path
+from tfinputs.recipes.toolkit import Path, check_int, choices, leave_gpus_alone, length_key, tf
 
 Shape = tuple[int | None, ...]
 

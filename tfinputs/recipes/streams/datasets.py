@@ -12,13 +12,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tfinputs
-from tfinputs._tf import plain, tf
-from tfinputs.dense.tensors import unpadded
-from tfinputs.errors import ConfigError, DataError, choices
-from tfinputs.recipes.streams.preparing import default_data_dir, problem_of
+from tfinputs import ConfigError, DataError
 from tfinputs.recipes.streams.preprocessing import Tensors, Transformed
-from tfinputs.spec import length_key
-from tfinputs.storage.paths import Path
+from tfinputs.recipes.toolkit import (
+    Path,
+    choices,
+    default_data_dir,
+    length_key,
+    normalized,
+    plain,
+    prepare,
+    problem_of,
+    tf,
+    unpadded,
+)
 
 # An image problem's preprocessing is in its code and not in its files. These are the problems that
 # do no more than standardize, and those that leave the pixels alone.
@@ -58,6 +65,15 @@ class Splits:
     train: tfinputs.Source
     eval: tfinputs.Source
     keys: tuple[str, str] | None
+
+
+def download_and_prepare(dataset_name: str, data_dir: Path | None = None) -> str:
+    """Returns the folder to read a dataset from.
+
+    A `data_dir` is only expanded: `prepare` fills one. Without it, the dataset is prepared in the
+    default folder, unless it is there already.
+    """
+    return normalized(data_dir) if data_dir else prepare(dataset_name)
 
 
 def _training_size(size: int, holdout: float) -> int:
@@ -140,7 +156,8 @@ def open_splits(
     if (problem := problem_of(dataset_name)) is None:
         splits = _tfds_splits(dataset_name, data_dir, holdout)
     else:
-        splits = _t2t_splits(problem, data_dir or default_data_dir(dataset_name), holdout, window)
+        folder = data_dir or default_data_dir(dataset_name)
+        splits = _t2t_splits(problem, folder, holdout, window)
     has_images = problem is not None and splits.train.metadata["kind"] == "image"
     if standardize is None:
         standardize = has_images and _standardizes(str(problem), is_preprocessed)

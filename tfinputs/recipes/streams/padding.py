@@ -11,9 +11,9 @@ from collections.abc import Container
 from typing import Any
 
 import tfinputs
-from tfinputs._tf import tf
-from tfinputs.errors import ConfigError
-from tfinputs.spec import Batch, length_key
+from tfinputs import ConfigError
+from tfinputs.recipes.streams.preprocessing import Tensors
+from tfinputs.recipes.toolkit import length_key, tf
 
 WEIGHTS = "mask"  # trax's feature of loss weights. Not `_mask`, which marks real rows.
 
@@ -67,7 +67,7 @@ class Padding:
                 f"would be counted as examples whose {target!r} is 0. {remedy}"
             )
 
-    def as_pair(self, batch: Batch, target: str) -> tuple[Batch, tf.Tensor]:
+    def as_pair(self, batch: Tensors, target: str) -> tuple[Tensors, tf.Tensor]:
         """Returns (features, target) of a batch of tensors, with 0 as the padding rows' target."""
         if "_mask" not in batch or not self.is_needed:
             return batch, batch[target]

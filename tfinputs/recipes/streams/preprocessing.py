@@ -10,12 +10,8 @@ from typing import Any
 import numpy as np
 
 import tfinputs
-from tfinputs._process import PerProcess
-from tfinputs._tf import tf
-from tfinputs.dense.graph import DRY_RUN
-from tfinputs.errors import ConfigError, Error
-from tfinputs.sources.wrapper import Derived
-from tfinputs.spec import with_lengths
+from tfinputs import ConfigError, Derived, Error
+from tfinputs.recipes.toolkit import DRY_RUN, PerProcess, tf, with_lengths
 
 Tensors = dict[str, Any]
 Preprocess = Callable[[Any, bool, Any], tuple[Any, Any]]
@@ -43,12 +39,9 @@ class Transformed(Derived):
         rows = tf.shape(next(iter(batch.values())))[0]
         return self.op(batch, tf.zeros([rows], tf.int64))
 
-    def _function(self) -> Any:
-        def trace() -> Any:
-            function = tf.function(lambda batch: self._apply(batch), autograph=False)
-            return function.get_concrete_function(_signature(self.source))
-
-        return self._traced.get(trace)
+    def _trace(self) -> Any:
+        function = tf.function(lambda batch: self._apply(batch), autograph=False)
+        return function.get_concrete_function(_signature(self.source))
 
     @functools.cached_property
     def spec(self) -> dict[str, tfinputs.Feature]:
@@ -70,7 +63,8 @@ class Transformed(Derived):
     def decode(self, batch: Tensors) -> Tensors:
         batch = self.source.decode(batch)
         # Measuring lengths is eager, and would otherwise call Python for each example.
-        return self._function()(batch) if tf.executing_eagerly() else self._apply(batch)
+        apply = self._traced.get(self._trace) if tf.executing_eagerly() else self._apply
+        return apply(batch)
 
     def fingerprint(self) -> str:
         return self.source.fingerprint()

@@ -2,39 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-import hashlib
 import os
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from tfinputs import HDF5, Feature, Resources, Source, hashing
-from tfinputs._process import log
-from tfinputs.errors import ConfigError, DataError, Error, check_choice, check_int
-from tfinputs.recipes._files import one_file
-from tfinputs.sources.base import Origin, check_indices
-from tfinputs.storage.paths import Path
+from tfinputs import HDF5, ConfigError, DataError, Error, Feature, Resources, Source
+from tfinputs.recipes.toolkit import Computed, Path, Windows, check_choice, check_int, log, one_file
 
 VERSION_ATTRIBUTE, VERSION = "tfinputs_video_version", 1  # Files from other writers have none.
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Videos:
-    """The videos that are long enough."""
-
-    frames: Source
-    numbers: np.ndarray  # In the file.
-    firsts: np.ndarray  # Each one's first frame, among all frames.
-    windows: np.ndarray  # How many starts each offers.
-    before: np.ndarray  # How many the earlier ones offer.
-    skipped: list[int]
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
-class Clips(Source):
+class Clips(Computed):
     """One clip of each video: from a random start in training, and from the first in evaluation.
 
     The features are "video", uint8 (frames, height, width, channels) as stored, "index", the
@@ -58,8 +38,9 @@ class Clips(Source):
     too_short: str = "error"
     resources: Resources = dataclasses.field(default_factory=Resources)
 
-    _videos: _Videos = dataclasses.field(init=False, repr=False)
-    _fixed: bool = dataclasses.field(init=False, repr=False, default=False)
+    source: Windows = dataclasses.field(init=False, repr=False)
+    _is_kept: np.ndarray = dataclasses.field(init=False, repr=False)  # Of each video.
+    _numbers: np.ndarray = dataclasses.field(init=False, repr=False)  # Of the kept videos.
 
     def __post_init__(self) -> None:
         for name in ("sequence_length", "stride"):
@@ -84,13 +65,18 @@ class Clips(Source):
         firsts = self._firsts(len(frames))
         lengths = np.diff(firsts, append=len(frames))
         span = (self.sequence_length - 1) * self.stride + 1
-        short, kept = np.flatnonzero(lengths < span), np.flatnonzero(lengths >= span)
-        if len(short):
-            self._report(short, lengths, span)
-        windows = lengths[kept] - span + 1
-        before = np.cumsum(windows) - windows
-        videos = _Videos(frames, kept, firsts[kept], windows, before, short.tolist())
-        object.__setattr__(self, "_videos", videos)
+        kept = lengths >= span
+        if not kept.all():
+            self._report(np.flatnonzero(~kept), lengths, span)
+        windows = Windows(
+            frames,
+            firsts=firsts[kept],
+            counts=lengths[kept] - span + 1,
+            length=self.sequence_length,
+            stride=self.stride,
+            choose="all" if self.every_window else "random",
+        )
+        vars(self).update(source=windows, _is_kept=kept, _numbers=np.flatnonzero(kept))
 
     def _open(self, part: str) -> Source:
         features = {part: f"{self.split}_{part}"}
@@ -106,12 +92,14 @@ class Clips(Source):
             )
         rows = np.arange(len(source))
         firsts = source.read(rows, rows)["idx"]
-        for video in np.flatnonzero((firsts < 0) | (firsts >= frames))[:1]:
+        if (outside := (firsts < 0) | (firsts >= frames)).any():
+            video = outside.argmax()
             raise DataError(
                 f"{self.data_file}: {name}[{video}] is {firsts[video]}, but the frames of "
                 f"'{self.split}_data' are 0 to {frames - 1}. Store each video's first frame."
             )
-        for video in np.flatnonzero(firsts[1:] < firsts[:-1])[:1] + 1:
+        if (descends := firsts[1:] < firsts[:-1]).any():
+            video = descends.argmax() + 1
             raise DataError(
                 f"{self.data_file}: {name}[{video}] is {firsts[video]}, after {firsts[video - 1]}. "
                 "Store each video's first frame, in ascending order."
@@ -144,63 +132,21 @@ class Clips(Source):
     @property
     def skipped(self) -> list[int]:
         """The numbers of the videos that are left out for being too short."""
-        return list(self._videos.skipped)
-
-    def __len__(self) -> int:
-        videos = self._videos
-        return (
-            int(videos.before[-1] + videos.windows[-1])
-            if self.every_window
-            else len(videos.numbers)
-        )
+        return np.flatnonzero(~self._is_kept).tolist()
 
     @property
     def spec(self) -> dict[str, Feature]:
-        frame, number = self._videos.frames.spec["data"], Feature((), np.int64)
-        clip = Feature((self.sequence_length, *frame.shape), np.uint8)
-        return {"video": clip, "index": number, "start": number}
-
-    @property
-    def metadata(self) -> Mapping[str, Any]:
-        return self._videos.frames.metadata
+        number = Feature((), np.int64)
+        return {"video": self.source.spec["data"], "index": number, "start": number}
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> dict[str, np.ndarray]:
-        videos, which = self._videos, check_indices(self, indices)
-        if self.every_window:
-            which, windows = self._video_of(which), which
-            starts = windows - videos.before[which]
-        elif self._fixed:
-            starts = np.zeros_like(which)
-        else:
-            starts = hashing.randint(seeds, videos.windows[which], -3)
-        steps = self.stride * np.arange(self.sequence_length)
-        rows = ((videos.firsts[which] + starts)[:, None] + steps).reshape(-1)
-        frames = videos.frames.read(rows, rows)["data"]
-        clips = frames.reshape(len(which), len(steps), *frames.shape[1:])
-        return {"video": clips, "index": videos.numbers[which], "start": starts}
-
-    def _video_of(self, indices: np.ndarray) -> np.ndarray:
-        """Returns each example's place among the videos that are long enough."""
-        if not self.every_window:
-            return indices
-        return np.searchsorted(self._videos.before, indices, side="right") - 1
-
-    def row_origins(self, indices: np.ndarray) -> list[Origin]:
-        # A first frame stands for its video: clips of one are alike even if they share no frame.
-        return self._videos.frames.row_origins(self._videos.firsts[self._video_of(indices)])
-
-    def check_intact(self) -> None:
-        self._videos.frames.check_intact()
-
-    def for_evaluation(self) -> Clips:
-        fixed = copy.copy(self)
-        object.__setattr__(fixed, "_fixed", True)
-        return fixed
+        videos, starts = self.source.locate(indices, seeds)
+        clips = self.source.read(indices, seeds)["data"]
+        return {"video": clips, "index": self._numbers[videos], "start": starts}
 
     def fingerprint(self) -> str:
-        videos = self._videos
-        cuts = hashlib.sha256(videos.firsts.tobytes() + videos.windows.tobytes()).hexdigest()[:16]
-        return f"{videos.frames.fingerprint()}.clips({cuts}, {self.stride}, {self.every_window})"
+        frames, cuts = self.source.source.fingerprint(), self.source.cuts()
+        return f"{frames}.clips({cuts}, {self.stride}, {self.every_window})"
 
     def __str__(self) -> str:
         return f"the {self.split} clips of {os.path.basename(self.data_file)}"

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tfinputs import InputFn, Resources, ops
-from tfinputs.errors import ConfigError, check_int
+from tfinputs import ConfigError, InputFn, Resources, ops
+from tfinputs.recipes.toolkit import Path, check_int
 from tfinputs.recipes.video.clips import Clips
 from tfinputs.recipes.video.frames import preprocess
-from tfinputs.storage.paths import Path
 
 
 class HDF5Dataset:
@@ -85,9 +84,8 @@ class HDF5Dataset:
             raise ConfigError(f"ops is {more!r}; give a list of ops, from tfinputs.ops.")
         steps: list[ops.Op] = [ops.Select("video")]
         if size == min(side or 0 for side in self.source.spec["video"].shape[1:3]):
-            steps.append(
-                ops.CenterCrop("video", size)
-            )  # Leaves it uint8, which is cheaper to move.
+            # A crop leaves the clip uint8, which is cheaper to move.
+            steps.append(ops.CenterCrop("video", size))
         else:
             steps.append(ops.ResizeShortSide("video", size, crop=size))
         # Always there, so that the layout does not move the seeds of the ops that follow.

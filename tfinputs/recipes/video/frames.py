@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tfinputs.errors import ConfigError, check_int
+from tfinputs import ConfigError
+from tfinputs.recipes.toolkit import check_int
 
 
 def square(video: np.ndarray, resolution: int) -> np.ndarray:

@@ -10,13 +10,23 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tfinputs._process import parallel_map, progress
-from tfinputs.errors import ConfigError, DataError, check_int
-from tfinputs.recipes.image_files import files_below, is_image, media_type, read_rgb
+from tfinputs import ConfigError, DataError, Resources
+from tfinputs.recipes.image_files import files_below, is_image, media_type, read_rgb, visible
+from tfinputs.recipes.toolkit import (
+    Path,
+    atomic,
+    check_int,
+    globs,
+    normalized,
+    parallel_map,
+    progress,
+    store,
+    thread_count,
+)
 from tfinputs.recipes.video.clips import VERSION, VERSION_ATTRIBUTE
 from tfinputs.recipes.video.frames import square
-from tfinputs.resources import Resources, thread_count
-from tfinputs.storage import atomic, paths, store
+
+Videos = dict[str, list[str]]  # The files of the frames, by the folder within its split.
 
 _BYTES_AT_ONCE = 64 * 2**20
 
@@ -52,16 +62,17 @@ class _Output(io.FileIO):
 
 
 def write_videos(
-    folder: paths.Path,
-    data_file: paths.Path,
+    folder: Path,
+    data_file: Path,
     *,
     resolution: int | None = None,
     compress: bool = False,
     overwrite: bool = False,
 ) -> dict[str, int]:
-    """Writes the videos under `folder`/train and `folder`/test, and returns how many each has.
+    """Writes each split under `folder`, and returns how many videos each has.
 
-    A video is a folder of images, at any depth. Names sort naturally: 2.png comes before 10.png.
+    The splits are `folder`/train, `folder`/test, and any other folder of videos beside them. A
+    video is a folder of images, at any depth. Names sort naturally: 2.png comes before 10.png.
     The file appears only once it is whole.
 
     Args:
@@ -73,18 +84,13 @@ def write_videos(
         check_int("resolution", resolution)
     if not store.of(folder, data_file).is_local:
         raise ConfigError("write_videos works on local files. Copy the result afterwards.")
-    root, target = (
-        pathlib.Path(paths.normalized(folder)).absolute(),
-        pathlib.Path(paths.normalized(data_file)),
-    )
+    root, target = pathlib.Path(normalized(folder)).absolute(), normalized(data_file)
     if os.path.exists(target) and not overwrite:
         raise ConfigError(f"{target} exists. Choose another name, or pass overwrite=True.")
-    splits = {name: _videos(root / name) for name in ("train", "test") if (root / name).is_dir()}
-    if not splits:
-        raise DataError(
-            f"{root} has no folder 'train' or 'test'. Lay the frames out as "
-            f"{root / 'train' / 'VIDEO' / '0.png'}."
-        )
+    try:
+        splits = _splits(root)
+    except OSError as error:
+        raise store.unreadable(error.filename, error.strerror) from None
     with atomic.writing(target) as partial, _Output(partial, "w+") as output:
         try:
             with h5py.File(output, "w") as file:
@@ -96,31 +102,41 @@ def write_videos(
     return {split: len(videos) for split, videos in splits.items()}
 
 
-def _videos(folder: pathlib.Path) -> dict[str, list[str]]:
-    """Returns each video's frames, by the path of its folder within `folder`."""
-    try:
-        found = files_below(folder)
-        files = sorted((str(path) for path in found if is_image(path)), key=paths._natural)
-    except OSError as error:
+def _splits(root: pathlib.Path) -> dict[str, Videos]:
+    """Returns the videos of each split, or raises if a frame or video would be left out."""
+    splits: dict[str, Videos] = {name: {} for name in ("train", "test") if (root / name).is_dir()}
+    if not splits:
         raise DataError(
-            f"Cannot read {error.filename}: {error.strerror}. Check its permissions."
-        ) from None
-    if not files:
-        raise DataError(f"{folder} holds no frames. Give each video a folder of images.")
-    videos: dict[str, list[str]] = {}
-    for file in files:
-        videos.setdefault(os.path.relpath(os.path.dirname(file), folder), []).append(file)
-    if os.curdir in videos:
-        raise DataError(f"{videos[os.curdir][0]} is in no video. Move it to its video's folder.")
-    for path in found:
-        # Its frames may lie beside it, or in a folder of its name.
-        homes = {os.path.relpath(home, folder) for home in (path.parent, path.with_suffix(""))}
-        if media_type(path) == "video" and not any(home in videos for home in homes):
+            f"{root} has no folder 'train' or 'test'. Lay the frames out as "
+            f"{root / 'train' / 'VIDEO' / '0.png'}."
+        )
+    found = [path for path in visible(root) if not path.is_dir()]
+    for folder in filter(pathlib.Path.is_dir, visible(root)):
+        # Each split is listed by itself, so that one may be a link to another.
+        if folder.name in splits or not root.resolve().is_relative_to(folder.resolve()):
+            found += files_below(folder)
+    for frame in sorted((str(path) for path in found if is_image(path)), key=globs.natural_key):
+        parts = pathlib.Path(frame).relative_to(root).parts
+        if len(parts) < 3:
+            raise DataError(
+                f"{frame} is in no video. Move it to its video's folder in a split, or away."
+            )
+        splits.setdefault(parts[0], {}).setdefault("/".join(parts[1:-1]), []).append(frame)
+    for name, videos in splits.items():
+        if not videos:
+            raise DataError(f"{root / name} holds no frames. Give each video a folder of images.")
+    homes = {root / name / video for name, videos in splits.items() for video in videos}
+    names = {home.name for home in homes}
+    for path in filter(lambda path: media_type(path) == "video", found):
+        # Its frames may lie beside it or in a folder of its name, which for a file outside the
+        # splits may be in any of them.
+        is_original = path.relative_to(root).parts[0] not in splits and path.stem in names
+        if not is_original and not homes & {path.parent, path.with_suffix("")}:
             raise DataError(
                 f"{path} is a video file, but only frames are read. Extract its frames to the "
                 f"folder {path.with_suffix('')}, or move it away."
             )
-    return videos
+    return splits
 
 
 def _frame(path: str, resolution: int | None) -> np.ndarray:
@@ -134,7 +150,7 @@ def _write_split(
     file: h5py.File,
     output: _Output,
     split: str,
-    videos: dict[str, list[str]],
+    videos: Videos,
     resolution: int | None,
     compress: bool,
 ) -> None:

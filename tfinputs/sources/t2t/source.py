@@ -14,12 +14,13 @@ import numpy as np
 
 from tfinputs.errors import ConfigError, DataError, Error, check_choice, check_int, choices
 from tfinputs.resources import Resources
-from tfinputs.sources.base import Origin, Parts, Source, Traits
-from tfinputs.sources.t2t import contents, folder, matching, windows
+from tfinputs.sources.base import Parts, Source, Traits
+from tfinputs.sources.t2t import contents, folder, matching, video
 from tfinputs.sources.t2t.contents import FRAME_NUMBER, IMAGE, LABEL, ROLES, Contents
 from tfinputs.sources.tfds import prepared
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.tfrecord.source import TFRecords
+from tfinputs.sources.wrapper import Derived
 from tfinputs.spec import Arrays, Batch, Spec, length_key
 from tfinputs.storage.paths import Path
 
@@ -97,7 +98,7 @@ def _offered(held: Contents) -> dict[str, str]:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class T2T(Source):
+class T2T(Derived):
     """A split of a Tensor2Tensor problem, read without the tensor2tensor package.
 
     The features are `inputs`, unless it is a language model, and `targets`. `metadata` has their
@@ -129,14 +130,14 @@ class T2T(Source):
     resources: Resources = dataclasses.field(default_factory=Resources)
 
     _records: Records = dataclasses.field(init=False, repr=False)
-    _stored: Source = dataclasses.field(init=False, repr=False)
-    _names: dict[str, str] = dataclasses.field(init=False, repr=False)  # Ours to `_stored`'s.
+    source: Source = dataclasses.field(init=False, repr=False)
+    _names: dict[str, str] = dataclasses.field(init=False, repr=False)  # Ours to `source`'s.
     _unread: list[str] = dataclasses.field(init=False, repr=False)
     _metadata: dict[str, Any] = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        frames = check_int("input_frames", self.input_frames)
-        frames += check_int("target_frames", self.target_frames)
+        check_int("input_frames", self.input_frames)
+        check_int("target_frames", self.target_frames)
         check_choice("too_short", self.too_short, ("error", "skip"))
         listing, stem, name = folder.find(self.problem, self.data_dir)
         files = listing.shards(stem, self.split)
@@ -165,13 +166,13 @@ class T2T(Source):
 
         stored: Source
         if held.kind == "video":
-            stored, metadata["short_videos"] = self._windows(files, held, frames)
+            stored, metadata["short_videos"] = self._windows(files, held)
         else:
             declared = {key: held.stored[key] for key in names.values()}
             stored = TFRecords(files, features=declared, resources=self.resources)
         vars(self).update(
             _records=records,
-            _stored=stored.narrowed(list(names.values())),
+            source=stored.narrowed(list(names.values())),
             _names=names,
             _unread=[key for key in offered if key not in names],
             _metadata=metadata,
@@ -196,7 +197,7 @@ class T2T(Source):
             check_choice("A key of vocabulary", role, ROLES)
         return self.vocabulary or {}
 
-    def _windows(self, files: list[str], held: Contents, length: int) -> tuple[Source, int]:
+    def _windows(self, files: list[str], held: Contents) -> tuple[Source, int]:
         if None in held.stored[IMAGE].shape:
             raise DataError(
                 f"The frames of {self} differ in size, so they make no windows. Read "
@@ -204,24 +205,19 @@ class T2T(Source):
             )
         fixed = {key: feature for key, feature in held.stored.items() if None not in feature.shape}
         frames = TFRecords(files, features=fixed, resources=self.resources)
-        starts, short = windows.find_starts(frames, length, self.too_short)
-        sides = {"input_frames": self.input_frames, "target_frames": self.target_frames}
-        return windows.Windows(frames, starts=starts, **sides), short
+        return video.windows(frames, self.input_frames, self.target_frames, self.too_short)
 
     def _renamed(self, batch: Mapping[str, T]) -> dict[str, T]:
         pairs = [*self._names.items(), *(map(length_key, pair) for pair in self._names.items())]
         return {ours: batch[theirs] for ours, theirs in pairs if theirs in batch}
 
-    def __len__(self) -> int:
-        return len(self._stored)
-
     @property
     def spec(self) -> Spec:
-        return self._renamed(self._stored.spec)
+        return self._renamed(self.source.spec)
 
     @property
     def stored_spec(self) -> Spec:
-        return self._stored.stored_spec if self.decodes else self.spec
+        return self.source.stored_spec if self.decodes else self.spec
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -232,44 +228,38 @@ class T2T(Source):
         return batch if self.decodes else self._renamed(batch)
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        return self._as_stored(self._stored.read(indices, seeds))
+        return self._as_stored(self.source.read(indices, seeds))
 
     def decode(self, batch: Batch) -> Batch:
-        return self._renamed(self._stored.decode(batch)) if self.decodes else batch
+        return self._renamed(self.source.decode(batch)) if self.decodes else batch
 
     def fingerprint(self) -> str:
         ending = self.problem.removeprefix(folder.parse_name(self.problem).base)
-        return self._stored.fingerprint() + ending
+        return self.source.fingerprint() + ending
 
     @property
     def decodes(self) -> bool:
-        return self._stored.decodes
+        return self.source.decodes
 
     def __str__(self) -> str:
         return f"T2T({self.problem}, {self.split})"
 
-    def check_intact(self) -> None:
-        self._stored.check_intact()
-
     @property
     def traits(self) -> Traits:
-        return Traits(stored=True, streamed=self._stored.traits.streamed, resources=self.resources)
+        return Traits(stored=True, streamed=self.source.traits.streamed, resources=self.resources)
 
     def cache_identity(self) -> Any:
-        stored = self._stored.cache_identity()
+        stored = self.source.cache_identity()
         return None if stored is None else [stored, self._names]
-
-    def row_origins(self, indices: np.ndarray) -> list[Origin]:
-        return self._stored.row_origins(indices)
 
     def narrowed(self, names: Sequence[str]) -> Source:
         twin, kept = copy.copy(self), {name: self._names[name] for name in names}
-        vars(twin).update(_names=kept, _stored=self._stored.narrowed(list(kept.values())))
+        vars(twin).update(_names=kept, source=self.source.narrowed(list(kept.values())))
         return twin if kept else self
 
     def stream_parts(self) -> Parts | None:
         # None for video: a window may lie in two files, which a stream would not read together.
-        parts = self._stored.stream_parts()
+        parts = self.source.stream_parts()
         if parts is None:
             return None
         return self._records.parts(lambda rows: self._as_stored(parts.parse(rows)))

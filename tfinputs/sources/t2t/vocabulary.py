@@ -21,7 +21,7 @@ _RUNS = re.compile(r"[^\W_]+|[\W_]+")
 _ESCAPES = re.compile(r"\\(u|\\|[0-9]+;)")
 _ESCAPE_ALPHABET = "\\_u;0123456789"
 _UNKNOWN_TOKENS = ("<unk>", "<UNK>", "UNK")
-_REMEMBERED_RUNS = 2**17
+_CACHED_RUNS = 2**17
 
 
 class Vocabulary(abc.ABC):
@@ -129,7 +129,7 @@ class Subwords(_Listed):
         super().__init__(name, entries)
         self._alphabet = frozenset("".join(entries) + _ESCAPE_ALPHABET)
         self._longest = max(map(len, entries))
-        self._remembered: dict[str, list[int]] = {}
+        self._cached: dict[str, list[int]] = {}
 
     def encode(self, text: str) -> list[int]:
         runs = _RUNS.findall(text)
@@ -137,9 +137,9 @@ class Subwords(_Listed):
         for place, run in enumerate(runs):
             if run == " " and 0 < place < len(runs) - 1:
                 continue  # Implied by the two words that it separates.
-            pieces = self._remembered.get(run) or self._pieces(run)
-            if len(self._remembered) < _REMEMBERED_RUNS:
-                self._remembered[run] = pieces
+            pieces = self._cached.get(run) or self._pieces(run)
+            if len(self._cached) < _CACHED_RUNS:
+                self._cached[run] = pieces
             ids += pieces
         return ids
 

@@ -38,15 +38,6 @@ def default_data_dir(dataset_name: str) -> str:
     return root if problem_of(dataset_name) is None else os.path.join(root, dataset_name)
 
 
-def download_and_prepare(dataset_name: str, data_dir: Path | None = None) -> str:
-    """Returns the folder to read a dataset from.
-
-    A `data_dir` is only expanded: `prepare` fills one. Without it, the dataset is prepared in the
-    default folder, unless it is there already.
-    """
-    return normalized(data_dir) if data_dir else prepare(dataset_name)
-
-
 def prepare(
     dataset_name: str,
     *,
@@ -85,7 +76,7 @@ def prepare(
                 )
             if not store.of(folder, downloads).is_local:
                 raise ConfigError(f"{problem!r} must be generated in a local folder. Copy it then.")
-            with _alone(folder, "t2t"):
+            with _locked(folder, "t2t"):
                 if not generation.is_generated(problem, folder):
                     generation.generate(problem, folder, downloads, t2t_python, t2t_usr_dir)
     except OSError as error:
@@ -97,7 +88,7 @@ def prepare(
 
 
 @contextlib.contextmanager
-def _alone(folder: str, name: str) -> Iterator[bool]:
+def _locked(folder: str, name: str) -> Iterator[bool]:
     """Waits for others who prepare `name` in `folder`. Yields False where there are no locks."""
     import filelock
 
@@ -140,13 +131,13 @@ def _prepare_tfds(dataset_name: str, folder: str, downloads: str, manual: str | 
         raise ConfigError(
             f"TFDS cannot prepare {dataset_name}: {prepared.first_line(error)} {hint}"
         ) from None
-    with _alone(folder, name) as locked:
+    with _locked(folder, name) as locked:
         if _is_prepared(dataset_name, folder):
             return
         _clear_leftovers(os.fspath(builder.data_dir), locked)
         settings = tfds.download.DownloadConfig(manual_dir=manual, try_download_gcs=False)
         try:
-            with _as_a_guest():
+            with _quiet_tfds():
                 builder.download_and_prepare(download_dir=downloads, download_config=settings)
         except Exception as error:  # A builder is anyone's code.
             raise _explained(dataset_name, builder, error) from error
@@ -177,7 +168,7 @@ def _clear_leftovers(version_dir: str, locked: bool) -> None:
 
 
 @contextlib.contextmanager
-def _as_a_guest() -> Iterator[None]:
+def _quiet_tfds() -> Iterator[None]:
     """Keeps TFDS off stdout, shows its bars only on a terminal, and makes it give up sooner."""
     from tensorflow_datasets.core.download import downloader
     from tensorflow_datasets.core.utils import tqdm_utils

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from tfinputs._process import log
-from tfinputs._tf import tf
 from tfinputs.errors import DataError
-from tfinputs.sources import base, scan
+from tfinputs.sources import scan
 from tfinputs.sources.base import Source
 from tfinputs.sources.t2t.contents import FRAME_NUMBER
-from tfinputs.sources.wrapper import Derived
-from tfinputs.spec import Arrays, Batch, Feature, Spec
+from tfinputs.sources.windows import Windows
+from tfinputs.spec import Batch, Feature, Spec
 
 
 def _frame_numbers(frames: Source) -> np.ndarray:
@@ -39,11 +38,14 @@ def _frame_numbers(frames: Source) -> np.ndarray:
     return numbers
 
 
-def find_starts(frames: Source, length: int, too_short: str = "error") -> tuple[np.ndarray, int]:
-    """Returns where each video of at least `length` frames starts, and how many have fewer.
+def windows(
+    frames: Source, input_frames: int, target_frames: int, too_short: str
+) -> tuple[Source, int]:
+    """Returns the first frames of each video, and how many videos have too few.
 
     Those are an error, unless `too_short` is "skip".
     """
+    length = input_frames + target_frames
     numbers = _frame_numbers(frames.narrowed([FRAME_NUMBER]))
     starts = np.flatnonzero(numbers == 0)
     run_ends = np.append(np.flatnonzero(np.diff(numbers) != 1) + 1, len(numbers))
@@ -65,62 +67,41 @@ def find_starts(frames: Source, length: int, too_short: str = "error") -> tuple[
                 "target_frames, or pass too_short='skip'."
             )
         log.warning("%s, and are left out.", problem)
-    return starts[whole], short
+    firsts, counts = starts[whole], counts[whole] - length + 1
+    return _Sides(frames, firsts=firsts, counts=counts, length=length, inputs=input_frames), short
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Windows(Derived):
-    """Each feature `x` of the frames from each start on, as `input_x` and then `target_x`."""
+class _Sides(Windows):
+    """Each feature `x` of a window as `input_x`, its first `inputs` frames, and `target_x`."""
 
-    starts: np.ndarray = dataclasses.field(repr=False)
-    input_frames: int
-    target_frames: int
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    @property
-    def _length(self) -> int:
-        return self.input_frames + self.target_frames
+    inputs: int
 
     @property
     def spec(self) -> Spec:
         return {
             f"{side}_{name}": Feature((count, *feature.shape), feature.dtype)
             for name, feature in self.source.spec.items()
-            for side, count in (("input", self.input_frames), ("target", self.target_frames))
+            for side, count in (("input", self.inputs), ("target", self.length - self.inputs))
         }
 
-    @property
-    def stored_spec(self) -> Spec:
-        stored = self.source.stored_spec.items()
-        return {name: Feature((self._length, *f.shape), f.dtype) for name, f in stored}
-
-    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        starts = self.starts[base.check_indices(self, indices)]
-        rows = (starts[:, None] + np.arange(self._length)).reshape(-1)
-        frames = self.source.read(rows, np.repeat(seeds, self._length))
-        return {n: a.reshape(len(starts), self._length, *a.shape[1:]) for n, a in frames.items()}
-
     def decode(self, batch: Batch) -> Batch:
-        stored = self.source.stored_spec
-        frames = {name: tf.reshape(batch[name], [-1, *f.shape]) for name, f in stored.items()}
-        frames, windows = self.source.decode(frames), {}
-        for name, feature in self.source.spec.items():
-            window = tf.reshape(frames[name], [-1, self._length, *feature.shape])
-            sides = tf.split(window, [self.input_frames, self.target_frames], axis=1)
-            windows[f"input_{name}"], windows[f"target_{name}"] = sides
-        return windows
+        sides = {}
+        for name, window in super().decode(batch).items():
+            sides[f"input_{name}"] = window[:, : self.inputs]
+            sides[f"target_{name}"] = window[:, self.inputs :]
+        return sides
 
-    def parent_rows(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.arange(len(indices)), self.starts[indices]  # A first frame stands for its video.
+    @property
+    def decodes(self) -> bool:
+        return True
 
     def fingerprint(self) -> str:
-        return f"{self.source.fingerprint()}({self.input_frames}+{self.target_frames})"
+        return f"{self.source.fingerprint()}({self.inputs}+{self.length - self.inputs})"
 
     def cache_identity(self) -> Any:
-        frames = self.source.cache_identity()
-        return None if frames is None else [frames, self.input_frames, self.target_frames]
+        windows = super().cache_identity()
+        return windows and [windows, self.inputs]
 
     def narrowed(self, names: Sequence[str]) -> Source:
-        return self.over(self.source.narrowed([name.partition("_")[2] for name in names]))
+        return super().narrowed([name.partition("_")[2] for name in names])

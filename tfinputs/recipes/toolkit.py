@@ -1,0 +1,44 @@
+"""The only internals that recipes may use, beside the public names of `tfinputs`.
+
+A test holds recipes to this list, which users should not rely on. Keep it short: what a recipe
+needs beyond it, a user's own loader probably needs too, and then it should be public.
+
+    Arguments and messages   check_choice, check_int, choices, log, progress
+    Threads and processes    PerProcess, parallel_map, require_one_process, thread_count
+    TensorFlow               tf (imported on first use), DRY_RUN, leave_gpus_alone, plain
+    Dense batches            aligned_empty, length_key, unpadded, with_lengths
+    Sources                  Computed, Windows, check_indices
+    Paths and files          Files, Path, Paths, atomic, cache, globs, normalized, one_file, store
+    Formats                  RecordWriter, serialize_example, opening (of HDF5 files)
+    Named datasets           default_data_dir, prepare, problem_of
+"""
+
+# ruff: noqa: F401
+
+from __future__ import annotations
+
+from tfinputs import ConfigError
+from tfinputs._process import PerProcess, log, parallel_map, progress
+from tfinputs._tf import leave_gpus_alone, plain, tf
+from tfinputs.dense.graph import DRY_RUN
+from tfinputs.dense.tensors import unpadded
+from tfinputs.errors import check_choice, check_int, choices
+from tfinputs.preparing import default_data_dir, prepare, problem_of
+from tfinputs.resources import thread_count
+from tfinputs.share import require_one_process
+from tfinputs.sources.base import check_indices
+from tfinputs.sources.hdf5 import opening
+from tfinputs.sources.tfrecord.writing import RecordWriter, serialize_example
+from tfinputs.sources.windows import Windows
+from tfinputs.sources.wrapper import Computed
+from tfinputs.spec import length_key, with_lengths
+from tfinputs.storage import atomic, cache, globs, store
+from tfinputs.storage.files import Files, aligned_empty
+from tfinputs.storage.paths import Path, Paths, normalized
+
+
+def one_file(path: Path) -> str:
+    """Returns the absolute path of the single local file that `path` names."""
+    if store.of(*globs.listed(path)).is_local and len(files := globs.expand(path)) == 1:
+        return files[0]
+    raise ConfigError(f"{path} is not one local file. Name a single file on this machine.")
