@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tfinputs import plan
+from tfinputs import plan, value_ranges
 from tfinputs._process import Cancellation
 from tfinputs._tf import plain, prepare_process, tf
 from tfinputs.buckets import Bucketed, BucketPlan, Buckets, padded_keys
@@ -235,6 +235,9 @@ class Pipeline:
         def element(stored: Batch) -> Any:
             return convert(transform(_without_padded_segments(stored) if pad else stored))
 
+        traced = transform.trace(share.rows_per_batch)
+        if traced.assumes_range:
+            value_ranges.check(transform, streamed=self.streams)
         if self.service is not None and mode == TRAIN:
             return service.training(
                 self.service,
@@ -247,7 +250,6 @@ class Pipeline:
                 cycle_length=self.cycle_length,
                 buffer_size=self.buffer_rows,
             )
-        traced = transform.trace(share.rows_per_batch)
         allowance = Allowance.of(self.source, self.streams, share.rows_per_batch, traced.row_bytes)
         threads, source = allowance.threads, transform.source
         if self.streams:

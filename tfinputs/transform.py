@@ -7,10 +7,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tfinputs._tf import check, tf
+from tfinputs._tf import tf
 from tfinputs.dense.graph import DRY_RUN, checked, in_dry_run
+from tfinputs.dense.tensors import padded_to
 from tfinputs.errors import ConfigError, choices
-from tfinputs.ops import captures, layout
+from tfinputs.ops import captures, layout, ranges
 from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.notes import notes_of
 from tfinputs.ops.run import run_ops, with_padded_axes
@@ -37,6 +38,7 @@ class Traced(NamedTuple):
 
     row_bytes: int  # Of the output, with a string or an axis that varies counted as 1.
     row_wise: bool  # Whether several batches can go through it as one, and be split afterwards.
+    assumes_range: bool  # Whether an op takes floats to run from 0 to 255 without being told.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,20 +57,24 @@ class Transform:
         stored = dict(stored)
         seeds, mask = stored.pop(SEEDS), stored.pop(MASK, None)
         length = stored.pop(BUCKET_LENGTH, None)
-        batch = dict(self.source.decode(stored))
-        for name, feature in with_lengths(self.source.spec).items():
-            batch[name].set_shape([seeds.shape[0], *feature.shape])
+        batch = self.decoded(stored, seeds.shape[0])
         for name in self.bucket_keys:
             batch[name] = _pad_to_bucket(name, batch[name], length[0])
         return self.after_decoding(batch, seeds, mask)
 
+    def decoded(self, stored: Batch, rows: int | None) -> Batch:
+        batch = dict(self.source.decode(dict(stored)))
+        for name, feature in with_lengths(self.source.spec).items():
+            batch[name].set_shape([rows, *feature.shape])
+        return batch
+
     def after_decoding(self, batch: Batch, seeds: tf.Tensor, mask: tf.Tensor | None) -> Any:
         batch = with_padded_axes(batch, self.source.spec)
         batch = run_ops(self.ops, batch, seeds, training=self.training)
-        batch = self._with_sound_labels(batch)
+        batch = self._with_checked_labels(batch)
         captures.copy_into_graph()
         if self.tpu:
-            batch = {name: self._for_tpu(name, value) for name, value in batch.items()}
+            batch = {name: self.for_tpu(name, value) for name, value in batch.items()}
         if mask is not None:
             batch[MASK] = mask
         if self.label is None:
@@ -82,7 +88,7 @@ class Transform:
         """Traces the ops once, so that a mistake is an error now and not in the middle of a job."""
         # A bare FuncGraph, unlike tf.function, leaves TensorFlow's devices unstarted, so that a
         # strategy or a TPU can still be set up afterwards.
-        with tf.__internal__.FuncGraph(DRY_RUN).as_default():
+        with tf.__internal__.FuncGraph(DRY_RUN).as_default(), ranges.recorded() as assumptions:
             batch = {
                 name: tf.raw_ops.Placeholder(
                     dtype=tf.as_dtype(feature.dtype), shape=[rows, *feature.shape]
@@ -96,9 +102,10 @@ class Transform:
             not self.source.decodes
             and all(isinstance(op, BuiltIn) and op._row_wise for op in self.ops)
             and all(t.shape.is_fully_defined() and t.dtype != tf.string for t in results),
+            bool(assumptions),
         )
 
-    def _with_sound_labels(self, batch: Batch) -> Batch:
+    def _with_checked_labels(self, batch: Batch) -> Batch:
         """Refuses labels that ops have blended, or left in place while moving their image."""
         result = dict(batch)
         for name, note in notes_of(batch).items():
@@ -114,7 +121,8 @@ class Transform:
                 result[name] = checked(value, fits, note.doubt_in_pixels)
         return result
 
-    def _for_tpu(self, name: str, value: tf.Tensor) -> tf.Tensor:
+    def for_tpu(self, name: str, value: tf.Tensor) -> tf.Tensor:
+        """Returns a feature in a dtype that a TPU takes, or raises if it cannot take it."""
         if value.dtype == tf.string:
             raise ConfigError(
                 f"The feature {name!r} is a string, which a TPU cannot take. Leave it out with "
@@ -140,17 +148,13 @@ class Transform:
 
 def _pad_to_bucket(name: str, value: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
     have = tf.shape(value)[1]
-    fits = check(
+    value = checked(
+        value,
         have <= length,
-        f"The feature {name!r} has a row of length ",
-        have,
-        " in the bucket of ",
-        length,
+        *(f"The feature {name!r} has a row of length ", have, " in the bucket of ", length),
         ". Lengths must not change from one read to the next.",
     )
-    with tf.control_dependencies([fits]):
-        paddings = [[0, 0], [0, length - have]] + [[0, 0]] * (value.shape.rank - 2)
-        return tf.pad(value, paddings, constant_values=tf.zeros([], value.dtype))
+    return padded_to(value, {1: length})
 
 
 def names(keys: str | Sequence[str]) -> Sequence[str]:

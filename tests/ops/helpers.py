@@ -28,7 +28,7 @@ def padded(**features):
 def _signature(name, batch):
     """Returns what a pipeline knows of a feature: the axes that its lengths describe are open."""
     shape = list(batch[name].shape)
-    lengths = batch.get(spec.length_key(name), np.zeros((len(batch[name]), 0)))
+    lengths = batch.get(spec.length_key(name), np.zeros((1, 0)))
     axis = 0
     for column in lengths.reshape(len(lengths), -1).T:
         axis = shape.index(column.max(), axis + 1)

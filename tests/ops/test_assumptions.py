@@ -44,11 +44,37 @@ def test_jitter_takes_the_range_that_the_ops_before_have_made():
     ],
 )
 def test_values_on_another_scale_are_not_taken_for_bytes(values, ends):
-    with pytest.raises(DataError, match="does not look like 0 to 255.*value_range"):
-        run([ops.ColorJitter("x", 0.1)], {"x": values})
-    with pytest.raises(DataError, match="does not look like 0 to 255.*from_range"):
-        run([ops.Rescale("x", 0, 1)], {"x": values})
+    error = ConfigError if values.dtype.kind == "f" else DataError
+    with pytest.raises(error, match="does not look like 0 to 255.*value_range"):
+        next(built({"x": values}, ops.ColorJitter("x", 0.1)).numpy())
+    with pytest.raises(error, match="does not look like 0 to 255.*from_range"):
+        next(built({"x": values}, ops.Rescale("x", 0, 1)).numpy())
     close(run([ops.Rescale("x", 0, 1, ends)], {"x": values})["x"], PICTURES / 255, atol=0.01)
+
+
+@pytest.mark.parametrize("read", ["indexed", "streamed"])
+def test_the_range_of_floats_is_judged_once_and_not_by_a_dark_batch(read):
+    rows = [{"x": np.full(1 + i % 2, 200 if i == 70 else 0.5, "f4")} for i in range(80)]
+    source = tfinputs.Indexable(rows) if read == "indexed" else tfinputs.Generator(rows.__iter__)
+    steps = [ops.Rescale("x", 0, 1)]
+    with tf.Graph().as_default():
+        test = InputFn(source, batch_size=1, training=False, ops=steps)
+        test()
+    close([b["x"].max() for b in test.numpy()], [row["x"][0] / 255 for row in rows], rtol=1e-6)
+    steps.insert(0, ops.Apply(lambda batch: {**batch, "x": batch["x"] / 200}))
+    with pytest.raises(ConfigError, match="runs from 0 to 1 in a sample"), tf.Graph().as_default():
+        InputFn(source, batch_size=1, training=True, ops=steps)()
+
+
+def test_an_op_that_cannot_leave_its_graph_is_not_sampled():
+    with tf.Graph().as_default():
+        offset = tf.constant(100.0)
+        shift = ops.Apply(lambda batch: {"x": batch["x"] + offset})
+        dataset = built({"x": np.zeros(4, "f4")}, shift, ops.Rescale("x", 0, 255))()
+        iterator = tf.compat.v1.data.make_initializable_iterator(dataset)
+        with tf.compat.v1.Session() as session:
+            session.run(iterator.initializer)
+            equal(session.run(iterator.get_next())["x"], [100] * 4)
 
 
 def test_a_range_that_is_given_is_believed_and_resumes_a_state_without_it():
@@ -228,6 +254,8 @@ def test_a_header_is_not_taken_for_values():
         for shape in ([-1], [4]):
             with pytest.raises(DataError, match=f"'x' is a {kind}"):
                 run([ops.DecodeRaw("x", "int16", shape)], {"x": strings(bytes(samples), file)})
+    tokens = np.int16([8, 18, 18, 8])  # Every other byte is that of a serialized tensor.
+    equal(run([ops.DecodeRaw("x", "int16", [-1])], {"x": strings(bytes(tokens))})["x"], [tokens])
     whole = run([ops.DecodeRaw("x", "uint8", [-1], keep_header=True)], {"x": strings(files["WAV"])})
     assert whole["x"].tobytes() == files["WAV"]
     remedy = ops.ApplyPerExample(lambda example: {"x": tf.audio.decode_wav(example["x"], 1).audio})
@@ -244,3 +272,20 @@ def test_padding_of_another_value_is_kept_and_leaks_into_nothing():
     for op in (ops.ColorJitter("x", contrast=0.5), ops.RandomCrop("x", 7, padding=2)):
         plain, white = (run([ops.PadOrTrim("x", (8, 8), v), op], batch)["x"] for v in (0, 255))
         equal(white[0, :5, :6], plain[0, :5, :6])
+
+
+@pytest.mark.parametrize(
+    ("op", "expected"),
+    [
+        (ops.Select("x"), [[2, 0], [-1, -1]]),
+        (ops.Rescale("x", 0, 510), [[4, 0], [np.nan, np.nan]]),
+        (ops.Apply(lambda batch: {**batch, "x": batch["x"] * 3}), [[6, 0], [-3, -3]]),
+        (ops.ApplyPerExample(lambda example: {"x": example["x"] * 3}), [[6, 0], [-1, -1]]),
+        (ops.OneHot("x", 3), [[[0, 0, 1], [0, 0, 0]], [[0, 0, 0]] * 2]),
+    ],
+)
+def test_a_missing_value_does_not_become_zero(op, expected):
+    rows = [{"x": np.int64([2])}, {"x": np.int64([])}]
+    source = tfinputs.Indexable(rows, features={"x": Feature([None], "int64", missing=-1)})
+    test = InputFn(source, batch_size=1, training=False, ops=[op, ops.PadOrTrim("x", 2)])
+    equal([batch["x"][0] for batch in test.numpy()], expected)

@@ -21,7 +21,7 @@ def tpu(input_fn: InputFn, report: Report) -> None:
     def try_each(batch: Batch, seeds: Any) -> Batch:
         for name, value in batch.items():
             try:
-                strict._for_tpu(name, value)
+                strict.for_tpu(name, value)
             except ConfigError as error:
                 report.add_error("tpu", error)
         return batch

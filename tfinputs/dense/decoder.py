@@ -13,6 +13,7 @@ import numpy as np
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked, first
 from tfinputs.dense.roles import CLASSES, PICTURE, role_of
+from tfinputs.dense.tensors import bytes_at
 
 # How a file is decoded. A PNG that needs more than one call of TensorFlow's decoder is _OTHER.
 _JPEG, PNG, _OTHER = range(3)
@@ -61,7 +62,7 @@ class Decoder:
             parts = [first(p, wrong) if tf.is_tensor(p) else p for p in (*subject, *problem)]
             return checked(value, ~tf.reduce_any(wrong), *parts)
 
-        starts, head = tf.strings.substr(files, 0, 3), _bytes(files, 0, _PNG_CHUNKS)
+        starts, head = tf.strings.substr(files, 0, 3), bytes_at(files, 0, _PNG_CHUNKS)
         jpeg, png = tf.equal(starts, b"\xff\xd8\xff"), tf.equal(starts, _PNG_START)
         deep = png & tf.equal(head[:, _PNG_DEPTH], 16)
         plain = deep if self.dtype == "uint16" else png
@@ -128,13 +129,13 @@ class Decoder:
         return tf.cond(cmyk, lambda: _from_rgb(decoded(3), 1), lambda: decoded(1))
 
     def _other(self, file: tf.Tensor, subject: Sequence[Any]) -> tf.Tensor:
-        head, png, gif = _bytes(file, 0, 32), _has(file, 0, _PNG_START), _has(file, 0, b"GIF")
+        head, png, gif = bytes_at(file, 0, 32), _has(file, 0, _PNG_START), _has(file, 0, b"GIF")
         small_bmp = _has(file, 0, b"BM") & tf.equal(head[28], 8)
 
         def bmp_colors() -> tf.Tensor:
             # TensorFlow takes the indices of an 8-bit BMP for grey. The palette follows two headers
             # and has blue first.
-            palette = tf.reshape(_bytes(file, 14 + tf.cast(head[14], tf.int32), 1024), [256, 4])
+            palette = tf.reshape(bytes_at(file, 14 + tf.cast(head[14], tf.int32), 1024), [256, 4])
             return tf.gather(palette[:, 2::-1], tf.cast(_any(file, 0)[:, :, 0], tf.int32))
 
         def through_rgb() -> tf.Tensor:
@@ -172,16 +173,12 @@ class Decoder:
         return tf.cond(gif | small_bmp | (png & tf.equal(head[_PNG_COLOR], 3)), indices, colors)
 
 
-def _bytes(files: tf.Tensor, start: Any, count: int) -> tf.Tensor:
-    return tf.io.decode_raw(tf.strings.substr(files, start, count), tf.uint8, fixed_length=count)
-
-
 def _has(files: tf.Tensor, start: Any, text: bytes) -> tf.Tensor:
     return tf.equal(tf.strings.substr(files, start, len(text)), text)
 
 
 def _big_endian(file: tf.Tensor, start: Any, count: int) -> tf.Tensor:
-    words = tf.reshape(_bytes(file, start, 4 * count), [count, 4])
+    words = tf.reshape(bytes_at(file, start, 4 * count), [count, 4])
     return tf.bitcast(tf.reverse(words, [1]), tf.int32)
 
 
@@ -199,7 +196,7 @@ def _marked_png(file: tf.Tensor) -> tf.Tensor:
 def _marked_gif(file: tf.Tensor) -> tf.Tensor:
     """Returns a GIF with the marker palette as its global one, whose size byte 10 gives."""
     sizes = np.array([6 << flags % 8 if flags >= 128 else 0 for flags in range(256)], np.int32)
-    size = tf.gather(sizes, tf.cast(_bytes(file, 10, 1)[0], tf.int32))
+    size = tf.gather(sizes, tf.cast(bytes_at(file, 10, 1)[0], tf.int32))
     header, rest = tf.strings.substr(file, 0, 13), tf.strings.substr(file, 13 + size, -1)
     return tf.strings.join([header, tf.strings.substr(_MARKER, 0, size), rest])
 

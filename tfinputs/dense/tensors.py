@@ -25,6 +25,11 @@ class Padded:
     shape: Shape
     sizes: tf.Tensor | None = None
 
+    def at(self, row: tf.Tensor) -> tf.Tensor:
+        """Returns one item without its padding."""
+        sizes = None if self.sizes is None else tf.gather(self.sizes, row)
+        return unpadded(tf.gather(self.values, row), self.shape, sizes)
+
     def named(self, name: str) -> Batch:
         """Returns the items as one feature of a dense batch."""
         if self.sizes is None:
@@ -104,3 +109,8 @@ def decode_raw(strings: tf.Tensor, dtype: tf.DType, length: Any = None) -> tf.Te
     if dtype == tf.bool:
         return tf.reshape(tf.not_equal(data, 0), [-1])
     return tf.bitcast(tf.reshape(data, [-1] + [dtype.size] * (dtype.size > 1)), dtype)
+
+
+def bytes_at(strings: tf.Tensor, start: Any, count: int) -> tf.Tensor:
+    """Returns `count` bytes of each string along a new last axis, with zeros beyond its end."""
+    return tf.io.decode_raw(tf.strings.substr(strings, start, count), tf.uint8, fixed_length=count)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -15,6 +15,11 @@ from tfinputs.errors import ConfigError, check_int, choices
 from tfinputs.spec import Batch, as_dtype
 
 T = TypeVar("T")
+
+# Limits on arguments. Beyond them, a mistyped size would take all memory before it failed.
+MOST_VALUES = 2**28  # That an op makes for one example: 1 GiB of float32, or 16,384 x 16,384.
+MOST_AXES = 32
+_DEEPEST = 8  # Levels of lists, dicts or ops within an op.
 
 Keys = str | Sequence[str]
 Size = int | Sequence[int]
@@ -45,6 +50,21 @@ class BuiltIn:
 
     _random = False  # If not, no seeds are worked out for it.
     _row_wise = True  # Whether a row's result is sure not to depend on the others in its batch.
+
+    def __post_init__(self) -> None:
+        # This comes first, as Python cannot even print what is nested too deeply.
+        level: list[Any] = [self]
+        for _ in range(_DEEPEST + 1):
+            level = [part for value in level for part in _parts(value)]
+        if level:
+            raise ConfigError(
+                f"The arguments of {type(self).__name__} are nested beyond the limit of {_DEEPEST} "
+                "levels. Give flatter ones."
+            )
+        self._check_arguments()
+
+    def _check_arguments(self) -> None:
+        """Checks the fields, and gives each the one form in which resume states compare it."""
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         raise NotImplementedError
@@ -86,15 +106,23 @@ class BuiltIn:
             raise self._refuse("give a feature's name, or a list that has each name once.")
         return names
 
-    def _int(self, field: str, value: Any, *, least: int = 1) -> int:
-        return check_int(f"{self!r}: {field}", value, least=least)
+    def _int(self, field: str, value: Any, *, least: int = 1, most: int = MOST_VALUES) -> int:
+        return check_int(f"{self!r}: {field}", value, least=least, most=most)
 
-    def _ints(self, field: str, value: Any, *, least: int = 1) -> tuple[int, ...]:
-        return tuple(self._int(field, item, least=least) for item in _items(value))
+    def _ints(
+        self, field: str, value: Any, *, least: int = 1, most: int = MOST_VALUES
+    ) -> tuple[int, ...]:
+        """Returns one int for each axis. `most` limits each of them, and their product."""
+        name = f"{type(self).__name__}: the number of axes in {field}"
+        check_int(name, len(_items(value)), least=0, most=MOST_AXES)
+        ints = tuple(self._int(field, item, least=least, most=most) for item in _items(value))
+        self._int(f"the product of {field}", abs(math.prod(ints)), least=0, most=most)
+        return ints
 
     def _number(self, field: str, value: Any, least: float = -math.inf) -> float:
         real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        if not real or not math.isfinite(value) or value < least:
+        finite = real and (abs(value) < 2**1023 if isinstance(value, int) else math.isfinite(value))
+        if not finite or value < least:
             bound = f" of at least {least}" if least > -math.inf else ""
             raise self._refuse(f"{field} is {value!r}; give a finite number{bound}.")
         return float(value)
@@ -109,6 +137,7 @@ class BuiltIn:
         sides = self._ints(field, value)
         if len(sides) not in (1, 2):
             raise self._refuse(f"{field} is {value!r}; give (height, width), or one for both.")
+        self._int(f"the number of pixels in {field}", sides[0] * sides[-1])
         return sides[0], sides[-1]
 
     def _flag(self, field: str) -> None:
@@ -122,13 +151,14 @@ class BuiltIn:
     def _check_axes(self, count: int | None = 2) -> None:
         """Checks the field `axes`, which is None or has `count` axes of an example."""
         if (axes := getattr(self, "axes")) is not None:  # noqa: B009 (not every op has it)
-            self._set(axes=(axes := self._ints("axes", axes, least=-32)))
+            self._set(axes=(axes := self._ints("axes", axes, least=-MOST_AXES)))
             if not axes or len(axes) != (count or len(axes)):
                 raise self._refuse(f"give {'two' if count else 'one or more'} axes.")
 
     def _shape(self, value: Any) -> tuple[int, ...]:
         """Returns a shape in which one axis may be left open, as -1."""
-        shape = self._ints("shape", [-1 if n is None else n for n in _items(value)], least=-1)
+        sizes = [-1 if size is None else size for size in _items(value)]
+        shape = self._ints("shape", sizes, least=-1, most=2**31 - 1)  # TensorFlow counts in int32.
         if shape.count(-1) > 1 or 0 in shape:
             raise self._refuse("give a shape of positive sizes, of which one may be -1.")
         return shape
@@ -171,12 +201,14 @@ class Nothing(BuiltIn):
         return batch
 
 
+def _parts(value: Any) -> Iterable[Any]:
+    value = vars(value) if isinstance(value, BuiltIn) else value
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, (list, tuple)) else ()
+
+
 def _items(value: Any) -> Sequence[Any]:
     if isinstance(value, np.ndarray):
         value = value.tolist()
     return value if isinstance(value, (list, tuple)) else [value]
-
-
-def as_float(value: tf.Tensor) -> tf.Tensor:
-    """Returns floats as they are, and anything else as float32."""
-    return value if value.dtype.is_floating else tf.cast(value, tf.float32)

@@ -52,7 +52,7 @@ class ColorJitter(BuiltIn):
     _: dataclasses.KW_ONLY
     value_range: Sequence[float] = ranges.BYTES
 
-    def __post_init__(self) -> None:
+    def _check_arguments(self) -> None:
         self._name(self.key)
         for field in ("brightness", "contrast", "saturation", "hue"):
             self._set(**{field: self._number(field, getattr(self, field), 0)})
@@ -83,7 +83,8 @@ class ColorJitter(BuiltIn):
         if isinstance(self.value_range, ranges.Assumed):
             return self._with_range(batch, images, seeds)
         shape = sizes_of(images.value)
-        pixels = tf.reshape(images.zeroed(), [shape[0], math.prod(shape[1:4]), images.channels])
+        pixels = padding.zeroed(batch, self.key)
+        pixels = tf.reshape(pixels, [shape[0], math.prod(shape[1:4]), images.channels])
         matrix, offset = self._map(images, pixels, seeds)
         result = fusion.compiled_for(pixels, self._mapped)(pixels, matrix, offset)
         result = tf.reshape(result, sizes_of(images.feature))

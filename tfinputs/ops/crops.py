@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tfinputs._tf import tf
 from tfinputs.dense.graph import sizes_of
 from tfinputs.dense.rows import stack_rows
@@ -18,6 +20,7 @@ from tfinputs.spec import Batch
 
 # Up to this many pixels in a row, gathering them is cheaper than a step of a loop.
 _MOST_GATHERED = 64 * 64
+_MOST_PADDING = 1024
 
 
 def _require_room(op: BuiltIn, images: Pixels, size: Sequence[int], margin: int = 0) -> None:
@@ -57,7 +60,7 @@ class CenterCrop(BuiltIn):
     _: dataclasses.KW_ONLY
     axes: Sequence[int] | None = None
 
-    def __post_init__(self) -> None:
+    def _check_arguments(self) -> None:
         self._set(keys=self._names(self.keys), size=self._size("size", self.size))
         self._check_axes()
 
@@ -81,9 +84,9 @@ class RandomCrop(BuiltIn):
 
     _random = True
 
-    def __post_init__(self) -> None:
+    def _check_arguments(self) -> None:
         self._set(keys=self._names(self.keys), size=self._size("size", self.size))
-        self._set(padding=self._int("padding", self.padding, least=0))
+        self._set(padding=self._int("padding", self.padding, least=0, most=_MOST_PADDING))
         self._check_axes()
 
     def for_evaluation(self) -> Op:
@@ -121,7 +124,8 @@ def _crop(op: CenterCrop | RandomCrop, batch: Batch, seeds: tf.Tensor | None, ma
     for images in views:
         top, left = shared or corner(images)
         if margin:
-            images.value = tf.pad(images.zeroed(), [[0, 0]] * 2 + [[margin] * 2] * 2 + [[0, 0]])
+            value = tf.reshape(padding.zeroed(batch, images.key), sizes_of(images.value))
+            images.value = tf.pad(value, [[0, 0]] * 2 + [[margin] * 2] * 2 + [[0, 0]])
         batch = images.put(batch, _cropped(images, top, left, size))
     return batch
 
@@ -142,7 +146,7 @@ class RandomFlip(BuiltIn):
 
     _random = True
 
-    def __post_init__(self) -> None:
+    def _check_arguments(self) -> None:
         self._set(keys=self._names(self.keys), rate=self._number("rate", self.rate))
         if not 0 <= self.rate <= 1:
             raise self._refuse("rate is a probability; give a value from 0 to 1.")
@@ -158,7 +162,7 @@ class RandomFlip(BuiltIn):
         return self.keys
 
     def _draw(self, seeds: tf.Tensor) -> Any:
-        count = 1 if self.axes is None else len(self._ints("axes", self.axes, least=-32))
+        count = 1 if self.axes is None else np.size(self.axes)
         return [draws.uniform(seeds, draw=draw) < self.rate for draw in range(count)]
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
@@ -171,7 +175,7 @@ class RandomFlip(BuiltIn):
             if self.axes is None:
                 axes = [layout.plane_of(self, batch, key)[not self.vertical]]
             else:
-                axes = layout.axes_of(self, batch, key, self._ints("axes", self.axes, least=-32))
+                axes = layout.axes_of(self, batch, key, np.ravel(self.axes).tolist())
             value, sizes = batch[key], padding.measured_sizes(self, batch, key)
             for axis, rows in zip(axes, drawn, strict=True):
                 value = _mirrored(value, axis, rows, sizes.get(axis))

@@ -11,7 +11,7 @@ import numpy as np
 from tfinputs import hashing
 from tfinputs._tf import tf
 from tfinputs.errors import check_int
-from tfinputs.ops.base import unconverted
+from tfinputs.ops.base import MOST_VALUES, unconverted
 
 _LANES = 8  # The float64 values in the widest vector register.
 
@@ -38,10 +38,12 @@ def fold(seeds: tf.Tensor, value: Any) -> tf.Tensor:
 
 def _bits(seeds: tf.Tensor, shape: Sequence[int], draw: int) -> tf.Tensor:
     """Returns `shape` hashes for each seed. The one at flat position i folds in i * 2^32 + draw."""
-    seeds, draw = tf.convert_to_tensor(seeds, tf.int64), check_int("draw", draw, least=0)
+    seeds = tf.convert_to_tensor(seeds, tf.int64)
+    draw = check_int("draw", draw, least=0, most=2**63 - 1)
     if not isinstance(shape, (list, tuple)):
         shape = [shape]  # type: ignore[list-item]
     shape = [check_int(f"An axis of the drawn shape {shape}", size, least=0) for size in shape]
+    check_int("The number of values to draw", math.prod(shape), least=0, most=MOST_VALUES)
     if not shape:
         return fold(seeds, draw)
     counters = tf.reshape(tf.range(math.prod(shape), dtype=tf.int64) * 2**32 + draw, shape)
@@ -82,5 +84,5 @@ def integers(
     if tf.is_tensor(count) or isinstance(count, np.ndarray):
         count = tf.cast(count, tf.int64)
     else:
-        count = check_int("count", count)
+        count = check_int("count", count, most=2**63 - 1)
     return tf.bitwise.bitwise_and(_bits(seeds, shape, draw), 2**63 - 1) % count

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 
 from tfinputs._tf import tf
@@ -21,25 +22,30 @@ def _origin(tensor: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
-def _same(one: tf.Tensor | None, other: tf.Tensor | None) -> bool:
-    return one is not None and other is not None and _origin(one) is _origin(other)
-
-
 def followed(name: str, before: Batch, after: Batch) -> Batch:
     """Returns `after`, which the op called `name` made of `before`, checked and with notes."""
     after, notes = dict(after), {}
+    features = {length_key(old): old for old in before}
+    names_of = collections.defaultdict(list)  # By the id of a tensor's origin.
+    for old, value in before.items():
+        names_of[id(_origin(value))].append(old)
     for key in [key for key in after if not key.startswith("_")]:
         value, lengths = after[key], after.get(length_key(key))
         # The op may have renamed the feature. Then its values or its lengths show what it was.
-        names = [old for old in (key, *before) if old in before]
-        unchanged = [old for old in names if _same(before[old], value)]
-        measured = [old for old in names if _same(before.get(length_key(old)), lengths)]
-        old = (unchanged or measured or [key])[0]
+        unchanged = names_of[id(_origin(value))]
+        measured = [features[old] for old in names_of[id(_origin(lengths))] if old in features]
+        candidates = unchanged or measured or [key]
+        old = key if key in candidates else candidates[0]
         note = note_of(before, old)
         was = padding.padded_axes(before, old) if old in before else ()
         if not unchanged:
             kept = old in before and before[old].shape == value.shape
-            note = Note(fill=None, plane=note.plane if kept else None, unmeasured=note.unmeasured)
+            note = Note(
+                fill=None,
+                marked=note.marked,
+                plane=note.plane if kept else None,
+                unmeasured=note.unmeasured,
+            )
         if lengths is None:
             lost = (note.unmeasured or was != ()) and bool(padding.varying(value.shape))
             notes[key] = dataclasses.replace(note, padded=None, unmeasured=lost)
@@ -80,7 +86,7 @@ def _fitting(
     if was and len(was) == len(axes):
         old_lengths, old_shape = before[length_key(old)], before[old].shape
         as_large = tf.reduce_all(tf.equal(sizes, tf.gather(tf.shape(before[old]), was)))
-        if _same(old_lengths, lengths):
+        if _origin(old_lengths) is _origin(lengths):
             known = old_shape.rank and value.shape.rank
             pairs = [
                 (old_shape[a], value.shape[b]) for a, b in zip(was, axes, strict=True) if known

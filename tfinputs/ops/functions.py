@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tfinputs._tf import tf
+from tfinputs.dense import missing
 from tfinputs.dense.graph import DRY_RUN, checked, row_count
 from tfinputs.dense.rows import map_rows
 from tfinputs.errors import ConfigError
@@ -15,7 +16,7 @@ from tfinputs.ops import exactness, padding
 from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.following import followed
 from tfinputs.ops.notes import Note, note_of, noted, notes_of
-from tfinputs.spec import Batch, check_name, length_key
+from tfinputs.spec import Batch, as_dtype, check_name, length_key
 
 
 def name_of(op: Any) -> str:
@@ -96,7 +97,7 @@ class _Function(BuiltIn):
 
     _row_wise = False
 
-    def __post_init__(self) -> None:
+    def _check_arguments(self) -> None:
         if not callable(self.fn):
             raise self._refuse("give a function that takes and returns a dict of tensors.")
 
@@ -148,19 +149,26 @@ class ApplyPerExample(_Function):
             given = example_at(row := tf.raw_ops.Placeholder(dtype=tf.int32, shape=[]))
             sample = features_from(self, self._call(dict(given), seeds[row]))
         exactness.require_stateless(name_of(self), graph, graph.get_operations())
-        result: Batch = {}
-        for name in names:
-            if sample.get(name) is given[name]:  # Untouched, so it stays out of the loop.
-                del sample[name]
-                result = padding.put(result, name, batch[name], sizes[name])
-                result = noted(result, {**notes_of(result), name: note_of(batch, name)})
-        specs = [tf.TensorSpec.from_tensor(self._ranked(sample, name)) for name in sample]
+        # What the function hands on untouched stays out of the loop.
+        kept = [name for name in names if sample.get(name) is given[name]]
+        changed = [name for name in sample if name not in kept]
+        result = {key: batch[key] for key in (*kept, *map(length_key, kept)) if key in batch}
+        notes = {name: note_of(batch, name) for name in kept}
+        specs = [tf.TensorSpec.from_tensor(self._ranked(sample, name)) for name in changed]
 
         def results(row: tf.Tensor) -> list[tf.Tensor]:
             example = features_from(self, self._call(example_at(row), seeds[row]))
-            return [example[name] for name in sample]
+            return [example[name] for name in changed]
 
-        for name, rows in zip(sample, map_rows(results, row_count(seeds), specs), strict=True):
+        marked = [name for name in names if note_of(batch, name).marked]
+        for name, rows in zip(changed, map_rows(results, row_count(seeds), specs), strict=True):
+            result |= rows.named(name)
             axes = tuple(axis + 1 for axis, size in enumerate(rows.shape) if size is None)
-            result = noted(result | rows.named(name), {**notes_of(result), name: Note(padded=axes)})
-        return result
+            mark = None
+            # A new name may be a feature with missing values that the function has renamed.
+            if axes and (name in marked if name in batch else marked):
+                mark = missing.mark_for(as_dtype(rows.values.dtype), has_negatives=False)
+            if mark is not None:
+                result[name] = missing.marked(rows.values, result[length_key(name)], mark)
+            notes[name] = Note(padded=axes, marked=mark is not None)
+        return noted(result, notes)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,6 @@ from tfinputs._tf import tf
 from tfinputs.dense.decoder import Decoder
 from tfinputs.dense.graph import checked, first, row_count, sizes_of
 from tfinputs.dense.rows import stack_rows
-from tfinputs.dense.tensors import filled
 from tfinputs.ops import layout, padding
 from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.notes import Note, note_of
@@ -96,16 +94,6 @@ class Pixels(Images):
     def padded(self) -> bool:
         return any(map(tf.is_tensor, self.sides))
 
-    def zeroed(self) -> tf.Tensor:
-        """Returns `value` with zeros as its padding, whatever an op before has put there."""
-        if self.note.fill == 0:
-            return self.value
-        return tf.reshape(filled(self.feature, self.sizes), sizes_of(self.value))
-
-    @functools.cached_property
-    def _shape(self) -> tf.TensorShape:
-        return tf.TensorShape([self.value.shape[1], None, None, self.value.shape[4]])
-
     def row(self, row: tf.Tensor, box: tf.Tensor | None = None) -> tf.Tensor:
         if box is None:
             top, left, height, width = 0, 0, *(at(side, row) for side in self.sides)
@@ -113,7 +101,7 @@ class Pixels(Images):
             top, left, height, width = tf.unstack(box)
         frames = tf.slice(self.value, [row, 0, top, left, 0], [1, -1, height, width, -1])
         frames = tf.squeeze(frames, 0)
-        frames.set_shape(self._shape)
+        frames.set_shape([self.value.shape[1], None, None, self.value.shape[4]])
         return frames
 
     def put(

@@ -15,7 +15,7 @@ class TrainingOnly(BuiltIn):
 
     op: Op
 
-    def __post_init__(self) -> None:
+    def _check_arguments(self) -> None:
         if not callable(self.op) or isinstance(self.op, type):
             raise self._refuse("give an op, such as ops.AddNoise('x', 0.1) or ops.Apply(fn).")
 

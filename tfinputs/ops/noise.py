@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tfinputs._tf import tf
 from tfinputs.dense.graph import sizes_of
 from tfinputs.ops import draws, padding
-from tfinputs.ops.base import BuiltIn, Op, as_float
+from tfinputs.ops.base import BuiltIn, Op
 from tfinputs.ops.notes import replaced
 from tfinputs.spec import Batch, check_name
 
@@ -31,7 +31,7 @@ class RandomNormal(_NewFeature):
 
     shape: Sequence[int]
 
-    def __post_init__(self) -> None:
+    def _check_arguments(self) -> None:
         check_name(self.key, repr(self))
         self._set(shape=self._ints("shape", self.shape))
 
@@ -45,9 +45,9 @@ class RandomInteger(_NewFeature):
 
     count: int
 
-    def __post_init__(self) -> None:
+    def _check_arguments(self) -> None:
         check_name(self.key, repr(self))
-        self._set(count=self._int("count", self.count))
+        self._set(count=self._int("count", self.count, most=2**63 - 1))
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         return self._added(batch, draws.integers(seeds, self.count))
@@ -67,7 +67,7 @@ class AddNoise(BuiltIn):
 
     _random = True
 
-    def __post_init__(self) -> None:
+    def _check_arguments(self) -> None:
         self._set(key=self._name(self.key), stddev=self._number("stddev", self.stddev, 0))
         self._flag("training_only")
 
@@ -75,7 +75,8 @@ class AddNoise(BuiltIn):
         return dataclasses.replace(self, stddev=0.0) if self.training_only else self
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        value = as_float(self._numeric(batch, self.key))
+        value = self._numeric(batch, self.key)
+        value = value if value.dtype.is_floating else tf.cast(value, tf.float32)
         if not self.stddev:
             return replaced(batch, self.key, value)
         shape = sizes_of(value)

@@ -17,6 +17,7 @@ class Note:
     Attributes:
         padded: The axes that its lengths describe. None: those whose size varies.
         fill: What its padding holds. None: anything, since a user's op has changed it.
+        marked: Whether a row of length 0 holds the mark of a missing value in place of padding.
         unmeasured: Whether it is padded, and a user's op has dropped its lengths.
         plane: The axes of height and width, once an op has settled them.
         range: Its nominal lowest and highest value, each a number or one for each channel.
@@ -27,6 +28,7 @@ class Note:
 
     padded: tuple[int, ...] | None = None
     fill: Any = 0
+    marked: bool = False
     unmeasured: bool = False
     plane: tuple[int, int] | None = None
     range: tuple[Any, Any] | None = None

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from tfinputs._tf import tf
+from tfinputs.dense import missing
 from tfinputs.dense.tensors import Sizes, filled
 from tfinputs.errors import ConfigError
 from tfinputs.ops.base import BuiltIn
@@ -72,8 +74,22 @@ def put(
     return batch
 
 
+def zeroed(batch: Batch, key: str) -> tf.Tensor:
+    """Returns a feature with zeros as its padding, whatever an op before has put there."""
+    if (note := note_of(batch, key)).fill == 0 and not note.marked:
+        return batch[key]
+    return filled(batch[key], real_sizes(batch, key))
+
+
 def refilled(op: BuiltIn, batch: Batch, key: str, value: tf.Tensor, **changes: Any) -> Batch:
     """Returns `batch` with new values for a feature, and the padding as it was."""
     fill = note_of(batch, key).fill or 0
     value = filled(value, measured_sizes(op, batch, key), tf.constant(fill * 1.0, value.dtype))
-    return replaced(batch, key, value, fill=fill, **changes)
+    return marked_again(replaced(batch, key, value, fill=fill, **changes), key, math.nan)
+
+
+def marked_again(batch: Batch, key: str, mark: Any) -> Batch:
+    """Returns `batch` with `mark` in the rows where a feature is missing, if it has marks."""
+    if not note_of(batch, key).marked or length_key(key) not in batch:
+        return batch
+    return replaced(batch, key, missing.marked(batch[key], batch[length_key(key)], mark))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked
-from tfinputs.dense.tensors import filled
 from tfinputs.ops import padding
 from tfinputs.ops.base import BuiltIn
-from tfinputs.ops.notes import note_of
 from tfinputs.spec import Batch
 
 
@@ -23,21 +24,42 @@ class Assumed(tuple[int, int]):
 BYTES: Sequence[float] = Assumed((0, 255))
 
 
+class Assumption(NamedTuple):
+    """Floats that an op has taken to run from 0 to 255, and its `argument` for another range."""
+
+    op: BuiltIn
+    key: str
+    argument: str
+    values: tf.Tensor
+
+
+_RECORD: contextvars.ContextVar[list[Assumption]] = contextvars.ContextVar("assumptions")
+
+
+@contextlib.contextmanager
+def recorded() -> Iterator[list[Assumption]]:
+    """Gives a list that gains each assumption which an op makes on this thread."""
+    token = _RECORD.set([])
+    try:
+        yield _RECORD.get()
+    finally:
+        _RECORD.reset(token)
+
+
 def as_bytes(op: BuiltIn, batch: Batch, key: str, argument: str) -> tf.Tensor:
-    """Returns a feature of unknown range, checked to look like values from 0 to 255."""
-    value = real = batch[key]
-    if note_of(batch, key).fill != 0:
-        real = filled(value, padding.real_sizes(batch, key))
-    low, high = (tf.cast(end(real), tf.float32) for end in (tf.reduce_min, tf.reduce_max))
+    """Returns a feature of unknown range, which `op` takes to run from 0 to 255.
+
+    Integers are checked in each batch. Floats are only recorded, since one batch of dark images
+    looks like values from 0 to 1. `tfinputs.value_ranges` judges them from a sample.
+    """
+    value, real = batch[key], padding.zeroed(batch, key)
     if value.dtype.is_floating:
-        # Noise and cubic resizing overshoot, so only what is clearly on another scale is refused:
-        # values of up to about 1, values about a mean of 0, and values of more than 8 bits.
-        wrong = ((high > 0) & (high < 2)) | (low < -tf.abs(high) / 2) | (high > 511)
-    else:
-        wrong = (low < 0) | (high > 255)
+        _RECORD.get([]).append(Assumption(op, key, argument, real))
+        return value
+    low, high = (tf.cast(end(real), tf.float32) for end in (tf.reduce_min, tf.reduce_max))
     return checked(
         value,
-        ~wrong | tf.equal(tf.size(value), 0),
+        (low >= 0) & (high <= 255),
         *(f"{op!r}: a batch of the {value.dtype.name} feature {key!r} runs from ", low, " to "),
         *(high, f", which does not look like 0 to 255. Give its range as {argument}."),
     )

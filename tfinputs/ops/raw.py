@@ -11,7 +11,7 @@ import numpy as np
 
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked, first, row_count
-from tfinputs.dense.tensors import decode_raw
+from tfinputs.dense.tensors import bytes_at, decode_raw
 from tfinputs.ops import padding
 from tfinputs.ops.base import BuiltIn
 from tfinputs.spec import Batch
@@ -19,7 +19,8 @@ from tfinputs.spec import Batch
 _WITH_MAP = "Read it in source.map."
 _AS_IMAGE = "Use ops.DecodeImage."
 
-# How files start, with "?" for any byte. Bare values hardly ever match so many bytes.
+# How files start, with "?" for any byte and "#" for one from 1 to 31. Bare values hardly ever match
+# so many bytes.
 _HEADERS = {
     b"RIFF????WAVE": "a WAV file. Use tf.audio.decode_wav in ops.ApplyPerExample.",
     b"RF64????WAVE": f"a WAV file. {_WITH_MAP}",
@@ -37,11 +38,14 @@ _HEADERS = {
     b"\xff\xd8\xff???Exif": f"a JPEG file. {_AS_IMAGE}",
     b"GIF8?a": f"a GIF file. {_AS_IMAGE}",
     b"BM????\0\0\0\0??\0\0(": f"a BMP file. {_AS_IMAGE}",
-    b"\x08?\x12?\x12?\x08": "a serialized tensor, as from tf.io.serialize_tensor. Use "
+    b"\x08#\x12#\x12#\x08": "a serialized tensor, as from tf.io.serialize_tensor. Use "
     "tf.io.parse_tensor and tf.ensure_shape in ops.ApplyPerExample.",
 }
 _HEAD = max(map(len, _HEADERS))
-_PATTERNS = np.array([list(header.ljust(_HEAD, b"?")) for header in _HEADERS], np.uint8)
+_LOWEST, _HIGHEST = (
+    np.array([list(header.ljust(_HEAD, b"?").translate(table)) for header in _HEADERS], np.uint8)
+    for table in (bytes.maketrans(b"?#", b"\x00\x01"), bytes.maketrans(b"?#", b"\xff\x1f"))
+)
 
 
 def encoded(op: BuiltIn, batch: Batch, key: str) -> tf.Tensor:
@@ -69,7 +73,7 @@ class DecodeRaw(BuiltIn):
     # It changes no value, so it is not compared when a job resumes.
     keep_header: bool = dataclasses.field(default=False, compare=False)
 
-    def __post_init__(self) -> None:
+    def _check_arguments(self) -> None:
         if str(getattr(self.dtype, "byteorder", self.dtype)).startswith(">"):
             raise self._refuse("bytes are read little-endian. Swap them with source.map.")
         self._set(
@@ -106,8 +110,8 @@ class DecodeRaw(BuiltIn):
 
     def _headless(self, strings: tf.Tensor, among: tf.Tensor, result: tf.Tensor) -> tf.Tensor:
         """Returns `result`, once no string `among` them has been found to be a whole file."""
-        heads = tf.io.decode_raw(tf.strings.substr(strings, 0, _HEAD), tf.uint8, fixed_length=_HEAD)
-        found = tf.reduce_all(tf.equal(heads[:, None], _PATTERNS) | (ord("?") == _PATTERNS), 2)
+        heads = bytes_at(strings, 0, _HEAD)
+        found = tf.reduce_all((heads[:, None] >= _LOWEST) & (heads[:, None] <= _HIGHEST), 2)
         found = tf.reduce_any(found & among[:, None], 0)
         return checked(
             result,

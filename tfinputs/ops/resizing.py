@@ -19,6 +19,7 @@ from tfinputs.spec import Batch
 
 _ATTEMPTS = 10  # At a box that fits, before the central one is taken.
 _LONGEST = 2**16  # A resized side. A 1 x 10,000 strip would otherwise take gigabytes.
+_MOST_SHORT_SIDE = 2**14
 _RATIOS = 1024  # A table of aspect ratios: exp() may round differently from row to row.
 
 
@@ -80,7 +81,12 @@ class _Resizing(BuiltIn):
     dtype: str | None
     palette: str | None
 
-    def _check_keys(self, keys: Sequence[str]) -> None:
+    def _check_keys(self) -> None:
+        self._set(keys=self._names(self.keys))
+        self._check_methods(self.keys)
+        self._check_axes()
+
+    def _check_methods(self, keys: Sequence[str]) -> None:
         for field in ("nearest", "interpolate"):
             self._set(**{field: self._names(getattr(self, field), least=0)})
             for key in getattr(self, field):
@@ -156,8 +162,8 @@ class DecodeImage(_Resizing):
     nearest: Keys = ()
     interpolate: Keys = dataclasses.field(default=(), compare=False)
 
-    def __post_init__(self) -> None:
-        self._check_keys([self._name(self.key)])
+    def _check_arguments(self) -> None:
+        self._check_methods([self._name(self.key)])
         self._check_decoding()
         if self.size is not None:
             self._set(size=self._size("size", self.size))
@@ -192,10 +198,8 @@ class Resize(_Resizing):
     interpolate: Keys = dataclasses.field(default=(), compare=False)
     axes: Sequence[int] | None = None
 
-    def __post_init__(self) -> None:
-        self._set(keys=self._names(self.keys))
-        self._check_keys(self.keys)
-        self._check_axes()
+    def _check_arguments(self) -> None:
+        self._check_keys()
         self._set(size=self._size("size", self.size))
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
@@ -224,12 +228,10 @@ class ResizeShortSide(_Resizing):
     dtype: str | None = None
     palette: str | None = None
 
-    def __post_init__(self) -> None:
-        self._set(keys=self._names(self.keys))
-        self._check_keys(self.keys)
-        self._check_axes()
+    def _check_arguments(self) -> None:
+        self._check_keys()
         self._check_decoding()
-        self._set(size=self._int("size", self.size))
+        self._set(size=self._int("size", self.size, most=_MOST_SHORT_SIDE))
         if self.crop is not None:
             self._set(crop=self._size("crop", self.crop))
             if max(self._size("crop", self.crop)) > self.size:
@@ -286,10 +288,8 @@ class RandomResizedCrop(_Resizing):
 
     _random = True
 
-    def __post_init__(self) -> None:
-        self._set(keys=self._names(self.keys))
-        self._check_keys(self.keys)
-        self._check_axes()
+    def _check_arguments(self) -> None:
+        self._check_keys()
         self._check_decoding()
         size = self._size("size", self.size)
         scale, ratio = self._interval("scale", self.scale), self._interval("ratio", self.ratio)
@@ -297,7 +297,8 @@ class RandomResizedCrop(_Resizing):
         if scale[0] <= 0 or scale[1] > 1 or ratio[0] <= 0:
             raise self._refuse("scale must lie above 0 and up to 1, and ratio above 0.")
         if self.short_side is not None:
-            self._set(short_side=self._int("short_side", self.short_side, least=max(size)))
+            side = self._int("short_side", self.short_side, least=max(size), most=_MOST_SHORT_SIDE)
+            self._set(short_side=side)
 
     def for_evaluation(self) -> Op:
         short_side = self.short_side or max(self._size("size", self.size)) * 8 // 7

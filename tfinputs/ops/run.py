@@ -6,18 +6,24 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfinputs._tf import tf
+from tfinputs.dense import missing
 from tfinputs.errors import ConfigError, Error
 from tfinputs.ops import draws, functions, fusion
 from tfinputs.ops.base import BuiltIn, Nothing
 from tfinputs.ops.modes import TrainingOnly
 from tfinputs.ops.notes import Note, noted
-from tfinputs.spec import Batch, Spec, varying_axes
+from tfinputs.spec import Batch, Spec, length_key, varying_axes
 
 
 def with_padded_axes(batch: Batch, spec: Spec) -> Batch:
-    """Returns a source's batch, with notes that say which axes its lengths describe."""
-    axes = {name: tuple(axis + 1 for axis in varying_axes(spec[name])) for name in spec}
-    return noted(batch, {name: Note(padded=found) for name, found in axes.items() if found})
+    """Returns a source's batch with its missing values marked, and notes on its padding."""
+    batch, notes = dict(batch), {}
+    for name, feature in spec.items():
+        if axes := tuple(axis + 1 for axis in varying_axes(feature)):
+            notes[name] = Note(padded=axes, marked=feature.missing is not None)
+            if feature.missing is not None:
+                batch[name] = missing.marked(batch[name], batch[length_key(name)], feature.missing)
+    return noted(batch, notes)
 
 
 def run_ops(ops: Sequence[Any], batch: Batch, seeds: tf.Tensor, *, training: bool) -> Batch:

@@ -24,7 +24,7 @@ class Select(BuiltIn):
 
     keys: Keys
 
-    def __post_init__(self) -> None:
+    def _check_arguments(self) -> None:
         self._set(keys=self._names(self.keys))
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
@@ -39,13 +39,14 @@ class Rename(BuiltIn):
 
     names: Mapping[str, str]
 
-    def __post_init__(self) -> None:
+    def _check_arguments(self) -> None:
         if not isinstance(self.names, Mapping) or not self.names:
             raise self._refuse("give a dict from old names to new ones.")
         self._set(names=dict(self.names))
+        owner = repr(self)
         for old, new in self.names.items():
             self._name(old)
-            check_name(new, repr(self))
+            check_name(new, owner)
 
     def __hash__(self) -> int:
         return hash(frozenset(self.names.items()))
@@ -76,7 +77,7 @@ class Reshape(BuiltIn):
     key: str
     shape: Sequence[int]
 
-    def __post_init__(self) -> None:
+    def _check_arguments(self) -> None:
         self._set(key=self._name(self.key), shape=self._shape(self.shape))
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
@@ -127,7 +128,7 @@ class Transpose(BuiltIn):
     key: str
     axes: Sequence[int]
 
-    def __post_init__(self) -> None:
+    def _check_arguments(self) -> None:
         self._set(key=self._name(self.key), axes=self._ints("axes", self.axes, least=0))
         if sorted(self.axes) != list(range(len(self.axes))):
             raise self._refuse(f"give each of the axes 0 to {len(self.axes) - 1} once.")
@@ -165,7 +166,7 @@ class PadOrTrim(BuiltIn):
     length: Size
     value: Any = 0
 
-    def __post_init__(self) -> None:
+    def _check_arguments(self) -> None:
         lengths = self._ints("length", self.length)
         if not lengths:
             raise self._refuse("give a length.")
@@ -196,7 +197,9 @@ class PadOrTrim(BuiltIn):
         if self.value or note.fill:
             value, note = filled(value, sizes, filler), Note(fill=self.value)
         value = padded_to(value, wanted, filler)
-        return padding.put(batch, self.key, value, sizes, fill=note.fill)
+        batch = padding.put(batch, self.key, value, sizes, fill=note.fill, marked=note.marked)
+        # A mark fills its whole row, so the new padding takes it from the old.
+        return padding.marked_again(batch, self.key, value[..., :1]) if note.marked else batch
 
     def _filler(self, dtype: tf.DType) -> tf.Tensor:
         if self.value == 0:

@@ -12,11 +12,14 @@ import numpy as np
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked
 from tfinputs.dense.tensors import filled
-from tfinputs.errors import ConfigError
+from tfinputs.errors import ConfigError, check_int
 from tfinputs.ops import padding, ranges
 from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.notes import note_of, replaced
 from tfinputs.spec import Batch
+
+_MOST_CLASSES = 2**24
+_MOST_STATISTICS = 2**22  # In a mean or a std, which is kept as nested tuples.
 
 
 def _within(value: tf.Tensor, low: float, high: float, problem: str, remedy: str) -> tf.Tensor:
@@ -29,7 +32,7 @@ def _within(value: tf.Tensor, low: float, high: float, problem: str, remedy: str
             return value
         ends = [tf.reduce_min(value), tf.reduce_max(value)]
         if low > high:
-            return checked(value, tf.size(value) == 0, problem, ends[0], remedy)
+            return checked(value, tf.equal(tf.size(value), 0), problem, ends[0], remedy)
     low_fits, high_fits = ends[0] >= low, ends[1] <= high
     wrong = tf.where(low_fits, ends[1], ends[0])
     return checked(value, low_fits & high_fits, problem, wrong, remedy)
@@ -83,7 +86,7 @@ class Cast(BuiltIn):
     _: dataclasses.KW_ONLY
     rounding: str | None = None
 
-    def __post_init__(self) -> None:
+    def _check_arguments(self) -> None:
         self._set(key=self._name(self.key), dtype=self._dtype(self.dtype))
         self._choice("rounding", "nearest", *["toward_zero"] * ("int" in self.dtype))
 
@@ -147,7 +150,7 @@ class Rescale(BuiltIn):
     high: float
     from_range: Sequence[float] = ranges.BYTES
 
-    def __post_init__(self) -> None:
+    def _check_arguments(self) -> None:
         self._set(
             key=self._name(self.key),
             low=self._number("low", self.low),
@@ -196,10 +199,14 @@ class Normalize(BuiltIn):
     mean: float | Sequence[Any]
     std: float | Sequence[Any]
 
-    def __post_init__(self) -> None:
+    def _check_arguments(self) -> None:
         self._name(self.key)
         for field in ("mean", "std"):
-            self._set(**{field: self._numbers(field, np.asarray(getattr(self, field), object))})
+            given = getattr(self, field)
+            array = given if isinstance(given, np.ndarray) else np.asarray(given, object)
+            name = f"Normalize: the number of values in {field}"
+            check_int(name, array.size, least=0, most=_MOST_STATISTICS)
+            self._set(**{field: self._numbers(field, array.astype(object))})
         if np.min(self.std) <= 0:
             raise self._refuse("std must be above 0. Give 1 for a constant channel.")
 
@@ -244,8 +251,10 @@ class OneHot(BuiltIn):
     key: str
     depth: int
 
-    def __post_init__(self) -> None:
-        self._set(key=self._name(self.key), depth=self._int("depth", self.depth))
+    def _check_arguments(self) -> None:
+        self._set(
+            key=self._name(self.key), depth=self._int("depth", self.depth, most=_MOST_CLASSES)
+        )
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         value = _numbers(self._numeric(batch, self.key))
@@ -257,7 +266,7 @@ class OneHot(BuiltIn):
             raise ConfigError(doubt)
         sizes = padding.measured_sizes(self, batch, self.key)
         value = _within(
-            filled(value, sizes) if note_of(batch, self.key).fill != 0 else value,
+            _numbers(padding.zeroed(batch, self.key)),
             0,
             self.depth - 1,
             f"{self!r}: {self.key!r} holds ",
@@ -266,7 +275,9 @@ class OneHot(BuiltIn):
         classes = filled(tf.cast(value, tf.int32), sizes, -1)  # -1 gives zeros.
         plane = note_of(batch, self.key).plane or ((1, 2) if value.shape.rank == 3 else None)
         value = tf.one_hot(classes, self.depth)
-        return padding.put(batch, self.key, value, sizes, fill=0, range=(0, 1), plane=plane)
+        return padding.put(
+            batch, self.key, value, sizes, fill=0, marked=False, range=(0, 1), plane=plane
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -277,7 +288,7 @@ class CheckRange(BuiltIn):
     low: float
     high: float
 
-    def __post_init__(self) -> None:
+    def _check_arguments(self) -> None:
         self._name(self.key)
         for field in ("low", "high"):
             end = getattr(self, field)
