@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tfinputs import hashing
-from tfinputs.dense.arrays import stack
+from tfinputs.dense.arrays import stack, zeros
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.spec import STRING, Arrays, Feature, Spec, as_dtype, check_name
 
@@ -124,25 +124,40 @@ def declared(features: Mapping[str, Feature], owner: str) -> Spec:
     return dict(features)
 
 
-def infer(samples: Sequence[Arrays], owner: str) -> Spec:
-    """Returns the narrowest spec that all `samples` fit: axes that vary become None."""
-    if not samples or not samples[0]:
+def sketch(example: Arrays) -> Arrays:
+    """Returns an example's shapes and types, filled with its least values, in no memory."""
+    least = {
+        name: zeros((), array.dtype) if array.dtype == STRING or not array.size else array.min()
+        for name, array in example.items()
+    }
+    return {name: np.broadcast_to(least[name], array.shape) for name, array in example.items()}
+
+
+def infer(samples: Iterable[Arrays], owner: str) -> Spec:
+    """Returns the narrowest spec that all `samples` fit. It holds one of them at a time."""
+    sketches = list(map(sketch, samples))
+    if not sketches or not sketches[0]:
         raise DataError(f"{owner} has no examples, or they have no features. Check the data.")
-    spec = {}
-    for name in samples[0]:
+    for name in sketches[0]:
         check_name(name, owner)
-        arrays = [sample[name] for sample in samples if name in sample]
-        dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
-        if len({array.ndim for array in arrays}) > 1 or (STRING in dtypes and len(dtypes) > 1):
-            kinds = sorted({f"{array.dtype} {array.shape}" for array in arrays})
-            raise DataError(
-                f"{owner}: the feature {name!r} has no single rank and type; examples include "
-                f"{kinds[0]} and {kinds[-1]}. Make them agree."
-            )
-        axes = zip(*(array.shape for array in arrays), strict=True)
-        shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in axes]
-        spec[name] = Feature(shape, as_dtype(np.result_type(*dtypes)))
-    return spec
+    return {
+        name: common_feature(name, [each[name] for each in sketches if name in each], owner)
+        for name in sketches[0]
+    }
+
+
+def common_feature(name: str, rows: Sequence[np.ndarray], owner: str) -> Feature:
+    """Returns the narrowest feature that all `rows` fit: axes that vary become None."""
+    dtypes = {row.dtype for row in rows if row.size} or {rows[0].dtype}  # `[]` has no real dtype.
+    shapes = {row.shape for row in rows}
+    if len(set(map(len, shapes))) > 1 or (STRING in dtypes and len(dtypes) > 1):
+        kinds = sorted({f"{row.dtype} {row.shape}" for row in rows})
+        raise DataError(
+            f"{owner}: the feature {name!r} has no single rank and type; examples include "
+            f"{kinds[0]} and {kinds[-1]}. Make them agree."
+        )
+    shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)]
+    return Feature(shape, as_dtype(np.result_type(*dtypes)))
 
 
 def _fitted(array: np.ndarray, feature: Feature, exact: bool) -> np.ndarray | None:

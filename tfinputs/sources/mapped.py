@@ -9,17 +9,21 @@ import hashlib
 import inspect
 import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tfinputs import hashing
+from tfinputs._process import check_cancelled
+from tfinputs.dense.arrays import join
 from tfinputs.errors import ConfigError, DamageError, DataError
-from tfinputs.sources import base, inference, numbering, user_code
+from tfinputs.sources import base, inference, numbering, scan, sizing, user_code, workers
 from tfinputs.sources.base import Example, Source
 from tfinputs.sources.wrapper import Computed
 from tfinputs.spec import STRING, Arrays, Feature, Spec
+
+_SEEDS = "_seeds"
 
 
 def _wants_rng(function: Callable[..., Any]) -> bool:
@@ -54,20 +58,6 @@ def _share_memory(first: Any, second: Any) -> bool:
     return isinstance(first, tuple) and any(map(_share_memory, first, second))
 
 
-def _passed_on(
-    names: Sequence[str], examples: Sequence[Example], results: Sequence[Arrays]
-) -> dict[str, str]:
-    """Returns, for each feature of the results that holds one of `names` unchanged, that name."""
-    found: dict[str, str] = {}
-    for new, old in itertools.product(results[0] if results else (), names):
-        if all(
-            new in result and _drawn_from(result[new], np.asarray(example[old]))
-            for example, result in zip(examples, results, strict=True)
-        ):
-            found[new] = old if new == old else found.get(new, old)
-    return found
-
-
 def _drawn_from(new: np.ndarray, old: np.ndarray) -> bool:
     """Returns whether `new` is `old`, or that list of ids cut or extended."""
     if STRING in (new.dtype, old.dtype):
@@ -75,6 +65,63 @@ def _drawn_from(new: np.ndarray, old: np.ndarray) -> bool:
     if new.ndim == old.ndim == 1 and len(new) != len(old):
         return bool(np.isin(new, old).all() or np.isin(old, new).all())
     return new.size == old.size and np.array_equal(new.reshape(-1), old.reshape(-1))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mapping:
+    """The function with all that its calls need. Worker processes get this, and not the source."""
+
+    function: Callable[..., Example]
+    wants_rng: bool
+    name: str
+    source_spec: Spec
+    spec: Spec = dataclasses.field(default_factory=dict)
+    inferred: bool = False
+
+    def where(self, index: int) -> str:
+        return f"Example {index} of {self.name}"
+
+    def arguments(self, indices: np.ndarray, batch: Arrays) -> list[tuple[int, Example, int]]:
+        """Returns the index, the example and the seed for `rng` of each row."""
+        examples = base.examples(self.source_spec, batch)
+        return list(zip(indices.tolist(), examples, batch[_SEEDS].tolist(), strict=True))
+
+    def result(self, index: int, example: Example, seed: int) -> tuple[Any, Arrays]:
+        """Returns what the function gives, and a flat copy of that."""
+        check_cancelled()
+        rng = [np.random.Generator(np.random.PCG64(seed))] if self.wants_rng else []
+        try:
+            result = self.function(example, *rng)
+        except Exception as error:
+            raise DataError(f"{self.where(index)}: the function raised {error!r}.") from error
+        return result, inference.flattened(result, functools.partial(self.where, index))
+
+    def __call__(self, indices: np.ndarray, batch: Arrays, lock: Any) -> Arrays:
+        arguments = self.arguments(indices, batch)
+        with lock:
+            results = [self.result(*each)[1] for each in arguments]
+        return inference.dense(
+            self.spec, results, lambda row: self.where(indices[row]), inferred=self.inferred
+        )
+
+
+@dataclasses.dataclass
+class _Trial:
+    """What the function did with the samples, which are too large to keep.
+
+    Attributes:
+        sketches: The shapes and types of its results.
+        checksums: Of their values, if there is a `cache_key`.
+        passed_on: The pairs of a result's feature and a numbered feature that it always repeats.
+        reuses_buffer: Whether two results were the same memory.
+        row_bytes: The size of the largest example that it was given.
+    """
+
+    sketches: list[Arrays] = dataclasses.field(default_factory=list)
+    checksums: list[int] = dataclasses.field(default_factory=list)
+    passed_on: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    reuses_buffer: bool = False
+    row_bytes: int = 0
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -88,7 +135,8 @@ class Mapped(Computed):
 
     _spec: Spec = dataclasses.field(init=False, repr=False)
     _former_names: dict[str, str] = dataclasses.field(init=False, repr=False)
-    _reuses_buffer: bool = dataclasses.field(init=False, repr=False)
+    _run: workers.Runner = dataclasses.field(init=False, repr=False)
+    _row_bytes: int = dataclasses.field(init=False, repr=False)
     _function_digest: str = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -96,65 +144,88 @@ class Mapped(Computed):
             raise ConfigError(f"map was given {self.function!r}; give a function of an example.")
         if self.training_only and self.features not in (None, self.source.spec):
             raise ConfigError("With training_only, map keeps its source's spec. Leave `spec` out.")
+        base.check_nesting(self)
         code = self.cache_key is not None and user_code.description(self.function)
-        examples, results = self._try_samples()
+        mapping = _Mapping(self.function, _wants_rng(self.function), str(self), self.source.spec)
+        trial = self._try(mapping)
         if self.training_only:
             spec = self.source.spec
-            inference.dense(spec, results, self._sample_of_training_only, inferred=False)
         elif self.features is not None:
             spec = inference.declared(self.features, str(self))
         else:
-            spec = inference.infer(results, str(self))
+            spec = inference.infer(trial.sketches, str(self))
+        inferred = self.features is None and not self.training_only
+        mapping = dataclasses.replace(mapping, spec=spec, inferred=inferred)
         # Two functions may be given one cache_key. Their code or their results tell them apart.
-        facts = [code, repr(spec), code and list(map(inference.checksum, results))]
+        facts = [code, repr(spec), trial.checksums]
+        former: dict[str, str] = {}
+        for new, old in trial.passed_on:
+            former[new] = old if new == old else former.get(new, old)
+        resources = self.traits.resources
         vars(self).update(
             _spec=spec,
-            _former_names=_passed_on(numbering.numbered(self.source), examples, results),
+            _former_names=former,
+            _run=workers.Runner(mapping, resources, str(self), always_lock=trial.reuses_buffer),
+            _row_bytes=trial.row_bytes,
             _function_digest=hashlib.sha256(json.dumps(facts).encode()).hexdigest(),
         )
 
-    def _sample_of_training_only(self, row: int) -> str:
-        return f"With training_only, a function must keep the spec. A result of {self}"
+    def _inputs(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        """Returns the source's decoded rows, with the seed of each one's `rng`."""
+        batch = base.load(self.source, indices, hashing.fold(seeds, -3))
+        return {**batch, _SEEDS: hashing.fold(seeds, -4).view(np.uint64)}
 
-    def _samples(self, indices: np.ndarray) -> list[tuple[int, Example, int]]:
-        """Returns the index, example and seed of each of these rows that is not damaged."""
-        try:
-            examples, seeds = self._arguments(indices, hashing.fold(0, indices))
-        except DamageError:  # The job itself raises or skips, when it comes to such a row.
-            if len(indices) == 1:
-                return []
-            found = [sample for index in indices for sample in self._samples(np.array([index]))]
-            if not found:
-                raise
-            return found
-        return list(zip(indices.tolist(), examples, seeds, strict=True))
+    def _samples(self, mapping: _Mapping) -> Iterator[tuple[int, Example, int]]:
+        """Yields the arguments of each sample. The job raises or skips those that are damaged."""
+        indices, damaged = inference.sample_indices(len(self)), 0
+        for these, batch in scan.chunks(
+            self.source,
+            indices=indices,
+            read=lambda these: self._inputs(these, hashing.fold(0, these)),
+            parallel=False,
+        ):
+            if not isinstance(batch, DamageError):
+                yield from mapping.arguments(these, batch)
+            elif (damaged := damaged + 1) == len(indices):
+                raise batch
 
-    def _try_samples(self) -> tuple[list[Example], list[Arrays]]:
-        """Returns samples and their results, or raises if the function does not repeat them."""
-        function, wants_rng = user_code.GlobalDraws(self.function), _wants_rng(self.function)
-        examples, results, differs, reuses_buffer = [], [], False, False
-        for index, example, seed in self._samples(inference.sample_indices(len(self))):
-            call = functools.partial(self._call, function, index, seed=seed if wants_rng else None)
+    def _try(self, mapping: _Mapping) -> _Trial:
+        """Calls the function twice on each sample, and raises if it does not repeat itself."""
+        watched = user_code.GlobalDraws(self.function)
+        call = dataclasses.replace(mapping, function=watched).result
+        trial, differs, numbered = _Trial(), False, numbering.numbered(self.source)
+        lock = user_code.one_at_a_time(self.traits.resources, always=True)
+        wrong = f"With training_only, a function must keep the spec. A result of {self}"
+        for index, example, seed in self._samples(mapping):
+            trial.row_bytes = max(trial.row_bytes, sizing.nbytes(example.values()))
             try:
-                with user_code.one_at_a_time(self.traits.resources, always=True):
-                    result = self._flattened(first := call(copy.deepcopy(example)), index)
-                    again = self._flattened(second := call(copy.deepcopy(example)), index)
+                with lock:
+                    first, result = call(index, copy.deepcopy(example), seed)
+                    second, again = call(index, copy.deepcopy(example), seed)
             except DataError:
                 if self.features is None:  # Else no result is needed yet, and the job will raise.
                     raise
                 continue
             differs |= not _alike(result, again)
-            reuses_buffer |= _share_memory(first, second)
-            examples.append(example)
-            results.append(result)
-        vars(self).update(_reuses_buffer=reuses_buffer)
-        if differs or function.in_every_call:
+            trial.reuses_buffer |= _share_memory(first, second)
+            if self.training_only:
+                inference.dense(self.source.spec, [result], lambda _: wrong, inferred=False)
+            pairs = trial.passed_on if trial.sketches else itertools.product(result, numbered)
+            trial.passed_on = [
+                (new, old)
+                for new, old in pairs
+                if new in result and _drawn_from(result[new], np.asarray(example[old]))
+            ]
+            trial.sketches.append(inference.sketch(result))
+            if self.cache_key is not None:
+                trial.checksums.append(inference.checksum(result))
+        if differs or watched.in_every_call:
             raise ConfigError(
                 f"{self} gives other results for the same example, or draws from a "
                 "global random generator, so hosts, evaluations and resumed jobs would disagree. "
                 "Write it as function(example, rng), and draw only from that NumPy generator."
             )
-        return examples, results
+        return trial
 
     @property
     def spec(self) -> Spec:
@@ -171,38 +242,14 @@ class Mapped(Computed):
         known = self.source.numberings()
         return {new: known[old] for new, old in self._former_names.items() if old in known}
 
-    def _where(self, index: int) -> str:
-        return f"Example {index} of {self}"
-
-    def _arguments(self, indices: np.ndarray, seeds: np.ndarray) -> tuple[list[Example], list[Any]]:
-        """Returns the source's examples, and the seed of each one's `rng`."""
-        examples = base.examples(
-            self.source.spec, base.load(self.source, indices, hashing.fold(seeds, -3))
-        )
-        return examples, hashing.fold(seeds, -4).view(np.uint64).tolist()
-
-    def _call(self, function: Any, index: int, example: Example, seed: int | None) -> Any:
-        rng = [] if seed is None else [np.random.Generator(np.random.PCG64(seed))]
-        try:
-            return function(example, *rng)
-        except Exception as error:
-            raise DataError(f"{self._where(index)}: the function raised {error!r}.") from error
-
-    def _flattened(self, result: Any, index: int) -> Arrays:
-        return inference.flattened(result, functools.partial(self._where, index))
-
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         indices = base.check_indices(self, indices)
-        examples, own_seeds = self._arguments(indices, seeds)
-        wants_rng, results = _wants_rng(self.function), []
-        with user_code.one_at_a_time(self.traits.resources, always=self._reuses_buffer):
-            for index, example, seed in zip(indices.tolist(), examples, own_seeds, strict=True):
-                result = self._call(self.function, index, example, seed if wants_rng else None)
-                results.append(self._flattened(result, index))
-        inferred = self.features is None and not self.training_only
-        return inference.dense(
-            self.spec, results, lambda row: self._where(indices[row]), inferred=inferred
-        )
+        # In chunks, as the results may be far smaller than the examples that they are made from.
+        rows, parts = sizing.rows_per_chunk(self._row_bytes), []
+        for start in range(0, len(indices) or 1, rows):
+            these = indices[start : start + rows]
+            parts.append(self._run(these, self._inputs(these, seeds[start : start + rows])))
+        return parts[0] if len(parts) == 1 else join(parts)
 
     def for_evaluation(self) -> Source:
         return self.source.for_evaluation() if self.training_only else super().for_evaluation()

@@ -26,9 +26,9 @@ def table_of(metadata: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     return table if isinstance(table, Mapping) else {}
 
 
-def _listed_classes(source: Source) -> list[Any]:
+def _listed_classes(metadata: Mapping[str, Any]) -> list[Any]:
     """Returns the class names that a file's attribute lists without naming their feature."""
-    found: Any = source.metadata.get("class_names")
+    found: Any = metadata.get("class_names")
     return list(found) if isinstance(found, (list, tuple)) or np.ndim(found) == 1 else []
 
 
@@ -49,8 +49,9 @@ def with_tables(metadata: Mapping[str, Any], tables: Mapping[str, Any]) -> Mappi
 
 def numbered(source: Source) -> list[str]:
     """Returns the features whose integers are known to stand for something."""
-    tables = [source.numberings(), *(table_of(source.metadata, key) for key in _TABLES)]
-    if _listed_classes(source):
+    metadata = source.metadata
+    tables = [source.numberings(), *(table_of(metadata, key) for key in _TABLES)]
+    if _listed_classes(metadata):
         tables.append(dict.fromkeys(_label_features(source)))
     return [name for name in source.spec if any(name in table for table in tables)]
 
@@ -61,7 +62,7 @@ def renamed(source: Source, former: Mapping[str, str]) -> Mapping[str, Any]:
     for key in _TABLES:
         table = table_of(metadata, key)
         tables[key] = {new: table[old] for new, old in former.items() if old in table}
-    if _listed_classes(source) and not {_UNKNOWN, *former.values()} & {*_label_features(source)}:
+    if _listed_classes(metadata) and not {_UNKNOWN, *former.values()} & {*_label_features(source)}:
         metadata = collections.ChainMap({"class_names": {}}, metadata)  # type: ignore[arg-type]
     return with_tables(metadata, tables)
 
@@ -72,7 +73,7 @@ class United:
 
     Attributes:
         tables: The entries for their common `metadata`.
-        numberings: Their common `Source._numberings`.
+        numberings: Their common `Source.numberings`.
         new_labels: By source and feature, the new label for each old one, where any differs.
     """
 
@@ -120,7 +121,7 @@ def _text(name: Any) -> str:
 def classes_of(source: Source, wanted: Mapping[str, Any]) -> dict[str, dict[int, str]]:
     """Returns the name of each label, by feature."""
     found = table_of(source.metadata, "class_names")
-    if listed := _listed_classes(source):
+    if listed := _listed_classes(source.metadata):
         found = dict.fromkeys(wanted or _label_features(source), listed)
     return {
         feature: {
@@ -230,7 +231,7 @@ def unite(sources: Sequence[Source], class_names: Any) -> United:
         "vocabularies": _common(vocabularies, sources, wanted),
         "n_classes": counts,
     }
-    if not wanted and _listed_classes(sources[0]) and len(united) == 1:
+    if not wanted and _listed_classes(sources[0].metadata) and len(united) == 1:
         (tables["class_names"],) = united.values()  # In the form in which the files have them.
     numberings = _common([source.numberings() for source in sources], sources, wanted)
     return United(tables, numberings, new_labels)

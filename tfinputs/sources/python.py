@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -10,27 +11,59 @@ from typing import Any
 
 import numpy as np
 
-from tfinputs._process import callback
+from tfinputs._process import callback, check_cancelled
 from tfinputs._tf import marked, tf
-from tfinputs.errors import ConfigError, DataError, Error
+from tfinputs.dense import tensors
+from tfinputs.errors import ConfigError, DamageError, DataError, Error
 from tfinputs.resources import Resources
-from tfinputs.sources import base, inference, user_code
+from tfinputs.sources import base, fingerprint, inference, sizing, user_code, workers
 from tfinputs.sources.base import Example, Origin, Parts, Source, Traits
-from tfinputs.spec import (
-    Arrays,
-    Batch,
-    Feature,
-    Spec,
-    length_key,
-    varying_axes,
-    with_lengths,
-)
+from tfinputs.spec import Arrays, Batch, Feature, Spec, with_lengths
 
 Features = Mapping[str, Feature] | Sequence[str] | None
 
-_CHUNK = 64  # Examples that a generator hands to TensorFlow at a time.
+# The most that a generator hands to TensorFlow at a time, which reads several chunks ahead.
+_CHUNK_ROWS = 64
+_CHUNK_BYTES = 4 * 2**20
 _GENERATOR_SAMPLES = 256
 _CHECKED_EVERY = 61  # After those samples, one example in so many is compared between passes.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Items:
+    """Reads the items of an `Indexable`. Worker processes get this, and not the source."""
+
+    data: Any
+    features: Features
+    name: str
+    spec: Spec = dataclasses.field(default_factory=dict)
+
+    def where(self, index: int) -> str:
+        return f"Item {index} of {self.name}"
+
+    def item(self, index: int) -> Arrays:
+        check_cancelled()
+        try:
+            item = self.data[index]
+        except Error:
+            raise
+        except Exception as error:
+            raise DataError(f"{self.where(index)} raised {error!r}.") from error
+        where = functools.partial(self.where, index)
+        return inference.flattened(item, where, list(self.features or ()))
+
+    def samples(self, size: int) -> Iterator[Arrays]:
+        for index in inference.sample_indices(size).tolist():
+            with contextlib.suppress(DamageError):  # The job itself raises it, or skips the row.
+                yield self.item(index)
+
+    def __call__(self, indices: np.ndarray, batch: Arrays, lock: Any) -> Arrays:
+        with lock:
+            items = list(map(self.item, indices.tolist()))
+        inferred = not isinstance(self.features, Mapping)
+        return inference.dense(
+            self.spec, items, lambda row: self.where(indices[row]), inferred=inferred
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,7 +71,8 @@ class Indexable(Source):
     """An object with `__len__` and `__getitem__`, such as a PyTorch dataset.
 
     It is read by one thread at a time; for an object that is thread-safe, pass
-    `Resources(threads=n)`. Whatever it draws at random is outside the seed: leave that to `map`.
+    `Resources(threads=n)`, and for one that holds the GIL, `Resources(processes=n)`. Whatever it
+    draws at random is outside the seed: leave that to `map`.
 
     Attributes:
         data: Its items are dicts, tuples or single arrays.
@@ -50,6 +84,8 @@ class Indexable(Source):
     features: Features = None
     resources: Resources = dataclasses.field(default_factory=Resources)
 
+    _run: workers.Runner = dataclasses.field(init=False, repr=False)
+
     def __post_init__(self) -> None:
         sized = hasattr(self.data, "__len__") or getattr(self.data, "shape", None)
         if not (sized and hasattr(self.data, "__getitem__")):
@@ -57,41 +93,21 @@ class Indexable(Source):
                 f"A {type(self.data).__name__} lacks __len__ or __getitem__. For something that "
                 "can only be iterated, use tfinputs.Generator."
             )
-        self.spec  # noqa: B018 (unusable items are an error now)
+        items = _Items(self.data, self.features, str(self))
+        if isinstance(self.features, Mapping):
+            spec = inference.declared(self.features, str(self))
+        else:
+            with user_code.one_at_a_time(self.resources):
+                spec = inference.infer(items.samples(len(self)), str(self))
+        run = workers.Runner(dataclasses.replace(items, spec=spec), self.resources, str(self))
+        vars(self).update(spec=spec, _run=run)
 
     def __len__(self) -> int:
         # Some arrays, such as Zarr's, have only a shape.
         return len(self.data) if hasattr(self.data, "__len__") else int(self.data.shape[0])
 
-    @functools.cached_property
-    def spec(self) -> Spec:
-        if isinstance(self.features, Mapping):
-            return inference.declared(self.features, str(self))
-        return inference.infer(self._items(inference.sample_indices(len(self))), str(self))
-
-    def _where(self, index: int) -> str:
-        return f"Item {index} of {self}"
-
-    def _items(self, indices: np.ndarray) -> list[Arrays]:
-        items, names = [], list(self.features or ())
-        with user_code.one_at_a_time(self.resources):
-            for index in indices.tolist():
-                try:
-                    item = self.data[index]
-                except Error:
-                    raise
-                except Exception as error:
-                    raise DataError(f"{self._where(index)} raised {error!r}.") from error
-                where = functools.partial(self._where, index)
-                items.append(inference.flattened(item, where, names))
-        return items
-
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        indices = base.check_indices(self, indices)
-        items, inferred = self._items(indices), not isinstance(self.features, Mapping)
-        return inference.dense(
-            self.spec, items, lambda row: self._where(indices[row]), inferred=inferred
-        )
+        return self._run(base.check_indices(self, indices), {})
 
     def fingerprint(self) -> str:
         return "indexable"  # Its items may be random, so only its length and spec are compared.
@@ -152,6 +168,7 @@ class Generator(Source):
         count = 0
         try:
             for item in self.make_iterator():
+                check_cancelled()
                 if count < _GENERATOR_SAMPLES or count % _CHECKED_EVERY == 0:
                     self._check_repeats(count, item)
                 yield item
@@ -172,6 +189,21 @@ class Generator(Source):
         for index, item in enumerate(itertools.islice(self._items(), start, stop), start):
             yield self._example(index, item)
 
+    def _chunks(self, start: int, stop: int | None, *, exact: bool) -> Iterator[Arrays]:
+        """Yields a range of the examples as dense batches. `exact` refuses to round a float."""
+        examples = self._flat(start, stop)
+        while True:
+            chunk, size = [], 0
+            for example in itertools.islice(examples, _CHUNK_ROWS):
+                chunk.append(example)
+                if (size := size + sizing.nbytes(example.values())) >= _CHUNK_BYTES:
+                    break
+            if not chunk:
+                return
+            where = functools.partial(lambda first, row: self._where(first + row), start)
+            yield inference.dense(self.spec, chunk, where, inferred=exact)
+            start += len(chunk)
+
     def __iter__(self) -> Iterator[Example]:
         for example in self._flat(0, None):
             yield {name: array[()] for name, array in example.items()}
@@ -187,7 +219,7 @@ class Generator(Source):
                 f"{self} returns the same iterator at each call, so later epochs would "
                 "be empty. Make the iterator inside the function."
             )
-        samples = list(self._flat(0, _GENERATOR_SAMPLES))
+        samples = list(map(inference.sketch, self._flat(0, _GENERATOR_SAMPLES)))
         if isinstance(self.features, Mapping):
             return inference.declared(self.features, str(self))
         return inference.infer(samples, str(self))
@@ -205,7 +237,7 @@ class Generator(Source):
         raise self._not_indexed()  # Only indexed reading asks.
 
     def fingerprint(self) -> str:
-        return Source.fingerprint(Indexable(list(self._flat(0, _CHUNK)), features=self.spec))
+        return fingerprint.of_runs([lambda: self._chunks(0, fingerprint.RUN_ROWS, exact=False)])
 
     def __str__(self) -> str:
         return f"Generator({getattr(self.make_iterator, '__name__', 'function')})"
@@ -231,18 +263,16 @@ class _GeneratorParts(Parts):
 
     def _chunks(self, skip: int, take: int) -> Iterator[Arrays]:
         source, start = self.source, int(skip)
-        inferred = not isinstance(source.features, Mapping)
-        examples = source._flat(start, None if take < 0 else start + int(take))
+        stop = None if take < 0 else start + int(take)
+        chunks = source._chunks(start, stop, exact=not isinstance(source.features, Mapping))
         try:
             while True:
                 with callback():
-                    chunk = list(itertools.islice(examples, _CHUNK))
-                    where = functools.partial(lambda first, row: source._where(first + row), start)
-                    batch = inference.dense(source.spec, chunk, where, inferred=inferred)
-                if not chunk:
+                    batch = next(chunks, None)
+                if batch is None:
                     break
                 yield batch
-                start += len(chunk)
+                start += len(next(iter(batch.values())))
             if take > 0 and start < skip + take:
                 raise DataError(f"{source} ended early, after {start} examples.")
         except Error as error:
@@ -259,11 +289,4 @@ class _GeneratorParts(Parts):
 
     def parse(self, rows: Any) -> Batch:
         # Rows still carry the padding of the chunks they came in.
-        batch = dict(rows)
-        for name, feature in self.source.spec.items():
-            if axes := varying_axes(feature):
-                longest = tf.reduce_max(tf.reshape(rows[length_key(name)], [-1, len(axes)]), axis=0)
-                sizes = {axis: longest[i] for i, axis in enumerate(axes)}
-                cuts = (slice(sizes.get(axis)) for axis in range(len(feature.shape)))
-                batch[name] = rows[name][(slice(None), *cuts)]
-        return batch
+        return tensors.trimmed(self.source.spec, rows)

@@ -12,10 +12,10 @@ CHUNK_BYTES = 32 * 2**20
 
 def nbytes(arrays: Iterable[np.ndarray]) -> int:
     """Returns the memory that some arrays take, with that of their strings."""
-    return sum(
-        array.nbytes + (sum(map(sys.getsizeof, array.flat)) if array.dtype == object else 0)
-        for array in map(np.asarray, arrays)
-    )
+    total = 0
+    for array in map(np.asarray, arrays):
+        total += sum(map(sys.getsizeof, array.flat)) if array.dtype.hasobject else array.nbytes
+    return total
 
 
 def rows_per_chunk(row_bytes: int) -> int:
