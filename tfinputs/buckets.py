@@ -14,7 +14,7 @@ from tfinputs import hashing, order, plan
 from tfinputs._process import log
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int
 from tfinputs.share import Share
-from tfinputs.sources import lengths
+from tfinputs.sources import lengths, sizing
 from tfinputs.sources.base import Source, require_feature
 from tfinputs.sources.damage import raise_damage
 
@@ -97,9 +97,9 @@ class Bucketed:
             log.warning("%s; they are left out.", what)
         bucket = np.searchsorted(buckets.lengths, longest)
         bucket[self.damaged] = len(buckets.lengths)  # Like the overlong, they are in no bucket.
-        self._bucket = bucket.astype(np.min_scalar_type(len(buckets.lengths)))
+        self._bucket = sizing.compact(bucket, len(buckets.lengths))
         self._groups = source.weighted_groups()
-        self.members = [np.flatnonzero(self._bucket == i) for i in range(len(buckets.lengths))]
+        self.members = [sizing.compact(np.flatnonzero(self._bucket == i), len(source)) for i in range(len(buckets.lengths))]
         if not any(map(len, self.members)):
             raise DataError(f"No example of {source} fits a bucket. Add longer ones.")
         for length, members in zip(buckets.lengths, self.members, strict=True):
@@ -172,10 +172,10 @@ class BucketPlan(plan.Plan):
         if self._training:
             seeds = hashing.fold(self._seed, plan.TRAINING_SEEDS, bucket, positions)
             return plan.Rows(self._draws[bucket].at(positions), seeds, None, length)
-        indices = members[np.minimum(positions, len(members) - 1)]
+        indices = members[np.minimum(positions, len(members) - 1)].astype(np.int64)
         seeds = hashing.fold(self._seed, plan.EVALUATION_SEEDS, indices)
         return plan.Rows(indices, seeds, positions < len(members), length)
 
     def substitutes(self, first: int, seeds: np.ndarray) -> np.ndarray:
         members = self._members[self._bucket_at(first)[0]]
-        return members[hashing.randint(seeds, len(members))]
+        return members[hashing.randint(seeds, len(members))].astype(np.int64)

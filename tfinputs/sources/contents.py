@@ -10,16 +10,20 @@ import numpy as np
 
 from tfinputs import hashing
 from tfinputs._process import parallel_map, progress
+from tfinputs.dense.arrays import unstack
 from tfinputs.errors import DamageError
 from tfinputs.resources import thread_count
+from tfinputs.sources import scan
 from tfinputs.sources.base import Source
 from tfinputs.spec import STRING, Arrays
 from tfinputs.storage import cache
 
 # Resume states hold the checksum, so these numbers must not change.
-_RUN_BYTES = 2**20
-_RUNS = 2**11  # Of one feature. A larger one is sampled by this many runs, evenly spaced.
+_RUN_BYTES = 2**23
+_RUNS = 2**8  # Of one feature. A larger one is sampled by this many runs, evenly spaced.
 _UNKNOWN_BYTES = 256  # What a string or a varying axis counts as.
+
+_THREADS = 4  # Each holds a chunk of rows, so their number must not follow the cores.
 
 
 def leaves(source: Source) -> Iterator[Source]:
@@ -53,32 +57,36 @@ def _of_feature(leaf: Source, name: str) -> bytes:
     taken = min(runs, max(_RUNS * _RUN_BYTES // max(row_bytes, _RUN_BYTES), 1))
 
     def of_run(number: int) -> bytes:
-        start = (runs - 1) * number // max(taken - 1, 1) * rows
-        indices = np.arange(start, min(start + rows, len(leaf)))
-        array = source.read(indices, hashing.fold(0, indices))[name]
+        start, digest = (runs - 1) * number // max(taken - 1, 1) * rows, hashlib.sha256()
+        for _, batch in scan.chunks(
+            source,
+            indices=range(start, min(start + rows, len(leaf))),
+            read=lambda indices: source.read(indices, hashing.fold(0, indices)),
+            parallel=False,
+        ):
+            if isinstance(batch, DamageError):  # For the job itself to raise or skip.
+                digest.update(b"damaged")
+            elif None in feature.shape:  # Row by row, since padding depends on the chunks.
+                for row in unstack(name, feature, batch):
+                    digest.update(repr(row.shape).encode() + _bytes(row))
+            else:
+                digest.update(_bytes(batch[name]))
         bar.update()
-        if array.dtype != STRING:
-            return hashlib.sha256(
-                np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-            ).digest()
-        sizes = np.fromiter(map(len, array.flat), "<i8")
-        return hashlib.sha256(b"".join([sizes.tobytes(), *array.flat])).digest()
-
-    def of_sound_run(number: int) -> bytes:
-        try:
-            return of_run(number)
-        except DamageError:  # For the job itself to raise or skip.
-            return b"damaged"
+        return digest.digest()
 
     def build() -> Arrays:
-        digests = parallel_map(of_sound_run, range(taken), thread_count(leaf.traits.resources))
-        digest = hashlib.sha256(b"".join([name.encode(), *digests]))
+        threads = min(thread_count(leaf.traits.resources), _THREADS)
+        digest = hashlib.sha256(name.encode() + b"".join(parallel_map(of_run, range(taken), threads)))
         return {"sum": np.frombuffer(digest.digest(), np.uint8)}
 
     with progress(f"Checksumming {name}", taken, "runs") as bar:
         if (identity := source.cache_identity()) is None:
             return build()["sum"].tobytes()
-        key = [identity, name]
-        return cache.cached_arrays(leaf.traits.resources, "checksum-v1", key, build)[
-            "sum"
-        ].tobytes()
+        found = cache.cached_arrays(leaf.traits.resources, "checksum-v2", [identity, name], build)
+        return found["sum"].tobytes()
+
+
+def _bytes(array: np.ndarray) -> bytes:
+    if array.dtype == STRING:
+        return b"".join([b"%d:%b" % (len(text), text) for text in array.flat])
+    return array.tobytes()

@@ -18,7 +18,7 @@ from tfinputs.sources import base, numbering, scan, subset
 from tfinputs.sources.base import Source, Traits
 from tfinputs.sources.mapped import require_unweighted
 from tfinputs.sources.wrapper import Wrapper
-from tfinputs.spec import Arrays
+from tfinputs.spec import Arrays, Spec
 
 _LONGEST_FINGERPRINT = 2**24
 
@@ -98,7 +98,7 @@ class Mixture(Wrapper):
     def child_rows(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         children, places = subset.grouped(np.searchsorted(self._starts, indices, side="right") - 1)
         for child, these in zip(children.tolist(), places, strict=False):
-            yield child, these, indices[these] - self._starts[child]
+            yield child, these.astype(np.int64), indices[these] - self._starts[child]
 
     @property
     def children(self) -> tuple[Source, ...]:
@@ -137,17 +137,24 @@ class Mixture(Wrapper):
         alike = all(source.spec == sources[0].spec for source in sources)
         return self.over(*sources) if alike else self
 
+    def with_encoded_images(self) -> tuple[Source, Spec]:
+        sources, found = zip(*(each.with_encoded_images() for each in self.sources), strict=True)
+        if found[0] and all(images.keys() == found[0].keys() for images in found):
+            return dataclasses.replace(self, sources=sources), found[0]
+        return self, {}
+
     def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
         if self.weights is None:
             return None
-        groups, weights = [], []
+        groups: list[Any] = []
+        weights = []
         for source, start, weight in zip(self.sources, self._starts, self.weights, strict=False):
             inner = source.weighted_groups() or ([range(len(source))], [1.0])
             for group, part in zip(*inner, strict=True) if weight else ():
-                is_range = isinstance(group, range)
-                groups.append(
-                    range(group.start + start, group.stop + start) if is_range else group + start
-                )
+                if isinstance(group, range):
+                    groups.append(range(group.start + start, group.stop + start))
+                else:
+                    groups.append(np.asarray(group, np.int64) + start)
                 weights.append(weight * part / math.fsum(inner[1]))
         return groups, weights
 

@@ -13,7 +13,7 @@ from tfinputs import hashing
 from tfinputs._process import log
 from tfinputs.dense.arrays import zeros
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int
-from tfinputs.sources import base, lengths, packing, subset
+from tfinputs.sources import base, lengths, packing, sizing, subset
 from tfinputs.sources.mapped import require_unweighted
 from tfinputs.sources.wrapper import Computed
 from tfinputs.spec import Arrays, Feature, Spec
@@ -86,7 +86,7 @@ class Packed(Computed):
         # A damaged example gets a row of its own, so that skipping the row loses no other.
         members = np.append(kept[rows["members"]], damaged)
         starts = np.append(rows["starts"], len(kept) + 1 + np.arange(len(damaged)))
-        return {"members": members.astype(np.min_scalar_type(len(fits))), "starts": starts}
+        return {"members": sizing.compact(members, len(fits)), "starts": starts}
 
     def _tokens(self, examples: Any) -> dict[str, int]:
         """Returns the summed lengths of some examples, by feature."""

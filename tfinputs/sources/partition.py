@@ -9,7 +9,7 @@ import numpy as np
 
 from tfinputs import hashing, order
 from tfinputs.errors import ConfigError, DataError, check_int
-from tfinputs.sources import scan, subset
+from tfinputs.sources import scan, sizing, subset
 from tfinputs.sources.base import Source
 
 _SLAB = 2**18  # Indices that are permuted at a time, as that takes ten temporary arrays.
@@ -70,7 +70,7 @@ def _group_numbers(source: Source, values: Any) -> np.ndarray:
     try:
         if not np.ma.is_masked(values) and np.shape(values) in ((len(source),), (len(source), 1)):
             distinct, inverse = np.unique(np.asarray(values).reshape(-1), return_inverse=True)
-            return inverse.astype(np.min_scalar_type(len(distinct)))
+            return sizing.compact(inverse, len(distinct))
     except (TypeError, ValueError):  # The values are ragged, or cannot be sorted.
         pass
     raise ConfigError(

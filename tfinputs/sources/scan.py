@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfinputs import hashing
+from tfinputs import hashing, order
 from tfinputs._process import parallel_map, progress
 from tfinputs.errors import ConfigError, DamageError
 from tfinputs.resources import thread_count
@@ -31,7 +31,7 @@ def chunks(
     source: Source,
     what: str | None = None,
     *,
-    indices: np.ndarray | None = None,
+    indices: np.ndarray | range | None = None,
     read: Read | None = None,
     parallel: bool = True,
 ) -> Iterator[tuple[np.ndarray, Arrays | DamageError]]:
@@ -52,11 +52,12 @@ def chunks(
     threads = thread_count(traits.resources) if parallel else 1
     most = _STORED_ROWS if traits.stored and None not in sizes else _OTHER_ROWS
     ahead = most * threads * _READS_PER_THREAD if threads > 1 else most
-    total, start, rows = len(source if indices is None else indices), 0, 1
+    indices = range(len(source)) if indices is None else indices
+    total, start, rows = len(indices), 0, 1
     with progress(what, total) if what else contextlib.nullcontext() as bar:
         while start < total:
             stop = min(start + rows, total)
-            these = np.arange(start, stop) if indices is None else indices[start:stop]
+            these = order.as_array(indices[start:stop])
             step = min(most, -(-len(these) // threads))
             reads = np.split(these, range(step, len(these), step))
             row_bytes = sum(filter(None, sizes))

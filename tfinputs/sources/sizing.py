@@ -1,4 +1,4 @@
-"""How many rows to hold at a time, by their bytes."""
+"""Keeps memory small: how many rows to hold at a time, and narrow types for indices."""
 
 from __future__ import annotations
 
@@ -16,6 +16,11 @@ def nbytes(arrays: Iterable[np.ndarray]) -> int:
     for array in map(np.asarray, arrays):
         total += sum(map(sys.getsizeof, array.flat)) if array.dtype.hasobject else array.nbytes
     return total
+
+
+def compact(indices: np.ndarray, size: int) -> np.ndarray:
+    """Returns a copy of indices into `size` things in the least type. `read` needs int64 again."""
+    return indices.astype(np.min_scalar_type(size))
 
 
 def rows_per_chunk(row_bytes: int) -> int:

@@ -12,11 +12,11 @@ import numpy as np
 from tfinputs import order
 from tfinputs._process import log
 from tfinputs.errors import ConfigError, DamageError, DataError
-from tfinputs.sources import base, scan, user_code
+from tfinputs.sources import base, scan, sizing, user_code
 from tfinputs.sources.base import Example, Source, Traits
 from tfinputs.sources.damage import raise_damage
 from tfinputs.sources.wrapper import Derived
-from tfinputs.spec import Arrays, Feature
+from tfinputs.spec import Arrays, Feature, Spec
 
 _WATCHED_CALLS = 64
 
@@ -67,7 +67,7 @@ class Subset(Selection):
                 indices = source._at(indices)
             source, digests = source.source, source._digests + digests
         if not isinstance(indices, range):
-            indices = indices.astype(np.min_scalar_type(len(source)))
+            indices = sizing.compact(indices, len(source))
         vars(self).update(source=source, indices=indices, _digests=digests)
         base.check_nesting(self)
 
@@ -94,6 +94,10 @@ class Subset(Selection):
     def cache_identity(self) -> Any:
         whole = self.source.cache_identity()
         return None if whole is None else [whole, self._digests]
+
+    def with_encoded_images(self) -> tuple[Source, Spec]:
+        source, images = self.source.with_encoded_images()
+        return self.over(source), images
 
     def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
         if (whole := self.source.weighted_groups()) is None:
@@ -159,7 +163,7 @@ def with_damage(source: Source, damaged: np.ndarray, action: str) -> Source:
 
 def grouped(values: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
     """Returns the distinct values, ascending, and the positions of each."""
-    positions = np.argsort(values, kind="stable")
+    positions = sizing.compact(np.argsort(values, kind="stable"), len(values))
     distinct, counts = np.unique(values, return_counts=True)
     return distinct, np.split(positions, np.cumsum(counts)[:-1])
 
