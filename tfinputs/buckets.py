@@ -99,7 +99,10 @@ class Bucketed:
         bucket[self.damaged] = len(buckets.lengths)  # Like the overlong, they are in no bucket.
         self._bucket = sizing.compact(bucket, len(buckets.lengths))
         self._groups = source.weighted_groups()
-        self.members = [sizing.compact(np.flatnonzero(self._bucket == i), len(source)) for i in range(len(buckets.lengths))]
+        self.members = [
+            sizing.compact(np.flatnonzero(self._bucket == i), len(source))
+            for i in range(len(buckets.lengths))
+        ]
         if not any(map(len, self.members)):
             raise DataError(f"No example of {source} fits a bucket. Add longer ones.")
         for length, members in zip(buckets.lengths, self.members, strict=True):

@@ -2,6 +2,7 @@
 
 import hashlib
 import tracemalloc
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ DAMAGED = {0, 17}
 class Rows(tfinputs.Source):
     """Example i has the number i, a class, a name, and 1 + i % 4 times `width` ids."""
 
-    spec = {
+    spec: ClassVar = {
         "i": Feature((), "int64"),
         "y": Feature((), "int64"),
         "name": Feature((), "string"),
@@ -138,7 +139,11 @@ def test_a_loop_of_selections_stays_flat_and_small():
 
 @pytest.mark.parametrize(
     ("wrap", "times"),
-    [(lambda s: Mixture([s]), 5000), (lambda s: Mixture([s, s]), 60), (lambda s: s.map(dict), 5000)],
+    [
+        (lambda s: Mixture([s]), 5000),
+        (lambda s: Mixture([s, s]), 60),
+        (lambda s: s.map(dict), 5000),
+    ],
 )
 def test_absurd_nesting_is_refused(wrap, times):
     source = Arrays({"x": [1]})

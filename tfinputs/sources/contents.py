@@ -76,7 +76,9 @@ def _of_feature(leaf: Source, name: str) -> bytes:
 
     def build() -> Arrays:
         threads = min(thread_count(leaf.traits.resources), _THREADS)
-        digest = hashlib.sha256(name.encode() + b"".join(parallel_map(of_run, range(taken), threads)))
+        digest = hashlib.sha256(
+            name.encode() + b"".join(parallel_map(of_run, range(taken), threads))
+        )
         return {"sum": np.frombuffer(digest.digest(), np.uint8)}
 
     with progress(f"Checksumming {name}", taken, "runs") as bar:

@@ -16,6 +16,7 @@ import numpy as np
 
 from tfinputs import hashing
 from tfinputs._process import check_cancelled
+from tfinputs.dense import missing
 from tfinputs.dense.arrays import join
 from tfinputs.errors import ConfigError, DamageError, DataError
 from tfinputs.sources import base, inference, numbering, scan, sizing, user_code, workers
@@ -154,6 +155,8 @@ class Mapped(Computed):
             spec = inference.declared(self.features, str(self))
         else:
             spec = inference.infer(trial.sketches, str(self))
+        if not self.training_only:
+            spec = missing.after_map(spec, self.source.spec, trial.sketches)
         inferred = self.features is None and not self.training_only
         mapping = dataclasses.replace(mapping, spec=spec, inferred=inferred)
         # Two functions may be given one cache_key. Their code or their results tell them apart.

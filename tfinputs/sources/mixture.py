@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tfinputs.dense import missing
 from tfinputs.dense.arrays import join
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.sources import base, numbering, scan, subset
@@ -49,9 +50,9 @@ class Mixture(Wrapper):
         object.__setattr__(self, "sources", sources)
         base.check_nesting(self)
         for source in sources:
-            if source.spec != self.spec:
+            if source.spec != sources[0].spec:
                 raise ConfigError(
-                    f"A mixture needs equal features, but {sources[0]} has {self.spec} "
+                    f"A mixture needs equal features, but {sources[0]} has {sources[0].spec} "
                     f"and {source} has {source.spec}. Align them with `features` or "
                     "source.map."
                 )
@@ -70,6 +71,10 @@ class Mixture(Wrapper):
                 "none negative and not all 0."
             )
         object.__setattr__(self, "weights", tuple(map(float, weights)))
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        return missing.united([source.spec for source in self.sources])
 
     @functools.cached_property
     def _starts(self) -> list[int]:
@@ -106,6 +111,7 @@ class Mixture(Wrapper):
 
     def _set_children(self, children: Sequence[Source]) -> None:
         object.__setattr__(self, "sources", tuple(children))
+        vars(self).pop("spec", None)  # The children may have fewer features.
 
     def fingerprint(self) -> str:
         mixed = f"mix({[source.fingerprint() for source in self.sources]}, {self.weights})"
