@@ -43,7 +43,7 @@ def test_batches_and_states_are_the_same_as_without_workers(where):
 
     alone, shared = train(Resources()), train(TWO)
     np.testing.assert_equal(take(shared.numpy(), 9), take(alone.numpy(), 9))
-    assert shared.state(3) == alone.state(3)
+    assert shared.state(3).to_json() == alone.state(3).to_json()
 
 
 def test_errors_keep_their_class_and_the_workers_traceback(where):
@@ -58,7 +58,7 @@ def test_errors_keep_their_class_and_the_workers_traceback(where):
         source[6]
     with pytest.raises(tfinputs.DataError, match="Item 0 .*ZeroDivisionError") as raised:
         read(source)
-    assert "1 // index" in str(raised.value.__cause__)
+    assert "in __getitem__" in str(raised.value.__cause__)
 
 
 def test_what_cannot_be_sent_is_refused_at_once():

@@ -38,12 +38,8 @@ def leaves(source: Source) -> Iterator[Source]:
 
 def checksum(source: Source) -> str:
     """Returns text that changes with any row, however the files are laid out or compressed."""
-    # Other leaves cover all rows in their fingerprint, or compute rows that may not repeat.
-    sampled = [
-        leaf
-        for leaf in leaves(source)
-        if leaf.traits.stored and type(leaf).fingerprint is Source.fingerprint
-    ]
+    # The fingerprints of record files cover every row, and computed rows may not repeat.
+    sampled = [leaf for leaf in leaves(source) if leaf.traits.stored and not leaf.stream_parts()]
     sums = {_of_feature(leaf, name) for leaf in sampled for name in leaf.stored_spec}
     return hashlib.sha256(b"".join(sorted(sums))).hexdigest()[:16]
 

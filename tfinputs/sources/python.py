@@ -22,9 +22,8 @@ from tfinputs.spec import Arrays, Batch, Feature, Spec, with_lengths
 
 Features = Mapping[str, Feature] | Sequence[str] | None
 
-# The most that a generator hands to TensorFlow at a time, which reads several chunks ahead.
-_CHUNK_ROWS = 64
-_CHUNK_BYTES = 4 * 2**20
+_CHUNK_ROWS = 64  # The most that a generator hands to TensorFlow at a time.
+_CHUNKS_HELD = 8  # TensorFlow reads ahead, so this many chunks share `sizing.CHUNK_BYTES`.
 _GENERATOR_SAMPLES = 256
 _CHECKED_EVERY = 61  # After those samples, one example in so many is compared between passes.
 
@@ -196,7 +195,8 @@ class Generator(Source):
             chunk, size = [], 0
             for example in itertools.islice(examples, _CHUNK_ROWS):
                 chunk.append(example)
-                if (size := size + sizing.nbytes(example.values())) >= _CHUNK_BYTES:
+                size += sizing.nbytes(example.values())
+                if size * _CHUNKS_HELD >= sizing.CHUNK_BYTES:
                     break
             if not chunk:
                 return

@@ -143,6 +143,10 @@ class Damaged(Selection):
     def __str__(self) -> str:
         return str(self.source)
 
+    def cache_identity(self) -> Any:
+        whole = self.source.cache_identity()
+        return None if whole is None else [whole, "damaged", _digest(self.indices)]
+
     def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
         return self.source.weighted_groups()
 

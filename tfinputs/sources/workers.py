@@ -151,7 +151,7 @@ class _Pool:
                     self._idle.put(worker)
         finally:
             for worker in busy:  # After Ctrl-C or a death. Its answer would reach the next caller.
-                worker.process.kill()
+                worker.process.terminate()
                 self._idle.put(None)
         return answers
 
