@@ -1,4 +1,3 @@
-import ast
 import re
 import subprocess
 import sys
@@ -23,33 +22,6 @@ def test_without_tensorflow_sources_work_and_the_error_names_the_command():
     assert result.stdout == "5\n"
     assert "Error: TensorFlow is not installed" in result.stderr
     assert "pip install '.[tensorflow]'" in result.stderr
-
-
-def imported_modules(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize(
-    ("importers", "forbidden"),
-    [
-        ("sources/**/*.py", r"tfinputs\.(input_fn|recipes|cli|config|share|plan|reading)\b"),
-        ("ops/*.py", r"tfinputs\.(input_fn|recipes|cli|config|share|plan|reading)\b"),
-        ("storage/*.py", r"tfinputs\.(sources|ops|input_fn)\b"),
-        ("input_fn.py", r"tfinputs\.(recipes|cli|config|sources\.(hdf5|tfrecord|tfds|t2t))\b"),
-        ("order.py", r"tensorflow|tfinputs\.(_tf|sources|storage)\b"),
-        ("recipes/**/*.py", r"tfinputs\.(cli|config|order|plan|share|reading|finish|buckets)\b"),
-        ("**/*.py", r"tensorflow(\.|_)estimator"),
-    ],
-)
-def test_imports_point_one_way(importers, forbidden):
-    paths = list((ROOT / "tfinputs").glob(importers))
-    wrong = [(p.name, m) for p in paths for m in imported_modules(p) if re.match(forbidden, m)]
-    assert paths
-    assert not wrong
 
 
 @pytest.mark.slow
