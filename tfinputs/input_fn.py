@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from tfinputs import estimator_feed, keras_feed, plan
 from tfinputs._process import log
@@ -62,6 +62,7 @@ class InputFn:
         ops: Applied in turn to each batch, as `op(batch, seeds)`.
         tpu: Makes every shape static and every dtype one that a TPU takes, or refuses. None: on
             under TPUEstimator's context.
+        tpu_ops: Applied after `ops`, and only with `tpu`.
         pad: Whether evaluation is padded to whole steps, with `_mask` marking the real rows. None:
             only where shapes or step counts must be equal, as on several replicas or a TPU.
         keep_uint8: With `tpu`, leaves uint8 as it is: a quarter of the bytes of int32.
@@ -85,6 +86,7 @@ class InputFn:
     label: str | Sequence[str] | None = None
     ops: Sequence[Callable[[Batch, Any], Batch]] = ()
     tpu: bool | None = None
+    tpu_ops: Sequence[Callable[[Batch, Any], Batch]] = ()
     pad: bool | None = None
     keep_uint8: bool = False
     start_step: int | None = None
@@ -97,8 +99,6 @@ class InputFn:
     service: str | None = None
     # A field, so that `dataclasses.replace` keeps it. Only `resume` sets it.
     _resumed: Resumed | None = dataclasses.field(default=None, repr=False, compare=False)
-
-    _tpu_ops: ClassVar[Sequence[Any]] = ()  # For recipes: ops that follow `ops` only on a TPU.
 
     def __post_init__(self) -> None:
         self._check_arguments()
@@ -139,9 +139,10 @@ class InputFn:
             if self.buckets is not None or self.source.weighted_groups() is not None:
                 raise ConfigError("Buckets and mixtures have no block order. Use shuffle=True.")
             plan.check_lanes(self.shuffle, self.batch_size or self.shuffle.lanes, 1)
-        if not isinstance(self.ops, Sequence) or not all(map(callable, self.ops)):
-            raise ConfigError(f"ops is {self.ops!r}; give a list of ops, from tfinputs.ops.")
-        object.__setattr__(self, "ops", tuple(self.ops))
+        for name in ("ops", "tpu_ops"):
+            if not isinstance(ops := getattr(self, name), Sequence) or not all(map(callable, ops)):
+                raise ConfigError(f"{name} is {ops!r}; give a list of ops, from tfinputs.ops.")
+            object.__setattr__(self, name, tuple(ops))
         check_choice("on_error", self.on_error, ("raise", "skip"))
         check_choice("read", self.read, ("auto", "indexed", "streamed"))
 
@@ -338,7 +339,7 @@ class InputFn:
             cycle_length=self.cycle_length,
             shuffle_buffer_size=self.shuffle_buffer_size,
             service=self.service,
-            tpu_ops=self._tpu_ops,
+            tpu_ops=self.tpu_ops,
             unevenness=self._resumed.unevenness if self._resumed else 0.0,
             skipped=set() if self.on_error == "skip" else None,
         )

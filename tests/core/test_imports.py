@@ -7,18 +7,18 @@ from tests.helpers import ROOT
 
 # A module or folder may import only from the lines above its own.
 LAYERS = [
-    "errors hashing _process",
-    "spec resources _tf",
+    "errors hashing _process _quiet",
+    "spec resources _tf _workers",
     "order share storage dense",
     "plan sources ops",
-    "buckets push_down transform value_ranges",
-    "reading",
+    "buckets push_down transform",
+    "reading value_ranges",
     "pipeline",
     "description batches jax_feed keras_feed",
     "resume",
     "estimator_feed",
     "input_fn",
-    "conversion detect",
+    "conversion detect preparing",
     "checks recipes",
     "config",
     "cli",

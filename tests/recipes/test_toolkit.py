@@ -56,7 +56,7 @@ def test_the_toolkit_lists_what_recipes_use_and_no_more():
     assert used <= set(re.findall(r"\w+", toolkit.__doc__))
 
 
-@pytest.mark.parametrize("recipe", ["factors", "grounding", "streams", "video"])
+@pytest.mark.parametrize("recipe", ["factors", "gan", "grounding", "streams", "video"])
 def test_a_recipe_touches_no_private_member_of_the_core(recipe):
     found = nodes(*PACKAGE.glob(f"recipes/{recipe}/*.py"))
     own = {name for node in found if isinstance(node, ast.Module) for name in members(node.body)}

@@ -152,6 +152,9 @@ class Decoded(Computed):
         try:
             return call_on_cpu(self.source.decode, with_lengths(self.source.stored_spec), stored)
         except DataError as error:
+            if len(indices) > 1:  # The half that holds the broken example raises, and names it.
+                for half in np.array_split(np.arange(len(indices)), 2):
+                    self.read(indices[half], seeds[half])
             which = f"Example {indices[0]}" if len(indices) == 1 else "An example"
             raise DamageError(f"{which} of {self.source} cannot be decoded: {error}") from None
 

@@ -13,10 +13,6 @@ from tfinputs.recipes.gan.layout import IMAGE, LABEL
 from tfinputs.recipes.toolkit import Path, Paths, check_int
 
 
-class _GanInputFn(InputFn):
-    _tpu_ops = (ops.Cast("fake_labels", "int32"),)
-
-
 def _scalar_samples(files: Paths, resources: Resources) -> dict[str, list[tuple[Any, str]]]:
     """Returns some values of each scalar feature, each with its file and record."""
     try:
@@ -123,11 +119,12 @@ def InputFunction(
         ops.RandomInteger("fake_labels", num_classes),
         *options.pop("ops", ()),
     ]
-    return _GanInputFn(
+    return InputFn(
         TFRecords(files, features=features, resources=resources),
         training=bool(is_training),
         label=LABEL,
         ops=steps,
+        tpu_ops=[ops.Cast("fake_labels", "int32"), *options.pop("tpu_ops", ())],
         cycle_length=cycle_length,
         shuffle_buffer_size=shuffle_buffer_size,
         **options,
