@@ -37,9 +37,7 @@ def test_gathers_what_slicing_gives(tmp_path, monkeypatch, one_call, count, want
         contents[f][o : o + s] for f, o, s in zip(which, offsets, sizes, strict=True)
     )
     assert files.gather(which, offsets, sizes).tobytes() == expected
-    out = np.zeros(len(expected), np.uint8)
-    pickle.loads(pickle.dumps(files)).gather(which, offsets, sizes, out)
-    assert out.tobytes() == expected
+    assert pickle.loads(pickle.dumps(files)).gather(which, offsets, sizes).tobytes() == expected
 
 
 def test_remote_ranges_are_gathered_and_a_change_is_noticed(tmp_path):

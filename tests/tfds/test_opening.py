@@ -18,6 +18,7 @@ import tfinputs
 from tests.helpers import corpus, global_batches, joined, real_rows
 from tests.tfds.datasets import numbered, prepare, reference
 from tfinputs import TFDS, ConfigError, DamageError, DataError, InputFn
+from tfinputs.sources.tfds import prepared
 from tfinputs.sources.tfds.source import recognises
 
 
@@ -293,6 +294,12 @@ def test_bad_metadata(copied, file, text, message):
     path.unlink() if text is None else path.write_text(text)
     with pytest.raises(DataError, match=message):
         TFDS(path.parent)
+
+
+def test_millions_of_classes_are_not_named_by_number(tmp_path):
+    label = tfds.features.ClassLabel(num_classes=10**6 + 1)
+    assert prepared.class_names(str(tmp_path), "y", label) == []
+    assert prepared.class_names(str(tmp_path), "y", type(label)(num_classes=2)) == ["0", "1"]
 
 
 def test_metadata_cannot_make_a_module_run(copied, monkeypatch):

@@ -88,21 +88,21 @@ def scratch(folder: Path) -> Iterator[str]:
                 return
 
 
-def install(finished: Path, target: Path, *, like: Path | None = None) -> None:
-    """Gives a finished local file or folder the name `target`, in a way that outlasts a power cut.
+def install(complete: Path, target: Path, *, like: Path | None = None) -> None:
+    """Gives a complete local file or folder the name `target`, in a way that outlasts a power cut.
 
     It takes the mode and owner of the file that it replaces, or else of the file `like`.
     """
-    _sync(finished)
+    _sync(complete)
     if old := next(filter(os.path.isfile, [target, like or target]), None):
         status = os.stat(old)
         # Only root may give a file away, and some file systems have neither owners nor modes.
         for owner in (-1, status.st_uid):
             with contextlib.suppress(OSError):
-                os.chown(finished, owner, status.st_gid)
+                os.chown(complete, owner, status.st_gid)
         with contextlib.suppress(OSError):
-            os.chmod(finished, stat.S_IMODE(status.st_mode))
-    os.replace(finished, target)
+            os.chmod(complete, stat.S_IMODE(status.st_mode))
+    os.replace(complete, target)
     with contextlib.suppress(OSError):  # Not every file system can sync a folder.
         _sync(os.path.dirname(target) or ".")
 

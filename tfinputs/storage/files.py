@@ -99,10 +99,8 @@ class Files:
         """Returns one range of one file as uint8."""
         return self.gather(file, np.array([offset]), size)
 
-    def gather(
-        self, files: Any, offsets: np.ndarray, sizes: Any, out: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Returns the given ranges end to end as one uint8 array: `out`, if that is given.
+    def gather(self, files: Any, offsets: np.ndarray, sizes: Any) -> np.ndarray:
+        """Returns the given ranges end to end as one uint8 array.
 
         `files` (positions in `paths`) and `sizes` are arrays like `offsets`, or single numbers.
         Ranges that follow one another in a file are read as one.
@@ -113,7 +111,7 @@ class Files:
         if not len(offsets):
             return np.empty(0, np.uint8)
         ends = np.cumsum(sizes)
-        out, starts = aligned_empty(int(ends[-1])) if out is None else out, ends - sizes
+        out, starts = aligned_empty(int(ends[-1])), ends - sizes
         follows = (files[1:] == files[:-1]) & (offsets[1:] == offsets[:-1] + sizes[:-1])
         if follows.any():
             first = np.flatnonzero(np.concatenate([[True], ~follows]))

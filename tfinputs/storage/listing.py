@@ -1,7 +1,7 @@
 """Chooses the data files of a folder or glob, and refuses those that would not give each row once.
 
 Only names, links and sizes are judged here, so the rules are the same for every format. A file
-that is named outright is always taken, which makes a list the way to overrule any of them.
+that is named outright is always taken, so a list of files overrules any of them.
 """
 
 from __future__ import annotations

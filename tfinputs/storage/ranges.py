@@ -136,7 +136,6 @@ def read_ranges(contexts: _Contexts, wanted: Ranges, out: np.ndarray) -> np.ndar
     descriptors, offsets, sizes, starts = wanted
     if len(sizes) and (min(starts.min(), sizes.min()) < 0 or (starts + sizes).max() > out.nbytes):
         raise ValueError("A range lies outside the buffer.")  # The kernel would not check.
-    assert out.flags.carray and out.dtype == np.uint8 and out.ndim == 1
     done = np.zeros(len(sizes), np.int64)
     # The kernel refuses a whole list for one impossible offset, as a damaged index may hold.
     if _libc and len(sizes) > _FEW and not contexts.refused and not (offsets >> 62).any():

@@ -6,7 +6,6 @@ for its scheme, and turns that store's OSError into an error that names the file
 
 from __future__ import annotations
 
-import abc
 import builtins
 import contextlib
 import errno
@@ -15,7 +14,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Protocol
 
 import numpy as np
 
@@ -39,37 +38,20 @@ class Stat(NamedTuple):
     changed: int = 0
 
 
-class Store(abc.ABC):
+class Store(Protocol):
     """One kind of file system. Its methods take normalized paths, and raise OSError."""
 
-    is_local = False  # Whether small reads are cheap, and libraries can open its paths themselves.
-    concurrency = 16  # How many requests are worth making at once.
+    is_local: bool = False  # Whether small reads are cheap, and libraries can open its paths.
+    concurrency: int = 16  # How many requests are worth making at once.
 
-    @abc.abstractmethod
     def stat(self, path: str) -> Stat: ...
-
-    @abc.abstractmethod
     def exists(self, path: str) -> bool: ...
-
-    @abc.abstractmethod
-    def is_folder(self, path: str) -> bool: ...
-
-    @abc.abstractmethod
-    def list_folder(self, folder: str) -> list[str]: ...
-
-    @abc.abstractmethod
+    def is_folder(self, path: str, /) -> bool: ...
+    def list_folder(self, folder: str, /) -> list[str]: ...
     def glob(self, pattern: str) -> list[str]: ...
-
-    @abc.abstractmethod
     def open(self, path: str) -> AbstractContextManager[IO[bytes]]: ...
-
-    @abc.abstractmethod
     def writing(self, path: str, follow_link: bool) -> AbstractContextManager[IO[bytes]]: ...
-
-    @abc.abstractmethod
     def copy_into(self, folder: str, files: list[str], like: Path | None) -> None: ...
-
-    @abc.abstractmethod
     def remove(self, path: str) -> None: ...
 
     def stat_all(self, paths: Sequence[str]) -> list[Stat]:
@@ -102,18 +84,13 @@ class LocalStore(Store):
     is_local = True
     concurrency = 1
 
+    exists = staticmethod(os.path.exists)
+    is_folder = staticmethod(os.path.isdir)
+    list_folder = staticmethod(os.listdir)
+
     def stat(self, path: str) -> Stat:
         status = os.stat(path)
         return Stat(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-    def exists(self, path: str) -> bool:
-        return os.path.exists(path)
-
-    def is_folder(self, path: str) -> bool:
-        return os.path.isdir(path)
-
-    def list_folder(self, folder: str) -> list[str]:
-        return os.listdir(folder)
 
     def glob(self, pattern: str) -> list[str]:
         # `glob` takes a folder that it cannot list for an empty one, which would lose its rows.
@@ -318,7 +295,7 @@ def write_bytes(path: Path, data: bytes, *, follow_link: bool = True) -> None:
 
 
 def copy_into(folder: Path, files: Iterable[Path], *, like: Path | None = None) -> None:
-    """Puts each finished file into `folder` too, by a hard link where the file system has them.
+    """Puts each complete file into `folder` too, by a hard link where the file system has them.
 
     A link of that name in `folder` is replaced, since the file behind it may be another dataset's.
     `like` is as for `atomic.install`.
