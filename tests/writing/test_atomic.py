@@ -64,13 +64,13 @@ def test_a_kill_leaves_either_file_and_the_next_write_clears_up(tmp_path):
 
 
 def test_a_remote_file_is_replaced_only_by_a_whole_one():
-    store.write_bytes("ram://atomic/a/x", b"")
-    store.write_bytes("ram://atomic/a/x", b"old")
-    with pytest.raises(KeyError), store.writing("ram://atomic/a/x") as file:
+    store.write_bytes("ram://whole/a/x", b"")
+    store.write_bytes("ram://whole/a/x", b"old")
+    with pytest.raises(KeyError), store.writing("ram://whole/a/x") as file:
         file.write(b"ne")
         raise KeyError
-    assert tf.io.gfile.listdir("ram://atomic/a") == ["x"]
-    assert tf.io.read_file("ram://atomic/a/x") == b"old"
+    assert tf.io.gfile.listdir("ram://whole/a") == ["x"]
+    assert tf.io.read_file("ram://whole/a/x") == b"old"
 
 
 def test_an_input_that_fails_is_not_blamed_on_the_record_file(tmp_path):
