@@ -1,4 +1,4 @@
-"""What every way of reading shares: decode, ops, casts, and the mask and label."""
+"""From a stored batch to an element of the dataset: decode, ops, casts, the mask and the label."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ class Transform:
             seeds = tf.raw_ops.Placeholder(dtype=tf.int64, shape=[rows])
             results = tf.nest.flatten(self.after_decoding(batch, seeds, None))
         return Traced(
-            sum(math.prod(n or 1 for n in t.shape[1:]) * (t.dtype.size or 1) for t in results),
+            sum(map(_row_bytes, results)),
             not self.source.decodes
             and all(isinstance(op, BuiltIn) and op._row_wise for op in self.ops)
             and all(t.shape.is_fully_defined() and t.dtype != tf.string for t in results),
@@ -144,6 +144,11 @@ class Transform:
         if value.dtype == tf.uint8 and self.keep_uint8:
             return value
         return tf.cast(value, _TPU_CASTS.get(value.dtype.name, value.dtype))
+
+
+def _row_bytes(value: tf.Tensor) -> int:
+    shape = value.shape[1:] if value.shape.rank else ()  # `tf.numpy_function` gives no rank.
+    return math.prod(size or 1 for size in shape) * (value.dtype.size or 1)
 
 
 def _pad_to_bucket(name: str, value: tf.Tensor, length: tf.Tensor) -> tf.Tensor:

@@ -127,6 +127,13 @@ def test_a_wrong_op_is_named_at_construction(op, message):
         InputFn(NUMBERS, batch_size=4, training=True, ops=[op])
 
 
+def test_an_op_may_return_a_feature_of_unknown_rank():
+    def negated(batch):
+        return {"x": tf.numpy_function(np.negative, [batch["x"]], tf.int64)}
+
+    equal(evaluated(NUMBERS, ops.Apply(negated))["x"], -np.arange(6))
+
+
 def test_rows_that_are_lost_at_run_time_are_an_error():
     def drops(batch):
         return {"x": batch["x"][batch["x"] != 2]}

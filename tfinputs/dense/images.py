@@ -61,25 +61,33 @@ def decode_files(
         image = checked(image, tf.reduce_all([True, *fits]), *misfit(place, *found))
         return image if len(shape) == 3 else image[:, :, 0]
 
-    def looped() -> Padded:
+    if tf.executing_eagerly() or None in shape:
+
         def at(row: tf.Tensor) -> list[tf.Tensor]:
             return [one(*(tf.gather(column, row) for column in columns))]
 
         return map_rows(at, row_count(files), [result])[0]
 
-    def plain_pngs() -> tf.Tensor:
-        # One kernel for the batch, since a step of a loop costs as much as a small PNG does. It
+    def each(function: Callable[..., tf.Tensor]) -> tf.Tensor:
+        # One kernel for the batch, since a step of a loop costs as much as a small image does. It
         # runs on all cores, but a row in progress holds no more than its share of the result.
-        body = tf.function(lambda file, place: one(file, PNG, place), autograph=False)
+        signature = [tf.TensorSpec((), column.dtype) for column in columns]
         return tf.raw_ops.MapDefun(
-            arguments=[files, places],
+            arguments=columns,
             captured_inputs=[],
             output_types=[result.dtype],
             output_shapes=[result.shape],
-            f=body.get_concrete_function(*[tf.TensorSpec((), tf.string)] * 2),
+            f=tf.function(function, autograph=False).get_concrete_function(*signature),
         )[0]
 
-    if tf.executing_eagerly() or None in shape:
-        return looped()
-    all_plain = tf.reduce_all(tf.equal(columns[1], PNG)) & (tf.size(files) > 0)
-    return Padded(tf.cond(all_plain, plain_pngs, lambda: looped().values), shape)
+    def decoded() -> tf.Tensor:
+        # Small images are mostly plain PNGs, and a branch for each would add a sixth to their cost.
+        return tf.cond(
+            tf.reduce_all(tf.equal(columns[1], PNG)),
+            lambda: each(lambda file, _, place: one(file, PNG, place)),
+            lambda: each(one),
+        )
+
+    # The kernel cannot run on no files, as in a batch of videos without frames.
+    pixels = tf.cond(tf.size(files) > 0, decoded, lambda: tf.zeros([0, *shape], result.dtype))
+    return Padded(tf.ensure_shape(pixels, [files.shape[0], *shape]), shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,7 +51,25 @@ def map_rows(
     ]
 
 
+@dataclasses.dataclass
+class _EagerArray:
+    """An eager TensorArray is slow, and logs a stack for each row when a later one fails."""
+
+    dtype: tf.DType
+    rows: list[tf.Tensor]
+
+    def read(self, row: int) -> tf.Tensor:
+        return self.rows[row]
+
+    def stack(self) -> tf.Tensor:
+        return tf.stack(self.rows)
+
+
 def _loop(function: Callable[..., Any], rows: Any, dtypes: Sequence[Any]) -> list[tf.TensorArray]:
+    if tf.executing_eagerly():
+        done = [function(row) for row in range(int(rows))]
+        return [_EagerArray(dtype, [row[i] for row in done]) for i, dtype in enumerate(dtypes)]
+
     def step(row: tf.Tensor, arrays: list[tf.TensorArray]) -> tuple[tf.Tensor, list[Any]]:
         results = zip(arrays, function(row), strict=True)
         return row + 1, [array.write(row, result) for array, result in results]

@@ -104,7 +104,7 @@ def decode_raw(strings: tf.Tensor, dtype: tf.DType, length: Any = None) -> tf.Te
 
     The strings must be equally long, or else each is padded with zeros to `length` bytes.
     """
-    # By way of uint8, because TensorFlow's kernel lacks several types, such as uint32.
+    # Read as uint8 first, because TensorFlow's kernel lacks several types, such as uint32.
     data = tf.io.decode_raw(strings, tf.uint8, fixed_length=length)
     if dtype == tf.bool:
         return tf.reshape(tf.not_equal(data, 0), [-1])
