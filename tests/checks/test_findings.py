@@ -9,10 +9,12 @@ import pytest
 
 from tests.cli.support import flip_byte, images, tfinputs_command, write_hdf5, write_records
 from tests.helpers import corpus
-from tfinputs import InputFn, TFRecords, ops
+from tfinputs import Arrays, InputFn, TFRecords, ops
 from tfinputs._tf import tf
 from tfinputs.checks import machines, scan, shuffle
-from tfinputs.checks.report import Report
+from tfinputs.checks.examine import examine
+from tfinputs.checks.report import Job, Report
+from tfinputs.sources import sizing
 
 SORTED = np.repeat(np.arange(10), 200)
 
@@ -76,7 +78,7 @@ def test_the_scan_gives_up_on_data_that_is_all_bad(tmp_path, monkeypatch):
     op = "ops=[{type='CheckRange', key='x', low=0, high=1}]"
     path = write_hdf5(tmp_path / "b.h5", x=np.full((80, 2**16), 2, np.float32))
     report = tfinputs_command("check", path, "--json", "--set", op).json
-    assert "64 of the first 64 examples" in report["findings"][0]["problem"]
+    assert "73 of the first 73 examples" in report["findings"][0]["problem"]
     assert report["checks"]["damage"] == "not checked"
 
 
@@ -204,6 +206,17 @@ def test_every_feature_that_a_tpu_refuses(tmp_path):
     assert "batches of one size" in findings("tpu", path, "--tpu", *unpadded)[0]
 
 
+def test_rows_that_fail_only_side_by_side_are_a_finding(tmp_path):
+    def at_most_four(batch):
+        tf.debugging.assert_less(tf.reduce_sum(batch["x"]), np.int64(5))
+        return batch
+
+    source = Arrays({"x": np.ones(9, np.int64)})
+    train = InputFn(source, batch_size=1, training=True, ops=[ops.Apply(at_most_four)])
+    [finding] = examine(lambda: source, lambda: train, Job()).findings
+    assert finding.check == "pipeline" and "1 of 9 examples" in finding.problem
+
+
 def test_a_value_too_wide_for_a_tpu(tmp_path):
     path = write_hdf5(tmp_path / "a.h5", x=np.array([1] * 500 + [2**63], np.uint64))
     assert "exceeds int64" in findings("tpu", path, "--tpu")[0]
@@ -230,7 +243,8 @@ def test_a_buffer_too_small_for_sorted_records(tmp_path):
     assert findings("shuffle", mixed, *streamed) == []
 
 
-def test_blocks_too_large_for_sorted_factors(tmp_path):
+def test_blocks_too_large_for_sorted_factors(tmp_path, monkeypatch):
+    monkeypatch.setattr(sizing, "CHUNK_BYTES", 8000)  # Only a sample of the values is kept.
     factors = np.stack([np.arange(2000) % 7, SORTED], axis=1)
     path = write_hdf5(tmp_path / "a.h5", factors=factors, row=np.arange(2000))
     coarse, fine = "input.shuffle={size=200, lanes=2, window=1}", "input.shuffle={size=4}"
@@ -309,7 +323,7 @@ def test_the_text_gives_one_verdict_and_says_what_was_not_checked(tmp_path):
 @pytest.mark.parametrize(
     "target", ["tfrecord/tfx_taxi", "hdf5/caffe/sample_data_2_gzip.h5", "t2t/translate_ende_wmt32k"]
 )
-def test_sound_real_files_pass(target):
+def test_intact_real_files_pass(target):
     result = tfinputs_command("check", corpus(target))
     assert result.status == 0 and result.out.splitlines()[-1].startswith("PASS")
 

@@ -7,6 +7,7 @@ from tests.cli.support import images, tfinputs_command, write_hdf5, write_record
 from tfinputs import Arrays, Indexable, InputFn, ops
 from tfinputs._tf import tf
 from tfinputs.cli import bench
+from tfinputs.share import share_for
 
 QUICK = "--seconds=0.05"
 
@@ -21,6 +22,14 @@ def test_reports_each_stage_and_whether_the_accelerator_waits(tmp_path):
     assert report["accelerator_waits"] and report["idle_fraction"] > 0.99
     assert report["peak_memory_bytes"] > 10**8 and report["first_batch_seconds"] > 0
     assert "would not wait" in tfinputs_command(*words, "--step_time=1000").out
+
+
+def test_stages_are_timed_on_the_groups_of_batches_that_training_transforms():
+    train = InputFn(Arrays({"x": np.arange(50)}), batch_size=4, ops=[ops.Cast("x", "float32")])
+    share = share_for(4)
+    batches, together = bench._indexed(train.pipeline, share, "train")
+    assert together > 1 and bench._indexed(train.pipeline, share, "eval")[1] == 1
+    np.testing.assert_equal(next(iter(batches))["x"].numpy(), next(train.numpy(mode="train"))["x"])
 
 
 @pytest.mark.slow

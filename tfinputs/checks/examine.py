@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from tfinputs.checks.scan import Scan
 from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.input_fn import InputFn
 from tfinputs.sources.base import Source, require_feature
+from tfinputs.transform import Transform
 
 _TRIAL_STEPS = 2
 _OF_THE_INPUT_FN = ("pipeline", "shuffle", "hosts", "tpu", "remote")
@@ -78,11 +80,21 @@ def _watch(scan: Scan, watchers: Sequence[Any], judges: Sequence[Any], report: R
         report.skip("the scan gave up early", "damage", "schema", "nan", "labels", "overlap")
 
 
+def _transform(
+    input_fn: InputFn | None, source: Source, job: Job, *, training: bool = True
+) -> Transform | None:
+    """Returns the job's transform for `source` itself, with no op moved into the reading."""
+    if input_fn is None:
+        return None
+    own = input_fn.pipeline.transform(training and input_fn.training is not False, tpu=False)
+    tpu = job.tpu or bool(input_fn.tpu)
+    return dataclasses.replace(own, source=source.for_evaluation(), ops=input_fn.ops, tpu=tpu)
+
+
 def _scan(
     source: Source, input_fn: InputFn | None, evaluation: Source | None, job: Job, report: Report
 ) -> shuffle.Columns:
-    ops = () if input_fn is None else input_fn.ops
-    if job.label is not None and not ops:
+    if job.label is not None and not getattr(input_fn, "ops", ()):
         require_feature(source, job.label, "--label")
     labels = label_names(source, job.label or getattr(input_fn, "label", None))
 
@@ -91,8 +103,6 @@ def _scan(
         return [values.NotFinite(where), values.MissingLabels(labels, where), ranges]
 
     own = [*judges(""), unseen.EncodedImages()]
-    if job.tpu or getattr(input_fn, "tpu", False):
-        own.append(values.TooWide())
     columns = shuffle.Columns(source, labels)
     watchers: list[Any] = []
     if input_fn is not None and shuffle.needs_measuring(input_fn):
@@ -103,8 +113,7 @@ def _scan(
     if not content:
         report.skip("no evaluation data with the same features", "overlap")
     trained = overlap.Digests(source.spec, content)
-    training = input_fn is not None and input_fn.training is not False
-    scan = Scan(source, ops, report, str(source), training=training)
+    scan = Scan(source.for_evaluation(), _transform(input_fn, source, job), report, str(source))
     _watch(scan, [*watchers, trained] if content else watchers, own, report)
     unseen.of_source(source, report)
     unwritten.report(source, report)
@@ -113,7 +122,8 @@ def _scan(
         overlap.compare_classes(source, evaluation, report)
         evaluated = overlap.Digests(evaluation.spec, content)
         what = f"the evaluation data, {evaluation},"
-        scan = Scan(evaluation, ops if alike else (), report, what)
+        transform = _transform(input_fn, evaluation, job, training=False) if alike else None
+        scan = Scan(evaluation.for_evaluation(), transform, report, what)
         theirs = judges(" of the evaluation data") if alike else []
         _watch(scan, [evaluated] if content else [], theirs, report)
         overlap.compare(trained, evaluated, report)

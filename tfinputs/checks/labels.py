@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Sequence, Sized
 from typing import Any
 
+from tfinputs.sources import numbering
 from tfinputs.sources.base import Source
 
 _USUAL_NAMES = ("label", "labels", "image/class/label")
@@ -28,32 +29,26 @@ def with_labels(element: Any, label: str | Sequence[str] | None) -> dict[str, An
     return {**({label: labels} if isinstance(label, str) else labels), **features}
 
 
-def _by_number(names: Sequence[str] | Mapping[int, str]) -> Mapping[int, str]:
-    return names if isinstance(names, Mapping) else dict(enumerate(names))
-
-
-def class_names(source: Source) -> dict[str, Mapping[int, str]]:
+def class_names(source: Source) -> dict[str, dict[int, str]]:
     """Returns each feature's class names by number. Those of an enum may have gaps."""
-    names = source.metadata.get("class_names")
-    listed = names.items() if isinstance(names, Mapping) else ()
-    return {name: _by_number(known) for name, known in listed}
+    declared = numbering.table_of(source.metadata, "class_names")
+    return numbering.classes_of(source, {}) if declared else {}
 
 
 def vocabulary_sizes(source: Source) -> dict[str, int]:
     """Returns the number of ids of each feature that has a vocabulary of known size."""
-    vocabularies = source.metadata.get("vocabularies")
-    if not isinstance(vocabularies, Mapping):
-        return {}
     return {
         name: len(known) if isinstance(known, Sized) else known.vocab_size
-        for name, known in vocabularies.items()
+        for name, known in numbering.table_of(source.metadata, "vocabularies").items()
         if isinstance(known, Sized) or hasattr(known, "vocab_size")  # The second is TFDS's.
     }
 
 
-def numbered(source: Source) -> dict[str, Mapping[int, str]]:
+def numbered(source: Source) -> dict[str, dict[int, str]]:
     """Returns what each number stands for, in the features that have class names or tokens."""
-    vocabularies = source.metadata.get("vocabularies")
-    listed = vocabularies.items() if isinstance(vocabularies, Mapping) else ()
-    tokens = {name: _by_number(getattr(known, "_entries", ())) for name, known in listed}
+    tokens = {}
+    for name, vocabulary in numbering.table_of(source.metadata, "vocabularies").items():
+        match numbering.entries_of(vocabulary):
+            case (type(), list(entries)):
+                tokens[name] = dict(enumerate(entries))
     return {**tokens, **class_names(source)}

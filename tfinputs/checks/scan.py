@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfinputs import hashing
 from tfinputs._process import progress
 from tfinputs._tf import as_error, tf
+from tfinputs.checks.labels import with_labels
 from tfinputs.checks.report import Report, counted
-from tfinputs.checks.streaming import Window
 from tfinputs.errors import DamageError, DataError
-from tfinputs.ops.run import run_ops, with_padded_axes
-from tfinputs.sources import base
-from tfinputs.sources.damage import damaged_rows
-from tfinputs.sources.wrapper import Derived
-from tfinputs.spec import STRING, Arrays, Batch, with_lengths
+from tfinputs.sources import base, scan, sequential
+from tfinputs.sources.damage import bisected
+from tfinputs.spec import Arrays, Batch, with_lengths
+from tfinputs.transform import Transform
 
 MOST_BAD_ROWS = 1000  # Each takes a read of its own to find, so the scan gives up after these.
-_BATCH_BYTES = 16 * 2**20
-_UNKNOWN_ROW_BYTES = 2**16
 _FAULTS = {
     "damage": (
         "cannot be read",
@@ -35,173 +32,165 @@ _FAULTS = {
         "Write those examples again, or give `features` a schema that all of them fit.",
     ),
     "pipeline": ("cannot pass the ops", "Correct those examples, or the op."),
+    "tpu": ("cannot go to a TPU", "Leave it out with ops.Select or the source's `features`."),
 }
 
 
-class _Refused(DamageError):
-    """A row that is intact but unusable. It passes for damage so that `damaged_rows` finds it."""
-
-    def __init__(self, check: str, error: DataError) -> None:
-        super().__init__(str(error))
-        self.check = check
-
-
-@dataclasses.dataclass(frozen=True)
-class Rows:
-    """Sound examples, as the source gives them and as the ops leave them."""
+class Rows(NamedTuple):
+    """Usable examples, as the source gives them and as the ops leave them."""
 
     indices: np.ndarray
     decoded: Arrays
-    finished: Arrays
+    transformed: Arrays
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Through(Derived):
-    """A source whose `read` does all that a job would do to a row."""
+class _Failure(NamedTuple):
+    """Consecutive examples that failed a check together."""
 
-    ops: Sequence[Any]
-    training: bool
-
-    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        return self.rows(indices, seeds).finished
-
-    def rows(self, indices: np.ndarray, seeds: np.ndarray) -> Rows:
-        try:
-            decoded = base.load(self.source, indices, seeds)
-        except DamageError:
-            raise
-        except DataError as error:
-            raise _Refused("schema", error) from None
-        if not self.ops:
-            return Rows(indices, decoded, decoded)
-        try:
-            batch = self._run_ops(decoded, seeds)
-        except tf.errors.OpError as error:
-            raise _Refused("pipeline", as_error(error)) from None
-        return Rows(indices, decoded, {name: value.numpy() for name, value in batch.items()})
-
-    @functools.cached_property
-    def _run_ops(self) -> Any:
-        """The ops as a graph, as a job runs them, traced once for batches of any size."""
-        signature = {
-            name: tf.TensorSpec([None, *feature.shape], tf.as_dtype(feature.dtype))
-            for name, feature in with_lengths(self.spec).items()
-        }
-
-        def run(batch: Batch, seeds: tf.Tensor) -> Batch:
-            batch = with_padded_axes(batch, self.spec)
-            return dict(run_ops(self.ops, batch, seeds, training=self.training))
-
-        return tf.function(
-            run,
-            input_signature=[signature, tf.TensorSpec([None], tf.int64)],
-            autograph=False,
-        )
+    first: int
+    last: int
+    check: str
+    message: str
 
 
-def _rows_at_a_time(source: base.Source) -> int:
-    row_bytes = sum(
-        _UNKNOWN_ROW_BYTES
-        if None in feature.shape or feature.dtype == STRING
-        else math.prod(size or 0 for size in feature.shape) * feature.dtype.itemsize
-        for feature in source.spec.values()
-    )
-    return min(max(_BATCH_BYTES // max(row_bytes, 1), 64 if row_bytes < 2**22 else 1), 4096)
-
-
+@dataclasses.dataclass
 class Scan:
-    """Iterates over a source's sound rows. `whole` then says whether it came to the end."""
+    """Iterates over a source's usable rows, and then adds the others to `report`.
 
-    def __init__(
-        self,
-        source: base.Source,
-        ops: Sequence[Any],
-        report: Report,
-        what: str,
-        *,
-        training: bool = False,
-    ) -> None:
-        source = source.for_evaluation()
-        self._rows = _rows_at_a_time(source)
-        parts = source.stream_parts()
-        # Streamed, remote or compressed shards need no local copy, for which there may be no room.
-        streams = source.traits.streamed or getattr(parts, "compressed", False)
-        self._window = Window(source, parts, self._rows) if parts and streams else None
-        self._source = _Through(source if self._window is None else self._window, ops, training)
-        self._report, self._what = report, what
-        self._bad: dict[str, list[tuple[int, str]]] = {}
-        self.whole = True
+    Attributes:
+        transform: The job's ops and its rules for a TPU, if there is a job.
+        what: The data's name in findings.
+        whole: Whether the scan came to the end.
+    """
+
+    source: base.Source
+    transform: Transform | None
+    report: Report
+    what: str
+    whole: bool = True
+    _failures: list[_Failure] = dataclasses.field(default_factory=list)
 
     def __iter__(self) -> Iterator[Rows]:
-        reached = 0
-        for indices in self._by_index() if self._window is None else self._by_shard(self._window):
-            if sum(map(len, self._bad.values())) >= MOST_BAD_ROWS:
+        source, failures, reached = self.source, self._failures, 0
+        parts = sequential.sequential_parts(source)
+        for indices, both in self._by_part(parts) if parts else self._by_index():
+            reached += len(indices)
+            if not isinstance(both, DamageError):
+                yield Rows(indices, _of_stage("decoded/", both), _of_stage("transformed/", both))
+            if len(failures) >= MOST_BAD_ROWS and reached > failures[-1].last:
                 self.whole = False
                 break
-            yield from self._sound(indices)
-            reached += len(indices)
-        self._report.examples += reached
-        for check, bad in self._bad.items():
-            self._add(check, bad, reached)
-        if self._window is None and "damage" not in self._bad:
+        self.report.examples += reached
+        among = f"{'' if self.whole else 'the first '}{counted(reached)}"
+        for check, (fault, remedy) in _FAULTS.items():
+            if bad := [failure for failure in failures if failure.check == check]:
+                where = listed([failure.first for failure in bad])
+                problem = f"{len(bad):,} of {among} in {self.what} {fault}: {where}."
+                self.report.add(check, f"{problem} The first: {bad[0].message}", remedy)
+        if not parts and not any(failure.check == "damage" for failure in failures):
             try:
-                self._source.check_intact()  # For damage that belongs to no row.
+                source.check_intact()  # For damage that belongs to no row.
             except DamageError as error:
-                self._report.add_error("damage", error)
+                self.report.add_error("damage", error)
 
-    def _by_index(self) -> Iterator[np.ndarray]:
-        with progress("Scanning", len(self._source)) as bar:
-            for indices in base.index_batches(len(self._source), self._rows):
-                yield indices
-                bar.update(len(indices))
+    def _by_index(self) -> Iterator[tuple[np.ndarray, Arrays | DamageError]]:
+        def load(indices: np.ndarray) -> Arrays:
+            return base.load(self.source, indices, hashing.fold(0, indices))
 
-    def _by_shard(self, window: Window) -> Iterator[np.ndarray]:
-        """A stream cannot go past damage, so this reports the first in each shard."""
-        errors = []
-        with progress("Scanning", sum(window.sizes), "B") as bar:
-            for part, size in enumerate(window.sizes):
+        read = functools.partial(self._tried, load)
+        return scan.chunks(self.source, "Scanning", read=read, parallel=False)
+
+    def _by_part(self, parts: base.Parts) -> Iterator[tuple[np.ndarray, Arrays | DamageError]]:
+        """Streams the data, which cannot go past damage, and so finds the first in each shard."""
+
+        def decode(chunk: Any, positions: tf.Tensor) -> Batch:
+            rows = tf.nest.map_structure(lambda column: tf.gather(column, positions), chunk)
+            return self.source.decode(parts.parse(rows))
+
+        def load(chunk: Any, indices: np.ndarray) -> Arrays:
+            return _in_numpy(decode(chunk, indices - first))
+
+        # Each is traced once, since tracing anew for each of a thousand shards would be slow.
+        chunks_of = _traced(lambda i: sequential.whole_part(parts, i), tf.TensorSpec([], "int64"))
+        decode = _traced(decode, chunks_of(0).element_spec, tf.TensorSpec([None], "int64"))
+        first, errors = 0, []
+        with progress("Scanning", sum(parts.sizes), "B") as bar:
+            for part, size in enumerate(parts.sizes):
                 try:
-                    for indices in window.advance(part):
-                        yield indices
-                        bar.set_postfix_str(counted(len(window)), refresh=False)
+                    for chunk in chunks_of(part):
+                        indices = first + np.arange(len(tf.nest.flatten(chunk)[0]))
+                        read = functools.partial(self._tried, functools.partial(load, chunk))
+                        yield from bisected(read, indices)
+                        first += len(indices)
+                        bar.set_postfix_str(counted(first), refresh=False)
                         bar.update(0)
                 except tf.errors.OpError as error:
                     errors.append(as_error(error))
                 bar.update(size)
         if errors:
-            self._report.add(
+            self.report.add(
                 "damage",
-                f"{len(errors):,} of {counted(len(window.sizes), 'shard')} in {self._what} cannot "
+                f"{len(errors):,} of {counted(len(parts.sizes), 'shard')} in {self.what} cannot "
                 f"be read to the end. The first: {errors[0]}",
                 _FAULTS["damage"][1],
             )
 
-    def _sound(self, indices: np.ndarray) -> Iterator[Rows]:
-        seeds = hashing.fold(0, indices)
-        try:
-            rows = self._source.rows(indices, seeds)
-        except DamageError as together:
-            errors = damaged_rows(self._source, indices, seeds)
-            if not errors:  # Each half is sound alone, so the rows disagree with one another.
-                errors = {0: together}
-            for position, error in sorted(errors.items()):
-                bad = self._bad.setdefault(getattr(error, "check", "damage"), [])
-                bad.append((int(indices[position]), str(error)))
-            rest = np.delete(indices, list(errors))
-            if len(rest):
-                yield from self._sound(rest)
-        else:
-            yield rows
+    def _tried(self, load: Callable[[np.ndarray], Arrays], indices: np.ndarray) -> Arrays:
+        """Does all that a job would do to some rows, and returns them before and after the ops."""
+        with self._checking("schema", indices):
+            decoded = transformed = load(indices)
+        if self.transform is not None and self.transform.ops:
+            with self._checking("pipeline", indices):
+                transformed = _in_numpy(self._run_ops(decoded, hashing.fold(0, indices)))
+        for name, values in transformed.items():
+            # Of a TPU's rules, only that for uint64 depends on the values.
+            if values.dtype == np.uint64 and self.transform is not None and self.transform.tpu:
+                with self._checking("tpu", indices):
+                    self.transform.for_tpu(name, tf.constant(values))
+        stages = {"decoded/": decoded, "transformed/": transformed}
+        return {stage + name: x for stage, batch in stages.items() for name, x in batch.items()}
 
-    def _add(self, check: str, bad: list[tuple[int, str]], reached: int) -> None:
-        fault, remedy = _FAULTS[check]
-        among = f"{'' if self.whole else 'the first '}{counted(reached)}"
-        self._report.add(
-            check,
-            f"{len(bad):,} of {among} in {self._what} {fault}: {listed([i for i, _ in bad])}. "
-            f"The first: {bad[0][1]}",
-            remedy,
-        )
+    @contextlib.contextmanager
+    def _checking(self, check: str, indices: np.ndarray) -> Iterator[None]:
+        """Notes a failure, and raises it as damage, so that the rows are tried again in halves."""
+        try:
+            yield
+        except (DataError, tf.errors.OpError) as error:
+            message = str(error if isinstance(error, DataError) else as_error(error))
+            check = "damage" if isinstance(error, DamageError) else check
+            # A half that fails takes the place of its whole. If neither does, the whole stays:
+            # its rows are usable alone, but disagree with one another.
+            if self._failures and self._failures[-1].last >= indices[-1]:
+                self._failures.pop()
+            self._failures.append(_Failure(int(indices[0]), int(indices[-1]), check, message))
+            raise DamageError(message) from None
+
+    @functools.cached_property
+    def _run_ops(self) -> Any:
+        """The ops as a graph, as a job runs them, traced once for batches of any size."""
+        assert self.transform is not None
+        transform = dataclasses.replace(self.transform, tpu=False)
+        signature = {
+            name: tf.TensorSpec([None, *feature.shape], tf.as_dtype(feature.dtype))
+            for name, feature in with_lengths(self.source.spec).items()
+        }
+
+        def run(batch: Batch, seeds: tf.Tensor) -> Batch:
+            return with_labels(transform.after_decoding(batch, seeds, None), transform.label)
+
+        return _traced(run, signature, tf.TensorSpec([None], "int64"))
+
+
+def _traced(function: Callable[..., Any], *signature: Any) -> Any:
+    return tf.function(function, input_signature=signature, autograph=False)
+
+
+def _in_numpy(batch: Batch) -> Arrays:
+    return {name: value.numpy() for name, value in batch.items()}
+
+
+def _of_stage(stage: str, both: Arrays) -> Arrays:
+    return {name.removeprefix(stage): x for name, x in both.items() if name.startswith(stage)}
 
 
 def listed(indices: Sequence[int], most: int = 5) -> str:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
+import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from tfinputs._tf import plain
 from tfinputs.checks.report import Report
 from tfinputs.checks.scan import Rows
 from tfinputs.input_fn import InputFn
 from tfinputs.order import Blocks
 from tfinputs.share import Share
+from tfinputs.sources import sizing
 from tfinputs.sources.base import Source
-from tfinputs.spec import STRING, Batch
-from tfinputs.transform import Transform, pick
+from tfinputs.spec import STRING
+from tfinputs.transform import pick
 
 _MOST_COLUMNS = 16  # Of one feature, such as the factors of dSprites.
 _MOST_CLASSES = 100_000
@@ -32,7 +32,7 @@ def needs_measuring(input_fn: InputFn) -> bool:
 
 
 class Columns:
-    """The values of every feature that the data might be sorted by."""
+    """The values of the features that the data might be sorted by; of large data, a sample."""
 
     def __init__(self, source: Source, labels: Sequence[str]) -> None:
         small = [
@@ -44,32 +44,46 @@ class Columns:
         ]
         self.labels = [name for name in labels if name in small]
         self.rows = 0
+        self._rng, self._rate, self._bytes = np.random.default_rng(0), 1.0, 0
         self.parts: dict[str, list[np.ndarray]] = {name: [] for name in self.labels or small}
 
     def see(self, rows: Rows) -> None:
         self.rows += len(rows.indices)
+        sampled = self._rng.random(len(rows.indices)) < self._rate
         for name in list(self.parts):
             values = rows.decoded[name]
             if values.dtype == STRING and max(map(len, values.flat)) > _LONGEST_CLASS_NAME:
                 del self.parts[name]  # Text or encoded images, which would fill the memory.
             else:
-                self.parts[name].append(values.reshape(len(values), -1).copy())
+                self.parts[name].append(values.reshape(len(values), -1)[sampled])
+                self._bytes += sizing.nbytes(self.parts[name][-1:])
+        if self._bytes > sizing.CHUNK_BYTES:  # Halve the sample, and the rate from now on.
+            self._rate, self._bytes = self._rate / 2, self._bytes // 2
+            for name, parts in self.parts.items():
+                self.parts[name] = [self._rng.permutation(np.concatenate(parts))[::2].copy()]
 
 
 def _delivered(input_fn: InputFn, names: Sequence[str], rows: int) -> dict[str, np.ndarray]:
     """Returns the first `rows` values of each feature in training's order, before any op."""
-    size = input_fn._batch_size(None) or _FEWEST_ROWS
-    share, source = Share(size, 0, 1, size), input_fn.source.narrowed(names)
-    transform = Transform(source, (), True, None, False, False, ())
-    stored: Callable[..., Batch] = dict
-    if input_fn.pipeline.streams:
-        stream = input_fn.pipeline.stream(source, share, "train", 0)
-        dataset, stored = stream.batches, stream.stored
-    else:
-        dataset = input_fn.pipeline.reader(source, share, "train", 0).dataset()
-    dataset = dataset.map(plain(lambda *read: pick(transform(stored(*read)), names, "label")))
-    batches = list(itertools.islice(dataset.as_numpy_iterator(), -(-rows // size)))
-    return {name: np.concatenate([batch[name] for batch in batches]) for name in names}
+    own, size = input_fn.pipeline, input_fn.batch_size or _FEWEST_ROWS
+    # The same order, over fewer features. A default shuffle buffer would grow with smaller rows.
+    pipeline = dataclasses.replace(
+        own,
+        source=own.source if own.buckets else own.source.narrowed(names),
+        ops=(),
+        label=None,
+        shuffle_buffer_size=own.buffer_rows if own.streams else None,
+    )
+    dataset = pipeline.dataset(
+        Share(size, 0, 1, size),
+        "train",
+        start_step=0,
+        pad=False,
+        tpu=False,
+        divided=True,
+        convert=lambda batch: pick(batch, names, "label"),
+    )
+    return next(dataset.rebatch(rows).as_numpy_iterator())
 
 
 def _classes(
@@ -108,7 +122,7 @@ def too_alike(stored: np.ndarray, batches: np.ndarray) -> tuple[float, float] | 
 
 
 def measure(input_fn: InputFn, columns: Columns, report: Report) -> None:
-    size = max(input_fn._batch_size(None) or 0, _FEWEST_ROWS)
+    size = max(input_fn.batch_size or 0, _FEWEST_ROWS)
     steps = min(_STEPS, max(columns.rows // size, 1))
     delivered = _delivered(input_fn, list(columns.parts), steps * size) if columns.parts else {}
     measured, weak = 0, []

@@ -70,7 +70,7 @@ class EncodedImages:
         self._names: dict[str, None] = {}
 
     def see(self, rows: Rows) -> None:
-        for name, values in rows.finished.items():
+        for name, values in rows.transformed.items():
             if values.dtype == STRING and values.size and values.flat[0].startswith(_IMAGE_STARTS):
                 self._names[name] = None
 

@@ -1,4 +1,4 @@
-"""Checks of the values themselves: NaN, labels out of range, and integers too wide for a TPU."""
+"""Checks of the values themselves: NaN, missing labels, and labels out of range."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class NotFinite:
         self._where = where
 
     def see(self, rows: Rows) -> None:
-        for name, values in rows.finished.items():
+        for name, values in rows.transformed.items():
             wrong = _not_finite(values)
             if wrong.any():
                 _tally(self._found, name, rows, values, wrong)
@@ -137,7 +137,7 @@ class LabelRange:
 
     def see(self, rows: Rows) -> None:
         for name, classes in self._classes.items():
-            batch, stored = rows.finished, rows.decoded.get(name)
+            batch, stored = rows.transformed, rows.decoded.get(name)
             if stored is not None and (name not in batch or batch[name].ndim > stored.ndim):
                 batch = rows.decoded  # Renamed, or made one-hot.
             values = batch.get(name)
@@ -155,7 +155,7 @@ class LabelRange:
             elif name in self._asked:
                 raise ConfigError(
                     f"--num_classes needs a numeric label, and {name!r} is none. Name one of "
-                    f"{', '.join(map(repr, rows.finished))} with --label."
+                    f"{', '.join(map(repr, rows.transformed))} with --label."
                 )
 
     def conclude(self, report: Report) -> None:
@@ -176,25 +176,4 @@ class LabelRange:
                 f"{name!r}{self._where} is not a class {among} in "
                 f"{counted(tally.count)}, first {tally.value} in example {tally.first}.",
                 remedy,
-            )
-
-
-class TooWide:
-    """Finds uint64 values that int64, a TPU's widest integer, cannot hold."""
-
-    def __init__(self) -> None:
-        self._found: dict[str, _Tally] = {}
-
-    def see(self, rows: Rows) -> None:
-        for name, values in rows.finished.items():
-            if values.dtype == np.uint64:
-                _tally(self._found, name, rows, values, values >= np.uint64(2**63))
-
-    def conclude(self, report: Report) -> None:
-        for name, tally in self._found.items():
-            report.add(
-                "tpu",
-                f"{name!r} exceeds int64, a TPU's widest integer, in {counted(tally.count)}, first "
-                f"{tally.value} in example {tally.first}.",
-                "Leave it out with ops.Select or the source's `features`.",
             )

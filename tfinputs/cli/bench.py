@@ -21,9 +21,11 @@ from tfinputs._process import progress
 from tfinputs._tf import plain, tf
 from tfinputs.cli import output, target
 from tfinputs.errors import ConfigError
+from tfinputs.spec import MASK
 
 if TYPE_CHECKING:
     from tfinputs.input_fn import InputFn
+    from tfinputs.pipeline import Pipeline
     from tfinputs.share import Share
 
 _STAGE_SHARE = 0.1  # Of --seconds, for timing each stage.
@@ -71,7 +73,8 @@ def _measure(input_fn: InputFn, hosts: int, seconds: float, start: float) -> dic
     from tfinputs.share import share_for
 
     mode = target.mode_of(input_fn)
-    share = share_for(input_fn._batch_size(None), shard=(0, hosts))
+    bucket_sizes = input_fn.buckets and input_fn.buckets.batch_sizes
+    share = share_for(bucket_sizes[0] if bucket_sizes else input_fn.batch_size, shard=(0, hosts))
     dataset = input_fn(mode=mode, input_context=tf.distribute.InputContext(hosts, 0, hosts))
     batches = iter(dataset.repeat())
     next(batches)
@@ -133,45 +136,63 @@ def _peak_memory() -> int:
 
 def _stages(input_fn: InputFn, share: Share, mode: str, seconds: float) -> dict[str, float]:
     """Returns the seconds that each stage takes for a batch when it runs alone, on real input."""
-    from tfinputs.ops.run import run_ops, with_padded_axes
     from tfinputs.transform import SEEDS
 
-    transform = input_fn.pipeline.transform(mode == "train", tpu=False)
-    costs = {}
+    pipeline = input_fn.pipeline
+    transform = dataclasses.replace(pipeline.transform(mode == "train", tpu=False), label=None)
+    costs, together = {}, 1
 
-    def timed(name: str, stage: Callable[..., Any], given: Any) -> Any:
+    def timed(stage: Callable[..., Any], given: Any) -> tuple[float, Any]:
         # Inside a dataset, as in the pipeline: a call from Python would cost more than most ops.
         results = tf.data.Dataset.from_tensors(given).repeat().map(plain(stage))
-        costs[name] = _seconds_each(results, seconds)
-        return next(iter(results))
+        return _seconds_each(results, seconds) / together, next(iter(results))
 
-    if input_fn.pipeline.streams:
-        stream = input_fn.pipeline.stream(transform.source, share, mode, 0)
+    if pipeline.streams:
+        stream = pipeline.stream(transform.source, share, mode, 0)
         costs["read"] = _seconds_each(stream.batches.repeat(), seconds)
-        stored = timed("parse", stream.stored, next(iter(stream.batches)))
+        costs["parse"], stored = timed(stream.stored, next(iter(stream.batches)))
     else:
-        reading = input_fn.pipeline.reader(transform.source, share, mode, 0).dataset()
-        costs["read"] = _seconds_each(reading.repeat(), seconds)
-        stored = next(iter(reading))
-    decode = dataclasses.replace(transform, ops=(), label=None)
-    batch = timed("decode", decode, stored) if transform.source.decodes else decode(stored)
-    batch.pop("_mask", None)
+        batches, together = _indexed(pipeline, share, mode)
+        costs["read"] = _seconds_each(batches.repeat(), seconds)
+        group = batches.rebatch(together * share.rows_per_batch) if together > 1 else batches
+        stored = next(iter(group))
+    decode = dataclasses.replace(transform, ops=())
+    if transform.source.decodes:
+        costs["decode"] = timed(decode, stored)[0]
+    decoded = {name: value for name, value in decode(stored).items() if name != MASK}
     # Ever more of the ops are timed together, since each may need what the ones before it noted.
-    spec, before = transform.source.spec, 0.0
-    for place, given in enumerate(input_fn.ops):
+    before = 0.0
+    for place, op in enumerate(input_fn.ops):
+        so_far = dataclasses.replace(transform, ops=transform.ops[: place + 1])
 
-        def apply(batch: Any, ops: Any = transform.ops[: place + 1]) -> Any:
+        def apply(batch: Any, so_far: Any = so_far) -> Any:
             # A job does not know the sizes of the axes that vary, though this one batch has them.
-            for name, feature in spec.items():
+            for name, feature in transform.source.spec.items():
                 shape = [batch[name].shape[0], *feature.shape]
                 batch = {**batch, name: tf.compat.v1.placeholder_with_default(batch[name], shape)}
-            batch = with_padded_axes(batch, spec)
-            return dict(run_ops(ops, batch, stored[SEEDS], training=transform.training))
+            return dict(so_far.after_decoding(batch, stored[SEEDS], None))
 
-        name = f"op {place}: {getattr(given, '__name__', type(given).__name__)}"
-        timed(name, apply, batch)
-        costs[name], before = max(costs[name] - before, 0.0), max(costs[name], before)
+        total = max(timed(apply, decoded)[0], before)
+        costs[f"op {place}: {getattr(op, '__name__', type(op).__name__)}"] = total - before
+        before = total
     return costs
+
+
+def _indexed(pipeline: Pipeline, share: Share, mode: str) -> tuple[tf.data.Dataset, int]:
+    """Returns the batches as a job reads them, and how many of them go through the ops as one."""
+    transform, rows = pipeline.transform(mode == "train", tpu=False), []
+    reader = pipeline.reader(transform.source, share, mode, 0)
+    traced = transform.trace(share.rows_per_batch)
+
+    def noting_rows(stored: Any) -> Any:
+        rows.append(_rows(stored))
+        return stored
+
+    if mode == "train" and traced.row_wise:
+        batches = reader.transformed_together(noting_rows, traced.row_bytes)
+        if batches is not None:
+            return batches, rows[0] // share.rows_per_batch
+    return reader.dataset(), 1
 
 
 def _seconds_each(dataset: tf.data.Dataset, seconds: float) -> float:

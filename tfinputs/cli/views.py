@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from tfinputs.sources.numbering import table_of
 from tfinputs.spec import length_key
 
 MOST_FRAMES = 8
@@ -37,7 +38,7 @@ def of_examples(examples: Sequence[Mapping[str, Any]], metadata: Mapping[str, An
     for name in examples[0]:
         if not name.startswith("_"):
             rows = [_unpadded(example, name) for example in examples]
-            vocabulary = _entry(metadata, "vocabularies", name)
+            vocabulary = table_of(metadata, "vocabularies").get(name)
             if hasattr(vocabulary, "decode") and rows[0].dtype.kind in "iu" and rows[0].ndim == 1:
                 texts = [
                     _decoded(vocabulary, row, example.get(f"{name}_segment_ids"))
@@ -45,14 +46,9 @@ def of_examples(examples: Sequence[Mapping[str, Any]], metadata: Mapping[str, An
                 ]
                 views.append(View(name, f"{_about(rows)}, decoded", texts=texts))
             else:
-                names = _entry(metadata, "class_names", name)
+                names = table_of(metadata, "class_names").get(name)
                 views.append(_pictures(name, rows) or _texts(name, rows, names))
     return views
-
-
-def _entry(metadata: Mapping[str, Any], table: str, name: str) -> Any:
-    entries = metadata.get(table)
-    return entries.get(name) if isinstance(entries, Mapping) else None
 
 
 def _unpadded(example: Mapping[str, Any], name: str) -> np.ndarray:
