@@ -13,7 +13,7 @@ from tfinputs import Arrays, InputFn, TFRecords, ops
 from tfinputs._tf import tf
 from tfinputs.checks import machines, scan, shuffle
 from tfinputs.checks.examine import examine
-from tfinputs.checks.report import Job, Report
+from tfinputs.checks.report import JobFacts, Report
 from tfinputs.sources import sizing
 
 SORTED = np.repeat(np.arange(10), 200)
@@ -213,7 +213,7 @@ def test_rows_that_fail_only_side_by_side_are_a_finding(tmp_path):
 
     source = Arrays({"x": np.ones(9, np.int64)})
     train = InputFn(source, batch_size=1, training=True, ops=[ops.Apply(at_most_four)])
-    [finding] = examine(lambda: source, lambda: train, Job()).findings
+    [finding] = examine(lambda: source, lambda: train, JobFacts()).findings
     assert finding.check == "pipeline" and "1 of 9 examples" in finding.problem
 
 

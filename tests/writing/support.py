@@ -21,10 +21,18 @@ def room_for(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-def killed_at(step, work, folder):
+def shows(event, arguments):
+    """Returns whether a change alters what a reader or a rerun finds, unlike one in scratch."""
+    path = str(arguments[1 if event in ("os.rename", "os.link") else 0])
+    if path[0] != "/" and arguments[-1] not in (None, -1):  # It is relative to an open folder.
+        path = os.path.join(os.readlink(f"/proc/self/fd/{arguments[-1]}"), path)
+    return ".partial" not in path and not (event == "os.mkdir" and os.path.exists(path))
+
+
+def killed_at(step, work, folder, counts=lambda event, arguments: True):
     """Runs `work` in a fork that gets SIGKILL before that change to a file. Returns if it did.
 
-    Changes are counted from 0, and only those within `folder`.
+    Changes are counted from 0, and only those within `folder` for which `counts` is true.
     """
     if (child := os.fork()) == 0:
         steps = itertools.count()
@@ -32,7 +40,8 @@ def killed_at(step, work, folder):
         def watch(event, arguments):
             # A relative name is one within a folder that is being deleted.
             path = str(arguments[0]) if event in CHANGES else "/"
-            if (path.startswith(str(folder)) or path[0] != "/") and next(steps) == step:
+            inside = path.startswith(str(folder)) or path[0] != "/"
+            if inside and counts(event, arguments) and next(steps) == step:
                 os.kill(os.getpid(), signal.SIGKILL)
 
         try:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tfinputs.checks import machines, overlap, shuffle, unseen, unwritten, values
 from tfinputs.checks.labels import label_names
-from tfinputs.checks.report import CHECKS, Job, Report
+from tfinputs.checks.report import CHECKS, JobFacts, Report
 from tfinputs.checks.scan import Scan
 from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.input_fn import InputFn
@@ -23,7 +23,7 @@ _OF_THE_INPUT_FN = ("pipeline", "shuffle", "hosts", "tpu", "remote")
 def examine(
     get_source: Callable[[], Source],
     get_input_fn: Callable[[], InputFn],
-    job: Job,
+    job: JobFacts,
     get_evaluation: Callable[[], Source] | None = None,
 ) -> Report:
     """Returns all that is wrong. The parts come as functions, since making one can fail too."""
@@ -81,7 +81,7 @@ def _watch(scan: Scan, watchers: Sequence[Any], judges: Sequence[Any], report: R
 
 
 def _transform(
-    input_fn: InputFn | None, source: Source, job: Job, *, training: bool = True
+    input_fn: InputFn | None, source: Source, job: JobFacts, *, training: bool = True
 ) -> Transform | None:
     """Returns the job's transform for `source` itself, with no op moved into the reading."""
     if input_fn is None:
@@ -92,7 +92,11 @@ def _transform(
 
 
 def _scan(
-    source: Source, input_fn: InputFn | None, evaluation: Source | None, job: Job, report: Report
+    source: Source,
+    input_fn: InputFn | None,
+    evaluation: Source | None,
+    job: JobFacts,
+    report: Report,
 ) -> shuffle.Columns:
     if job.label is not None and not getattr(input_fn, "ops", ()):
         require_feature(source, job.label, "--label")
@@ -131,7 +135,7 @@ def _scan(
     return columns
 
 
-def _try_out(input_fn: InputFn, columns: shuffle.Columns, job: Job, report: Report) -> None:
+def _try_out(input_fn: InputFn, columns: shuffle.Columns, job: JobFacts, report: Report) -> None:
     """Makes the checks that need the input function, and takes its first steps."""
     training = input_fn.training is not False
     if job.tpu or input_fn.tpu:

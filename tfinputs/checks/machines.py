@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from tfinputs.checks.report import Job, Report, counted
+from tfinputs.checks.report import JobFacts, Report, counted
 from tfinputs.errors import ConfigError, Error
 from tfinputs.input_fn import InputFn
 from tfinputs.reading import service
@@ -50,7 +50,7 @@ def remote(input_fn: InputFn, report: Report) -> None:
         )
 
 
-def hosts(input_fn: InputFn, job: Job, report: Report) -> None:
+def hosts(input_fn: InputFn, job: JobFacts, report: Report) -> None:
     source = input_fn.source
     parts = source.stream_parts() if input_fn.pipeline.streams or job.remote else None
     files = 0 if parts is None else sum(size > 0 for size in parts.sizes)

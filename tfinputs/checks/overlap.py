@@ -10,7 +10,7 @@ import numpy as np
 
 from tfinputs.checks.labels import numbered
 from tfinputs.checks.report import Report, counted
-from tfinputs.checks.scan import Rows
+from tfinputs.checks.scan import ScannedRows
 from tfinputs.dense.arrays import unstack
 from tfinputs.sources.base import Source
 from tfinputs.spec import STRING, Feature, Spec
@@ -90,7 +90,7 @@ class Digests:
         self._indices = [np.empty(0, np.int64)]
         self._digests = bytearray()
 
-    def see(self, rows: Rows) -> None:
+    def see(self, rows: ScannedRows) -> None:
         columns = [unstack(name, self._spec[name], rows.decoded) for name in self.names]
         for values in zip(*columns, strict=True):
             digest = hashlib.sha256()

@@ -23,7 +23,7 @@ CHECKS = (
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Job:
+class JobFacts:
     """What is known of the job beyond its input function."""
 
     hosts: int = 1

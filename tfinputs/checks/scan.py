@@ -36,7 +36,7 @@ _FAULTS = {
 }
 
 
-class Rows(NamedTuple):
+class ScannedRows(NamedTuple):
     """Usable examples, as the source gives them and as the ops leave them."""
 
     indices: np.ndarray
@@ -70,13 +70,15 @@ class Scan:
     whole: bool = True
     _failures: list[_Failure] = dataclasses.field(default_factory=list)
 
-    def __iter__(self) -> Iterator[Rows]:
+    def __iter__(self) -> Iterator[ScannedRows]:
         source, failures, reached = self.source, self._failures, 0
         parts = sequential.sequential_parts(source)
         for indices, both in self._by_part(parts) if parts else self._by_index():
             reached += len(indices)
             if not isinstance(both, DamageError):
-                yield Rows(indices, _of_stage("decoded/", both), _of_stage("transformed/", both))
+                yield ScannedRows(
+                    indices, _of_stage("decoded/", both), _of_stage("transformed/", both)
+                )
             if len(failures) >= MOST_BAD_ROWS and reached > failures[-1].last:
                 self.whole = False
                 break

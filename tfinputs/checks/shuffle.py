@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfinputs.checks.report import Report
-from tfinputs.checks.scan import Rows
+from tfinputs.checks.scan import ScannedRows
 from tfinputs.input_fn import InputFn
 from tfinputs.order import Blocks
 from tfinputs.share import Share
@@ -47,7 +47,7 @@ class Columns:
         self._rng, self._rate, self._bytes = np.random.default_rng(0), 1.0, 0
         self.parts: dict[str, list[np.ndarray]] = {name: [] for name in self.labels or small}
 
-    def see(self, rows: Rows) -> None:
+    def see(self, rows: ScannedRows) -> None:
         self.rows += len(rows.indices)
         sampled = self._rng.random(len(rows.indices)) < self._rate
         for name in list(self.parts):

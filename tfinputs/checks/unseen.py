@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from tfinputs._process import log
 from tfinputs.checks.report import Report
-from tfinputs.checks.scan import Rows
+from tfinputs.checks.scan import ScannedRows
 from tfinputs.sources.base import Source
 from tfinputs.sources.wrapper import Wrapper
 from tfinputs.spec import STRING
@@ -69,7 +69,7 @@ class EncodedImages:
     def __init__(self) -> None:
         self._names: dict[str, None] = {}
 
-    def see(self, rows: Rows) -> None:
+    def see(self, rows: ScannedRows) -> None:
         for name, values in rows.transformed.items():
             if values.dtype == STRING and values.size and values.flat[0].startswith(_IMAGE_STARTS):
                 self._names[name] = None

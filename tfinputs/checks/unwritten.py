@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import h5py
 
 _CHECK = "unwritten"
-_SAMPLES = 32  # Rows that show how usual a blank one is.
+_SAMPLES = 32  # ScannedRows that show how usual a blank one is.
 _STEP_BYTES = 2**24
 _FEWEST_VALUES = 8  # In a row. A few zeros, such as a label, are ordinary.
 _CHANCE = 0.05  # Blank rows at the end are reported if so many are less likely than this.

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfinputs.checks.labels import class_names, vocabulary_sizes
-from tfinputs.checks.report import Job, Report, counted
-from tfinputs.checks.scan import Rows
+from tfinputs.checks.report import JobFacts, Report, counted
+from tfinputs.checks.scan import ScannedRows
 from tfinputs.errors import ConfigError
 from tfinputs.sources.base import Source
 from tfinputs.spec import Arrays, length_key
@@ -25,7 +25,7 @@ class _Tally:
 
 
 def _tally(
-    tallies: dict[str, _Tally], name: str, rows: Rows, values: np.ndarray, wrong: np.ndarray
+    tallies: dict[str, _Tally], name: str, rows: ScannedRows, values: np.ndarray, wrong: np.ndarray
 ) -> None:
     if wrong.any():
         where = np.flatnonzero(wrong.reshape(len(wrong), -1).any(axis=1))
@@ -41,7 +41,7 @@ class NotFinite:
         self._stored = False
         self._where = where
 
-    def see(self, rows: Rows) -> None:
+    def see(self, rows: ScannedRows) -> None:
         for name, values in rows.transformed.items():
             wrong = _not_finite(values)
             if wrong.any():
@@ -79,7 +79,7 @@ def _padding(name: str, batch: Arrays, values: np.ndarray) -> np.ndarray:
     return padding
 
 
-def _lacking(name: str, rows: Rows) -> np.ndarray:
+def _lacking(name: str, rows: ScannedRows) -> np.ndarray:
     """Returns which rows lack a feature, as TFDS and TFRecords mark that."""
     batch, none = rows.decoded, np.zeros(len(rows.indices), bool)
     if f"{name}/present" in batch:
@@ -98,7 +98,7 @@ class MissingLabels:
         self._labels, self._where = labels, where
         self._found: dict[str, _Tally] = {}
 
-    def see(self, rows: Rows) -> None:
+    def see(self, rows: ScannedRows) -> None:
         for name in self._labels:
             lacking = _lacking(name, rows)
             _tally(self._found, name, rows, lacking, lacking)
@@ -116,7 +116,9 @@ class MissingLabels:
 class LabelRange:
     """Finds labels that are not whole numbers from 0 to the number of classes, less one."""
 
-    def __init__(self, source: Source, labels: Sequence[str], job: Job, where: str = "") -> None:
+    def __init__(
+        self, source: Source, labels: Sequence[str], job: JobFacts, where: str = ""
+    ) -> None:
         self._labels, self._where = labels, where
         named = {name: known for name, known in class_names(source).items() if known}
         self._classes = {name: max(known) + 1 for name, known in named.items()}
@@ -135,7 +137,7 @@ class LabelRange:
         self._found: dict[str, _Tally] = {}
         self._seen: set[str] = set()
 
-    def see(self, rows: Rows) -> None:
+    def see(self, rows: ScannedRows) -> None:
         for name, classes in self._classes.items():
             batch, stored = rows.transformed, rows.decoded.get(name)
             if stored is not None and (name not in batch or batch[name].ndim > stored.ndim):

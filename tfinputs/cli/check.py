@@ -14,7 +14,7 @@ from typing import Any
 
 from absl import flags as absl_flags
 
-from tfinputs.checks.report import CHECKS, Job, Report, counted
+from tfinputs.checks.report import CHECKS, JobFacts, Report, counted
 from tfinputs.cli import output, target
 from tfinputs.config.loading import Config
 
@@ -53,7 +53,7 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
     from tfinputs.checks.examine import examine
 
     target.hide_gpus()
-    job = Job(
+    job = JobFacts(
         hosts=flags.hosts or 1,
         tpu=flags.tpu,
         remote=flags.remote,

@@ -255,15 +255,13 @@ def _layout_rows(layout: Mapping[str, Any], everything: bool) -> Iterator[tuple[
     for key, value in layout.items():
         if key == "files":
             listed = value if everything else value[:_MOST_FILES]
-            more = [f"and {len(value) - len(listed):,} more"] * (len(value) > len(listed))
-            yield from zip(
-                itertools.chain([key], itertools.repeat("")), listed + more, strict=False
-            )
+            yield from (("" if place else key, file) for place, file in enumerate(listed))
+            if len(value) > len(listed):
+                yield "", f"and {len(value) - len(listed):,} more"
+        elif key in _SIZES and value is not None:
+            yield key, output.size(value)
         else:
-            yield (
-                key,
-                output.size(value) if key in _SIZES and value is not None else _as_text(value),
-            )
+            yield key, _as_text(value)
 
 
 def _about(node: Mapping[str, Any], text: Callable[[Any], str]) -> str:

@@ -14,33 +14,13 @@ from tfinputs.errors import ConfigError
 from tfinputs.sources.base import Source
 from tfinputs.sources.mixture import Mixture
 from tfinputs.sources.subset import Subset
-from tfinputs.sources.tfds.source import TFDS
-from tfinputs.sources.tfrecord.source import TFRecords
 from tfinputs.sources.tfrecord.writing import serialize_example
 from tfinputs.spec import STRING, Arrays, Feature, Spec, dtype_name
 
 # A Spec here describes the converted data. Its `encoding` is "image" or None.
 
 
-def _records_encoded(source: TFRecords) -> tuple[Source, Spec]:
-    declared = source.features if isinstance(source.features, Mapping) else {}
-    images = {
-        name: feature
-        for name, feature in declared.items()
-        if isinstance(feature, Feature) and feature.encoding == "image" and name in source.spec
-        if len(feature.shape) > 2 and feature.dtype.kind == "u"  # What a TFDS image can be.
-    }
-    if not images:
-        return source, {}
-    strings = {name: Feature(image.shape[:-3], STRING) for name, image in images.items()}
-    return dataclasses.replace(source, features={**declared, **strings}), images
-
-
 def _encoded(source: Source) -> tuple[Source, Spec]:
-    if isinstance(source, TFDS):
-        return source.with_encoded_images()
-    if isinstance(source, TFRecords):
-        return _records_encoded(source)
     if isinstance(source, Subset):
         inner, images = _encoded(source.source)
         return source.over(inner), images
@@ -48,7 +28,7 @@ def _encoded(source: Source) -> tuple[Source, Spec]:
         sources, found = zip(*map(_encoded, source.sources), strict=True)
         if found[0] and all(images.keys() == found[0].keys() for images in found):
             return dataclasses.replace(source, sources=sources), found[0]
-    return source, {}
+    return source.with_encoded_images()
 
 
 def with_encoded_images(source: Source) -> tuple[Source, Spec]:

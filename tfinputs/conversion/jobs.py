@@ -18,13 +18,12 @@ import numpy as np
 from tfinputs import hashing, order
 from tfinputs._tf import as_error, plain, tf
 from tfinputs.conversion import encoding
-from tfinputs.sources import base, inference, sequential
+from tfinputs.sources import base, inference, sequential, sizing
 from tfinputs.sources.base import Parts, Source
 from tfinputs.sources.tfrecord.streaming import RECORD
 from tfinputs.sources.tfrecord.writing import RecordWriter
 from tfinputs.spec import Spec
 
-_BATCH_BYTES = 2**24
 _BATCH_ROWS = 512
 _SAMPLES_AT_ONCE = 8
 
@@ -129,7 +128,7 @@ class Shards(Job):
 
     def batches(self, task: int) -> Iterator[list[bytes]]:
         start, end = self.bounds[task : task + 2]
-        step = min(max(_BATCH_BYTES // self.record_bytes, 1), _BATCH_ROWS)
+        step = min(sizing.rows_per_chunk(self.record_bytes), _BATCH_ROWS)
         size, key = len(self.rows.source), hashing.fold(self.rows.seed, 0)
         for first in range(start, end, step):
             positions = np.arange(first, min(first + step, end))
