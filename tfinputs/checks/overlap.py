@@ -35,7 +35,7 @@ def compare_specs(training: Spec, evaluation: Spec, report: Report) -> bool:
                 "schema",
                 f"{name!r} is {one or 'missing'} in the training data and {other or 'missing'} in "
                 "the evaluation data.",
-                "Write both in one way, or pick the features they share with `features`.",
+                "Write both alike, or pick the features they share with `features`.",
             )
     return len(report.findings) == before
 

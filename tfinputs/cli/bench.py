@@ -15,11 +15,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from absl import flags as absl_flags
-
 from tfinputs._process import progress
 from tfinputs._tf import plain, tf
 from tfinputs.cli import output, target
+from tfinputs.cli.flags import JSON, Flag, Values
 from tfinputs.errors import ConfigError
 from tfinputs.spec import MASK
 
@@ -31,21 +30,17 @@ if TYPE_CHECKING:
 _STAGE_SHARE = 0.1  # Of --seconds, for timing each stage.
 _BUFFERED_BATCHES = 4  # Reading runs ahead while the first batch is awaited.
 
-
-def define_flags(flag_values: absl_flags.FlagValues) -> None:
-    target.define_flags(flag_values)
-    target.define_batch_size(flag_values)
-    absl_flags.DEFINE_float("seconds", 5.0, "How long to measure.", flag_values=flag_values)
-    absl_flags.DEFINE_float(
-        "step_time", None, "Seconds that the accelerator takes for a step.", flag_values=flag_values
-    )
-    absl_flags.DEFINE_integer(
-        "hosts", 1, "Measure the share of one of so many.", lower_bound=1, flag_values=flag_values
-    )
-    absl_flags.DEFINE_bool("json", False, "Print JSON.", flag_values=flag_values)
+FLAGS = [
+    *target.FLAGS,
+    target.BATCH_SIZE_FLAG,
+    Flag("seconds", "float", "How long to measure.", 5.0),
+    Flag("step_time", "float", "Seconds that the accelerator takes for a step."),
+    Flag("hosts", "integer", "Measure the share of one of so many.", 1, bounds=(1,)),
+    JSON,
+]
 
 
-def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
+def run(flags: Values, arguments: Sequence[str]) -> int:
     for name in ("seconds", "step_time"):
         if (value := flags[name].value) is not None and not 0 < value < math.inf:
             raise ConfigError(f"--{name} is {value}; give a number of seconds above 0.")

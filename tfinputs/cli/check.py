@@ -12,49 +12,34 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from absl import flags as absl_flags
-
 from tfinputs.checks.report import CHECKS, JobFacts, Report, counted
 from tfinputs.cli import output, target
+from tfinputs.cli.flags import JSON, Flag, Values
 from tfinputs.config.loading import Config
 
-
-def define_flags(flag_values: absl_flags.FlagValues) -> None:
-    target.define_flags(flag_values)
-    target.define_batch_size(flag_values)
-    for name, text in (
-        ("eval", "The evaluation data, as a TARGET: is any of it in the training data?"),
-        ("eval_split", "The evaluation data's split. Without --eval, a split of TARGET."),
-        ("label", "The feature that holds the class. Default: the config's or the data's."),
-    ):
-        absl_flags.DEFINE_string(name, None, text, flag_values=flag_values)
-    absl_flags.DEFINE_multi_string(
-        "eval_set",
-        [],
-        "Like --set, for the evaluation data. Without --eval, changes a copy of TARGET.",
-        flag_values=flag_values,
-    )
-    for name, text in (
-        ("num_classes", "Labels must be below this. Default: the number of class names."),
-        ("hosts", "How many hosts will read."),
-    ):
-        absl_flags.DEFINE_integer(name, None, text, lower_bound=1, flag_values=flag_values)
-    for name, text in (
-        ("tpu", "The batches must suit a TPU."),
-        ("remote", "The pipeline must run on remote workers, such as those of tf.data service."),
-        ("json", "Print JSON."),
-    ):
-        absl_flags.DEFINE_bool(name, False, text, flag_values=flag_values)
+FLAGS = [
+    *target.FLAGS,
+    target.BATCH_SIZE_FLAG,
+    Flag("eval", "string", "The evaluation data, as a TARGET: is any of it in the training data?"),
+    Flag("eval_split", "string", "The evaluation data's split. Without --eval, a split of TARGET."),
+    Flag("eval_set", "multi_string", "Like --set, for --eval or else for a copy of TARGET", []),
+    Flag("label", "string", "The feature with the class. Default: the config's or the data's."),
+    Flag("num_classes", "integer", "Labels must be below this. Default: the data's.", bounds=(1,)),
+    Flag("hosts", "integer", "How many hosts will read.", 1, bounds=(1,)),
+    Flag("tpu", "bool", "The batches must suit a TPU.", False),
+    Flag("remote", "bool", "The pipeline must run on remote workers or tf.data service.", False),
+    JSON,
+]
 
 
-def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
+def run(flags: Values, arguments: Sequence[str]) -> int:
     pipeline = target.from_flags(flags, arguments)
     evaluation = _evaluation(flags, arguments)
     from tfinputs.checks.examine import examine
 
     target.hide_gpus()
     job = JobFacts(
-        hosts=flags.hosts or 1,
+        hosts=flags.hosts,
         tpu=flags.tpu,
         remote=flags.remote,
         label=flags.label,
@@ -93,7 +78,7 @@ def _as_json(report: Report) -> dict[str, Any]:
     }
 
 
-def _evaluation(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> Config | None:
+def _evaluation(flags: Values, arguments: Sequence[str]) -> Config | None:
     if flags.eval is None and flags.eval_split is None and not flags.eval_set:
         return None
     given = target.source_flags(flags)

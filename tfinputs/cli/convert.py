@@ -9,36 +9,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from absl import flags as absl_flags
-
 import tfinputs
 from tfinputs.cli import output, target
+from tfinputs.cli.flags import Flag, Values
 from tfinputs.errors import ConfigError
 from tfinputs.storage.paths import absolute
 
-
-def define_flags(flag_values: absl_flags.FlagValues) -> None:
-    target.define_flags(flag_values)
-    for name, text in (
-        ("out", "The folder to write."),
-        ("out_split", "The name of the split there. By default the source's own, else train."),
-        ("beam_options", "Run on Apache Beam with these flags, as one word. Empty: locally."),
-    ):
-        absl_flags.DEFINE_string(name, None, text, flag_values=flag_values)
-    for name, number, text in (
-        ("shards", None, "The number of files. By default one for every 64 MiB."),
-        ("seed", 0, "Decides the order."),
-        ("workers", None, "The number of processes. By default one for each core."),
-    ):
-        absl_flags.DEFINE_integer(name, number, text, flag_values=flag_values)
-    for name, on, text in (
-        ("shuffle", True, "--noshuffle keeps the stored order."),
-        ("overwrite", False, "Replace the split if it is there."),
-    ):
-        absl_flags.DEFINE_bool(name, on, text, flag_values=flag_values)
+FLAGS = [
+    *target.FLAGS,
+    Flag("out", "string", "The folder to write."),
+    Flag("out_split", "string", "The split's name there. By default the source's own, else train."),
+    Flag("beam_options", "string", "Run on Apache Beam with these flags. Empty: run it locally."),
+    Flag("shards", "integer", "The number of files. By default one for every 64 MiB."),
+    Flag("seed", "integer", "Decides the order.", 0),
+    Flag("workers", "integer", "The number of processes. By default one for each core."),
+    Flag("shuffle", "bool", "--noshuffle keeps the stored order.", True),
+    Flag("overwrite", "bool", "Replace the split if it is there.", False),
+]
 
 
-def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
+def run(flags: Values, arguments: Sequence[str]) -> int:
     from tfinputs.conversion.convert import splits_of
 
     if not flags.out:

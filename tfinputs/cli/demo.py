@@ -18,11 +18,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from absl import flags as absl_flags
 
 import tfinputs
 from tfinputs._process import progress
 from tfinputs._tf import tf
+from tfinputs.cli.flags import Flag, Values
 from tfinputs.cli.output import show
 from tfinputs.errors import ConfigError, Error
 from tfinputs.spec import Batch
@@ -34,17 +34,13 @@ _COMPARED_STEPS = 20
 _TIMED_SECONDS = 1.0
 _DATA, _MODEL, _STATE = "sprites.h5", "model.keras", "input_state.json"
 
-
-def define_flags(flag_values: absl_flags.FlagValues) -> None:
-    absl_flags.DEFINE_string(
-        "out", None, "Keep the data and the checkpoint in this folder.", flag_values=flag_values
-    )
-    absl_flags.DEFINE_integer(
-        "steps", 400, "Training steps in all.", lower_bound=2, flag_values=flag_values
-    )
+FLAGS = [
+    Flag("out", "string", "Keep the data and the checkpoint in this folder."),
+    Flag("steps", "integer", "Training steps in all.", 400, bounds=(2,)),
+]
 
 
-def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
+def run(flags: Values, arguments: Sequence[str]) -> int:
     if arguments:
         raise ConfigError(f"demo takes no {arguments[0]!r}. To keep its files, give --out=DIR.")
     with tempfile.TemporaryDirectory(prefix="tfinputs-demo-") as scratch, _keras_in(scratch):

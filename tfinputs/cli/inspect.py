@@ -13,9 +13,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from absl import flags as absl_flags
-
 from tfinputs.cli import output, starter, target
+from tfinputs.cli.flags import JSON, Flag, Values
 from tfinputs.config.loading import Config
 from tfinputs.errors import ConfigError, DamageError, Error
 from tfinputs.sources.base import Source
@@ -30,18 +29,15 @@ _MOST_CHARACTERS = 600  # Of one value.
 _MOST_BYTES_COUNTED = 2**30  # Streamed or compressed data is counted only by reading all of it.
 _SIZES = ("bytes", "memory", "disk")
 
-
-def define_flags(flag_values: absl_flags.FlagValues) -> None:
-    target.define_flags(flag_values)
-    for name, text in (
-        ("json", "Print JSON."),
-        ("config", "Print a config for this data, to start from."),
-        ("all", "Leave nothing out, however long it is or takes."),
-    ):
-        absl_flags.DEFINE_bool(name, False, text, flag_values=flag_values)
+FLAGS = [
+    *target.FLAGS,
+    Flag("config", "bool", "Print a config for this data, to start from.", False),
+    Flag("all", "bool", "Leave nothing out, however long it is or takes.", False),
+    JSON,
+]
 
 
-def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
+def run(flags: Values, arguments: Sequence[str]) -> int:
     if flags.config and (flags.json or target.is_config(arguments)):
         raise ConfigError("--config prints TOML for data. Give it a data path, and no --json.")
     pipeline = target.from_flags(flags, arguments)

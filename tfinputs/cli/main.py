@@ -11,15 +11,13 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from types import ModuleType
 from typing import Any, NoReturn
-
-from absl import flags as absl_flags
 
 import tfinputs
 from tfinputs._process import log
 from tfinputs._quiet import quiet_tensorflow
 from tfinputs.cli import output, process
+from tfinputs.cli.flags import DEBUG, defined, parse
 from tfinputs.errors import ConfigError, Error, choices
 
 COMMANDS = {
@@ -71,11 +69,9 @@ def run(argv: Sequence[str]) -> int:
         output.complain(f"{name!r} is not a command. {choices(name, COMMANDS)}")
         return MISUSED
     command = importlib.import_module(f"tfinputs.cli.{name}")
-    flags = absl_flags.FlagValues()
-    command.define_flags(flags)
-    absl_flags.DEFINE_bool("debug", False, "Show tracebacks and all logs.", flag_values=flags)
+    flags = defined([*command.FLAGS, DEBUG])
     if any(word in _HELP for word in rest):
-        output.show(_help(command, flags))
+        output.show(f"{inspect.getdoc(command)}\n\nFlags:\n{flags.get_help('  ')}")
         return 0
 
     def fail(message: str) -> None:
@@ -86,7 +82,7 @@ def run(argv: Sequence[str]) -> int:
             output.show_json({"version": 1, **report, "error": message})
 
     try:
-        arguments = _parse(flags, rest)
+        arguments = parse(flags, rest)
     except ConfigError as error:
         fail(f"{error} See `tfinputs {name} --help`.")
         return MISUSED
@@ -100,23 +96,6 @@ def run(argv: Sequence[str]) -> int:
             output.show(traceback.format_exc(), file=sys.stderr)
         fail(_explain(error))
         return FAILED
-
-
-def _parse(flags: absl_flags.FlagValues, words: Sequence[str]) -> list[str]:
-    """Sets `flags` and returns the other words."""
-    try:
-        words = flags.read_flags_from_files(list(words), force_gnu=True)
-        # absl keeps the byte order mark that Windows editors put before a flag file's first line.
-        words = [w.removeprefix("\ufeff") for w in words if w != "\ufeff" and w[:2] != "\ufeff#"]
-        return flags(["tfinputs", *words])[1:]
-    except absl_flags.UnrecognizedFlagError as error:
-        known = [f"--{name}" for name in [*flags, "flagfile"]]
-        flag = f"--{error.flagname}"
-        raise ConfigError(f"{flag} is not a flag. {choices(flag, known)}") from None
-    except UnicodeDecodeError:
-        raise ConfigError("The flag file is not UTF-8. Save it as UTF-8.") from None
-    except (absl_flags.Error, ValueError) as error:
-        raise ConfigError(f"{str(error).removeprefix('ERROR:: ').rstrip('.')}.") from None
 
 
 def _explain(error: Exception) -> str:
@@ -171,9 +150,3 @@ def _overview() -> str:
             "config. `tfinputs COMMAND --help` lists a command's flags.",
         ]
     )
-
-
-def _help(command: ModuleType, flags: absl_flags.FlagValues) -> str:
-    listed = absl_flags.FlagValues()  # A copy, whose help absl does not divide by module.
-    listed.append_flag_values(flags)
-    return f"{inspect.getdoc(command)}\n\nFlags:\n{listed.get_help('  ')}"

@@ -12,9 +12,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from absl import flags as absl_flags
-
 from tfinputs.cli import output
+from tfinputs.cli.flags import Flag, Values
 from tfinputs.errors import ConfigError
 
 _FOLDERS = {
@@ -25,19 +24,11 @@ _FOLDERS = {
     "t2t_usr_dir": "A package that registers Tensor2Tensor problems of your own.",
 }
 
-
-def define_flags(flag_values: absl_flags.FlagValues) -> None:
-    absl_flags.DEFINE_string(
-        "dataset_name",
-        None,
-        "A TFDS name, as name[/config][:version], or t2t_PROBLEM.",
-        flag_values=flag_values,
-    )
-    for name, text in _FOLDERS.items():
-        absl_flags.DEFINE_string(name, None, text, flag_values=flag_values)
-    absl_flags.DEFINE_list(
-        "imports", [], "Modules that define TFDS datasets of your own.", flag_values=flag_values
-    )
+FLAGS = [
+    Flag("dataset_name", "string", "A TFDS name, as name[/config][:version], or t2t_PROBLEM."),
+    *(Flag(name, "string", text) for name, text in _FOLDERS.items()),
+    Flag("imports", "list", "Modules that define TFDS datasets of your own.", []),
+]
 
 
 def _import(modules: Sequence[str]) -> None:
@@ -52,7 +43,7 @@ def _import(modules: Sequence[str]) -> None:
         sys.path.pop()
 
 
-def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
+def run(flags: Values, arguments: Sequence[str]) -> int:
     from tfinputs.preparing import prepare
 
     names = [*arguments, *filter(None, [flags.dataset_name])]

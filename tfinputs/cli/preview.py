@@ -12,10 +12,9 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from absl import flags as absl_flags
-
 from tfinputs.checks.labels import with_labels
 from tfinputs.cli import output, target
+from tfinputs.cli.flags import Flag, Values
 from tfinputs.errors import ConfigError
 from tfinputs.spec import MASK
 from tfinputs.storage import atomic
@@ -30,16 +29,14 @@ MOST_EXAMPLES = 256
 _COLUMNS = 5  # Of a table. Further features go on in another table below.
 _SOFTWARE = "tfinputs preview"  # Noted in each picture, so that a later run knows it for its own.
 
-
-def define_flags(flag_values: absl_flags.FlagValues) -> None:
-    target.define_flags(flag_values)
-    absl_flags.DEFINE_string("out", "preview.png", "The PNG to write.", flag_values=flag_values)
-    absl_flags.DEFINE_integer(
-        "count", 16, "How many examples to draw.", 1, MOST_EXAMPLES, flag_values=flag_values
-    )
+FLAGS = [
+    *target.FLAGS,
+    Flag("out", "string", "The PNG to write.", "preview.png"),
+    Flag("count", "integer", "How many examples to draw.", 16, bounds=(1, MOST_EXAMPLES)),
+]
 
 
-def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> int:
+def run(flags: Values, arguments: Sequence[str]) -> int:
     from tfinputs.cli import views
 
     out = normalized(flags.out)

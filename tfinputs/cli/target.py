@@ -8,10 +8,9 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from absl import flags as absl_flags
-
 from tfinputs import detect
 from tfinputs._tf import tf
+from tfinputs.cli.flags import Flag, Values
 from tfinputs.config import document
 from tfinputs.config.document import Table
 from tfinputs.config.loading import Config
@@ -22,35 +21,26 @@ if TYPE_CHECKING:
 
 BATCH_SIZE = 256
 
-
-def define_flags(flag_values: absl_flags.FlagValues) -> None:
-    """Defines the flags of every command that takes a TARGET."""
-    absl_flags.DEFINE_multi_string(
-        "set",
-        [],
-        "Change a config key, as in --set input.batch_size=64. Can be repeated, and works on a "
-        "data path too.",
-        flag_values=flag_values,
-    )
-    for name, text in (
-        ("split", "The split of a TFDS dataset or Tensor2Tensor problem."),
-        ("data_dir", "The folder that holds a named dataset."),
-    ):
-        absl_flags.DEFINE_string(name, None, text, flag_values=flag_values)
-    absl_flags.DEFINE_list(
-        "features",
-        None,
-        "Read only these, as in imgs,latents/classes; or renamed, as in image=imgs.",
-        flag_values=flag_values,
-    )
+FLAGS = [  # Of every command that takes a TARGET.
+    Flag("set", "multi_string", "Change a config key, as in input.seed=1. Works on data too", []),
+    Flag("split", "string", "The split of a TFDS dataset or Tensor2Tensor problem."),
+    Flag("data_dir", "string", "The folder that holds a named dataset."),
+    Flag("features", "list", "Read only these, as in imgs,labels; or renamed, as in image=imgs."),
+]
+BATCH_SIZE_FLAG = Flag(
+    "batch_size",
+    "integer",
+    f"The global batch size. Default: the config's, or else {BATCH_SIZE}.",
+    bounds=(1,),
+)
 
 
-def from_flags(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> Config:
+def from_flags(flags: Values, arguments: Sequence[str]) -> Config:
     """Returns the pipeline, with `.source` and `.input_fn`, that a command line names."""
     return resolve(arguments, source_flags(flags), flags.set)
 
 
-def source_flags(flags: absl_flags.FlagValues) -> Table:
+def source_flags(flags: Values) -> Table:
     """Returns the source's arguments that were given as flags."""
     given = {name: flags[name].value for name in ("split", "data_dir", "features")}
     if flags.features and any("=" in entry for entry in flags.features):
@@ -87,16 +77,6 @@ def resolve(words: Sequence[str], given: Table, settings: Sequence[str] = ()) ->
 def mode_of(input_fn: InputFn) -> str:
     """Returns the mode in which a command runs an input function: training, unless it says not."""
     return "eval" if input_fn.training is False else "train"
-
-
-def define_batch_size(flag_values: absl_flags.FlagValues) -> None:
-    absl_flags.DEFINE_integer(
-        "batch_size",
-        None,
-        f"The global batch size. Default: the config's, or else {BATCH_SIZE}.",
-        lower_bound=1,
-        flag_values=flag_values,
-    )
 
 
 def with_batch_size(
