@@ -21,27 +21,29 @@ def room_for(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-def shows(event, arguments):
-    """Returns whether a change alters what a reader or a rerun finds, unlike one in scratch."""
+def changed_path(event, arguments):
+    """Returns the path that an audit event changes, or "" if it changes none."""
+    if event not in CHANGES or (event == "os.mkdir" and os.path.exists(arguments[0])):
+        return ""
     path = str(arguments[1 if event in ("os.rename", "os.link") else 0])
-    if path[0] != "/" and arguments[-1] not in (None, -1):  # It is relative to an open folder.
-        path = os.path.join(os.readlink(f"/proc/self/fd/{arguments[-1]}"), path)
-    return ".partial" not in path and not (event == "os.mkdir" and os.path.exists(path))
+    if not os.path.isabs(path) and arguments[-1] not in (None, -1):  # Within an open folder.
+        return os.path.join(os.readlink(f"/proc/self/fd/{arguments[-1]}"), path)
+    return os.path.abspath(path)
 
 
-def killed_at(step, work, folder, counts=lambda event, arguments: True):
+def killed_at(step, work, folder, *, in_scratch=True):
     """Runs `work` in a fork that gets SIGKILL before that change to a file. Returns if it did.
 
-    Changes are counted from 0, and only those within `folder` for which `counts` is true.
+    Changes are counted from 0, and only those within `folder`. Without `in_scratch`, those within
+    an atomic write's scratch folder are passed over, since no reader or rerun looks there.
     """
     if (child := os.fork()) == 0:
         steps = itertools.count()
 
         def watch(event, arguments):
-            # A relative name is one within a folder that is being deleted.
-            path = str(arguments[0]) if event in CHANGES else "/"
-            inside = path.startswith(str(folder)) or path[0] != "/"
-            if inside and counts(event, arguments) and next(steps) == step:
+            path = changed_path(event, arguments)
+            counts = path.startswith(str(folder)) and (in_scratch or ".partial" not in path)
+            if counts and next(steps) == step:
                 os.kill(os.getpid(), signal.SIGKILL)
 
         try:

@@ -13,7 +13,7 @@ from tests.helpers import ROOT
 from tests.tfds.datasets import assert_same
 from tests.tfds.test_convert import counting, numbers
 from tests.tfrecord.files import example, write
-from tests.writing.support import contents, killed_at, mode, room_for, shows
+from tests.writing.support import contents, killed_at, mode, room_for
 from tfinputs import TFDS, Arrays, ConfigError, DataError, Feature, TFRecords, convert
 
 
@@ -226,7 +226,7 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new_and_a_rerun_finishes(tmp_p
     new, seen = held(whole), []
     for step in itertools.count():
         out = fresh(str(step))
-        if not killed_at(step, lambda out=out: CALLS[case](out), out, shows):
+        if not killed_at(step, lambda out=out: CALLS[case](out), out, in_scratch=False):
             break
         seen.append(held(out))
         assert seen[-1] in (old, new), step
