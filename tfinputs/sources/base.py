@@ -310,12 +310,6 @@ class Parts(abc.ABC):
         """Turns a batch of those rows into a batch that the source's `decode` takes."""
 
 
-def index_batches(size: int, rows: int = 256) -> Iterator[np.ndarray]:
-    """Yields 0 to `size` in consecutive arrays of up to `rows` indices."""
-    for start in range(0, size, rows):
-        yield np.arange(start, min(start + rows, size))
-
-
 def check_indices(source: Source, indices: Any) -> np.ndarray:
     """Returns `indices` as an int64 vector, or raises if one lies outside `source`."""
     array = np.asarray(indices)
