@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,28 +11,15 @@ import numpy as np
 from tfinputs.dense.arrays import unstack
 from tfinputs.errors import ConfigError
 from tfinputs.sources.base import Source
-from tfinputs.sources.mixture import Mixture
-from tfinputs.sources.subset import Subset
 from tfinputs.sources.tfrecord.writing import serialize_example
 from tfinputs.spec import STRING, Arrays, Feature, Spec, dtype_name
 
 # A Spec here describes the converted data. Its `encoding` is "image" or None.
 
 
-def _encoded(source: Source) -> tuple[Source, Spec]:
-    if isinstance(source, Subset):
-        inner, images = _encoded(source.source)
-        return source.over(inner), images
-    if isinstance(source, Mixture):
-        sources, found = zip(*map(_encoded, source.sources), strict=True)
-        if found[0] and all(images.keys() == found[0].keys() for images in found):
-            return dataclasses.replace(source, sources=sources), found[0]
-    return source.with_encoded_images()
-
-
 def with_encoded_images(source: Source) -> tuple[Source, Spec]:
     """Returns `source` with stored JPEGs and PNGs left as bytes, and the spec to convert it to."""
-    encoded, images = _encoded(source)
+    encoded, images = source.with_encoded_images()
     return encoded, {
         name: Feature(f.shape, f.dtype, encoding="image" if name in images else None)
         for name, f in source.spec.items()
