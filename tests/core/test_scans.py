@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tfinputs
 from tests.helpers import take
@@ -75,6 +76,20 @@ def test_an_example_that_a_filter_could_not_read_is_never_delivered():
     source.damaged.clear()
     test = InputFn(even, batch_size=8, training=False, on_error="skip")
     assert delivered(test.numpy()) == list(range(0, 40, 2))
+
+
+@pytest.mark.parametrize("derive", [lambda s: s.filter(lambda e: True), lambda s: s.map(dict)])
+def test_a_row_that_does_not_decode_is_damage_under_a_derived_source(derive):
+    class Texts(Rows):
+        def decode(self, batch):
+            number = tf.strings.to_number(tf.where(batch["i"] == 17, "x", "0"), tf.int64)
+            return {**batch, "y": number}
+
+    source = derive(Texts())
+    with pytest.raises(tfinputs.DataError, match="convert string"):
+        list(InputFn(source, batch_size=8, training=False).numpy())
+    test = InputFn(source, batch_size=8, training=False, on_error="skip")
+    assert delivered(test.numpy()) == [i for i in range(40) if i != 17]
 
 
 def test_damage_leaves_the_held_out_groups_as_they_were():

@@ -11,8 +11,16 @@ from tfinputs import hashing
 from tfinputs.errors import DamageError
 from tfinputs.sources import base
 from tfinputs.sources.base import Source
+from tfinputs.sources.wrapper import decoding_in_read
+from tfinputs.spec import Arrays
 
 T = TypeVar("T")
+
+
+def loader(source: Source) -> Callable[[np.ndarray], Arrays]:
+    """Returns a function from indices to a decoded batch. A row that fails to decode is damage."""
+    source = decoding_in_read(source, skipping=True)
+    return lambda indices: base.load(source, indices, hashing.fold(0, indices))
 
 
 def bisected(
@@ -35,7 +43,7 @@ def damaged_rows(source: Source, indices: np.ndarray, seeds: np.ndarray) -> dict
 
 def raise_damage(source: Source, damaged: np.ndarray) -> NoReturn:
     """Raises the error of the first of the examples that a scan found `damaged`."""
-    base.load(source, damaged[:1], hashing.fold(0, damaged[:1]))  # Raises with place and cause.
+    loader(source)(damaged[:1])  # Raises, with the place and the cause.
     raise DamageError(
         f"Example {damaged[0]} of {source} could not be read when the source was scanned. Start "
         "the job again, or pass on_error='skip' to InputFn."

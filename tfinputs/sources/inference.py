@@ -96,7 +96,9 @@ def flattened(example: Any, where: Callable[[], str], names: Sequence[str] = ())
         example = dict(zip(names or default, members, strict=True))
     flat = {}
     for name, value in example.items():
-        if isinstance(value, Mapping):
+        if type(value) is np.ndarray and value.dtype.kind in "biufc":  # The usual case, made quick.
+            flat[name] = value.copy()
+        elif isinstance(value, Mapping):
             flat.update({f"{name}/{key}": array for key, array in flattened(value, where).items()})
         else:
             flat[name] = _as_array(name, value, where)

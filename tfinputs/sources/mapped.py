@@ -21,7 +21,7 @@ from tfinputs.dense.arrays import join
 from tfinputs.errors import ConfigError, DamageError, DataError
 from tfinputs.sources import base, inference, numbering, scan, sizing, user_code, workers
 from tfinputs.sources.base import Example, Source
-from tfinputs.sources.wrapper import Computed
+from tfinputs.sources.wrapper import Computed, decoding_in_read
 from tfinputs.spec import STRING, Arrays, Feature, Spec
 
 _SEEDS = "_seeds"
@@ -66,6 +66,12 @@ def _drawn_from(new: np.ndarray, old: np.ndarray) -> bool:
     if new.ndim == old.ndim == 1 and len(new) != len(old):
         return bool(np.isin(new, old).all() or np.isin(old, new).all())
     return new.size == old.size and np.array_equal(new.reshape(-1), old.reshape(-1))
+
+
+def _inputs(source: Source, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+    """Returns decoded rows, with the seed of each one's `rng`."""
+    batch = base.load(source, indices, hashing.fold(seeds, -3))
+    return {**batch, _SEEDS: hashing.fold(seeds, -4).view(np.uint64)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,18 +179,14 @@ class Mapped(Computed):
             _function_digest=hashlib.sha256(json.dumps(facts).encode()).hexdigest(),
         )
 
-    def _inputs(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        """Returns the source's decoded rows, with the seed of each one's `rng`."""
-        batch = base.load(self.source, indices, hashing.fold(seeds, -3))
-        return {**batch, _SEEDS: hashing.fold(seeds, -4).view(np.uint64)}
-
     def _samples(self, mapping: _Mapping) -> Iterator[tuple[int, Example, int]]:
         """Yields the arguments of each sample. The job raises or skips those that are damaged."""
         indices, damaged = inference.sample_indices(len(self)), 0
+        source = decoding_in_read(self.source, skipping=True)
         for these, batch in scan.chunks(
-            self.source,
+            source,
             indices=indices,
-            read=lambda these: self._inputs(these, hashing.fold(0, these)),
+            read=lambda these: _inputs(source, these, hashing.fold(0, these)),
             parallel=False,
         ):
             if not isinstance(batch, DamageError):
@@ -251,7 +253,7 @@ class Mapped(Computed):
         rows, parts = sizing.rows_per_chunk(self._row_bytes), []
         for start in range(0, len(indices) or 1, rows):
             these = indices[start : start + rows]
-            parts.append(self._run(these, self._inputs(these, seeds[start : start + rows])))
+            parts.append(self._run(these, _inputs(self.source, these, seeds[start : start + rows])))
         return parts[0] if len(parts) == 1 else join(parts)
 
     def for_evaluation(self) -> Source:

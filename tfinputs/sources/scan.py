@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfinputs import hashing, order
+from tfinputs import order
 from tfinputs._process import parallel_map, progress
 from tfinputs.errors import ConfigError, DamageError
 from tfinputs.resources import thread_count
 from tfinputs.sources import base, sizing
 from tfinputs.sources.base import Source
-from tfinputs.sources.damage import bisected
+from tfinputs.sources.damage import bisected, loader
 from tfinputs.spec import Arrays
 from tfinputs.storage import cache
 
@@ -47,7 +47,7 @@ def chunks(
         read: Returns the batch for some indices, in place of the source's reading and decoding.
         parallel: Whether to read ahead on the source's threads.
     """
-    read = read or (lambda these: base.load(source, these, hashing.fold(0, these)))
+    read = read or loader(source)
     traits, sizes = source.traits, [feature.nbytes for feature in source.stored_spec.values()]
     threads = thread_count(traits.resources) if parallel else 1
     most = _STORED_ROWS if traits.stored and None not in sizes else _OTHER_ROWS
