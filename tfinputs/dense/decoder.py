@@ -16,7 +16,7 @@ from tfinputs.dense.roles import CLASSES, PICTURE, role_of
 from tfinputs.dense.tensors import bytes_at
 
 # How a file is decoded. A PNG that needs more than one call of TensorFlow's decoder is _OTHER.
-_JPEG, PNG, _OTHER = range(3)
+JPEG, PNG, _OTHER = range(3)
 _PNG_START, _PNG_DEPTH, _PNG_COLOR, _PNG_CHUNKS = b"\x89PN", 24, 25, 33
 
 # TensorFlow's decoder always looks colours up. With this palette in place of a file's own, the red
@@ -68,7 +68,7 @@ class Decoder:
         plain = deep if self.dtype == "uint16" else png
         if self._palette != "colors":
             plain &= tf.not_equal(head[:, _PNG_COLOR], 3)
-        kinds = tf.where(jpeg, _JPEG, tf.where(plain, PNG, _OTHER))
+        kinds = tf.where(jpeg, JPEG, tf.where(plain, PNG, _OTHER))
         known = jpeg | png | tf.equal(starts, b"GIF") | _has(files, 0, b"BM")
         kinds = required(
             kinds,
@@ -96,7 +96,7 @@ class Decoder:
                 lambda: tf.shape(_any(file, 3))[:2],
             )
 
-        return tf.cond(tf.equal(kind, _JPEG), lambda: tf.io.extract_jpeg_shape(file)[:2], other)
+        return tf.cond(tf.equal(kind, JPEG), lambda: tf.io.extract_jpeg_shape(file)[:2], other)
 
     def pixels(
         self, file: tf.Tensor, kind: Any, subject: Sequence[Any], box: tf.Tensor | None = None
@@ -110,7 +110,7 @@ class Decoder:
             return tf.slice(image, [top, left, 0], [height, width, self.channels])
 
         branches = {
-            _JPEG: lambda: tf.cast(self._jpeg(file, box), self.result_dtype),
+            JPEG: lambda: tf.cast(self._jpeg(file, box), self.result_dtype),
             PNG: lambda: cut(_any(file, self.channels, self.result_dtype)),
             _OTHER: lambda: tf.cast(cut(self._other(file, subject)), self.result_dtype),
         }

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfinputs._tf import tf
 from tfinputs.dense import png
-from tfinputs.dense.decoder import PNG, Decoder
+from tfinputs.dense.decoder import JPEG, PNG, Decoder
 from tfinputs.dense.graph import checked, row_count
 from tfinputs.dense.rows import map_rows
 from tfinputs.dense.tensors import Padded
@@ -47,7 +47,8 @@ def decode_files(
     """Returns a vector of files as images of `shape`: (height, width), or with channels too."""
     result = tf.TensorSpec(shape, decoder.result_dtype)
     if tf.executing_eagerly() and result.dtype == tf.uint8 and all(shape):
-        pixels = png.decode(files.numpy(), *result.shape[:2], decoder.channels)
+        height, width = result.shape[:2]
+        pixels = png.decode(files.numpy(), height, width, decoder.channels)
         if pixels is not None:
             return Padded(tf.constant(pixels.reshape(-1, *shape)), shape)
     subject = f": the feature {decoder.name!r}"
@@ -80,14 +81,14 @@ def decode_files(
             f=tf.function(function, autograph=False).get_concrete_function(*signature),
         )[0]
 
-    def decoded() -> tf.Tensor:
-        # Small images are mostly plain PNGs, and a branch for each would add a sixth to their cost.
-        return tf.cond(
-            tf.reduce_all(tf.equal(columns[1], PNG)),
-            lambda: each(lambda file, _, place: one(file, PNG, place)),
-            lambda: each(one),
-        )
-
-    # The kernel cannot run on no files, as in a batch of videos without frames.
-    pixels = tf.cond(tf.size(files) > 0, decoded, lambda: tf.zeros([0, *shape], result.dtype))
+    # Files are mostly of one kind, and a branch for each would add much to a small image's cost.
+    branches = [
+        lambda: tf.zeros([0, *shape], result.dtype),  # The kernel cannot run on no files.
+        lambda: each(lambda file, kind, place: one(file, JPEG, place)),
+        lambda: each(lambda file, kind, place: one(file, PNG, place)),
+        lambda: each(one),
+    ]
+    fits = [tf.reduce_all(tf.equal(columns[1], kind)) for kind in (JPEG, PNG)]
+    branch = tf.where([tf.size(files) < 1, *fits, True])[0, 0]
+    pixels = tf.switch_case(tf.cast(branch, tf.int32), branches)
     return Padded(tf.ensure_shape(pixels, [files.shape[0], *shape]), shape)
