@@ -585,3 +585,20 @@ def test_a_generator_reads_other_protocol_buffers(tmp_path):
             yield {"n": tf.train.Int64List.FromString(record.numpy()).value[0]}
 
     assert evaluated(tfinputs.Generator(parsed), "auto")["n"].tolist() == [4, 5]
+
+
+@pytest.mark.parametrize(
+    "change, steps, key",
+    [
+        (lambda source: source.map(lambda e: e), [], "y"),
+        (lambda source: source.map(lambda e: {"label": e["y"] * 1}), [], "label"),
+        (lambda source: tfinputs.Mixture([source.select([0]), source.select([1, 2])]), [], "y"),
+        (lambda source: source, [ops.PadOrTrim("y", 1)], "y"),
+        (lambda source: source, [ops.ApplyPerExample(lambda e: {"y": e["y"] * 1})], "y"),
+    ],
+)
+def test_a_missing_label_never_becomes_class_0(tmp_path, change, steps, key):
+    path = write(tmp_path / "a", [example(n=[0], y=[0]), example(n=[1]), example(n=[2], y=[3])])
+    for batch_size in (1, 3):  # In the first case, no row of one batch has a value.
+        batch = evaluated(change(TFRecords(path)), "indexed", batch_size, ops=steps)
+        assert batch[key].tolist() == [[0], [-1], [3]]

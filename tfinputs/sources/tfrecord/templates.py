@@ -17,18 +17,35 @@ from tfinputs.sources.tfrecord.framing import words
 from tfinputs.sources.tfrecord.records import Payloads
 
 _MOST_TEMPLATES = 8
+_WINDOW = 32  # Bytes that are compared in one piece.
 _MOST_BYTES = 2**22  # Making a template takes a copy of the record, and larger ones gain nothing.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Template:
-    """A record of `size` bytes whose 4-byte words at `offsets` are `expected` under `masks`."""
+    """A record of `size` bytes whose windows at `offsets` are `expected` under `masks`."""
 
     size: int
     offsets: np.ndarray
     masks: np.ndarray
     expected: np.ndarray
     values: np.ndarray  # The kind, start and end of each key's values: (3, keys).
+
+    def matches(self, data: np.ndarray, starts: np.ndarray) -> np.ndarray | slice:
+        """Returns which of the records of `size` bytes at `starts` have this layout."""
+        wrong = (
+            _windows(data, starts[:, None] + self.offsets, self.size) & self.masks
+        ) != self.expected
+        return ~wrong.any(axis=1) if wrong.any() else slice(None)
+
+
+def _windows(data: np.ndarray, offsets: np.ndarray, size: int) -> np.ndarray:
+    """Returns the windows at `offsets` in records of `size` bytes, end to end as 8-byte words."""
+    return words(data, f"V{_width(size)}")[offsets].view(np.uint64)
+
+
+def _width(size: int) -> int:
+    return min(_WINDOW, size // 8 * 8)  # A record with a value has at least 13 bytes.
 
 
 def _template(record: bytes, keys: Sequence[bytes], closed: bool) -> _Template | None:
@@ -44,15 +61,16 @@ def _template(record: bytes, keys: Sequence[bytes], closed: bool) -> _Template |
     whole = np.array_equal(pieces.rows, np.arange(len(keys)))
     if not whole or entries.in_list.any() or (closed and len(unwanted)):
         return None
-    mask = np.zeros(-(-len(record) // 4) * 4, np.uint8)
-    mask[: len(record)] = 255
+    size = len(record)
+    mask = np.full(size, 255, np.uint8)
     for spans in pieces, unwanted:
         for start, end in zip(spans.starts, spans.ends, strict=True):
             mask[start:end] = 0
-    offsets = 4 * np.flatnonzero(mask.view("<u4"))
-    masks, stored = words(mask, "<u4")[offsets], words(payloads.data, "<u4")[offsets]
+    width = _width(size)
+    offsets = np.minimum(np.unique(np.flatnonzero(mask) // width) * width, size - width)
+    masks, stored = (_windows(data, offsets, size) for data in (mask, payloads.data))
     values = np.stack([found.step_kinds, pieces.starts, pieces.ends])
-    return _Template(len(record), offsets, masks, stored & masks, values)
+    return _Template(size, offsets, masks, stored & masks, values)
 
 
 class Templates:
@@ -82,8 +100,7 @@ class Templates:
                 self._known = known = [*known, new]  # A new list, as other threads use the old.
             template = known[number]
             rows = left[sizes[left] == template.size]
-            stored = words(data, "<u4")[starts[rows, None] + template.offsets]
-            chosen[rows[(stored & template.masks == template.expected).all(axis=1)]] = number
+            chosen[rows[template.matches(data, starts[rows])]] = number
         table = np.stack([template.values for template in known], axis=-1)
 
         def values(first: int, count: int, in_list: bool) -> wire.Values:
