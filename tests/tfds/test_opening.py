@@ -187,7 +187,7 @@ def test_array_records_are_read_by_index_only(home):
     source = pickle.loads(pickle.dumps(TFDS("indexed", data_dir=home)))
     theirs = tfds.builder_from_directory(home / "indexed/1.0.0").as_data_source(split="train")
     indices = np.array([9, 0, 4, 9])
-    assert source.read(indices, indices)["n"].tolist() == [theirs[i]["n"] for i in [9, 0, 4, 9]]
+    assert [row["n"] for row in source.select(indices)] == [theirs[i]["n"] for i in [9, 0, 4, 9]]
     assert real_rows(InputFn(source, batch_size=4, training=False))["n"].tolist() == [*range(10)]
     with pytest.raises(ConfigError, match="tfinputs convert"):
         InputFn(source, batch_size=4, read="streamed")
