@@ -18,7 +18,7 @@ from tfinputs.reading import Start, indexed, service, stop_at_first_error, strea
 from tfinputs.reading.allowance import Allowance, shuffle_buffer_rows
 from tfinputs.resources import thread_count
 from tfinputs.share import Share
-from tfinputs.sources import remembered
+from tfinputs.sources import keeping
 from tfinputs.sources.base import Source
 from tfinputs.sources.wrapper import decoding_in_read
 from tfinputs.spec import MASK, Batch
@@ -89,7 +89,7 @@ class Pipeline:
     @functools.cached_property
     def _training_source(self) -> Source:
         """The source with its memory of rows, which outlives each dataset that is made from it."""
-        return remembered.remembering(self._pushed_down[0])
+        return keeping.keep_rows(self._pushed_down[0])
 
     def batch_sizes(self, share: Share) -> Sequence[int]:
         """Returns the global batch size of each bucket, or the only one."""
@@ -160,12 +160,12 @@ class Pipeline:
             rows = plan.Evaluation(share, len(source), self.seed)
         unused = source
         if mode == TRAIN and isinstance(self.shuffle, Blocks):
-            unused = remembered.in_blocks(source, self.shuffle, share.count)
-            source = remembered.in_blocks(source, self.shuffle, share.count)
+            unused = keeping.keep_blocks(source, self.shuffle, share.count)
+            source = keeping.keep_blocks(source, self.shuffle, share.count)
         elif mode == TRAIN:
-            unused = remembered.remembering(source)
+            unused = keeping.keep_rows(source)
             own = source is self._pushed_down[0]
-            source = self._training_source if own else remembered.remembering(source)
+            source = self._training_source if own else keeping.keep_rows(source)
         return indexed.Reader(
             source,
             rows,

@@ -22,8 +22,9 @@ from tests.hdf5.support import (
 )
 from tests.helpers import real_rows
 from tfinputs import HDF5, DamageError, DataError, InputFn, Resources
+from tfinputs.sources import read_plans
 from tfinputs.sources.damage import damaged_rows
-from tfinputs.sources.hdf5 import decoded, readers
+from tfinputs.sources.hdf5 import readers
 
 DATA = noise(50, 8) // 20
 LZF = {"compression": "lzf", "fletcher32": True}
@@ -55,8 +56,8 @@ def test_a_damaged_chunk_fails_only_its_own_rows(tmp_path, resources, height, op
 
 @pytest.mark.parametrize("budget", ["memory", "disk"])
 def test_damage_in_a_slab_of_several_passes_in_a_later_file(tmp_path, monkeypatch, budget):
-    monkeypatch.setattr(decoded, "PASS_BYTES", 24)
-    monkeypatch.setattr(decoded, "_STEP_BYTES", 24)
+    monkeypatch.setattr(read_plans, "PASS_BYTES", 24)
+    monkeypatch.setattr(read_plans, "_STEP_BYTES", 24)
     write(tmp_path / "a.h5", x=gzipped(DATA[:25], 10, 4))
     path = write(tmp_path / "b.h5", x=gzipped(DATA[25:], 10, 4))
     flip(path, chunk_at(path, "x", (20, 0)).byte_offset)

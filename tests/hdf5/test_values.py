@@ -11,7 +11,8 @@ import pytest
 
 from tests.hdf5.support import BUDGETS, assert_rows, gzipped, noise, plans, read, write
 from tfinputs import HDF5, DataError, Feature, Resources
-from tfinputs.sources.hdf5 import chunks, decoded, filters
+from tfinputs.sources import read_plans
+from tfinputs.sources.hdf5 import chunks, filters
 from tfinputs.storage.files import Files
 
 DTYPES = ["u1", "<i2", ">i4", "<u8", "<f2", ">f4", "<f8", "?", "c8", "S5", "i2,>f4"]
@@ -52,8 +53,8 @@ def random_file(path, rng, row_shape, dtype):
 def test_random_files_read_as_in_h5py_under_every_budget(tmp_path, monkeypatch, seed):
     if seed % 2:  # Many tasks and passes, as large files have.
         monkeypatch.setattr(chunks, "_TASK_BYTES", 1024)
-        monkeypatch.setattr(decoded, "PASS_BYTES", 2000)
-        monkeypatch.setattr(decoded, "_STEP_BYTES", 1000)
+        monkeypatch.setattr(read_plans, "PASS_BYTES", 2000)
+        monkeypatch.setattr(read_plans, "_STEP_BYTES", 1000)
     if seed % 3 == 0:
         monkeypatch.setattr(chunks, "_SHORT_RUN", 0)
     rng = np.random.default_rng(seed)
@@ -160,7 +161,7 @@ def test_a_shuffled_epoch_decodes_each_tall_chunk_once(tmp_path, decodings):
 def test_stored_order_decodes_each_chunk_once_with_room_for_one_slab(tmp_path, decodings):
     data = noise(200, 8)
     path = write(tmp_path / "a.h5", x=gzipped(data, 50, 2))
-    source = HDF5(path, resources=Resources(memory=400, disk=0))
+    source = HDF5(path, resources=Resources(memory=400 + 16 * 16, disk=0))
     for indices in np.arange(200).reshape(-1, 8):
         np.testing.assert_array_equal(read(source, indices)["x"], data[indices])
     assert sum(decodings) == 16

@@ -97,9 +97,8 @@ def report(source: Source, report: Report) -> None:
     sources = [part for part in leaves(source) if isinstance(part, HDF5)]
     files = collections.defaultdict(list)
     for part in sources:
-        for plan in () if part.allow_unwritten else part._plans():
-            for dataset in plan.stored.datasets:
-                files[dataset.file].append(dataset.path)
+        for dataset in () if part.allow_unwritten else part.stored_datasets():
+            files[dataset.file].append(dataset.path)
     if not files:
         report.skip("allow_unwritten is set" if sources else "the data is not HDF5", _CHECK)
     for file, paths in files.items():

@@ -11,11 +11,23 @@ import numpy as np
 
 from tfinputs.errors import ConfigError, DataError, Error
 from tfinputs.resources import Resources
-from tfinputs.sources import columns, layouts, lazy, npy
+from tfinputs.sources import layouts, lazy, npy
 from tfinputs.sources.base import Traits
-from tfinputs.sources.columns import Column, Entry, Features, Table
 from tfinputs.sources.inference import unmasked
 from tfinputs.sources.npy import recognises
+from tfinputs.sources.table import Table
+from tfinputs.sources.table_features import (
+    Entry,
+    Features,
+    TableColumn,
+    as_python,
+    choose_columns,
+    common_length,
+    delivered,
+    entries,
+    features_of,
+    without_side_tables,
+)
 from tfinputs.spec import STRING, Feature
 from tfinputs.storage.files import take_rows
 from tfinputs.storage.listing import data_files
@@ -81,7 +93,7 @@ def _objects(name: str, array: np.ndarray) -> tuple[np.ndarray, Entry]:
     if None not in shape:
         array = np.array(rows, dtype)
         return array, Entry(array.shape, dtype)
-    ragged = Feature(shape, columns.delivered(dtype))
+    ragged = Feature(shape, delivered(dtype))
     return np.fromiter(rows, object, len(rows)), Entry((len(rows),), ragged=ragged)
 
 
@@ -91,7 +103,8 @@ class _Given:
     name = "Arrays"
 
     def __init__(self, data: Mapping[str, Any], resources: Resources) -> None:
-        self._given, self._resources, self._memory = dict(data), resources, resources.memory
+        self._given, self._resources = dict(data), resources
+        self.kept_bytes = 0  # What is loaded of lazy arrays, or is kept by their readers.
         for key, values in self._given.items():
             if isinstance(values, (Mapping, Set, Iterator)):
                 raise ConfigError(
@@ -104,7 +117,7 @@ class _Given:
         self._data: dict[str, np.ndarray] = {}
         self._entries: dict[str, Entry] = {}
         self.has_handles = any(map(lazy.is_lazy, self._given.values()))
-        self.lazy: dict[str, lazy.Rows] = {}
+        self.lazy: dict[str, lazy.Indexed | lazy.InFile] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_given": {}}
@@ -121,11 +134,15 @@ class _Given:
 
     def _load(self, path: str, values: Any) -> Entry:
         if lazy.is_lazy(values):
-            if rows := lazy.by_rows(path, values, self._memory, self._resources):
+            left = max(self._resources.memory - self.kept_bytes, 0)
+            if rows := lazy.by_rows(
+                path, values, dataclasses.replace(self._resources, memory=left)
+            ):
                 self.lazy[path] = rows
+                self.kept_bytes += rows.kept_bytes
                 return rows.entry
             values = values[:]
-            self._memory -= np.asanyarray(values).nbytes
+            self.kept_bytes += np.asanyarray(values).nbytes
         array = self._data[path] = _as_array(values)
         if array.dtype.kind in "OT" and array.ndim:
             self._data[path], entry = _objects(path, array)
@@ -148,12 +165,12 @@ class _Given:
 
     def scalars(self) -> dict[str, Any]:
         names = filter(self._is_scalar, self._given)
-        return {name: columns.plain(np.asarray(self._given[name])) for name in names}
+        return {name: as_python(np.asarray(self._given[name])) for name in names}
 
-    def read(self, path: str, indices: np.ndarray, wanted: Mapping[str, Column]) -> Any:
+    def read(self, path: str, indices: np.ndarray, wanted: Mapping[str, TableColumn]) -> Any:
         if path in self.lazy:
             return self.lazy[path].read(indices, wanted)
-        return columns.features_of(take_rows(self._data[path], indices), wanted, indices)
+        return features_of(take_rows(self._data[path], indices), wanted, indices)
 
 
 def _is_wanted(path: str) -> bool:
@@ -161,18 +178,17 @@ def _is_wanted(path: str) -> bool:
     return path.lower().endswith((".npy", ".npz")) or recognises(path)
 
 
-def _open(path: str | os.PathLike[str]) -> npy.File:
+def _open(path: str | os.PathLike[str]) -> npy.NpyFile:
     first, *others = data_files(local(path, "Arrays"), _is_wanted)
     if others:
         raise ConfigError(f"{path} names {len(others) + 1} files, and Arrays reads one. Name it.")
-    return npy.File(first)
+    return npy.NpyFile(first)
 
 
 class _Opened(Table):
     """What construction works out. Declared here, so that none of it is a dataclass field."""
 
-    _catalog: _Given | npy.File
-    _readers: dict[str, npy.Reader]
+    _catalog: _Given | npy.NpyFile
     _metadata: dict[str, Any]
     _has_handles: bool
 
@@ -196,7 +212,7 @@ class Arrays(_Opened):
     resources: Resources = dataclasses.field(default_factory=Resources)
 
     def __post_init__(self) -> None:
-        catalog: _Given | npy.File
+        catalog: _Given | npy.NpyFile
         if isinstance(self.data, (str, os.PathLike)):
             catalog = _open(self.data)
         elif isinstance(self.data, Mapping):
@@ -216,29 +232,31 @@ class Arrays(_Opened):
             features = catalog.paths() or None  # Named, so that none is left out with a warning.
         metadata = catalog.scalars()
         if features is None:
-            readable = columns.entries(catalog, catalog.paths())
+            readable = entries(catalog, catalog.paths())
             is_from_scipy = "format" in metadata and readable.keys() >= {"data", "shape"}
             layouts.check_not_sparse(catalog.name, readable, is_from_scipy)
             layouts.check_not_in_parts(catalog.name, readable)
-        chosen = columns.choose(catalog, features, notes)
+        chosen = choose_columns(catalog, features, notes)
         if features is None:
-            chosen = columns.without_side_tables(catalog, chosen, notes)
-        size = columns.common_length(catalog, chosen)
+            chosen = without_side_tables(catalog, chosen, notes)
+        size = common_length(catalog, chosen)
         names = list(dict.fromkeys(column.array for column in chosen.values()))
         if self.features is None and not isinstance(self.data, dict):  # A dict is a choice.
-            layouts.check_one_split(catalog.name, columns.entries(catalog, names))
-        if isinstance(catalog, npy.File):
-            readers = npy.readers(catalog, names, self.resources)
-        self._set(_catalog=catalog, _readers=readers, _metadata=metadata)
+            layouts.check_one_split(catalog.name, entries(catalog, names))
+        if isinstance(catalog, npy.NpyFile):
+            readers = {
+                n: [npy.MemberReader(catalog, catalog.members[n], self.resources)] for n in names
+            }
+        self._set(_catalog=catalog, _metadata=metadata)
         self._set(_has_handles=isinstance(catalog, _Given) and catalog.has_handles)
-        self._start(chosen, size, notes)
+        self._start(chosen, readers, size, notes)
 
     def __getstate__(self) -> dict[str, Any]:
         # What was given may be h5py's objects, which do not pickle; the catalog has what is read.
         return {**self.__dict__, "data": None} if self._has_handles else self.__dict__
 
     def __repr__(self) -> str:
-        if isinstance(self._catalog, npy.File):
+        if isinstance(self._catalog, npy.NpyFile):
             return f"Arrays({self._catalog.name!r}, features={self.features!r})"
         return f"Arrays({len(self):,} rows of {self.spec})"
 
@@ -248,27 +266,26 @@ class Arrays(_Opened):
         return self._metadata
 
     def _read_array(
-        self, array: str, indices: np.ndarray, wanted: dict[str, Column]
+        self, array: str, indices: np.ndarray, wanted: dict[str, TableColumn]
     ) -> dict[str, np.ndarray]:
         if isinstance(self._catalog, _Given):
             return self._catalog.read(array, indices, wanted)
-        return columns.features_of(self._readers[array].read(indices), wanted, indices)
+        return features_of(self._plans[self._readers[array][0]].read(indices), wanted, indices)
 
     def __str__(self) -> str:
         if isinstance(self._catalog, _Given):
             return "Arrays"
         return f"Arrays({os.path.basename(self._catalog.name)})"
 
-    def _used(self) -> list[npy.Reader]:
-        return [self._readers[array] for array in self._by_array() if array in self._readers]
+    def kept_bytes(self) -> int:
+        given = self._catalog
+        return given.kept_bytes if isinstance(given, _Given) else super().kept_bytes()
 
     @property
     def traits(self) -> Traits:
-        if isinstance(self._catalog, _Given):
-            held = not self._catalog.lazy.keys() & self._by_array()
-        else:
-            held = all(reader.plan == "memory" for reader in self._used())
-        return Traits(stored=True, in_memory=held, resources=self.resources)
+        if isinstance(self._catalog, _Given) and self._catalog.lazy.keys() & self._by_array():
+            return Traits(stored=True, resources=self.resources)
+        return super().traits
 
     def cache_identity(self) -> Any:
         if isinstance(self._catalog, _Given):
@@ -277,7 +294,5 @@ class Arrays(_Opened):
 
     def storage_layout(self) -> dict[str, Any]:
         if isinstance(self._catalog, _Given):
-            return columns.layout("arrays in memory", None, [], self._notes)
-        kind = "npz" if self._catalog.is_archive else "npy"
-        described = [reader.describe() for reader in self._used()]
-        return columns.layout(kind, self._catalog.files, described, self._notes)
+            return self._layout("arrays in memory", None, [])
+        return self._layout("npz" if self._catalog.is_archive else "npy", self._catalog.files, [])

@@ -5,28 +5,21 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from tfinputs._process import PerProcess
 from tfinputs.errors import DataError
 from tfinputs.resources import Resources
-from tfinputs.sources import columns
-from tfinputs.sources.columns import Column, Entry
 from tfinputs.sources.inference import unmasked
+from tfinputs.sources.table_features import Entry, TableColumn, features_of
 from tfinputs.spec import Arrays
 
 _SMALL_BYTES = 2**24  # An h5py dataset up to this size is simply loaded.
 
 # One for all arrays: the netCDF library is not safe on threads, even for separate files.
 _lock: PerProcess[threading.Lock] = PerProcess()
-
-
-class Rows(Protocol):
-    entry: Entry
-
-    def read(self, indices: np.ndarray, wanted: Mapping[str, Column]) -> Arrays: ...
 
 
 def is_lazy(values: Any) -> bool:
@@ -38,15 +31,17 @@ def is_lazy(values: Any) -> bool:
     return stored or not hasattr(kind, "__array__")
 
 
-class _Indexed:
+class Indexed:
     """Asks the array for sorted rows."""
+
+    kept_bytes = 0
 
     def __init__(self, name: str, array: Any) -> None:
         self._name, self._array = name, array
         first = np.asanyarray(array[:1])  # netCDF4 gives another dtype than it declares.
         self.entry = Entry((array.shape[0], *first.shape[1:]), first.dtype)
 
-    def read(self, indices: np.ndarray, wanted: Mapping[str, Column]) -> Arrays:
+    def read(self, indices: np.ndarray, wanted: Mapping[str, TableColumn]) -> Arrays:
         ascending, back = np.unique(indices, return_inverse=True)
         first, end = int(ascending[0]), int(ascending[-1]) + 1
         try:
@@ -60,10 +55,10 @@ class _Indexed:
                 f"Rows {first:,} to {end - 1:,} of {self._name!r} cannot be read: {error!r}. Its "
                 "file must stay open, or fit Resources(memory=...) to be loaded at once."
             ) from error
-        return columns.features_of(rows[back], wanted, indices)
+        return features_of(rows[back], wanted, indices)
 
 
-class _InFile:
+class InFile:
     """Reads an h5py dataset from its file, which is faster, and goes on after the handle closes."""
 
     def __init__(self, dataset: Any, resources: Resources) -> None:
@@ -78,21 +73,22 @@ class _InFile:
             allow_unwritten=True,
             resources=resources,
         )
+        self.kept_bytes = self._source.kept_bytes()
 
-    def read(self, indices: np.ndarray, wanted: Mapping[str, Column]) -> Arrays:
+    def read(self, indices: np.ndarray, wanted: Mapping[str, TableColumn]) -> Arrays:
         return self._source._read_array(self._path, indices, dict(wanted))
 
 
-def by_rows(name: str, array: Any, memory: int, resources: Resources) -> Rows | None:
-    """Returns a reader for a lazy array, or None if it is best loaded: it fits `memory`."""
+def by_rows(name: str, array: Any, resources: Resources) -> Indexed | InFile | None:
+    """Returns a reader for a lazy array, or None if it is best loaded: it fits the budget."""
     if not array.shape[0]:
         return None
-    rows = _Indexed(name, array)
+    rows, memory = Indexed(name, array), resources.memory
     # Objects are text or rows of varying length, whose type and size only loading them shows.
     fits = rows.entry.dtype.kind in "OT" or rows.entry.shape[0] * rows.entry.row_bytes <= memory
     h5py = sys.modules.get("h5py")
     if h5py and isinstance(array, h5py.Dataset) and array.name:
         is_on_disk = (array.file.mode, array.file.driver) == ("r", "sec2")
         if is_on_disk and not (fits and array.nbytes <= _SMALL_BYTES and memory):
-            return _InFile(array, resources)
+            return InFile(array, resources)
     return None if fits else rows

@@ -16,14 +16,14 @@ from typing import IO, Any
 import deflate
 import numpy as np
 
-from tfinputs._process import PerProcess, progress
+from tfinputs._process import PerProcess, check_cancelled, progress
 from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.resources import Resources
-from tfinputs.sources.columns import MAX_ROW_BYTES, Entry, as_rows, plain
+from tfinputs.sources.read_plans import ArrayReader
+from tfinputs.sources.table_features import MAX_ROW_BYTES, Entry, as_python, as_rows
 from tfinputs.storage import cache
-from tfinputs.storage.files import Files, take_rows
+from tfinputs.storage.files import Files
 from tfinputs.storage.foreign import foreign
-from tfinputs.storage.row_cache import RowCache
 from tfinputs.storage.store import is_io_error, unreadable
 
 LONE = "data"  # The name of an array that has none.
@@ -100,7 +100,7 @@ def _member(name: str, stream: IO[bytes], available: int, **place: Any) -> Membe
     return member
 
 
-class File:
+class NpyFile:
     """The arrays of a .npy or .npz file."""
 
     def __init__(self, path: str) -> None:
@@ -178,7 +178,7 @@ class File:
             if not (member.entry.shape or member.entry.problem) and member.size <= MAX_ROW_BYTES:
                 with self.stream(member) as stream:
                     raw = stream.read(member.size)
-                    values[name] = plain(np.ndarray((), member.entry.dtype, raw))
+                    values[name] = as_python(np.ndarray((), member.entry.dtype, raw))
         return values
 
     @contextlib.contextmanager
@@ -199,6 +199,7 @@ class File:
             crc = 0
             with progress(f"Verifying {member.name}", total, "B") as bar:
                 for at in range(0, total, _BLOCK_BYTES):
+                    check_cancelled()
                     block = self.files.read(0, start + at, min(_BLOCK_BYTES, total - at))
                     crc = deflate.crc32(block.data, crc)
                     bar.update(len(block))
@@ -215,6 +216,7 @@ class File:
 def _fill(stream: IO[bytes], target: np.ndarray) -> None:
     """Reads in blocks, since zipfile holds a copy of all that is asked for at once."""
     for at in range(0, len(target), _BLOCK_BYTES):
+        check_cancelled()
         block = target[at : at + _BLOCK_BYTES]
         block[:] = np.frombuffer(stream.read(len(block)), np.uint8).reshape(block.shape)
 
@@ -222,107 +224,80 @@ def _fill(stream: IO[bytes], target: np.ndarray) -> None:
 def _skip(stream: IO[bytes], size: int) -> None:
     if isinstance(stream, zipfile.ZipExtFile):  # Its `seek` may turn the CRC off.
         for at in range(0, size, _BLOCK_BYTES):
+            check_cancelled()
             stream.read(min(_BLOCK_BYTES, size - at))
     else:
         stream.seek(size, os.SEEK_CUR)
 
 
-class Reader:
-    """Reads the rows of a member by `plan`: "contiguous" in place, or via "memory" or "disk"."""
+class MemberReader(ArrayReader):
+    """Reads a member in place if it can. Else it is one slab, which a plan must unpack."""
 
-    def __init__(self, file: File, member: Member, plan: str, resources: Resources) -> None:
-        self.member, self.plan = member, plan
-        self._file, self._resources = file, resources
-        self._count, self._row_bytes = member.entry.shape[0], member.entry.row_bytes
-        key = [file.files.identities, member.name]
-        self._cache = RowCache(resources, key, self._count, self._row_bytes, name=member.name)
-        self._rows: PerProcess[np.ndarray | None] = PerProcess()
-        self._damage: str | None = None
+    def __init__(self, file: NpyFile, member: Member, resources: Resources) -> None:
+        count = member.entry.shape[0]
+        super().__init__(member.name, member.entry, [count], max(count, 1))
+        self._file, self._member, self._resources = file, member, resources
+        self.is_tall = bool(member.size) and (member.start is None or member.column_major)
+        self.plan = None if self.is_tall else "contiguous"
+        self._verified: PerProcess[None] = PerProcess()
+
+    def __str__(self) -> str:
+        return f"{self.name!r} in {self._file.name}"
+
+    def identity(self) -> Any:
+        return [self._file.files.identities, self.name]
 
     def describe(self) -> dict[str, Any]:
-        member, sums = self.member, 4 * self._count
-        return {
-            "dataset": member.name,
-            "shape": list(member.entry.shape),
-            "dtype": str(member.entry.dtype),
-            "chunks": None,
-            "filters": ["zip"] if member.start is None else [],
-            "plan": self.plan,
-            "memory": {"memory": member.size, "disk": sums}.get(self.plan, 0),
-            "disk": member.size + sums if self.plan == "disk" else 0,
-        }
+        zipped = self._member.start is None
+        return {"dtype": str(self.entry.dtype), "chunks": None, "filters": ["zip"] * zipped}
 
     def _row_major_blocks(self) -> Iterator[np.ndarray]:
-        step = max(1, _BLOCK_BYTES // self._row_bytes)
-        with self._file.stream(self.member) as stream:
-            for start in range(0, self._count, step):
-                block = np.empty((min(step, self._count - start), self._row_bytes), np.uint8)
+        step = max(1, _BLOCK_BYTES // self.entry.row_bytes)
+        with self._file.stream(self._member) as stream:
+            for start in range(0, self.count, step):
+                block = np.empty((min(step, self.count - start), self.entry.row_bytes), np.uint8)
                 _fill(stream, block.reshape(-1))
                 yield block
 
     def _column_major_blocks(self) -> Iterator[np.ndarray]:
-        shape, item = self.member.entry.shape, self.member.entry.dtype.itemsize
-        step = max(1, PASS_BYTES // self._row_bytes)
-        for start in range(0, self._count, step):
-            count = min(step, self._count - start)
-            lines = np.empty((self._row_bytes // item, count * item), np.uint8)
-            with self._file.stream(self.member) as stream:
-                if count == self._count:
+        shape, item = self.entry.shape, self.entry.dtype.itemsize
+        step = max(1, PASS_BYTES // self.entry.row_bytes)
+        for start in range(0, self.count, step):
+            count = min(step, self.count - start)
+            lines = np.empty((self.entry.row_bytes // item, count * item), np.uint8)
+            with self._file.stream(self._member) as stream:
+                if count == self.count:
                     _fill(stream, lines.reshape(-1))
-                for line in lines if count < self._count else ():
+                for line in lines if count < self.count else ():
                     _skip(stream, start * item)
                     _fill(stream, line)
-                    _skip(stream, (self._count - start - count) * item)
+                    _skip(stream, (self.count - start - count) * item)
             rows = lines.view(f"V{item}").reshape(*shape[:0:-1], count).T
             yield np.ascontiguousarray(rows).reshape(count, -1).view(np.uint8)
 
-    def _blocks(self) -> Iterator[np.ndarray]:
-        return self._column_major_blocks() if self.member.column_major else self._row_major_blocks()
+    @contextlib.contextmanager
+    def _failing_once(self) -> Iterator[None]:
+        """Remembers damage: one CRC covers all rows, so there is no use in trying for others."""
+        if self.damage:
+            raise DamageError(self.damage[0])
+        try:
+            yield
+        except DamageError as error:
+            self.damage[0] = str(error)
+            raise
 
-    def _prepare(self) -> np.ndarray | None:
-        if self.plan == "contiguous":
-            self._file.verify(self.member, self._resources)
-            return None
-        rows, done = np.empty((self._count, self._row_bytes), np.uint8), 0
-        for block in self._blocks():
-            rows[done : done + len(block)] = block
-            done += len(block)
-        return rows
-
-    def _bytes(self, indices: np.ndarray) -> np.ndarray:
-        if self.plan == "disk":
-            return self._cache.read(indices, self._blocks)[0]
-        if (rows := self._rows.get(self._prepare)) is not None:
-            return take_rows(rows, indices)
-        start = (self.member.start or 0) + self.member.header_bytes
-        return self._file.files.gather(0, start + indices * self._row_bytes, self._row_bytes)
+    def decode(self, first: int, end: int) -> Iterator[np.ndarray | int]:
+        by_columns = self._member.column_major
+        with self._failing_once():
+            for block in self._column_major_blocks() if by_columns else self._row_major_blocks():
+                yield as_rows(block, len(block), self.entry)
 
     def read(self, indices: np.ndarray) -> np.ndarray:
-        if not self._row_bytes:
-            return np.zeros((len(indices), *self.member.entry.shape[1:]), self.member.entry.dtype)
-        if self._damage is None:
-            try:
-                return as_rows(self._bytes(indices), len(indices), self.member.entry)
-            except DamageError as error:  # One CRC covers all rows, so do not try for others.
-                self._damage = str(error)
-        raise DamageError(self._damage)
-
-
-def readers(file: File, names: list[str], resources: Resources) -> dict[str, Reader]:
-    """Returns a reader for each member, giving the budgets to the smallest first."""
-    memory, found = resources.memory, {}
-    for member in sorted((file.members[name] for name in names), key=lambda member: member.size):
-        if not member.size or (member.start is not None and not member.column_major):
-            plan = "contiguous"
-        elif member.size <= memory:
-            plan, memory = "memory", memory - member.size
-        elif member.size + 4 * member.entry.shape[0] <= resources.disk:
-            plan = "disk"
-        else:
-            raise DataError(
-                f"{member.name!r} in {file.name} must be unpacked before its rows can be read, and "
-                f"its {member.size:,} bytes fit neither budget. Raise Resources(disk=...), or save "
-                "it uncompressed and in C order."
-            )
-        found[member.name] = Reader(file, member, plan, resources)
-    return {name: found[name] for name in names}
+        member, size = self._member, self.entry.row_bytes
+        if not size:
+            return np.zeros((len(indices), *self.entry.shape[1:]), self.entry.dtype)
+        with self._failing_once():
+            self._verified.get(lambda: self._file.verify(member, self._resources))
+            start = (member.start or 0) + member.header_bytes
+            raw = self._file.files.gather(0, start + indices * size, size)
+        return as_rows(raw, len(indices), self.entry)

@@ -11,10 +11,9 @@ import h5py
 import numpy as np
 
 from tfinputs.errors import DataError, choices
-from tfinputs.sources import columns
-from tfinputs.sources.columns import Column
 from tfinputs.sources.hdf5 import classes, conventions, netcdf, tree
-from tfinputs.sources.hdf5.datasets import Catalog
+from tfinputs.sources.hdf5.datasets import DatasetCatalog
+from tfinputs.sources.table_features import Recode, TableColumn, common_length, delivered, leaves
 from tfinputs.spec import Feature
 
 
@@ -44,7 +43,7 @@ class Agreement:
         class_names: After `columns`, the names of each feature's classes.
     """
 
-    def __init__(self, chosen: Mapping[str, Column], unpack: bool) -> None:
+    def __init__(self, chosen: Mapping[str, TableColumn], unpack: bool) -> None:
         self._chosen, self._unpack = chosen, unpack
         self._files: list[str] = []
         self._sizes: list[int] = []
@@ -55,12 +54,12 @@ class Agreement:
         self.changed: list[str] = []
         self.class_names: dict[str, Any] = {}
 
-    def add(self, catalog: Catalog) -> int:
+    def add(self, catalog: DatasetCatalog) -> int:
         """Notes what a file says of the features, and returns its number of rows."""
         self._files.append(catalog.name)
         for name, column in self._chosen.items():
             self._stored[name].append(self._look(catalog, column))
-        self._sizes.append(columns.common_length(catalog, self._chosen))
+        self._sizes.append(common_length(catalog, self._chosen))
         if not self._unpack:
             return self._sizes[-1]
         if len(self._files) == 1:
@@ -78,14 +77,14 @@ class Agreement:
                 )
         return self._sizes[-1]
 
-    def _look(self, catalog: Catalog, column: Column) -> _Stored:
+    def _look(self, catalog: DatasetCatalog, column: TableColumn) -> _Stored:
         entry, where = catalog.find(column.array), f"{column.path!r} in {catalog.name}"
         if entry is None:
             raise DataError(
                 f"{catalog.name} lacks {column.path!r}, which {self._files[0]} has. "
                 f"{choices(column.path, catalog.paths())}"
             )
-        feature = entry.problem or columns.leaves(entry).get(column.fields, "has other fields")
+        feature = entry.problem or leaves(entry).get(column.fields, "has other fields")
         if isinstance(feature, str):
             raise DataError(
                 f"The files disagree: {column.path!r} is {column.feature!r} in {self._files[0]}, "
@@ -109,7 +108,7 @@ class Agreement:
                 "true for those, to `features`, and leave their rows out with source.filter."
             )
 
-    def columns(self) -> dict[str, Column]:
+    def columns(self) -> dict[str, TableColumn]:
         for path, tables in self._tables.items():
             self._attach(path, tables)
         starts = np.cumsum([0, *self._sizes])
@@ -141,7 +140,7 @@ class Agreement:
             f"but is {what[other]} in {self._files[other]}. {remedy}"
         )
 
-    def _column(self, name: str, starts: np.ndarray) -> Column:
+    def _column(self, name: str, starts: np.ndarray) -> TableColumn:
         stored, column = self._stored[name], self._chosen[name]
         rest = {n: c.path for n, c in self._chosen.items() if n != name}
         without = list(rest) if all(n == path for n, path in rest.items()) else rest
@@ -164,9 +163,9 @@ class Agreement:
             raise self._disagreement(name, features, f"Store it as one type, or {leave}.")
         shape = [size[0] if len(set(size)) == 1 else None for size in zip(*shapes, strict=True)]
         dtype = np.result_type(*dtypes) if len(dtypes) > 1 else dtypes.pop()
-        recode: columns.Recode | None = None
+        recode: Recode | None = None
         if any(packings):
-            dtype = columns.delivered(dtype)
+            dtype = delivered(dtype)
             recode = netcdf.Unpacker(packings, starts, dtype)
         if tables := [s.names for s in stored if s.names]:
             names = classes.united(tables)

@@ -13,14 +13,15 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tfinputs._process import PerProcess, parallel_map, progress
+from tfinputs._process import PerProcess, check_cancelled, parallel_map, progress
 from tfinputs.errors import DamageError, DataError
 from tfinputs.resources import Resources, thread_count
-from tfinputs.sources.columns import as_rows
 from tfinputs.sources.hdf5 import filters
-from tfinputs.sources.hdf5.datasets import Dataset
+from tfinputs.sources.hdf5.datasets import StoredDataset
 from tfinputs.sources.hdf5.opening import FAILURES, cause, raise_if_io
-from tfinputs.sources.hdf5.readers import Reader, chunk_damage, read_box, runs, starts_of
+from tfinputs.sources.hdf5.readers import DatasetReader, chunk_damage, read_box
+from tfinputs.sources.read_plans import runs
+from tfinputs.sources.table_features import as_rows
 from tfinputs.spec import Arrays
 from tfinputs.storage import cache
 from tfinputs.storage.files import Files, aligned_empty
@@ -35,7 +36,7 @@ _THREADED_FROM = 2**13  # With smaller chunks, threads mostly hand the interpret
 _SHORT_RUN, _LONGEST_PERMUTATION = 64, 2**20
 
 
-def _list_chunks(dataset: Dataset, stored: h5py.Dataset, table: np.ndarray) -> None:
+def _list_chunks(dataset: StoredDataset, stored: h5py.Dataset, table: np.ndarray) -> None:
     """Fills `table`, which has the shape of the dataset's grid."""
     found: list[Any] = []
 
@@ -52,6 +53,7 @@ def _list_chunks(dataset: Dataset, stored: h5py.Dataset, table: np.ndarray) -> N
     def visit(chunk: Any) -> None:
         found.append(chunk)
         if len(found) == 2**16:
+            check_cancelled()
             enter()
 
     try:
@@ -65,7 +67,7 @@ def _list_chunks(dataset: Dataset, stored: h5py.Dataset, table: np.ndarray) -> N
         enter()
 
 
-def _mark_unfiltered_edges(dataset: Dataset, stored: h5py.Dataset, table: np.ndarray) -> None:
+def _mark_unfiltered_edges(dataset: StoredDataset, stored: h5py.Dataset, table: np.ndarray) -> None:
     """Marks partial chunks if the writer chose not to filter them, which h5py does not tell."""
     assert dataset.chunks
     chunks, dtype = dataset.chunks, dataset.entry.dtype
@@ -91,7 +93,7 @@ def _mark_unfiltered_edges(dataset: Dataset, stored: h5py.Dataset, table: np.nda
 class _Arranger:
     """Turns rows of pieces, chunk after chunk, into rows in their own order."""
 
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: StoredDataset) -> None:
         assert dataset.chunks
         self._grid, self._piece = dataset.grid[1:], dataset.chunks[1:]
         self._shape, self._item = dataset.entry.shape[1:], dataset.entry.dtype.itemsize
@@ -141,12 +143,14 @@ class _Arranger:
         return out
 
 
-class RawChunks(Reader):
+class RawChunks(DatasetReader):
     """Reads chunked datasets of one chunk shape and one list of filters."""
+
+    plan = "chunks"
 
     def __init__(
         self,
-        datasets: Sequence[Dataset],
+        datasets: Sequence[StoredDataset],
         files: Files,
         numbers: Mapping[str, int],
         resources: Resources,
@@ -155,23 +159,28 @@ class RawChunks(Reader):
         first = datasets[0]
         assert first.chunks
         self._resources, self._chunks, self._filters = resources, first.chunks, first.filters
-        self._height, self._across = first.chunks[0], math.prod(first.grid[1:])
+        self._across = math.prod(first.grid[1:])
         self._piece_bytes = math.prod(first.chunks[1:]) * self.entry.dtype.itemsize
-        self._chunk_bytes = self._height * self._piece_bytes
+        self._chunk_bytes = self.height * self._piece_bytes
         self._row_is_a_small_chunk = (
-            self._height == self._across == 1 and self._chunk_bytes < _THREADED_FROM
+            self.height == self._across == 1 and self._chunk_bytes < _THREADED_FROM
         )
-        self._first_slabs = starts_of([dataset.grid[0] for dataset in datasets])
-        self._file_sizes = np.array(files.sizes)[self._holders]
+        self._gathers_pieces = not first.filters and (
+            self._across <= 4 or self.entry.row_bytes >= 1024 * self._across
+        )  # Then rows are best read out of their chunks in place, however tall those are.
+        self.is_tall &= not self._gathers_pieces
+        self.index_bytes = int(self.first_slabs[-1]) * self._across * _CHUNK.itemsize
+        self._file_sizes = np.array([files.sizes[holder] for holder in self._holders])
         self._state: PerProcess[tuple[np.ndarray, np.ndarray, _Arranger]] = PerProcess()
 
     def _build_table(self) -> Arrays:
-        table = np.zeros((self._first_slabs[-1], self._across), _CHUNK)
+        table = np.zeros((self.first_slabs[-1], self._across), _CHUNK)
         table["offset"] = _UNWRITTEN
         fills = np.zeros((len(self.datasets), self.entry.dtype.itemsize), np.uint8)
         with progress("Listing chunks", table.size, "chunks") as bar:
             for i, dataset in enumerate(self.datasets):
-                own = table[self._first_slabs[i] : self._first_slabs[i + 1]].reshape(dataset.grid)
+                check_cancelled()
+                own = table[self.first_slabs[i] : self.first_slabs[i + 1]].reshape(dataset.grid)
                 with self._opened(dataset) as stored:
                     _list_chunks(dataset, stored, own)
                     if self._filters:
@@ -185,7 +194,7 @@ class RawChunks(Reader):
         return {"table": table.view(np.uint8), "fills": fills}
 
     def _prepare(self) -> tuple[np.ndarray, np.ndarray, _Arranger]:
-        if self._first_slabs[-1] * self._across < _CACHED_FROM:
+        if self.first_slabs[-1] * self._across < _CACHED_FROM:
             arrays = self._build_table()
         else:
             key = self.identity()
@@ -193,9 +202,9 @@ class RawChunks(Reader):
         return arrays["table"].view(_CHUNK).ravel(), arrays["fills"], _Arranger(self.datasets[0])
 
     def _damage(self, number: int, why: str) -> DamageError:
-        which = int(np.searchsorted(self._first_slabs, number // self._across, side="right")) - 1
+        which = int(np.searchsorted(self.first_slabs, number // self._across, side="right")) - 1
         dataset = self.datasets[which]
-        place = np.unravel_index(number - self._first_slabs[which] * self._across, dataset.grid)
+        place = np.unravel_index(number - self.first_slabs[which] * self._across, dataset.grid)
         offset = int(self._state.get(self._prepare)[0]["offset"][number])
         return chunk_damage(dataset, np.multiply(place, self._chunks).tolist(), offset, why)
 
@@ -204,12 +213,13 @@ class RawChunks(Reader):
         table, fills, _ = self._state.get(self._prepare)
         entries = table[numbers]
         offsets, sizes = entries["offset"], entries["size"].astype(np.int64)
-        which = np.searchsorted(self._first_slabs, numbers // self._across, side="right") - 1
+        which = np.searchsorted(self.first_slabs, numbers // self._across, side="right") - 1
         size = self._chunk_bytes if rows is None else self._piece_bytes
         # Before reading, or a damaged index could ask for gigabytes.
         wrong = sizes > 2 * size + 1024 if rows is None else sizes != self._chunk_bytes
         wrong = (wrong | (offsets + sizes > self._file_sizes[which])) & (offsets != _UNWRITTEN)
-        for i in np.flatnonzero(wrong)[:1]:
+        if wrong.any():
+            i = wrong.argmax()
             raise self._damage(numbers[i], f"its {sizes[i]:,} bytes do not fit the file or chunk")
 
         def fetch(kind: int, these: Any) -> np.ndarray:
@@ -260,7 +270,7 @@ class RawChunks(Reader):
             targets, low = order[run], ranks[run.start]
             columns = np.arange(left, min(left + width, self._across))
             numbers = distinct[low : ranks[run.stop - 1] + 1, None] * self._across + columns
-            chunks = self._fetch(numbers.ravel()).view(piece).reshape(*numbers.shape, self._height)
+            chunks = self._fetch(numbers.ravel()).view(piece).reshape(*numbers.shape, self.height)
             if whole_slab:  # Slices transpose several times as fast as index arrays.
                 pieces[:, left : left + width] = chunks[0, :, rows[0] : rows[-1] + 1].T
             else:
@@ -281,10 +291,8 @@ class RawChunks(Reader):
 
     def read(self, indices: np.ndarray) -> np.ndarray:
         arrange, threads = self._state.get(self._prepare)[2], thread_count(self._resources)
-        which, rows = self._place(indices)
-        slabs, rows = np.divmod(rows, self._height)
-        slabs += self._first_slabs[which]
-        if gathers_pieces(self.datasets[0]):
+        slabs, rows = self.slabs_of(indices)
+        if self._gathers_pieces:
             numbers = slabs[:, None] * self._across + np.arange(self._across)
             pieces = self._fetch(numbers.ravel(), np.repeat(rows, self._across))
         elif self._row_is_a_small_chunk and len(np.unique(slabs)) == len(slabs):
@@ -292,9 +300,3 @@ class RawChunks(Reader):
         else:
             pieces = self._pieces(slabs, rows, threads)
         return as_rows(arrange(pieces.reshape(len(rows), -1), threads), len(rows), self.entry)
-
-
-def gathers_pieces(dataset: Dataset) -> bool:
-    """Returns whether rows are best read out of their chunks in place, however tall those are."""
-    across = math.prod(dataset.grid[1:])
-    return not dataset.filters and (across <= 4 or dataset.entry.row_bytes >= 1024 * across)

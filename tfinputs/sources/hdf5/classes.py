@@ -10,8 +10,8 @@ import h5py
 import numpy as np
 
 from tfinputs.errors import DataError
-from tfinputs.sources.columns import Column, plain
 from tfinputs.sources.hdf5 import tree
+from tfinputs.sources.table_features import TableColumn, as_python
 
 Names = dict[int, str]
 
@@ -33,11 +33,11 @@ _TOKENS = re.compile(r"token|(^|[/_])ids$", re.IGNORECASE)
 
 
 def _numbered(values: Any) -> Names | None:
-    names = plain(np.ravel(values).tolist())
+    names = as_python(np.ravel(values).tolist())
     return dict(enumerate(map(str, names))) if names else None
 
 
-def declared(dataset: h5py.Dataset, column: Column) -> Names | None:
+def declared(dataset: h5py.Dataset, column: TableColumn) -> Names | None:
     """Returns the names that belong to a column: an enum's, AnnData's, or in its attributes."""
     dtype = dataset.dtype.base
     for field in column.fields:
@@ -45,7 +45,7 @@ def declared(dataset: h5py.Dataset, column: Column) -> Names | None:
     if dtype.kind not in "iu":
         return None
     if members := h5py.check_enum_dtype(dtype):
-        return {int(number): plain(name) for name, number in members.items()}
+        return {int(number): as_python(name) for name, number in members.items()}
     if column.fields:
         return None
     if column.array.endswith("/codes") and "categories" in dataset.parent:
@@ -74,7 +74,7 @@ def table_at(file: h5py.File, path: str) -> Names | None:
     node, owner, values = tree.find(file, path), tree.find(file, group), None
     if node and isinstance(node.target, h5py.Dataset):
         if node.target.ndim == 1 and h5py.check_string_dtype(node.target.dtype):
-            values = plain(node.target[()])
+            values = as_python(node.target[()])
     elif owner and owner.target is not None:
         values = tree.attribute(owner.target, name)
     if isinstance(values, list) and all(isinstance(value, str) for value in values):
@@ -82,7 +82,9 @@ def table_at(file: h5py.File, path: str) -> Names | None:
     return None
 
 
-def loose_tables(file: h5py.File, columns: Mapping[str, Column], rows: int) -> dict[str, list[str]]:
+def loose_tables(
+    file: h5py.File, columns: Mapping[str, TableColumn], rows: int
+) -> dict[str, list[str]]:
     """Returns the tables that stand beside the columns, and the features that each may number."""
     arrays = {column.array for column in columns.values()}
     numeric = {n: c for n, c in columns.items() if c.feature.dtype.kind in "biuf"}

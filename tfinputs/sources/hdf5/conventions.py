@@ -6,9 +6,9 @@ import re
 
 import h5py
 
-from tfinputs.sources.columns import Entry
 from tfinputs.sources.hdf5 import tree
 from tfinputs.sources.layouts import SPARSE
+from tfinputs.sources.table_features import Entry
 
 # In an AnnData file, these do not have a row for each cell.
 _NOT_OF_CELLS = re.compile(r"(raw/)?(var|varm|varp|uns)(/|$)|obs/(__categories/|[^/]+/categories$)")

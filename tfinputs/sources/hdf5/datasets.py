@@ -12,9 +12,9 @@ import h5py
 import numpy as np
 
 from tfinputs.errors import DataError
-from tfinputs.sources.columns import Entry
 from tfinputs.sources.hdf5 import conventions, filters, tree, unwritten
 from tfinputs.sources.hdf5.opening import FAILURES, cause, opened
+from tfinputs.sources.table_features import Entry
 from tfinputs.storage.ranges import open_file_limit
 
 MAX_CHUNK_BYTES = 2**30
@@ -28,7 +28,7 @@ _HAS_CHUNK_TABLES = h5py.version.hdf5_version_tuple >= (1, 14, 3)
 
 
 @dataclasses.dataclass(frozen=True)
-class Dataset:
+class StoredDataset:
     """One dataset of one file."""
 
     file: str
@@ -70,7 +70,7 @@ def _entry(node: tree.Node | None) -> Entry | None:
         return Entry(problem=f"has a type that NumPy lacks ({cause(error)})")
 
 
-class Catalog:
+class DatasetCatalog:
     """The datasets of an open file. Those that are `transposed` have their axes reversed."""
 
     def __init__(self, file: h5py.File, name: str, transposed: Collection[str] | bool) -> None:
@@ -134,7 +134,7 @@ class Catalog:
             )
         return ""
 
-    def locate(self, path: str) -> list[Dataset]:
+    def locate(self, path: str) -> list[StoredDataset]:
         """Returns the stored datasets that, end to end, are the dataset `path`."""
         parts, entry = locate(self.file, self.name, path), self.find(path)
         if not (entry and len(entry.shape) > 1 and self._is_transposed(path)):
@@ -142,7 +142,7 @@ class Catalog:
         # Its plan decodes whole stored chunks, and enough of them to make the seeks worthwhile.
         stored = (parts[0].chunks or (1,))[-1]
         height = stored * max(1, _TRANSPOSED_BYTES // max(1, stored * entry.row_bytes))
-        whole = Dataset(
+        whole = StoredDataset(
             self.name,
             path,
             entry,
@@ -205,7 +205,7 @@ def _is_endless(space: Any) -> bool:
     return any(h5py.h5s.UNLIMITED in part for part in space.get_regular_hyperslab())
 
 
-def _virtual(found: Dataset, creation: Any, depth: int) -> list[Dataset]:
+def _virtual(found: StoredDataset, creation: Any, depth: int) -> list[StoredDataset]:
     """Checks a virtual dataset's sources, for which HDF5 would give fill values in silence.
 
     Returns those sources if it only joins them end to end, since they read faster.
@@ -216,8 +216,8 @@ def _virtual(found: Dataset, creation: Any, depth: int) -> list[Dataset]:
             f"{MAX_VIRTUAL_DEPTH} deep, which is the limit. Point it at stored datasets."
         )
     shape, others = found.entry.shape, list[str]()
-    placed: list[tuple[range | None, list[Dataset]]] = []
-    known: dict[tuple[str, str], tuple[Entry, list[Dataset]]] = {}
+    placed: list[tuple[range | None, list[StoredDataset]]] = []
+    known: dict[tuple[str, str], tuple[Entry, list[StoredDataset]]] = {}
     for i in range(creation.get_virtual_count()):
         file = _source_file(creation.get_virtual_filename(i), found.holder, str(found))
         path = creation.get_virtual_dsetname(i).replace("%%", "%")
@@ -261,7 +261,7 @@ def _virtual(found: Dataset, creation: Any, depth: int) -> list[Dataset]:
     return [dataclasses.replace(found, others=files)]
 
 
-def _external_files(found: Dataset, creation: Any) -> tuple[str, ...]:
+def _external_files(found: StoredDataset, creation: Any) -> tuple[str, ...]:
     """Returns the plain files that hold a dataset's bytes; HDF5 would pad a short one."""
     prefix = os.environ.get("HDF5_EXTFILE_PREFIX", "")
     prefix = prefix.replace("${ORIGIN}", os.path.dirname(found.holder))
@@ -281,12 +281,12 @@ def _external_files(found: Dataset, creation: Any) -> tuple[str, ...]:
     return tuple(paths)
 
 
-def check_links(file: h5py.File, dataset: Dataset) -> None:
+def check_links(file: h5py.File, dataset: StoredDataset) -> None:
     """Raises if a change of the working folder has changed which files HDF5 would read."""
     if len(set(dataset.files)) == 1 or dataset.cwd == os.getcwd():
         return
     entry = _entry(tree.find(file, dataset.path))
-    catalog = Catalog(file, dataset.file, dataset.transposed)
+    catalog = DatasetCatalog(file, dataset.file, dataset.transposed)
     if not entry or entry.problem or catalog.locate(dataset.path) != [dataset]:
         raise DataError(
             f"{dataset} links to files that were found from the working folder {dataset.cwd}, "
@@ -294,14 +294,14 @@ def check_links(file: h5py.File, dataset: Dataset) -> None:
         )
 
 
-def locate(file: h5py.File, name: str, path: str, depth: int = 0) -> list[Dataset]:
+def locate(file: h5py.File, name: str, path: str, depth: int = 0) -> list[StoredDataset]:
     """Returns the stored datasets that, end to end, are the dataset `path` of the file `name`."""
     dataset = file[path.encode("utf-8", "surrogateescape")]
     creation = dataset.id.get_create_plist()
     holder = os.path.abspath(os.fsdecode(h5py.h5f.get_name(dataset.id)))
     entry = Entry(dataset.shape or (), dataset.dtype)
     stopped_at = unwritten.stopped_at(dataset) if entry.shape else None
-    found = Dataset(name, path, entry, holder, stopped_at=stopped_at)
+    found = StoredDataset(name, path, entry, holder, stopped_at=stopped_at)
     layout = creation.get_layout()
     if layout == h5py.h5d.VIRTUAL:
         return _virtual(found, creation, depth)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import contextlib
 import functools
 import itertools
@@ -14,28 +13,24 @@ import h5py
 import numpy as np
 
 from tfinputs.errors import DamageError, DataError
-from tfinputs.sources.columns import as_rows
-from tfinputs.sources.hdf5 import filters
-from tfinputs.sources.hdf5.datasets import Dataset, check_links
+from tfinputs.sources.hdf5 import filters, tree
+from tfinputs.sources.hdf5.datasets import StoredDataset, check_links
 from tfinputs.sources.hdf5.opening import FAILURES, cause, opened, phil, raise_if_io
+from tfinputs.sources.read_plans import ArrayReader, runs
+from tfinputs.sources.table_features import as_rows
 from tfinputs.storage.files import Files, take_rows
 
+FEW_ROWS = 8  # In a chunk that is decoded anew for each row.
+
+_OBJECT_ROWS, _CONTIGUOUS_ROWS = 2**12, 2**16  # What stands in for a slab where chunks do not.
+_OBJECT_OVERHEAD = 16  # A small array takes this many times the bytes of a pointer to it.
 _POINTS = 16  # Rows of up to this many elements are selected as one list of points.
 _RUNS = 256  # In one selection.
 
 
-def starts_of(sizes: Sequence[int]) -> np.ndarray:
-    """Returns where each of `sizes` starts, and then their sum."""
-    return np.cumsum([0, *sizes], dtype=np.int64)
-
-
-def runs(values: np.ndarray, step: int = 0) -> list[slice]:
-    """Cuts `values` wherever they do not go on by `step`."""
-    cuts = (np.flatnonzero(np.diff(values) != step) + 1).tolist()
-    return list(map(slice, [0, *cuts], [*cuts, len(values)]))
-
-
-def chunk_damage(dataset: Dataset, corner: Sequence[int], offset: int, why: str) -> DamageError:
+def chunk_damage(
+    dataset: StoredDataset, corner: Sequence[int], offset: int, why: str
+) -> DamageError:
     assert dataset.chunks
     last = min(corner[0] + dataset.chunks[0], dataset.entry.shape[0]) - 1
     return DamageError(
@@ -45,48 +40,54 @@ def chunk_damage(dataset: Dataset, corner: Sequence[int], offset: int, why: str)
     )
 
 
-class Reader(abc.ABC):
+class DatasetReader(ArrayReader):
     """Reads datasets that are stored alike as one array, their rows end to end.
 
     `numbers` gives the place in `files` of each path.
     """
 
     def __init__(
-        self, datasets: Sequence[Dataset], files: Files, numbers: Mapping[str, int]
+        self, datasets: Sequence[StoredDataset], files: Files, numbers: Mapping[str, int]
     ) -> None:
         self.datasets, self.files, self._numbers = datasets, files, numbers
-        self.entry = datasets[0].entry
-        self.starts = starts_of([dataset.entry.shape[0] for dataset in datasets])
-        self.count = int(self.starts[-1])
+        first, sizes = datasets[0], [dataset.entry.shape[0] for dataset in datasets]
+        height = first.chunks[0] if first.chunks else _CONTIGUOUS_ROWS
+        if first.entry.dtype.hasobject:
+            height = _OBJECT_ROWS
+        elif first.chunks and first.entry.row_bytes:
+            self.is_tall = min(height, max(sizes)) > FEW_ROWS
+        super().__init__(first.path, first.entry, sizes, height)
         self._holders = np.array([numbers[dataset.holder] for dataset in datasets])
 
-    @abc.abstractmethod
-    def read(self, indices: np.ndarray) -> np.ndarray:
-        """Returns rows in the stored dtype. There is at least one index."""
-
     def identity(self) -> Any:
-        """Returns JSON that changes with the datasets' contents."""
         return [
             [dataset.path, *(self.files.identities[self._numbers[f]] for f in dataset.files)]
             + ["transposed"] * dataset.transposed
             for dataset in self.datasets
         ]
 
-    def stored_bytes(self) -> int:
-        """Returns the size of the files that hold the datasets."""
-        return sum(self.files.sizes[holder] for holder in self._holders)
+    def describe(self) -> dict[str, Any]:
+        first = self.datasets[0]
+        return {
+            "dtype": tree.dtype_text(first.entry.dtype),
+            "chunks": first.chunks and list(first.chunks),
+            "filters": [step.name for step in first.filters],
+        }
 
-    def _place(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the dataset of each row, and its number there."""
-        which = np.searchsorted(self.starts, indices, side="right") - 1
-        return which, indices - self.starts[which]
+    def kept_bytes(self) -> int | None:
+        if not self.entry.dtype.hasobject:
+            return self.size
+        if any(dataset.others for dataset in self.datasets):
+            return None
+        # The bytes of objects are not recorded, but heaps are never compressed: files bound them.
+        return sum(self.files.sizes[file] for file in self._holders) + self.size * _OBJECT_OVERHEAD
 
-    def _check_unchanged(self, dataset: Dataset) -> None:
+    def _check_unchanged(self, dataset: StoredDataset) -> None:
         for path in dict.fromkeys(dataset.files):
             self.files.check_unchanged(self._numbers[path])
 
     @contextlib.contextmanager
-    def _opened(self, dataset: Dataset) -> Iterator[h5py.Dataset]:
+    def _opened(self, dataset: StoredDataset) -> Iterator[h5py.Dataset]:
         """Opens a dataset in h5py. What was read in the block counts only if no file changed."""
         filters.require(dataset.filters, str(dataset))  # This may be a new process.
         self._check_unchanged(dataset)
@@ -98,17 +99,19 @@ class Reader(abc.ABC):
             self._check_unchanged(dataset)
 
 
-class Contiguous(Reader):
+class Contiguous(DatasetReader):
     """Gathers rows straight from the files."""
 
+    plan = "contiguous"
+
     def __init__(
-        self, datasets: Sequence[Dataset], files: Files, numbers: Mapping[str, int]
+        self, datasets: Sequence[StoredDataset], files: Files, numbers: Mapping[str, int]
     ) -> None:
         super().__init__(datasets, files, numbers)
         self._offsets = np.array([dataset.offset for dataset in datasets], np.int64)
 
     def read(self, indices: np.ndarray) -> np.ndarray:
-        which, rows = self._place(indices) if len(self.datasets) > 1 else (0, indices)
+        which, rows = self.place(indices) if len(self.datasets) > 1 else (0, indices)
         size = self.entry.row_bytes
         raw = self.files.gather(self._holders[which], self._offsets[which] + rows * size, size)
         return as_rows(raw, len(indices), self.entry)
@@ -119,14 +122,16 @@ def read_box(dataset: h5py.Dataset, corner: Sequence[int], shape: Sequence[int])
     return dataset[tuple(slice(at, at + size) for at, size in zip(corner, shape, strict=True))]
 
 
-class ThroughH5py(Reader):
+class ThroughH5py(DatasetReader):
     """Asks h5py for sorted rows: slower than the others, and right for every dataset."""
+
+    plan = "h5py"
 
     def read(self, indices: np.ndarray) -> np.ndarray:
         ascending, back = np.unique(indices, return_inverse=True)
         # Zeros, as h5py has: HDF5 leaves unwritten rows alone if they have no fill value.
         out = np.zeros((len(ascending), *self.entry.shape[1:]), self.entry.dtype)
-        which, rows = self._place(ascending)
+        which, rows = self.place(ascending)
         for run in runs(which) if out.size else ():
             dataset = self.datasets[which[run.start]]
             with self._opened(dataset) as stored:
@@ -138,13 +143,15 @@ class ThroughH5py(Reader):
         return out if np.array_equal(ascending, indices) else take_rows(out, back)
 
 
-class Transposed(Reader):
+class Transposed(DatasetReader):
     """Reads datasets whose rows lie along the last stored axis. Quick only for runs of rows."""
+
+    plan = "h5py"
 
     def read(self, indices: np.ndarray) -> np.ndarray:
         ascending, back = np.unique(indices, return_inverse=True)
         out = np.zeros((len(ascending), *self.entry.shape[1:]), self.entry.dtype)
-        which, rows = self._place(ascending)
+        which, rows = self.place(ascending)
         for run in runs(which) if out.size else ():
             with self._opened(self.datasets[which[run.start]]) as stored:
                 for span in runs(rows[run], 1):
@@ -203,7 +210,7 @@ def _read_sorted(dataset: h5py.Dataset, rows: np.ndarray, out: np.ndarray) -> No
 
 
 def _damage(
-    dataset: Dataset, stored: h5py.Dataset, rows: np.ndarray, error: Exception
+    dataset: StoredDataset, stored: h5py.Dataset, rows: np.ndarray, error: Exception
 ) -> DataError:
     """Returns the error for a failed read, with the chunk at fault if one can be found."""
     raise_if_io(error)

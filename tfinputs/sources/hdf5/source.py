@@ -13,12 +13,21 @@ import numpy as np
 from tfinputs._process import progress
 from tfinputs.errors import ConfigError, DamageError, DataError, choices
 from tfinputs.resources import Resources
-from tfinputs.sources import columns, layouts
-from tfinputs.sources.base import Traits
-from tfinputs.sources.columns import Column, Features, Table
-from tfinputs.sources.hdf5 import conventions, datasets, matlab, netcdf, plans, tree
+from tfinputs.sources import layouts
+from tfinputs.sources.hdf5 import conventions, datasets, matlab, netcdf, tree
 from tfinputs.sources.hdf5.agreement import Agreement
+from tfinputs.sources.hdf5.joined import Joined
 from tfinputs.sources.hdf5.opening import check_closed, is_matlab, opened, recognises
+from tfinputs.sources.table import Table
+from tfinputs.sources.table_features import (
+    Entry,
+    Features,
+    TableColumn,
+    choose_columns,
+    common_length,
+    entries,
+    without_side_tables,
+)
 from tfinputs.spec import Arrays
 from tfinputs.storage.files import Files
 from tfinputs.storage.globs import listed
@@ -35,7 +44,7 @@ def _is_wanted(path: str) -> bool:
     return path.lower().endswith(_SUFFIXES) or recognises(path)
 
 
-def _check_written(found: Mapping[str, list[datasets.Dataset]]) -> None:
+def _check_written(found: Mapping[str, list[datasets.StoredDataset]]) -> None:
     """Raises if a writer stopped before the end of a dataset."""
     for parts in found.values():
         for part in parts:
@@ -57,7 +66,7 @@ class _Opened(Table):
 
     _given: list[str]
     _files: Files
-    _arrays: dict[str, plans.Joined]
+    _arrays: dict[str, Joined]
     _metadata: tree.Metadata
     _changed: list[str]
 
@@ -92,13 +101,13 @@ class HDF5(_Opened):
             if not isinstance(getattr(self, name), bool):
                 raise ConfigError(f"{name} is {getattr(self, name)!r}; give True or False.")
         given, transposed = Files(data_files(paths, _is_wanted)), self._transposed()
-        found: dict[str, list[datasets.Dataset]] = {}
+        found: dict[str, list[datasets.StoredDataset]] = {}
         size, notes = 0, list[str]()
         with progress("Opening files", len(given.paths), "files") as bar:
             for number, name in enumerate(given.paths):
                 check_closed(name)
                 with opened(name) as file:
-                    catalog = datasets.Catalog(file, name, transposed)
+                    catalog = datasets.DatasetCatalog(file, name, transposed)
                     if not number:
                         chosen = self._choose(catalog, notes)
                         agreement = Agreement(chosen, self.unpack)
@@ -120,14 +129,14 @@ class HDF5(_Opened):
             given.check_unchanged(number)
         if not self.allow_unwritten:
             _check_written(found)
-        chosen, arrays = agreement.columns(), plans.plan(found, files, self.resources)
+        chosen, numbers = agreement.columns(), {path: n for n, path in enumerate(files.paths)}
+        arrays = {path: Joined(found[path], files, numbers, self.resources) for path in found}
         # The file's own attribute of that name keeps its place, as long as it is true.
         hidden = own_names and not agreement.class_names.keys() & set(agreement.changed)
         metadata = tree.Metadata(files, {} if hidden else agreement.class_names)
         self._set(_given=given.paths, _files=files, _arrays=arrays, _metadata=metadata)
         self._set(_changed=agreement.changed)
-        notes += [plan.note for array in arrays.values() for plan in array.plans if plan.note]
-        self._start(chosen, size, notes)
+        self._start(chosen, {path: array.readers for path, array in arrays.items()}, size, notes)
 
     def _transposed(self) -> bool | list[str]:
         given = False if self.transpose is None else self.transpose
@@ -137,22 +146,22 @@ class HDF5(_Opened):
             return [path.strip("/") for path in given]
         raise ConfigError(f"transpose is {given!r}; give True, False or a list of datasets.")
 
-    def _choose(self, catalog: datasets.Catalog, notes: list[str]) -> dict[str, Column]:
-        def arrays() -> dict[str, columns.Entry]:
-            return columns.entries(catalog, (column.array for column in chosen.values()))
+    def _choose(self, catalog: datasets.DatasetCatalog, notes: list[str]) -> dict[str, TableColumn]:
+        def arrays() -> dict[str, Entry]:
+            return entries(catalog, (column.array for column in chosen.values()))
 
-        def without(paths: list[str], why: str) -> dict[str, Column]:
+        def without(paths: list[str], why: str) -> dict[str, TableColumn]:
             kept = {name: column for name, column in chosen.items() if column.array not in paths}
             notes.extend(f"{path!r} is left out: {why}." for path in paths if kept)
             return kept or chosen
 
         from_matlab = is_matlab(catalog.name)
         if self.features is None:
-            readable = columns.entries(catalog, catalog.paths())
+            readable = entries(catalog, catalog.paths())
             layouts.check_not_sparse(catalog.name, readable)
             if not (catalog.complete and conventions.is_anndata(catalog.file)):
                 layouts.check_not_in_parts(catalog.name, readable, catalog.complete)
-        chosen = columns.choose(catalog, self.features, notes)
+        chosen = choose_columns(catalog, self.features, notes)
         if self.features is None:
             coordinates = netcdf.off_axis({path: catalog.dataset(path) for path in arrays()})
             chosen = without(coordinates, "its first dimension is not that of the examples")
@@ -161,8 +170,8 @@ class HDF5(_Opened):
         if from_matlab and self.transpose is None:
             matlab.check_axes(catalog.name, {path: entry.shape for path, entry in arrays().items()})
         if self.features is None:
-            chosen = columns.without_side_tables(catalog, chosen, notes)
-            columns.common_length(catalog, chosen)
+            chosen = without_side_tables(catalog, chosen, notes)
+            common_length(catalog, chosen)
             layouts.check_one_split(catalog.name, arrays())
         return chosen
 
@@ -189,11 +198,15 @@ class HDF5(_Opened):
         )
         return Table.fingerprint(stored)
 
-    def _read_array(self, array: str, indices: np.ndarray, wanted: dict[str, Column]) -> Arrays:
-        return self._arrays[array].read(indices, wanted)
+    def _read_array(
+        self, array: str, indices: np.ndarray, wanted: dict[str, TableColumn]
+    ) -> Arrays:
+        return self._arrays[array].read(indices, wanted, self._plans)
 
-    def _plans(self) -> list[plans.Plan]:
-        return [plan for array in self._by_array() for plan in self._arrays[array].plans]
+    def stored_datasets(self) -> list[datasets.StoredDataset]:
+        """Returns the datasets, in all files, from which the features are read."""
+        readers = [reader for array in self._by_array() for reader in self._arrays[array].readers]
+        return [dataset for reader in readers for dataset in reader.datasets]
 
     def __str__(self) -> str:
         more = f" and {len(self._given) - 1:,} more" if len(self._given) > 1 else ""
@@ -201,27 +214,19 @@ class HDF5(_Opened):
 
     def check_intact(self) -> None:
         sizes = dict(zip(self._files.paths, self._files.sizes, strict=True))
-        for plan in self._plans():
-            for dataset in plan.stored.datasets:
-                if dataset.offset is None:
-                    continue
-                end = dataset.offset + dataset.entry.shape[0] * dataset.entry.row_bytes
-                if end > sizes[dataset.holder]:
-                    raise DamageError(
-                        f"{dataset.holder} is truncated: {dataset.path!r} ends at offset {end:,}, "
-                        f"the file at {sizes[dataset.holder]:,}. Copy or write it again."
-                    )
-
-    @property
-    def traits(self) -> Traits:
-        held = all(plan.name == "memory" for plan in self._plans())
-        return Traits(stored=True, in_memory=held, resources=self.resources)
+        for dataset in self.stored_datasets():
+            if dataset.offset is None:
+                continue
+            end = dataset.offset + dataset.entry.shape[0] * dataset.entry.row_bytes
+            if end > sizes[dataset.holder]:
+                raise DamageError(
+                    f"{dataset.holder} is truncated: {dataset.path!r} ends at offset {end:,}, "
+                    f"the file at {sizes[dataset.holder]:,}. Copy or write it again."
+                )
 
     def cache_identity(self) -> Any:
         arguments = [self.unpack, self._transposed()]
         return ["HDF5", self._given, self._files.identities, self._column_identity(), arguments]
 
     def storage_layout(self) -> dict[str, Any]:
-        described = [plan.describe() for plan in self._plans()]
-        notes = [tree.MATLAB_NOTE] * is_matlab(self._given[0]) + self._notes
-        return columns.layout("HDF5", self._files, described, notes)
+        return self._layout("HDF5", self._files, [tree.MATLAB_NOTE] * is_matlab(self._given[0]))

@@ -14,7 +14,6 @@ import h5py
 import numpy as np
 
 from tfinputs.errors import DataError
-from tfinputs.sources.columns import plain
 from tfinputs.sources.hdf5 import filters
 from tfinputs.sources.hdf5.opening import (
     FAILURES,
@@ -25,6 +24,7 @@ from tfinputs.sources.hdf5.opening import (
     opened,
     raise_if_io,
 )
+from tfinputs.sources.table_features import as_python
 from tfinputs.storage.files import Files
 
 MAX_DEPTH = 256
@@ -53,9 +53,9 @@ def node_at(group: h5py.Group, name: bytes, path: str) -> Node:
     kind = group.id.links.get_info(name).type
     link = None
     if kind == h5py.h5l.TYPE_SOFT:
-        link = plain(group.id.links.get_val(name))
+        link = as_python(group.id.links.get_val(name))
     elif kind == h5py.h5l.TYPE_EXTERNAL:
-        link = ":".join(plain(group.id.links.get_val(name)))
+        link = ":".join(as_python(group.id.links.get_val(name)))
     try:
         return Node(path, group[name], link)
     except FAILURES as error:
@@ -131,11 +131,11 @@ def _value(owner: Any, container: Any, key: Any) -> Any:
         if isinstance(value, list):
             return list(map(resolved, value))
         if isinstance(value, h5py.Reference):
-            return plain(h5py.h5r.get_name(value, owner.id)) if value else None
+            return as_python(h5py.h5r.get_name(value, owner.id)) if value else None
         return None if isinstance(value, h5py.Empty) else value
 
     try:
-        return resolved(plain(container[key]))
+        return resolved(as_python(container[key]))
     except FAILURES as error:
         raise_if_io(error)
         return f"<unreadable: {cause(error)}>"
@@ -152,7 +152,7 @@ def attribute(target: Any, name: str) -> Any:
 def _attributes(target: Any) -> dict[str, Any]:
     if not h5py.h5a.get_num_attrs(target.id):
         return {}
-    return {plain(name): _value(target, target.attrs, name) for name in target.attrs}
+    return {as_python(name): _value(target, target.attrs, name) for name in target.attrs}
 
 
 def is_scalar(target: Any) -> bool:
@@ -227,7 +227,7 @@ class Metadata(Mapping[str, Any]):
 
 def _json(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        value = plain(value.tolist())
+        value = as_python(value.tolist())
     if isinstance(value, list):
         return list(map(_json, value))
     if isinstance(value, float) and not math.isfinite(value):
@@ -271,11 +271,11 @@ def _dataset(dataset: h5py.Dataset) -> dict[str, Any]:
 def _described(node: Node) -> dict[str, Any]:
     kinds = {h5py.Group: "group", h5py.Dataset: "dataset", h5py.Datatype: "datatype"}
     found: dict[str, Any] = {
-        "path": plain(node.path) or "/",
+        "path": as_python(node.path) or "/",
         "kind": kinds.get(type(node.target), "dangling" if node.link else "damaged"),
         "attributes": {},
     }
-    extras = {"link": node.link, "problem": node.problem, "same_as": plain(node.same_as)}
+    extras = {"link": node.link, "problem": node.problem, "same_as": as_python(node.same_as)}
     found.update({key: value for key, value in extras.items() if value is not None})
     if isinstance(node.target, h5py.Dataset):
         found.update(_dataset(node.target))

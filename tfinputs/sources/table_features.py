@@ -1,10 +1,8 @@
-"""What HDF5 and NumPy sources share: named arrays with a common first axis, as features."""
+"""Turns named arrays with a common first axis into features: their choice, types and values."""
 
 from __future__ import annotations
 
-import abc
 import collections
-import copy
 import dataclasses
 import glob
 import math
@@ -13,12 +11,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tfinputs._process import log
 from tfinputs.dense.arrays import stack
 from tfinputs.errors import ConfigError, DataError, choices
-from tfinputs.sources.base import Source, check_indices
-from tfinputs.spec import STRING, Arrays, Feature, Spec, check_name
-from tfinputs.storage.files import Files
+from tfinputs.spec import STRING, Arrays, Feature, check_name
 
 Features = Sequence[str] | Mapping[str, str] | None
 
@@ -26,14 +21,6 @@ Features = Sequence[str] | Mapping[str, str] | None
 Recode = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 MAX_ROW_BYTES = 2**31
-
-PLANS = {
-    "contiguous": "gather rows straight from the file",
-    "chunks": "read raw chunks and decode them on all cores",
-    "memory": "decode once into memory, then gather",
-    "disk": "decode once into a row-major cache on disk, then gather",
-    "h5py": "h5py itself, in sorted batches",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +42,7 @@ class Entry:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
 
-class Catalog(Protocol):
+class ArrayCatalog(Protocol):
     """The arrays of one file or dict."""
 
     name: str
@@ -69,13 +56,8 @@ class Catalog(Protocol):
         """Returns a sentence on what `path` is, given that it is no array, or else ""."""
 
 
-class Reader(Protocol):
-    def read(self, indices: np.ndarray) -> np.ndarray:
-        """Returns rows in the stored dtype."""
-
-
 @dataclasses.dataclass(frozen=True)
-class Column:
+class TableColumn:
     """Where a feature comes from: an array, and the fields to take if it is compound."""
 
     array: str
@@ -152,7 +134,7 @@ def _requested(features: Features, owner: str) -> list[tuple[str, str]]:
     return pairs
 
 
-def _named(catalog: Catalog, name: str, path: str) -> Iterator[tuple[str, Column]]:
+def _named(catalog: ArrayCatalog, name: str, path: str) -> Iterator[tuple[str, TableColumn]]:
     """Yields the features at `path`: an array, or a field of one as in "table/age"."""
     parts = path.split("/")
     known = None
@@ -168,7 +150,7 @@ def _named(catalog: Catalog, name: str, path: str) -> Iterator[tuple[str, Column
         for fields, leaf in below.items():
             if isinstance(leaf, str):
                 raise DataError(f"{'/'.join((array, *fields))!r} in {catalog.name} {leaf}.")
-            yield "/".join((name, *fields[len(wanted) :])), Column(array, fields, leaf)
+            yield "/".join((name, *fields[len(wanted) :])), TableColumn(array, fields, leaf)
         if below:
             return
         break
@@ -183,7 +165,7 @@ def _named(catalog: Catalog, name: str, path: str) -> Iterator[tuple[str, Column
     )
 
 
-def _found(catalog: Catalog, notes: list[str]) -> Iterator[tuple[str, Column]]:
+def _found(catalog: ArrayCatalog, notes: list[str]) -> Iterator[tuple[str, TableColumn]]:
     for path in catalog.paths():
         entry = catalog.find(path) or Entry()
         if entry.essential:
@@ -193,21 +175,21 @@ def _found(catalog: Catalog, notes: list[str]) -> Iterator[tuple[str, Column]]:
                 f"{path or '/'!r} in {catalog.name} {entry.problem}.{rest * bool(others)}"
             )
         for fields, leaf in leaves(entry).items():
-            name = plain("/".join((path, *fields)))
+            name = as_python("/".join((path, *fields)))
             if name.startswith("_"):
                 leaf = "starts with '_', which is reserved; rename it with `features`"
             if isinstance(leaf, str):
                 notes.append(f"{name!r} is left out: it {leaf}.")
             else:
-                yield name, Column(path, fields, leaf)
+                yield name, TableColumn(path, fields, leaf)
 
 
-def entries(catalog: Catalog, paths: Iterable[str]) -> dict[str, Entry]:
+def entries(catalog: ArrayCatalog, paths: Iterable[str]) -> dict[str, Entry]:
     """Returns those of `paths` that can be read."""
     return {path: entry for path in paths if (entry := catalog.find(path)) and not entry.problem}
 
 
-def _by_length(catalog: Catalog, columns: Mapping[str, Column]) -> dict[int, list[str]]:
+def _by_length(catalog: ArrayCatalog, columns: Mapping[str, TableColumn]) -> dict[int, list[str]]:
     """Returns the arrays behind `columns` by their number of rows, longest first."""
     arrays = collections.defaultdict(list)
     for path in dict.fromkeys(column.array for column in columns.values()):
@@ -215,7 +197,7 @@ def _by_length(catalog: Catalog, columns: Mapping[str, Column]) -> dict[int, lis
     return dict(sorted(arrays.items(), reverse=True))
 
 
-def common_length(catalog: Catalog, columns: Mapping[str, Column]) -> int:
+def common_length(catalog: ArrayCatalog, columns: Mapping[str, TableColumn]) -> int:
     """Returns the number of rows of `columns`, or raises if they disagree."""
     arrays = _by_length(catalog, columns)
     if len(arrays) > 1:
@@ -237,7 +219,9 @@ def common_length(catalog: Catalog, columns: Mapping[str, Column]) -> int:
     return next(iter(arrays))
 
 
-def choose(catalog: Catalog, features: Features, notes: list[str]) -> dict[str, Column]:
+def choose_columns(
+    catalog: ArrayCatalog, features: Features, notes: list[str]
+) -> dict[str, TableColumn]:
     """Returns the columns that `features` names, or else all, with a note of what is left out."""
     if features is not None:
         named = _requested(features, catalog.name)
@@ -257,8 +241,8 @@ def choose(catalog: Catalog, features: Features, notes: list[str]) -> dict[str, 
 
 
 def without_side_tables(
-    catalog: Catalog, columns: dict[str, Column], notes: list[str]
-) -> dict[str, Column]:
+    catalog: ArrayCatalog, columns: dict[str, TableColumn], notes: list[str]
+) -> dict[str, TableColumn]:
     """Returns `columns` less short arrays that stand alone, such as a list of class names.
 
     Anything less clear (a second split, labels that are a few short) is left to be an error.
@@ -274,7 +258,9 @@ def _encoded(text: np.ndarray) -> np.ndarray:
     return np.fromiter(map(str.encode, text.ravel().tolist()), object).reshape(text.shape)
 
 
-def features_of(rows: np.ndarray, columns: Mapping[str, Column], indices: np.ndarray) -> Arrays:
+def features_of(
+    rows: np.ndarray, columns: Mapping[str, TableColumn], indices: np.ndarray
+) -> Arrays:
     """Returns the stored rows at `indices` as a dense batch of the features that they hold."""
     batch = {}
     for name, column in columns.items():
@@ -297,7 +283,7 @@ def features_of(rows: np.ndarray, columns: Mapping[str, Column], indices: np.nda
     return batch
 
 
-def plain(value: Any) -> Any:
+def as_python(value: Any) -> Any:
     """Returns a metadata value with text as `str`, scalars as Python's, and numbers as arrays."""
     if isinstance(value, (np.ndarray, np.generic)):
         if value.dtype.kind in "biufc":
@@ -305,79 +291,7 @@ def plain(value: Any) -> Any:
             return value if value.ndim else value.item()
         value = value.tolist()
     if isinstance(value, (list, tuple)):
-        return list(map(plain, value))
+        return list(map(as_python, value))
     if isinstance(value, str):  # h5py escapes bytes that are not UTF-8, and those do not print.
         value = value.encode("utf-8", "surrogateescape")
     return value.decode("utf-8", "backslashreplace") if isinstance(value, bytes) else value
-
-
-def layout(
-    kind: str, files: Files | None, arrays: list[dict[str, Any]], notes: list[str]
-) -> dict[str, Any]:
-    """Returns a source's `_layout`. Each of `arrays` has a "plan", its "memory" and its "disk"."""
-    return {
-        "format": kind,
-        "files": files.paths if files else [],
-        "bytes": sum(files.sizes) if files else 0,
-        "datasets": [{**array, "how": PLANS[array["plan"]]} for array in arrays],
-        "memory": sum(array["memory"] for array in arrays),
-        "disk": sum(array["disk"] for array in arrays),
-        "notes": notes,
-    }
-
-
-class Table(Source):
-    """A source whose features are the columns of stored arrays."""
-
-    _columns: dict[str, Column]
-    _size: int
-    _notes: list[str]
-
-    def _set(self, **attributes: Any) -> None:
-        """Sets what a frozen subclass works out from its arguments."""
-        self.__dict__.update(attributes)
-
-    def _start(self, columns: dict[str, Column], size: int, notes: list[str]) -> None:
-        self._set(_columns=columns, _size=size, _notes=notes)
-        if not size:
-            raise DataError(f"{self} is empty: it has 0 rows. Give it some examples.")
-        if notes:
-            more = f" And {len(notes) - 3} more." if len(notes) > 3 else ""
-            log.warning("%s: %s%s", str(self), " ".join(notes[:3]), more)
-
-    @abc.abstractmethod
-    def _read_array(self, array: str, indices: np.ndarray, wanted: dict[str, Column]) -> Arrays:
-        """Returns the `wanted` columns, which all come from `array`."""
-
-    def __len__(self) -> int:
-        return self._size
-
-    @property
-    def spec(self) -> Spec:
-        return {name: column.feature for name, column in self._columns.items()}
-
-    def _by_array(self) -> dict[str, dict[str, Column]]:
-        arrays: dict[str, dict[str, Column]] = {}
-        for name, column in self._columns.items():
-            arrays.setdefault(column.array, {})[name] = column
-        return arrays
-
-    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        indices = check_indices(self, indices)
-        batch = {}
-        if not len(indices):
-            for name, feature in self.spec.items():
-                batch.update(stack(name, feature, []))
-            return batch
-        for array, columns in self._by_array().items():
-            batch.update(self._read_array(array, indices, columns))
-        return batch
-
-    def narrowed(self, names: Sequence[str]) -> Source:
-        columns = {name: column for name, column in self._columns.items() if name in names}
-        twin = copy.copy(self)  # Shares the readers, and so all that they have decoded.
-        twin._set(_columns=columns or self._columns)
-        return twin
-
-    def _column_identity(self) -> list[Any]:
-        return [[name, column.array, *column.fields] for name, column in self._columns.items()]

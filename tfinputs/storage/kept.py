@@ -1,0 +1,161 @@
+"""Blocks of rows in memory: all of them for good, or each until its rows have been delivered."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from tfinputs._process import log, parallel_map
+from tfinputs.errors import DamageError
+from tfinputs.spec import Arrays
+from tfinputs.storage.budget import Budget
+from tfinputs.storage.files import take_rows
+
+_BLOCK_READS = 8  # At a time. On slow storage they mostly wait, so the cores do not limit them.
+_STRING_OVERHEAD = 33  # The bytes of an empty `bytes` object.
+
+
+class KeptRows:
+    """Room for `size` rows in `blocks` blocks, where each block stays once it has been added.
+
+    Blocks lie end to end in the order of their arrival, so memory is taken only as it is needed.
+    `rows` gives the shape and dtype of one row of each array.
+    """
+
+    def __init__(self, size: int, blocks: int, rows: dict[str, tuple[Any, np.dtype]]) -> None:
+        self.lock = threading.Lock()
+        self._rows = {name: np.empty((size, *row[0]), row[1]) for name, row in rows.items()}
+        # The place of each block's first row, counted from 1. A block that is not here has 0.
+        self._places = np.zeros(blocks, np.int32 if size < 2**31 else np.int64)
+        self._size, self._used = size, 0
+
+    def missing(self, blocks: np.ndarray) -> np.ndarray:
+        """Returns those of `blocks` that are not here, ascending and without repeats."""
+        if self._used == self._size:
+            return blocks[:0]
+        return np.unique(blocks[self._places[blocks] == 0])
+
+    def add(self, blocks: np.ndarray, sizes: np.ndarray, parts: Iterable[Arrays | int]) -> None:
+        """Keeps missing `blocks` of `sizes` rows. The caller holds `lock`.
+
+        `parts` yields their rows in order, or a number of rows to leave blank. If it raises,
+        nothing is kept, so rows whose checksum comes last are never seen unverified.
+        """
+        end = self._used
+        for part in parts:
+            start = end
+            end += part if isinstance(part, int) else len(part[next(iter(self._rows))])
+            if not isinstance(part, int):
+                for name, kept in self._rows.items():
+                    kept[start:end] = part[name]
+        self._places[blocks] = self._used + np.cumsum(sizes) - sizes + 1
+        self._used = end
+
+    def take(self, blocks: np.ndarray, offsets: np.ndarray | int = 0) -> Arrays:
+        """Returns the row at each of `offsets` in each of `blocks`."""
+        places = self._places[blocks] + (offsets - 1)
+        return {name: take_rows(kept, places) for name, kept in self._rows.items()}
+
+
+class _Block:
+    def __init__(self, indices: np.ndarray) -> None:
+        self.indices, self.undelivered = indices, len(indices)
+        self.lock = threading.Lock()
+        self.tried = False
+        self.rows: Arrays | None = None  # Stays None if the block holds damage.
+
+
+class KeptBlocks:
+    """Reads whole blocks, and keeps each until every row of it has been asked for once.
+
+    Args:
+        most: How many blocks may wait. One that is shared with another host, or was half used
+            before a resume, is never used up, and so the oldest are dropped.
+        memory: The bytes that they may take. Rows of blocks that do not fit are read singly.
+        row_bytes: The bytes of a row, or 0 if unknown. Each block that is read corrects it.
+    """
+
+    def __init__(self, most: int, memory: int, row_bytes: int) -> None:
+        self.row_bytes, self._most, self._budget = row_bytes, most, Budget(memory)
+        self._lock = threading.Lock()
+        self._waiting: dict[int, _Block] = {}
+        self._has_warned = False
+
+    def _claim(self, number: int, count: int, members: Callable[[int], np.ndarray]) -> _Block:
+        block = self._waiting.pop(number, None) or _Block(members(number))
+        block.undelivered -= count
+        if block.undelivered > 0:
+            self._waiting[number] = block
+        return block
+
+    def _load(self, block: _Block, read: Callable[[np.ndarray], Arrays]) -> None:
+        with block.lock:
+            if block.tried:
+                return
+            if not self._budget.take(expected := self.row_bytes * len(block.indices)):
+                return self._warn()
+            size = 0
+            try:
+                with contextlib.suppress(DamageError):
+                    block.rows = read(block.indices)
+                    size = sum(map(_nbytes, block.rows.values()))
+                    self.row_bytes = size // len(block.indices)
+                block.tried = True
+            finally:
+                self._budget.charge(size - expected)
+                weakref.finalize(block, self._budget.charge, -size).atexit = False
+
+    def _warn(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "Not all blocks in use fit in memory, so some rows are read one by one, which is "
+                "slower. Raise Resources(memory=...) to hold 2 x lanes x window x size rows of "
+                f"{self.row_bytes:,} bytes, or give Blocks a smaller window."
+            )
+
+    def read(
+        self,
+        indices: np.ndarray,
+        numbers: np.ndarray,
+        members: Callable[[int], np.ndarray],
+        read_block: Callable[[np.ndarray], Arrays],
+        read_rows: Callable[[np.ndarray], Arrays],
+    ) -> tuple[list[Arrays], np.ndarray]:
+        """Returns batches, and where in them, end to end, the row of each of `indices` lies.
+
+        `numbers` has the block of each row. `members(number)` gives a block's indices, ascending,
+        and `read_block` takes those. `read_rows` serves where a block is damaged or does not fit.
+        """
+        order = np.argsort(numbers, kind="stable")
+        distinct, counts = np.unique(numbers, return_counts=True)
+        with self._lock:
+            pairs = zip(distinct.tolist(), counts.tolist(), strict=True)
+            blocks = [self._claim(number, count, members) for number, count in pairs]
+            while len(self._waiting) > self._most:
+                del self._waiting[next(iter(self._waiting))]
+        untried = [block for block in blocks if not block.tried]
+        parallel_map(lambda block: self._load(block, read_block), untried, _BLOCK_READS)
+        parts, kept, others = [], [], []
+        for block, these in zip(blocks, np.split(order, np.cumsum(counts)[:-1]), strict=True):
+            if block.rows is None:
+                others.append(these)
+            else:
+                inside = block.indices.searchsorted(indices[these])
+                parts.append({name: rows[inside] for name, rows in block.rows.items()})
+                kept.append(these)
+        if others:
+            parts.append(read_rows(indices[np.concatenate(others)]))
+        return parts, np.argsort(np.concatenate(kept + others))
+
+
+def _nbytes(rows: np.ndarray) -> int:
+    """Returns the bytes that an array takes, with the strings that it points to."""
+    if not rows.dtype.hasobject:
+        return rows.nbytes
+    return rows.nbytes + sum(map(len, rows.flat)) + rows.size * _STRING_OVERHEAD
