@@ -28,7 +28,9 @@ def source(tmp_path):
         d=gzipped(wide, 50, 2),
         e=gzipped(DATA, 1, 8, compression="lzf"),
     )
-    source = HDF5(path, resources=Resources(memory=DATA.nbytes, cache_dir=tmp_path))
+    source = HDF5(
+        path, resources=Resources(memory=DATA.nbytes + 16 * (len(DATA) + 32), cache_dir=tmp_path)
+    )
     assert plans(source) == ["contiguous", "chunks", "memory", "disk", "h5py"]
     return source
 
