@@ -215,7 +215,7 @@ def test_a_full_disk_or_a_kill_leaves_no_cache(tmp_path):
         ({"chunks": (1, 8), "compression": "gzip"}, "memory", "chunks"),
         ({"chunks": (10, 4), "compression": "gzip"}, "memory", "memory"),
         ({"chunks": (10, 4), "compression": "gzip"}, "disk", "disk"),
-        ({"chunks": (1, 8), "compression": "lzf"}, "memory", "h5py"),
+        ({"chunks": (1, 8), "scaleoffset": 0}, "memory", "h5py"),
     ],
 )
 def test_a_changed_file_is_an_error_or_reads_as_it_was(
@@ -245,7 +245,7 @@ def test_a_changed_file_is_an_error_or_reads_as_it_was(
 
 
 @pytest.mark.parametrize("budget", BUDGETS)
-@pytest.mark.parametrize("stored", [gzipped(DATA, 10, 4, **LZF), [b"a" * 9000] * 50])
+@pytest.mark.parametrize("stored", [gzipped(DATA, 10, 4, scaleoffset=0), [b"a" * 9000] * 50])
 def test_a_read_that_fails_for_a_while_is_neither_damage_nor_remembered(
     tmp_path, monkeypatch, budget, stored
 ):
@@ -257,7 +257,7 @@ def test_a_read_that_fails_for_a_while_is_neither_damage_nor_remembered(
         """Puts a folder, which the system cannot read, in the place of HDF5's descriptor."""
         links = {int(n): os.path.realpath(f"/dev/fd/{n}") for n in os.listdir("/dev/fd")}
         folder = os.open(tmp_path, os.O_RDONLY)
-        os.dup2(folder, next(n for n, target in links.items() if target == str(path)))
+        os.dup2(folder, max(n for n, target in links.items() if target == str(path)))
         os.close(folder)
         real(dataset, rows, out)
 

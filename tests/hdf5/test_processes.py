@@ -26,10 +26,10 @@ def source(tmp_path):
         b=gzipped(DATA, 1, 8),
         c=gzipped(DATA, 50, 2),
         d=gzipped(wide, 50, 2),
-        e=gzipped(DATA, 1, 8, compression="lzf"),
+        e=gzipped(DATA, 1, 8, scaleoffset=0),
     )
     source = HDF5(
-        path, resources=Resources(memory=DATA.nbytes + 16 * (len(DATA) + 32), cache_dir=tmp_path)
+        path, resources=Resources(memory=DATA.nbytes + 16 * (len(DATA) + 48), cache_dir=tmp_path)
     )
     assert plans(source) == ["contiguous", "chunks", "memory", "disk", "h5py"]
     return source

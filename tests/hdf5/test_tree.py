@@ -308,7 +308,7 @@ def test_a_missing_plugin_names_the_filter_and_the_extra_and_nothing_imports_ten
     path, monkeypatch
 ):
     monkeypatch.delenv("HDF5_PLUGIN_PATH", raising=False)  # Importing netCDF4 sets it.
-    write(path, x=(noise(4, 50), dict(pytest.importorskip("hdf5plugin").Zstd())))
+    write(path, x=(noise(4, 50), dict(pytest.importorskip("hdf5plugin").BZip2())))
     code = """
         import sys, tfinputs
         from tfinputs.sources.hdf5 import tree
@@ -321,6 +321,6 @@ def test_a_missing_plugin_names_the_filter_and_the_extra_and_nothing_imports_ten
         print(len(list(tfinputs.HDF5(sys.argv[1]))), "tensorflow" in sys.modules)
     """
     refusal, result = run(code, path).splitlines()
-    assert "filter zstd (32015)" in refusal and refusal.endswith("['zstd']")
+    assert "filter bzip2 (307)" in refusal and refusal.endswith("['bzip2']")
     assert "pip install hdf5plugin" in refusal
     assert result == "4 False"

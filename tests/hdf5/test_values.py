@@ -104,7 +104,7 @@ def test_files_stored_alike_are_read_together(tmp_path):
         ({"chunks": (50, 2, 4), "compression": "lzf"}, Resources(), "memory"),
         ({"chunks": (50, 2, 4), "compression": "gzip"}, Resources(memory=6399), "disk"),
         ({"chunks": (50, 2, 4), "compression": "gzip"}, Resources(memory=0, disk=6400), "chunks"),
-        ({"chunks": (1, 8, 8), "compression": "lzf"}, Resources(), "h5py"),
+        ({"chunks": (1, 8, 8), "compression": "lzf"}, Resources(), "chunks"),
         ({"chunks": (1, 8, 8), "scaleoffset": 0}, Resources(), "h5py"),
     ],
 )

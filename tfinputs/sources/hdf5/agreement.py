@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 
 from tfinputs.errors import DataError, choices
-from tfinputs.sources.hdf5 import classes, conventions, netcdf, tree
+from tfinputs.sources.hdf5 import classes, conventions, heaps, netcdf, tree
 from tfinputs.sources.hdf5.datasets import DatasetCatalog
 from tfinputs.sources.table_features import Recode, TableColumn, common_length, delivered, leaves
 from tfinputs.spec import Feature
@@ -32,7 +32,7 @@ def _genes(file: h5py.File) -> str | None:
     node = index and (tree.find(file, f"var/{index}/values") or tree.find(file, f"var/{index}"))
     if not node or not isinstance(node.target, h5py.Dataset):
         return None
-    return hashlib.sha256(repr(node.target[()].tolist()).encode()).hexdigest()
+    return hashlib.sha256(repr(heaps.read_all(node.target).tolist()).encode()).hexdigest()
 
 
 class Agreement:

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from tfinputs.errors import DataError
-from tfinputs.sources.hdf5 import tree
+from tfinputs.sources.hdf5 import heaps, tree
 from tfinputs.sources.table_features import TableColumn, as_python
 
 Names = dict[int, str]
@@ -52,12 +52,12 @@ def declared(dataset: h5py.Dataset, column: TableColumn) -> Names | None:
         categories = dataset.parent["categories"]
         if isinstance(categories, h5py.Group):  # Text that can be missing has `values` and `mask`.
             categories = categories["values"]
-        return _numbered(categories[()])
+        return _numbered(heaps.read_all(categories))
     for name in dataset.attrs:
         if name in _TABLES:
-            value = dataset.attrs[name]
+            value = heaps.read_attribute(dataset, name)
             if isinstance(value, h5py.Reference):  # As AnnData wrote categories before 0.8.
-                return _numbered(dataset.file[value][()])
+                return _numbered(heaps.read_all(dataset.file[value]))
             if np.ndim(value) and np.asarray(value).dtype.kind in "SUO":
                 return _numbered(value)
         elif name == "flag_meanings" and "flag_masks" not in dataset.attrs:
@@ -74,7 +74,7 @@ def table_at(file: h5py.File, path: str) -> Names | None:
     node, owner, values = tree.find(file, path), tree.find(file, group), None
     if node and isinstance(node.target, h5py.Dataset):
         if node.target.ndim == 1 and h5py.check_string_dtype(node.target.dtype):
-            values = as_python(node.target[()])
+            values = as_python(heaps.read_all(node.target))
     elif owner and owner.target is not None:
         values = tree.attribute(owner.target, name)
     if isinstance(values, list) and all(isinstance(value, str) for value in values):

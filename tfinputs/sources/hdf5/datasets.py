@@ -23,9 +23,6 @@ MAX_VIRTUAL_DEPTH = 16
 
 _TRANSPOSED_BYTES = 2**24  # Of the rows that are read together from a transposed dataset.
 
-# Earlier libraries can misreport where chunks lie, after a user block for one.
-_HAS_CHUNK_TABLES = h5py.version.hdf5_version_tuple >= (1, 14, 3)
-
 
 @dataclasses.dataclass(frozen=True)
 class StoredDataset:
@@ -165,7 +162,7 @@ def _is_as_numpy_holds_it(dataset: h5py.Dataset) -> bool:
 def _has_raw_chunks(dataset: h5py.Dataset) -> bool:
     unlimited = [axis for axis, size in enumerate(dataset.maxshape) if size is None]
     # HDF5 lists chunks at the wrong coordinates if a later axis alone can grow.
-    return _HAS_CHUNK_TABLES and (len(unlimited) != 1 or unlimited == [0])
+    return len(unlimited) != 1 or unlimited == [0]
 
 
 def _source_file(name: str, holder: str, where: str) -> str:
@@ -313,9 +310,11 @@ def locate(file: h5py.File, name: str, path: str, depth: int = 0) -> list[Stored
                 f"{found} has chunks of {size:,} bytes, above the limit of {MAX_CHUNK_BYTES:,}. "
                 "Write it with smaller chunks, with h5repack for one."
             )
-        filters.require(steps, str(found))
         raw = filters.can_decode(steps) and _has_raw_chunks(dataset)
         raw = raw and size <= MAX_CHUNK_BYTES and _is_as_numpy_holds_it(dataset)
+        filters.load_plugins(steps)
+        if not raw or depth:  # h5py may have to read the sources of a virtual dataset.
+            filters.require(steps, str(found))
         return [dataclasses.replace(found, chunks=chunks, filters=steps, raw_chunks=raw)]
     if creation.get_external_count():
         return [dataclasses.replace(found, others=_external_files(found, creation))]

@@ -1,19 +1,20 @@
-"""HDF5's filters: which are available, and gzip, shuffle and Fletcher-32 undone without h5py."""
+"""HDF5's filters: which are available, and how a pipeline of them is undone on raw chunks."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import deflate
 import h5py
 import numpy as np
 
 from tfinputs.errors import DataError
+from tfinputs.sources.hdf5.compression import DECODERS, ERRORS
 
-GZIP, SHUFFLE, FLETCHER32 = 1, 2, 3
+SHUFFLE, FLETCHER32, BLOSC = 2, 3, 32001
+
+_SNAPPY = 3  # The only one of Blosc's compressors that numcodecs lacks.
 
 _NAMES = {1: "gzip", 2: "shuffle", 3: "fletcher32", 4: "szip", 305: "lzo", 32000: "lzf"}
 _PLUGINS = {
@@ -36,6 +37,7 @@ class Filter(NamedTuple):
     number: int
     name: str
     width: int  # For shuffle: the bytes of an element.
+    compresses: bool  # Whether it is a compression that can be undone here.
 
 
 class BadChunkError(Exception):
@@ -49,17 +51,22 @@ def pipeline(creation: h5py.h5p.PropDCID) -> tuple[Filter, ...]:
         number, _, values, label = creation.get_filter(position)
         name = _NAMES.get(number) or _PLUGINS.get(number) or label.decode("ascii", "replace")
         width = values[0] if number == SHUFFLE and values else 0
-        steps.append(Filter(number, name or f"filter {number}", width))
+        known = number in DECODERS and not (number == BLOSC and values[6:7] == (_SNAPPY,))
+        steps.append(Filter(number, name or f"filter {number}", width, known))
     return tuple(steps)
+
+
+def load_plugins(steps: Sequence[Filter]) -> None:
+    """Lets h5py read through `steps`, if their plugins are installed."""
+    if not all(h5py.h5z.filter_avail(step.number) for step in steps):
+        with contextlib.suppress(ImportError):
+            import hdf5plugin  # noqa: F401  Importing it registers the filters.
 
 
 def require(steps: Sequence[Filter], where: str) -> None:
     """Loads the plugins that `steps` need, or raises."""
+    load_plugins(steps)
     for step in steps:
-        if h5py.h5z.filter_avail(step.number):
-            continue
-        with contextlib.suppress(ImportError):
-            import hdf5plugin  # noqa: F401  Importing it registers the filters.
         if not h5py.h5z.filter_avail(step.number):
             remedy = (
                 "Install it with: pip install hdf5plugin (the extra of that name)"
@@ -75,8 +82,7 @@ def require(steps: Sequence[Filter], where: str) -> None:
 
 def _split(steps: Sequence[Filter]) -> tuple[Sequence[Filter], Sequence[Filter]]:
     """Returns the steps before compression, where all chunks are of one size, and the rest."""
-    numbers = [step.number for step in steps]
-    cut = numbers.index(GZIP) if GZIP in numbers else len(steps)
+    cut = next((i for i, step in enumerate(steps) if step.compresses), len(steps))
     return steps[:cut], steps[cut:]
 
 
@@ -124,13 +130,6 @@ def _unshuffled(chunks: np.ndarray, width: int) -> np.ndarray:
     return out
 
 
-def _inflated(chunks: list[Any], size: int) -> list[Any]:
-    try:
-        return list(map(deflate.zlib_decompress, chunks, itertools.repeat(size)))
-    except deflate.DeflateError:
-        raise BadChunkError(f"it is not valid gzip data of {size:,} bytes") from None
-
-
 def decode(raw: np.ndarray, sizes: np.ndarray, steps: Sequence[Filter], size: int) -> np.ndarray:
     """Returns uint8 [chunks, size] from chunks that lie end to end and went through `steps`."""
     before, after = _split(steps)
@@ -140,7 +139,10 @@ def decode(raw: np.ndarray, sizes: np.ndarray, steps: Sequence[Filter], size: in
             raw, sizes = _verified(raw, sizes), sizes - 4
         ends = np.cumsum(sizes).tolist()
         chunks = list(map(raw.data.__getitem__, map(slice, [0, *ends], ends)))
-        chunks = _inflated(chunks, size)
+        try:
+            chunks = DECODERS[after[0].number](chunks, size)
+        except ERRORS:
+            raise BadChunkError(f"it is not valid {after[0].name} data of {size:,} bytes") from None
         lengths = set(map(len, chunks))
         raw = np.frombuffer(chunks[0] if len(chunks) == 1 else bytearray().join(chunks), np.uint8)
     else:

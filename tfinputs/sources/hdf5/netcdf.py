@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from tfinputs.errors import DataError
-from tfinputs.sources.hdf5 import tree
+from tfinputs.sources.hdf5 import heaps, tree
 
 # What netCDF puts where nothing was written, in a variable that has no _FillValue. Bytes have
 # no value to spare for that.
@@ -41,7 +41,7 @@ class Packing(NamedTuple):
 
 def _numbers(dataset: h5py.Dataset, name: str) -> np.ndarray:
     """Returns an attribute as a vector of numbers, which is empty if there are none."""
-    values = np.ravel(dataset.attrs.get(name, []))
+    values = np.ravel(heaps.read_attribute(dataset, name) if name in dataset.attrs else [])
     if values.dtype.kind in "SUO":  # Some writers store a number as text.
         try:
             return values.astype(np.float64)
@@ -158,6 +158,7 @@ def _dimensions(dataset: h5py.Dataset) -> list[Any]:
         return [dataset.id] + [None] * (dataset.ndim - 1)
     if "DIMENSION_LIST" not in dataset.attrs:
         return [None] * dataset.ndim
+    heaps.read_attribute(dataset, "DIMENSION_LIST")  # `dims` would read it unchecked.
     return [axis[0].id if len(axis) else None for axis in dataset.dims]
 
 

@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 
 from tfinputs.errors import DamageError, DataError
-from tfinputs.sources.hdf5 import filters, tree
+from tfinputs.sources.hdf5 import filters, heaps, tree
 from tfinputs.sources.hdf5.datasets import StoredDataset, check_links
 from tfinputs.sources.hdf5.opening import FAILURES, cause, opened, phil, raise_if_io
 from tfinputs.sources.read_plans import ArrayReader, runs
@@ -89,12 +89,14 @@ class DatasetReader(ArrayReader):
     @contextlib.contextmanager
     def _opened(self, dataset: StoredDataset) -> Iterator[h5py.Dataset]:
         """Opens a dataset in h5py. What was read in the block counts only if no file changed."""
-        filters.require(dataset.filters, str(dataset))  # This may be a new process.
+        if self.plan == "h5py":  # This may be a new process.
+            filters.require(dataset.filters, str(dataset))
         self._check_unchanged(dataset)
         try:
             with opened(dataset.file) as file:
                 check_links(file, dataset)
-                yield file[dataset.path.encode("utf-8", "surrogateescape")]
+                with heaps.guarded(file[dataset.path.encode("utf-8", "surrogateescape")]) as stored:
+                    yield stored
         finally:  # Also after an error: a change is not damage, and must not be skipped.
             self._check_unchanged(dataset)
 

@@ -8,6 +8,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import h5py
 import numpy as np
 
 from tfinputs._process import progress
@@ -36,6 +37,7 @@ from tfinputs.storage.paths import Paths, local
 
 __all__ = ["HDF5", "recognises"]
 
+_OLDEST_LIBRARY = (1, 14, 3)
 _SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 
 
@@ -96,6 +98,11 @@ class HDF5(_Opened):
     resources: Resources = dataclasses.field(default_factory=Resources)
 
     def __post_init__(self) -> None:
+        if h5py.version.hdf5_version_tuple < _OLDEST_LIBRARY:
+            raise ConfigError(
+                f"This h5py uses HDF5 {h5py.version.hdf5_version}, which can misreport where "
+                "chunks lie. Install one with HDF5 1.14.3 or later: pip install -U h5py"
+            )
         paths = [local(path, "HDF5") for path in listed(self.paths)]
         for name in ("unpack", "allow_unwritten"):
             if not isinstance(getattr(self, name), bool):

@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 
 from tfinputs.errors import DataError
-from tfinputs.sources.hdf5 import filters
+from tfinputs.sources.hdf5 import filters, heaps
 from tfinputs.sources.hdf5.opening import (
     FAILURES,
     account,
@@ -124,8 +124,8 @@ def walk(file: h5py.File) -> Iterator[Node]:
                 linked.append((dataclasses.replace(node, target=None), place + name))
 
 
-def _value(owner: Any, container: Any, key: Any) -> Any:
-    """Returns an attribute or scalar of `owner`, with references as the paths they lead to."""
+def _value(owner: Any, name: str | None = None) -> Any:
+    """Returns an attribute of `owner`, or else its value, with references as their paths."""
 
     def resolved(value: Any) -> Any:
         if isinstance(value, list):
@@ -135,7 +135,8 @@ def _value(owner: Any, container: Any, key: Any) -> Any:
         return None if isinstance(value, h5py.Empty) else value
 
     try:
-        return resolved(as_python(container[key]))
+        stored = heaps.read_all(owner) if name is None else heaps.read_attribute(owner, name)
+        return resolved(as_python(stored))
     except FAILURES as error:
         raise_if_io(error)
         return f"<unreadable: {cause(error)}>"
@@ -143,7 +144,7 @@ def _value(owner: Any, container: Any, key: Any) -> Any:
 
 def attribute(target: Any, name: str) -> Any:
     """Returns a node's attribute, or None. A lone number is given as such, not as an array."""
-    value = _value(target, target.attrs, name) if name in target.attrs else None
+    value = _value(target, name) if name in target.attrs else None
     if isinstance(value, np.ndarray):
         return value.item() if value.size == 1 else value.tolist()
     return value
@@ -152,7 +153,7 @@ def attribute(target: Any, name: str) -> Any:
 def _attributes(target: Any) -> dict[str, Any]:
     if not h5py.h5a.get_num_attrs(target.id):
         return {}
-    return {as_python(name): _value(target, target.attrs, name) for name in target.attrs}
+    return {as_python(name): _value(target, name) for name in target.attrs}
 
 
 def is_scalar(target: Any) -> bool:
@@ -181,7 +182,7 @@ class Metadata(Mapping[str, Any]):
                     if node.target is not None:
                         attributes += [(node.path, *x) for x in _attributes(node.target).items()]
                     if is_scalar(node.target):
-                        scalars[node.path] = _value(node.target, node.target, ())
+                        scalars[node.path] = _value(node.target)
             self._all = scalars | {
                 f"{path}/{'@' * (f'{path}/{name}'.lstrip('/') in scalars)}{name}".lstrip("/"): value
                 for path, name, value in attributes
@@ -192,7 +193,7 @@ class Metadata(Mapping[str, Any]):
     def _look_up(self, file: h5py.File, key: str) -> list[Any]:
         node = find(file, key)
         if node and is_scalar(node.target):
-            return [_value(node.target, node.target, ())]
+            return [_value(node.target)]
         parts = key.split("/")
         for cut in reversed(range(len(parts))):  # An attribute's name may hold slashes.
             node, name = find(file, "/".join(parts[:cut])), "/".join(parts[cut:])
@@ -264,7 +265,7 @@ def _dataset(dataset: h5py.Dataset) -> dict[str, Any]:
     except FAILURES as error:
         found["problem"] = f"has a type that NumPy lacks ({cause(error)})"
     if is_scalar(dataset):
-        found["value"] = _json(_value(dataset, dataset, ()))
+        found["value"] = _json(_value(dataset))
     return found
 
 

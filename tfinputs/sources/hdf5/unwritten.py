@@ -25,7 +25,7 @@ def written(dataset: h5py.Dataset) -> list[range]:
     if dataset.chunks is None:
         return [range(rows)] if dataset.id.get_storage_size() else []
     # HDF5 lists chunks at the wrong coordinates if a later axis alone can grow.
-    if not hasattr(dataset.id, "chunk_iter") or (dataset.maxshape[0] and None in dataset.maxshape):
+    if dataset.maxshape[0] and None in dataset.maxshape:
         return [range(rows)] if dataset.id.get_num_chunks() else []
     height, starts = dataset.chunks[0], set[int]()
 
