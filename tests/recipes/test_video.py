@@ -226,6 +226,12 @@ def test_training_draws_fresh_clips_alike_on_any_hosts_and_resumes(tmp_path):
         strided.resume(train.state(4))
 
 
+@pytest.mark.parametrize("layout", [{}, {"compression": "gzip"}], ids=str)
+def test_only_compressed_frames_are_worth_keeping(tmp_path, layout):
+    clips = Clips(numbered(tmp_path, [3, 4], **layout), sequence_length=2)
+    assert clips.traits.in_memory == (not layout)
+
+
 def send_starts(dataset, pipe):
     pipe.send([content(dataset[0]["video"])[1][0] for _ in range(12)])
 

@@ -23,7 +23,7 @@ from tfinputs import (
     ops,
 )
 from tfinputs.recipes.factors.layouts import Layout
-from tfinputs.recipes.toolkit import Path, check_choice, check_int, one_file
+from tfinputs.recipes.toolkit import Path, check_choice, check_indices, check_int, one_file
 
 _VALUE_TOLERANCE = 1e-3  # So that 0.3 finds 0.30000000000000004, and 3.222 finds 3.22215.
 
@@ -139,13 +139,7 @@ class GroundTruthData(Derived):
 
     def index_to_factors(self, indices: Any) -> np.ndarray:
         """Returns the exposed classes of each row, as int64 [n, num_factors]."""
-        rows = np.asarray(indices)
-        if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
-            raise ConfigError(f"indices is {rows!r:.80}; give a list of whole numbers.")
-        if (outside := (rows < 0) | (rows >= len(self))).any():
-            wrong = rows[outside][0]
-            raise ConfigError(f"Index {wrong} is out of range; give one from 0 to {len(self) - 1}.")
-        classes = np.unravel_index(rows.astype(np.int64), self._sizes)
+        classes = np.unravel_index(check_indices(self, indices), self._sizes)
         return np.stack([classes[factor] for factor in self._exposed], axis=1)
 
     def _checked_factors(self, factors: Any) -> np.ndarray:

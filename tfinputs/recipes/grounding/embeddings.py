@@ -199,7 +199,7 @@ def _checked_head(path: str, head: bytes, length: int) -> tuple[bytes, int | Non
 
 
 def _parsed(texts: Iterable[bytes], length: int) -> Iterator[_Block]:
-    """Yields each block parsed, in order, with a few at a time under way on several cores."""
+    """Yields each block parsed, in order, with a few at a time in progress on several cores."""
     threads = min(thread_count(Resources()), 4)  # More would only wait for the GIL.
     # Freeing one large block tells glibc to keep that much at hand. Otherwise it gives each
     # block's temporaries back to the system, and faulting them in again doubles the work.

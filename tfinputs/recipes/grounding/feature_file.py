@@ -66,13 +66,20 @@ class FeatureFile(Source):
 
         opening.check_closed(path)
         self.path, self._shape, self._pinned = path, shape, Files([path])
-        self.spec = {"regions": Feature(shape, np.float32)}
-        self.traits = Traits(stored=True, resources=resources)
+        self._resources = resources
         self._key = key = [*self._pinned.identities[0], threshold, augmented]
         self.index = Index(**cache.cached_arrays(resources, "grounding-index-v2", key, scan))
 
     def __len__(self) -> int:
         return len(self.index.image_ids)
+
+    @property
+    def spec(self) -> dict[str, Feature]:
+        return {"regions": Feature(self._shape, np.float32)}
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(stored=True, resources=self._resources)
 
     def cache_identity(self) -> Any:
         return [*self._key, *self._shape]

@@ -7,7 +7,7 @@ import os
 
 import numpy as np
 
-from tfinputs import HDF5, ConfigError, DataError, Error, Feature, Resources, Source
+from tfinputs import HDF5, ConfigError, DataError, Error, Feature, Resources, Source, Traits
 from tfinputs.recipes.toolkit import Computed, Path, Windows, check_choice, check_int, log, one_file
 
 VERSION_ATTRIBUTE, VERSION = "tfinputs_video_version", 1  # Files from other writers have none.
@@ -138,6 +138,13 @@ class Clips(Computed):
     def spec(self) -> dict[str, Feature]:
         number = Feature((), np.int64)
         return {"video": self.source.spec["data"], "index": number, "start": number}
+
+    @property
+    def traits(self) -> Traits:
+        # An uncompressed clip is one read from the system's page cache, so that keeping the
+        # frames as well would take memory and save no time.
+        is_raw = not self.storage_layout()["datasets"][0]["filters"]
+        return Traits(in_memory=is_raw, resources=self.resources)
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> dict[str, np.ndarray]:
         videos, starts = self.source.locate(indices, seeds)
