@@ -35,7 +35,7 @@ def regions(folder):
     return path, "1", 0, lambda: grounding.PhraseRegions(folder, **options)
 
 
-@pytest.mark.parametrize("write", [regions])
+@pytest.mark.parametrize("write", [clips, sprites, pairs, regions])
 def test_an_edit_that_the_fingerprint_misses_is_refused(tmp_path, write):
     path, name, row, source = write(tmp_path)
 
