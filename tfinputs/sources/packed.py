@@ -86,7 +86,7 @@ class Packed(Computed):
         # A damaged example gets a row of its own, so that skipping the row loses no other.
         members = np.append(kept[rows["members"]], damaged)
         starts = np.append(rows["starts"], len(kept) + 1 + np.arange(len(damaged)))
-        return {"members": sizing.compact(members, len(fits)), "starts": starts}
+        return {"members": sizing.compact(members, fits.size), "starts": starts}
 
     def _tokens(self, examples: Any) -> dict[str, int]:
         """Returns the summed lengths of some examples, by feature."""

@@ -65,7 +65,8 @@ class Subset(Selection):
                 indices = source.indices[indices.start :: indices.step][: len(indices)]
             else:
                 indices = source._at(indices)
-            source, digests = source.source, source._digests + digests
+            digests = source._digests + digests
+            source = source.source
         if not isinstance(indices, range):
             indices = sizing.compact(indices, len(source))
         vars(self).update(source=source, indices=indices, _digests=digests)

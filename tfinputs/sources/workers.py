@@ -145,7 +145,8 @@ class _Pool:
                     worker.send(runner, request)
             while busy:
                 check_cancelled()
-                for worker in multiprocessing.connection.wait(list(busy), _POLL_SECONDS):
+                ready: list[Any] = multiprocessing.connection.wait(list(busy), _POLL_SECONDS)
+                for worker in ready:
                     answers[busy[worker]] = worker.receive(runner.name)
                     del busy[worker]
                     self._idle.put(worker)
