@@ -284,11 +284,11 @@ def test_the_writer_leaves_out_nothing_beside_train_and_test(tmp_path):
     folder, path = tmp_path / "frames", tmp_path / "frames" / "videos.h5"
     for name in ("train/a/0.png", "val/b/0.png", "val/c/0.png", "Test/d/0.png"):
         draw(folder, name, picture(4, 4, len(name)))
-    (folder / "test").symlink_to("val")
+    (folder / "test").symlink_to("train")
     (folder / "loop").symlink_to(".")
     (folder / "originals").mkdir()
     (folder / "originals/a.mp4").write_text("x")
-    assert write_videos(folder, path) == {"train": 1, "test": 2, "val": 2, "Test": 1}
+    assert write_videos(folder, path) == {"train": 1, "test": 1, "val": 2, "Test": 1}
     clip = Clips(path, sequence_length=1, split="val")[1]["video"]
     np.testing.assert_array_equal(clip, [picture(4, 4, 11)])
     for name, message in [

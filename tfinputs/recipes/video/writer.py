@@ -88,7 +88,7 @@ def write_videos(
     if os.path.exists(target) and not overwrite:
         raise ConfigError(f"{target} exists. Choose another name, or pass overwrite=True.")
     try:
-        splits = _splits(root)
+        splits = _splits(root, target)
     except OSError as error:
         raise store.unreadable(error.filename, error.strerror) from None
     with atomic.writing(target) as partial, _Output(partial, "w+") as output:
@@ -102,7 +102,7 @@ def write_videos(
     return {split: len(videos) for split, videos in splits.items()}
 
 
-def _splits(root: pathlib.Path) -> dict[str, Videos]:
+def _splits(root: pathlib.Path, target: str) -> dict[str, Videos]:
     """Returns the videos of each split, or raises if a frame or video would be left out."""
     splits: dict[str, Videos] = {name: {} for name in ("train", "test") if (root / name).is_dir()}
     if not splits:
@@ -110,11 +110,14 @@ def _splits(root: pathlib.Path) -> dict[str, Videos]:
             f"{root} has no folder 'train' or 'test'. Lay the frames out as "
             f"{root / 'train' / 'VIDEO' / '0.png'}."
         )
-    found = [path for path in visible(root) if not path.is_dir()]
-    for folder in filter(pathlib.Path.is_dir, visible(root)):
-        # Each split is listed by itself, so that one may be a link to another.
-        if folder.name in splits or not root.resolve().is_relative_to(folder.resolve()):
-            found += files_below(folder)
+    # Each split is listed by itself, so that "test" may be a link to "train".
+    found = [path for name in splits for path in files_below(root / name)]
+    # What links have brought into those splits is written already, and the output is no input.
+    known = set(map(os.path.realpath, [*found, target]))
+    for entry in visible(root):
+        if entry.name not in splits and not root.resolve().is_relative_to(os.path.realpath(entry)):
+            others = files_below(entry) if entry.is_dir() else [entry]
+            found += [path for path in others if os.path.realpath(path) not in known]
     for frame in sorted((str(path) for path in found if is_image(path)), key=globs.natural_key):
         parts = pathlib.Path(frame).relative_to(root).parts
         if len(parts) < 3:
