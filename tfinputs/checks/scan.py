@@ -12,16 +12,18 @@ import numpy as np
 
 from tfinputs import hashing
 from tfinputs._process import progress
-from tfinputs._tf import as_error, tf
+from tfinputs._tf import as_error, plain, tf
 from tfinputs.checks.labels import with_labels
 from tfinputs.checks.report import Report, counted
 from tfinputs.errors import DamageError, DataError
-from tfinputs.sources import base, scan, sequential
+from tfinputs.reading.streamed import batched
+from tfinputs.sources import base, scan, sequential, sizing
 from tfinputs.sources.damage import bisected
 from tfinputs.spec import Arrays, Batch, with_lengths
 from tfinputs.transform import Transform
 
 MOST_BAD_ROWS = 1000  # Each takes a read of its own to find, so the scan gives up after these.
+_MOST_STREAMED_ROWS = 1024
 _FAULTS = {
     "damage": (
         "cannot be read",
@@ -112,8 +114,13 @@ class Scan:
         def load(chunk: Any, indices: np.ndarray) -> Arrays:
             return _in_numpy(decode(chunk, indices - first))
 
+        def chunks_of(part: Any) -> tf.data.Dataset:
+            rows = sequential.whole_part(parts, part)
+            return batched(rows.unbatch(), fitting, whole=False).prefetch(1) if fitting else rows
+
+        fitting = self._rows_that_fit(parts)
         # Each is traced once, since tracing anew for each of a thousand shards would be slow.
-        chunks_of = _traced(lambda i: sequential.whole_part(parts, i), tf.TensorSpec([], "int64"))
+        chunks_of = _traced(chunks_of, tf.TensorSpec([], "int64"))
         decode = _traced(decode, chunks_of(0).element_spec, tf.TensorSpec([None], "int64"))
         first, errors = 0, []
         with progress("Scanning", sum(parts.sizes), "B") as bar:
@@ -136,6 +143,21 @@ class Scan:
                 f"be read to the end. The first: {errors[0]}",
                 _FAULTS["damage"][1],
             )
+
+    def _rows_that_fit(self, parts: base.Parts) -> int | None:
+        """Returns how many rows to stream at a time, by the bytes of the first, if those decode."""
+
+        def with_decoded(_: Any, chunk: Any) -> Any:
+            return chunk, dict(self.source.decode(parts.parse(chunk)))
+
+        with contextlib.suppress(tf.errors.OpError):
+            # Numbered, or tf.data would spread a chunk that is a tuple over several arguments.
+            first = sequential.whole_part(parts, 0).take(1).enumerate()
+            for chunk in first.map(plain(with_decoded)):
+                both = tf.nest.flatten(chunk)
+                row_bytes = sizing.nbytes(x.numpy() for x in both) // len(both[0])
+                return min(sizing.rows_per_chunk(row_bytes), _MOST_STREAMED_ROWS)
+        return None
 
     def _tried(self, load: Callable[[np.ndarray], Arrays], indices: np.ndarray) -> Arrays:
         """Does all that a job would do to some rows, and returns them before and after the ops."""

@@ -70,8 +70,9 @@ class Spill(Job):
     def batches(self, task: int) -> Iterator[list[bytes]]:
         source, parts = self.source, self.parts
         with tf.__internal__.eager_context.eager_mode():
-            chunks = sequential.whole_part(parts, task)
-            decoded = chunks.map(plain(lambda rows: source.decode(parts.parse(rows))))
+            # Numbered, or tf.data would spread a chunk that is a tuple over several arguments.
+            chunks = sequential.whole_part(parts, task).enumerate()
+            decoded = chunks.map(plain(lambda _, rows: source.decode(parts.parse(rows))))
             try:
                 for batch in decoded.as_numpy_iterator():
                     yield encoding.serialized(batch, source.spec, self.spec)
