@@ -112,7 +112,7 @@ def _check_steps(
         wrong[column.step_rows[odd]] = True
         shown[column.step_rows[odd]] = widths[odd]
     if wrong.any():
-        row = wrong.argmax()
+        row = int(wrong.argmax())
         raise schema.error(field.list_misfit(where(row), steps[row], shown[row]))
 
 
@@ -212,7 +212,7 @@ class ExampleParser:
         misplaced = (found >= 0) & (self._in_list[found] != entries.in_list)
         for wrong, message in (unknown, schema.unknown_feature), (misplaced, schema.misplaced):
             if wrong.any():
-                entry = min(wrong.nonzero()[0], key=entries.rows.__getitem__)
+                entry = min(wrong.nonzero()[0].tolist(), key=entries.rows.__getitem__)
                 name = entries.key(entry).decode(errors="replace")
                 raise schema.error(message(where(entries.rows[entry]), name))
         return entries.by_key(found)
