@@ -61,6 +61,7 @@ def advised(paths, cause):
         (["a-00001-of-00003.x", "a-00002-of-00003.x"], "a-00000-of-00003.x"),
         (["a_1_of_3.x", "a_3_of_3.x"], "a_2_of_3.x"),
         (["a.9of11", "a.10of11"], "a.0of11"),
+        (["a 1 OF 3.x", "a 3 OF 3.x"], "a 2 OF 3.x"),
     ],
 )
 def test_a_missing_shard(folder, names, missing):
@@ -90,6 +91,11 @@ def test_a_glob_may_choose_some_shards(folder):
         (["TrainSet1.x", "TrainSet2.x", "ValSet.x"], "splits"),
         (["test_run_train0", "test_run_train1", "test_run_test0"], "splits"),
         (["data_batch_1", "data_batch_2", "test_batch"], "splits"),
+        (["mnisttrain0.x", "mnisttrain1.x", "mnisttest0.x"], "splits"),
+        (["X_tr_0.x", "X_tr_1.x", "X_te_0.x"], "splits"),
+        (["train-0", "train-1", "held_out-0"], "splits"),
+        (["train-0", "train-1", "t10k-0"], "splits"),
+        (["a-0-of-2", "a-1-of-2", "a-00-of-02", "a-01-of-02"], "two sets"),
         (["a-0-of-2", "a-1-of-2", "a-0-of-1"], "two sets"),
         (["a-0-of-2.x", "a-1-of-2.x", "a.x"], "two sets"),
         (["a.x", "b.x", "a.x.bak"], "a.x.bak is named as a copy"),
@@ -99,6 +105,10 @@ def test_two_splits_two_sets_and_copies(folder, names, cause):
     home = folder(*names)
     assert advised(home, cause) == [0, 1]
     assert ids([home / name for name in names]) == list(range(len(names)))
+
+
+def test_a_training_set_whose_name_does_not_say_so(folder):
+    assert advised(folder("cifar.x", "cifar_test.x"), "splits") == [0]
 
 
 def test_splits_by_folder(folder):
@@ -122,6 +132,9 @@ def test_partitions_in_subfolders(folder):
         ["contest.x", "latest.x", "restrain.x", "train.x", "interval.x"],
         ["baseline.x", "stress_test.x"],
         ["baseline.x", "dev1.x"],
+        ["day1_of_2020.x", "day2_of_2020.x"],
+        ["gfs.tmp2m", "gfs.prate"],
+        ["faces.x", "faces_old.x", "faces 2.x"],
         ["test-0", "test-1", "test-7"],
         ["cats-0-of-1", "dogs-1-of-2", "dogs-2-of-2"],
         ["_background_.x", "a (1).x", "a.x"],
@@ -151,11 +164,27 @@ def test_one_file_reached_twice(folder, link):
         ids(home)
 
 
-def test_a_second_download(folder):
+@pytest.mark.parametrize(
+    "name", ["a (1).x", "a copy 2.x", "Copy of a.x", "a - Copy (2).x", "a_backup.x", "a 2.x"]
+)
+def test_a_copy_under_another_name(folder, name):
     home = folder("a.x", "b.x")
-    shutil.copy(home / "a.x", home / "a (1).x")
-    with pytest.raises(DataError, match=r"a \(1\).x is named as a copy"):
+    shutil.copy(home / "a.x", home / name)
+    with pytest.raises(DataError, match=f"{re.escape(name)} is named as a copy"):
         ids(home)
+
+
+def test_an_unfinished_download(folder):
+    home = folder("a.x", "b.x.part")
+    with pytest.raises(DataError, match="b.x.part is an unfinished download"):
+        ids(home)
+    assert ids(inside(home, "*.x")) == [0]
+
+
+def test_the_splits_of_a_converted_folder_may_have_any_names(tmp_path):
+    sides = {"fit": tfinputs.Arrays({"id": [0]}), "held": tfinputs.Arrays({"id": [1]})}
+    tfinputs.convert(sides, tmp_path / "data")
+    assert advised(inside(tmp_path, "data/*.tfrecord-*"), "splits") == [0]
 
 
 def test_a_compressed_copy(tmp_path):

@@ -13,7 +13,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from tfinputs.errors import DataError
 from tfinputs.storage import globs, paths, store
@@ -24,19 +24,34 @@ _Key = TypeVar("_Key", bound=Hashable)
 _NOT_DATA = re.compile(
     r"^\.|^_(SUCCESS|started|committed|(common_)?metadata)|tfevents"
     r"|^(README|LICEN[CS]E|NOTICE)$"
-    r"|([.-](incomplete|partial|tmp|crdownload)\w*|\.part|~|\$folder\$"
+    r"|([.-](incomplete|partial|crdownload)\w*|[.-]tmp(\w{6,}|[\d_]*)|\.part|~|\$folder\$"
     r"|\.(crc\w*|md5\w*|sha\d+\w*|\w*index|idx|json|txt|md|csv|ya?ml|pbtxt|lock|done|log|py|sh))$",
     re.IGNORECASE,
 )
-_SHARD = re.compile(r"(.*?)(?<!\d)(\d{1,6})([-_]?of[-_]?)(\d{1,6})(?!\d)(.*)", re.DOTALL)
+_SHARD = re.compile(
+    r"(.*?)(?<!\d)(?!\d{1,3}.?of.?(?:19\d|20[1-3])\d(?!\d))"  # In "day7_of_2020" it is a year.
+    r"(\d{1,6})([-_. ]?of[-_. ]?)(\d{1,6})(?!\d)(.*)",
+    re.DOTALL | re.IGNORECASE,
+)
 _PACKED = re.compile(r"\.(gz|gzip|z|zz|zlib|deflate|bz2|xz|zst|zip)$", re.IGNORECASE)
 _BACKUP = re.compile(r"[._-](bak|backup|old|orig)$|( - |[ _-])copy(?=\.|$)", re.IGNORECASE)
-_REPEAT = re.compile(r" ?\(\d+\)(?=\.|$)|\.\d$")  # How browsers and wget name a second download.
+# How browsers, wget, file managers and people name a copy. Only its bytes tell whether it is one.
+_REPEAT = re.compile(
+    r"([ _.-]+\(?(copy|bak|backup|old|orig)[ _]?\(?\d*\)?| ?\(\d+\)| \d+)(?=\.|$)|\.\d$|^copy of ",
+    re.IGNORECASE,
+)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SPLIT = re.compile(
     r"(trainval|train|val|valid|validation|dev|eval|evaluation|test|holdout|heldout)"
     r"(?:ing)?(?:set|data)?"
 )
+# These count as splits only in names that are otherwise alike, as "Xtrn.h5" and "Xtst.h5" are.
+_TWIN = re.compile(
+    r"(?P<train>train(ing)?|trn|(?<![a-z])tr(?![a-z]))|test(ing)?|tst|(?<![a-z])te(?![a-z])|t10k"
+    r"|(mini|e)?val(id(ate|ation)?)?|dev(el(opment)?)?|tun(e|ing)|h[eo]ld.?out|query|gallery",
+    re.IGNORECASE,
+)
+_TFDS_SPLIT = re.compile(r"\w+-([\w-]+)\.tfrecord-\d+-of-\d+")
 _EMPTY_GZIP_BYTES = 20
 # To word a refusal, this many files are looked into, and this many levels of subfolders.
 _LOOKED_AT, _DEEPEST = 16, 4
@@ -97,7 +112,8 @@ def _recognised(match: globs.Match, recognises: Callable[[str], bool]) -> list[s
             + ". Check the path, or let tfinputs.open tell the format."
         )
     _check_none_ruined(files, groups.get(False, []))
-    _check_one_split(match.path, files)
+    _check_none_downloading(files, match.files)
+    _check_one_split(match, files)
     _check_one_set(match.path, files)
     return files
 
@@ -170,6 +186,36 @@ def _check_none_ruined(files: Sequence[str], others: Sequence[str]) -> None:
             )
 
 
+def _check_none_downloading(files: Sequence[str], matched: Sequence[str]) -> None:
+    known, suffixes = set(files), set(map(_suffix, files)) - {""}
+    for file in matched:
+        whole, mark = os.path.splitext(file)
+        if mark in (".part", ".crdownload") and whole not in known and _suffix(whole) in suffixes:
+            raise DataError(
+                f"{file} is an unfinished download, so its rows would be lost. Finish or delete "
+                "it, or leave it out with a narrower glob or a list of files."
+            )
+
+
+def _twins(files: Sequence[str], start: int) -> dict[frozenset[str], list[str]]:
+    """Returns the files by split, if two names differ only in a split or in having one."""
+    plain = {re.sub(r"[-_. ]", "", file[start:]) for file in files}
+    trained, others = set(), []
+    for file in files:
+        for word in _TWIN.finditer(file, start):
+            before, name, after = file[start : word.start()], word[0].lower(), file[word.end() :]
+            form = family(f"{before}*{after}")
+            # The training set may have no word, as in "cifar.h5" beside "cifar_test.h5".
+            if word["train"] or (
+                name.startswith(("test", "val")) and re.sub(r"[-_. ]", "", before + after) in plain
+            ):
+                trained.add(form)
+            if not word["train"]:
+                others.append((form, file, name))
+    held = {file: [name] for form, file, name in others if form in trained}
+    return _grouped(files, lambda file: frozenset(held.get(file, ())))
+
+
 def _splits(files: Sequence[str]) -> dict[frozenset[str], list[str]]:
     """Returns the files by the splits that their names speak of, or nothing if they agree."""
     start = _common_start(files).rfind("/") + 1
@@ -191,11 +237,18 @@ def _splits(files: Sequence[str]) -> dict[frozenset[str], list[str]]:
         leading = {word for part in first[start:].split("/") for word in words(part)[:1]}
         if names & leading - {"train", "trainval", "dev"}:
             return groups
-    return {}
+    twins = _twins(files, start)
+    return twins if len(twins) > 1 else {}
 
 
-def _check_one_split(given: str, files: Sequence[str]) -> None:
-    if groups := _splits(files):
+def _check_one_split(match: globs.Match, files: Sequence[str]) -> None:
+    given, groups = match.path, _splits(files)
+    named = {file: _TFDS_SPLIT.fullmatch(os.path.basename(file)) for file in files}
+    if not groups and all(named.values()):  # In a folder of TFDS, a split may have any name.
+        info = os.path.join(os.path.dirname(files[0]), "dataset_info.json")
+        by_name = _grouped(files, lambda file: frozenset(cast(re.Match, named[file]).groups()))
+        groups = by_name if len(by_name) > 1 and store.exists(info) else {}
+    if groups:
         names = {"+".join(sorted(words)): group for words, group in groups.items()}
         best = next((name for name in ("train", "trainval", "") if name in names), min(names))
         raise DataError(
@@ -208,13 +261,13 @@ def _check_one_split(given: str, files: Sequence[str]) -> None:
 def _check_one_set(given: str, files: Sequence[str]) -> None:
     """Raises for the same data in two numbers of shards, as a rerun of its writer leaves it."""
     known = set(files)
-    counts: dict[str, dict[int, list[str]]] = collections.defaultdict(dict)
+    counts: dict[str, dict[tuple[int, str], list[str]]] = collections.defaultdict(dict)
     for file in files:
         if shard := _SHARD.fullmatch(os.path.basename(file)):
             stem = os.path.join(os.path.dirname(file), shard[1])
-            counts[stem].setdefault(int(shard[4]), []).append(file)
+            counts[stem].setdefault((int(shard[4]), shard[4]), []).append(file)
             if (whole := stem.rstrip("-_.") + shard[5]) in known:
-                counts[stem][-1] = [whole]
+                counts[stem][-1, ""] = [whole]
     for sets in counts.values():
         if len(sets) > 1:
             first, second, *_ = (sets[count] for count in sorted(sets, reverse=True))
