@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import ctypes
 import errno
+import functools
 import gc
 import itertools
 import logging
@@ -90,7 +91,7 @@ class _Callbacks:
         self.collector: int | None = None
         self.iterator_class: Any = None
 
-    def guard(self, iterator_class: Any) -> None:
+    def guard(self, iterator_class: Any, before_cancelling: Callable[[], None]) -> None:
         if self.iterator_class is not None:
             return
         self.iterator_class = iterator_class
@@ -102,10 +103,11 @@ class _Callbacks:
             if previous == -1:  # Otherwise an event loop or one of our commands has asked already.
                 signals, previous = os.pipe()
                 os.set_blocking(previous, False)
-                threading.Thread(target=self._watch, args=[signals], daemon=True).start()
+                watch = functools.partial(self._watch, signals, before_cancelling)
+                threading.Thread(target=watch, daemon=True).start()
             signal.set_wakeup_fd(previous, warn_on_full_buffer=False)
 
-    def _watch(self, signals: int) -> None:
+    def _watch(self, signals: int, before_cancelling: Callable[[], None]) -> None:
         """Cancels slow calls on Ctrl-C, which the main thread cannot see while it waits for one."""
         while numbers := os.read(signals, 64):
             ends_job = signal.getsignal(signal.SIGINT) is signal.default_int_handler
@@ -114,6 +116,7 @@ class _Callbacks:
                 time.sleep(self.PATIENCE)
                 for cancellation, began in list(self.running.values()):
                     if began < pressed + self.PATIENCE / 2:
+                        before_cancelling()
                         cancellation.until = max(cancellation.until, time.monotonic() + 1)
 
     def _note_collection(self, phase: str, info: Any) -> None:
@@ -145,9 +148,9 @@ class _Callbacks:
 _callbacks: PerProcess[_Callbacks] = PerProcess()
 
 
-def guard_callbacks(iterator_class: Any) -> None:
+def guard_callbacks(iterator_class: Any, before_cancelling: Callable[[], None]) -> None:
     """Keeps calls from hanging Ctrl-C, the collector or the exit. Give it `tf.data.Iterator`."""
-    _callbacks.get(_Callbacks).guard(iterator_class)
+    _callbacks.get(_Callbacks).guard(iterator_class, before_cancelling)
 
 
 @contextlib.contextmanager

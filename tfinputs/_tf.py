@@ -121,7 +121,25 @@ def prepare_process() -> None:
             "copied, so a dataset could hang. Use multiprocessing.get_context('spawn'), or fork "
             "before the first batch is read."
         )
-    guard_callbacks(tf.data.Iterator)
+    guard_callbacks(tf.data.Iterator, _let_interrupt_through)
+
+
+def _let_interrupt_through() -> None:
+    """Lets a pending Ctrl-C arrive as KeyboardInterrupt, although a cancelled read fails first.
+
+    Python raises it in the first Python code that it runs. That would be the constructor of
+    TensorFlow's error, where pybind11 turns it into a RuntimeError. So that class is given the
+    built-in constructor, and reads its attributes from its arguments.
+    """
+    error = importlib.import_module("tensorflow.python.eager.core")._NotOkStatusException
+    names = ("message", "code", "payloads")
+
+    def attribute(self: Exception, name: str) -> Any:
+        if name not in names:
+            raise AttributeError(name)
+        return self.args[names.index(name)]
+
+    error.__getattr__, error.__init__ = attribute, Exception.__init__
 
 
 def call_python(

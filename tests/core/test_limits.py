@@ -71,7 +71,7 @@ job()
         try:
             assert job.stdout.readline() == "reading\n"
             job.send_signal(signal.SIGINT)
-            assert "KeyboardInterrupt" in job.communicate(timeout=120)[1]
+            assert job.communicate(timeout=120)[1].splitlines()[-1] == "KeyboardInterrupt"
         finally:
             job.kill()
 
