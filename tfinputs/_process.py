@@ -122,7 +122,7 @@ class _Callbacks:
     def _note_collection(self, phase: str, info: Any) -> None:
         self.collector = threading.get_ident() if phase == "start" else None
 
-    def _hand_over(self, attributes: dict[str, Any]) -> None:
+    def _hand_over(self, attributes: Any) -> None:
         """Has another thread destroy an iterator that the garbage collector found.
 
         The collector can run inside one of that iterator's calls, or under a lock that they need.

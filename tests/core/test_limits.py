@@ -14,7 +14,7 @@ from tfinputs.resources import cpu_quota
 
 SLOW = """
 import signal, time
-from tfinputs import Feature, Generator, Indexable, InputFn
+from tfinputs import Feature, Generator, Indexable, InputFn, Resources
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -33,13 +33,16 @@ spec = {"data": Feature((), "int64")}
 
 def python(code):
     command = [sys.executable, "-c", code]
-    return subprocess.run(command, cwd=ROOT, text=True, capture_output=True, timeout=300)
+    return subprocess.run(command, cwd=ROOT, text=True, capture_output=True, timeout=100)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "seconds"),
-    [("Indexable(Slow(), features=spec)", 10**6), ("Generator(Slow, features=spec)", 0.01)],
+    [
+        ("Indexable(Slow(), features=spec, resources=Resources(threads=1))", 10**6),
+        ("Generator(Slow, features=spec)", 0.01),
+    ],
 )
 def test_a_program_can_end_while_a_read_is_under_way(source, seconds):
     result = python(f"""{SLOW}
