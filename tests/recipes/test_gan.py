@@ -180,6 +180,24 @@ def test_bad_arguments_are_refused_at_construction(data, change, error, message)
         InputFunction(**{**usual, "data_dir": data, **change})
 
 
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["a_train-0-of-1", "a_train-0-of-2", "a_train-1-of-2"], "two sets"),
+        (["a_train_1_of_3", "a_train_3_of_3"], "lacks 1 of 3"),
+        (["atrain", "atest"], "several splits"),
+        (["a_train", "a_train copy"], "named as a copy"),
+    ],
+)
+def test_a_folder_gives_each_image_once(tmp_path, names, cause):
+    files = [tmp_path / f"{name}.tfrecords" for name in names]
+    for label, file in enumerate(files):
+        shard(file, [label])
+    with pytest.raises(DataError, match=f"{cause}.*`files`"):
+        InputFunction(True, 2, "a", 9, tmp_path)
+    InputFunction(True, 2, "a", 9, files=files)
+
+
 def test_a_missing_shard_is_refused(tmp_path):
     shard(tmp_path / "a_train-00001-of-00002.tfrecords", [1])
     with pytest.raises(DataError, match="only 1 of the 2 shards"):

@@ -8,7 +8,8 @@ needs beyond it, a user's own loader probably needs too, and then it should be p
     TensorFlow               tf (imported on first use), DRY_RUN, leave_gpus_alone, plain
     Dense batches            aligned_empty, length_key, unpadded, with_lengths
     Sources                  Computed, Windows, check_indices
-    Paths and files          Files, Path, Paths, atomic, cache, globs, normalized, one_file, store
+    Paths and files          Files, Path, Paths, atomic, cache, globs, listing, normalized,
+                             one_file, store
     Formats                  RecordWriter, serialize_example, opening (of HDF5 files)
     Named datasets           default_data_dir, prepare, problem_of
 """
@@ -32,7 +33,7 @@ from tfinputs.sources.tfrecord.writing import RecordWriter, serialize_example
 from tfinputs.sources.windows import Windows
 from tfinputs.sources.wrapper import Computed
 from tfinputs.spec import length_key, with_lengths
-from tfinputs.storage import atomic, cache, globs, store
+from tfinputs.storage import atomic, cache, globs, listing, store
 from tfinputs.storage.files import Files, aligned_empty
 from tfinputs.storage.paths import Path, Paths, normalized
 

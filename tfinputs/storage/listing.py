@@ -62,6 +62,15 @@ def data_files(given: paths.Paths, recognises: Callable[[str], bool]) -> list[st
     return Listing(given).chosen(recognises)
 
 
+def check_chosen(given: str, files: Sequence[str]) -> None:
+    """Raises if `files`, which a caller chose from the folder `given`, break a folder's rules."""
+    _check_one_split(globs.Match(given, given, list(files)), files)
+    _check_one_set(given, files)
+    reached = [(file, os.path.join(globs.escape(os.path.dirname(file)), "*")) for file in files]
+    _check_reached_once(reached)
+    _check_no_shard_missing(reached)
+
+
 def may_be_data(path: str) -> bool:
     """Returns False for hidden and unfinished files, markers, checksums and notes, by name."""
     return not _NOT_DATA.search(os.path.basename(path))

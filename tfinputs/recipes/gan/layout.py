@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 
 from tfinputs import ConfigError, DataError
-from tfinputs.recipes.toolkit import Path, check_int, choices, globs, normalized
+from tfinputs.recipes.toolkit import Path, check_int, choices, globs, listing, normalized
 
 IMAGE, LABEL = "image_raw", "label"
 SIZES = "height", "width", "depth"
@@ -125,4 +125,8 @@ def files_of(data_dir: Path, dataset_name: str, is_training: bool) -> list[str]:
             "read as `files`."
         )
     _check_complete(files)
+    try:
+        listing.check_chosen(str(data_dir), files)
+    except DataError as error:
+        raise DataError(f"{error} Pass a glob or list as `files`.") from None
     return files
