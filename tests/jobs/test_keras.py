@@ -204,3 +204,28 @@ def test_lengths_can_be_named_as_inputs_and_targets():
     dataset = test.keras(["ids", "_length_ids"], ["tags", "_length_tags"], model=tagger())
     x, y = next(dataset.as_numpy_iterator())
     assert x["_length_ids"].tolist() == y["_length_tags"].tolist() == [1, 5, 2]
+
+
+def test_adapting_a_layer_is_no_pass():
+    train = InputFn(FIVE, batch_size=5, training=True, label="y")
+    layer = keras.layers.Normalization()
+    layer.adapt(train.keras().map(lambda x, y: x).take(20))
+    assert float(layer.mean[0, 0]) == pytest.approx(3)
+    history = identity(**EAGER).fit(train.keras(), steps_per_epoch=1, shuffle=False, verbose=0)
+    assert history.history["loss"] == pytest.approx([11])
+
+
+def test_a_padded_label_that_an_op_has_made_is_refused_unless_masked():
+    source = tfinputs.Indexable([{"x": np.arange(1, length)} for length in (3, 6, 4, 5)])
+    shift = ops.Apply(lambda batch: {"x": batch["x"][:, :-1], "y": batch["x"][:, 1:]})
+
+    def model(mask_zero):
+        embedding = keras.layers.Embedding(6, 6, mask_zero=mask_zero)
+        result = keras.Sequential([keras.Input((None,)), embedding, keras.layers.Dense(6)])
+        result.compile("sgd", SPARSE)
+        return result
+
+    test = evaluation(source, ops=[shift])
+    with pytest.raises(ConfigError, match="zeros that pad it"):
+        test.keras(model=model(False))
+    assert next(iter(test.keras(model=model(True))))[1][0].numpy().tolist() == [2, 0, 0, 0]

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -89,7 +88,7 @@ class _Feed:
     y: Keys
     mode: str
     model: Any
-    features: set[str] = dataclasses.field(default_factory=set)  # Known once they are traced.
+    shapes: dict[str, Any] = dataclasses.field(default_factory=dict)  # Known once they are traced.
 
     def dataset(self, share: Share, *, several: bool, divided: bool) -> tf.data.Dataset:
         """Returns `share` of the batches. With `several`, devices split each batch evenly."""
@@ -128,6 +127,8 @@ class _Feed:
         given = None if self.model is None else weakref.ref(self.model)
 
         def check(call: Call) -> None:
+            if call.method == "adapt":
+                return
             if call.method == "predict":
                 if skips:
                     raise ConfigError(_NO_SKIPPED_PREDICTIONS)
@@ -200,7 +201,7 @@ class _Feed:
 
         def convert(element: Any) -> Any:
             features = _features(element, self.fn.label)
-            self.features.update(features)
+            self.shapes.update({name: value.shape for name, value in features.items()})
             inputs = pick(features, self._inputs(features), "x")
             if self.mode == INFER or self.y is None:
                 return inputs
@@ -246,9 +247,14 @@ class _Feed:
         given = [*names(self.x or ()), *names(self.y or ())]
         found = {}
         for name in () if self.mode == INFER else names(self.y or ()):
-            if length_key(name) in self.features.difference(given):
+            if length_key(name) in self.shapes:
+                unmasked = length_key(name) not in given
+            else:  # An op has made it, and any lengths may be its own.
+                is_sequence = self.shapes[name].rank == 2 and self.shapes[name][1] is None
+                unmasked = is_sequence and not any(key.startswith(length_key("")) for key in given)
+            if unmasked:
                 mode = EVAL if self.fn.service else self.mode
-                sample = self._sample(mode, operator.itemgetter(name, length_key(name)))
+                sample = self._sample(mode, functools.partial(padding.with_lengths, name))
                 sample = sample.take(_SAMPLED_BATCHES if self.mode == TRAIN else -1)
                 is_padded, zero_is_class = padding.zero_padded(sample.as_numpy_iterator())
                 if is_padded:

@@ -24,7 +24,7 @@ class Call:
     """A running call of Keras on a dataset.
 
     Attributes:
-        method: "fit", "evaluate" or "predict".
+        method: "fit", "evaluate", "predict", or a layer's "adapt".
         model: The model whose method it is.
         peeking: Whether Keras only wants a batch's shapes, and will then start again.
         steps: The `steps` of `evaluate` or `predict`.
@@ -65,6 +65,8 @@ def _call_in(frame: FrameType | None) -> Call | None:
             if ".callbacks" in module:  # A callback reads on its own account.
                 return None
             peeking = peeking or name.endswith("_symbolic_build")
+            if name == "adapt":  # A layer takes its statistics, which is no training.
+                return Call(name, None)
             if name in ("fit", "evaluate", "predict"):
                 given = frame.f_locals
                 reads = isinstance(

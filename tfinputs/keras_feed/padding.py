@@ -10,7 +10,7 @@ import numpy as np
 
 from tfinputs._tf import tf
 from tfinputs.errors import ConfigError
-from tfinputs.spec import length_key
+from tfinputs.spec import Batch, length_key
 
 _MEAN_REDUCTIONS = ("auto", "sum_over_batch_size", "mean")
 _ENOUGH_BATCHES = 4
@@ -77,6 +77,20 @@ def _spoiled(model: Any, labels: Sequence[tf.TensorSpec]) -> Iterator[str]:
         used = getattr(getattr(type(layer).call, "__code__", None), "co_names", ())
         if layer.activity_regularizer or {"add_loss", "add_metric", "update_state"} & set(used):
             yield f"the layer {layer.name!r} adds a loss or metric, which gets no weights"
+
+
+def with_lengths(name: str, features: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns a label and its lengths. A sequence without any ends before its closing zeros."""
+    label = features[name]
+    if length_key(name) in features:
+        return label, features[length_key(name)]
+    rows, width = tf.unstack(tf.shape(label))
+    if not label.dtype.is_integer:
+        return label, tf.fill([rows], width)
+    signs = tf.sign(tf.cast(label, tf.float32))
+    ends = tf.reduce_max(tf.where(signs > 0, tf.range(width) + 1, 0), axis=1)
+    # A negative value is padding of the user's own, and beside it 0 is a class.
+    return label, tf.where(tf.reduce_any(signs < 0) | (ends == tf.reduce_max(ends)), width, ends)
 
 
 def zero_padded(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> tuple[bool, bool]:

@@ -29,10 +29,14 @@ _ELEMENTWISE = re.compile(
     "Abs|Add|AddV2|Adjust.*|BiasAdd|Cast|ClipByValue|DivNoNan|EnsureShape|Equal|Exp|Floor|Greater.*"
     "|Identity|Less.*|Log|Log1p|Logical.*|Maximum|Minimum|Mul|Neg|NotEqual|Pow|RealDiv|Round|Rsqrt"
     "|Select.*|Sqrt|Square|SquaredDifference|StopGradient|Sub|Tanh|ConcatV2"
-    "|Bitwise.*|FloorDiv|FloorMod|RightShift"
+    "|Bitwise.*|FloorDiv|FloorMod|RightShift|Relu|Sigmoid|Softmax|Softplus|Sin|Cos|ComplexAbs"
 )
 # The same, but of their first input alone. The others are sizes or axes.
-_OF_FIRST = re.compile("ExpandDims|OneHot|Pad|PadV2|Reshape|Resize.*|Squeeze|StridedSlice")
+_OF_FIRST = re.compile(
+    "ExpandDims|OneHot|Pad|PadV2|Reshape|Resize.*|ScaleAndTranslate|Squeeze|StridedSlice"
+)
+# Ops whose result depends on where an image ends.
+_OF_WHOLE_IMAGE = re.compile("AdjustContrast.*|Resize.*|ScaleAndTranslate")
 # Ops that combine or move values along the axes that their last input names.
 _ALONG = re.compile("All|Any|ArgM..|Cum(sum|prod)|GatherV2|Max|Mean|Min|Prod|ReverseV2|Roll|Sum")
 
@@ -152,6 +156,15 @@ def _fault(operation: Any, padded: bool, has_rows: bool) -> str | None:
         "what concerns one example, and ops.Normalize with fixed numbers for statistics. To mix "
         "rows on purpose, do it in the training step or with `map` on the finished dataset."
     )
+    takes_padding = (
+        f"takes padding for values ({kind} along a padded axis), and a batch is padded to its "
+        "longest row. Use ops.ApplyPerExample, which sees no padding."
+    )
+    varying = [axis for axis in range(1, shape.rank or 0) if padded and shape[axis] is None]
+    if _OF_WHOLE_IMAGE.fullmatch(kind) and varying:
+        return takes_padding
+    if kind == "StridedSlice" and _reads_from_end(operation, varying):
+        return takes_padding
     if kind == "StridedSlice":  # Its masks have a bit for each index, and the first is ours.
         masks = ("ellipsis_mask", "new_axis_mask")
         if any(operation.get_attr(mask) & 1 for mask in masks):
@@ -165,12 +178,20 @@ def _fault(operation: Any, padded: bool, has_rows: bool) -> str | None:
     axes = {axis % shape.rank for axis in named.reshape(-1).tolist()}
     if 0 in axes and (kind != "GatherV2" or has_rows):
         return mixes
-    if padded and kind in ("Mean", "ReverseV2", "Roll") and any(shape[a] is None for a in axes):
-        return (
-            f"takes padding for values ({kind} along a padded axis), and a batch is padded to its "
-            "longest row. Use ops.ApplyPerExample, which sees no padding."
-        )
-    return None
+    return takes_padding if kind in ("Mean", "ReverseV2", "Roll") and axes & {*varying} else None
+
+
+def _reads_from_end(operation: Any, axes: Sequence[int]) -> bool:
+    """Returns whether a slice is like `x[:, -1]` or `x[:, ::-1]` along any of `axes`."""
+    starts, _, steps = (tf.get_static_value(index) for index in operation.inputs[1:])
+    if starts is None or steps is None or operation.get_attr("new_axis_mask"):
+        return False
+    ellipsis, rank = operation.get_attr("ellipsis_mask"), operation.inputs[0].shape.rank or 0
+    for place, (start, step) in enumerate(zip(starts, steps, strict=True)):
+        axis = place + rank - len(starts) if 0 < ellipsis < 1 << place else place
+        if axis in axes and min(start, step) < 0:
+            return True
+    return False
 
 
 def _one_seed(kind: str) -> str:

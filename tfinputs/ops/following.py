@@ -8,7 +8,7 @@ import dataclasses
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked
 from tfinputs.errors import ConfigError
-from tfinputs.ops import padding
+from tfinputs.ops import layout, padding
 from tfinputs.ops.notes import Note, note_of, noted
 from tfinputs.spec import Batch, length_key
 
@@ -22,6 +22,19 @@ def _origin(tensor: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
+def _made_of(tensor: tf.Tensor, sources: list[tf.Tensor]) -> bool:
+    """Returns whether `tensor` is computed from any of `sources`."""
+    waiting, seen = [tensor] if sources else [], set()
+    while waiting:
+        tensor = waiting.pop()
+        if any(tensor is source for source in sources):
+            return True
+        if tf.is_symbolic_tensor(tensor) and tensor.op not in seen:
+            seen.add(tensor.op)
+            waiting.extend(tensor.op.inputs)
+    return False
+
+
 def followed(name: str, before: Batch, after: Batch) -> Batch:
     """Returns `after`, which the op called `name` made of `before`, checked and with notes."""
     after, notes = dict(after), {}
@@ -29,6 +42,11 @@ def followed(name: str, before: Batch, after: Batch) -> Batch:
     names_of = collections.defaultdict(list)  # By the id of a tensor's origin.
     for old, value in before.items():
         names_of[id(_origin(value))].append(old)
+    padded = [
+        value
+        for old, value in before.items()
+        if length_key(old) in before or note_of(before, old).unmeasured
+    ]
     for key in [key for key in after if not key.startswith("_")]:
         value, lengths = after[key], after.get(length_key(key))
         # The op may have renamed the feature. Then its values or its lengths show what it was.
@@ -44,7 +62,8 @@ def followed(name: str, before: Batch, after: Batch) -> Batch:
                 fill=None,
                 marked=note.marked,
                 plane=note.plane if kept else None,
-                unmeasured=note.unmeasured,
+                unmeasured=note.unmeasured or (old not in before and _made_of(value, padded)),
+                doubt=layout.lasting_doubt(before, old, value),
             )
         if lengths is None:
             lost = (note.unmeasured or was != ()) and bool(padding.varying(value.shape))

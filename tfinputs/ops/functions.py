@@ -12,7 +12,7 @@ from tfinputs.dense import missing
 from tfinputs.dense.graph import DRY_RUN, checked, row_count
 from tfinputs.dense.rows import map_rows
 from tfinputs.errors import ConfigError
-from tfinputs.ops import exactness, padding
+from tfinputs.ops import exactness, layout, padding
 from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.following import followed
 from tfinputs.ops.notes import Note, note_of, noted, notes_of
@@ -170,5 +170,6 @@ class ApplyPerExample(_Function):
                 mark = missing.mark_for(as_dtype(rows.values.dtype), has_negatives=False)
             if mark is not None:
                 result[name] = missing.marked(rows.values, result[length_key(name)], mark)
-            notes[name] = Note(padded=axes, marked=mark is not None)
+            doubt = layout.lasting_doubt(batch, name, rows.values)
+            notes[name] = Note(padded=axes, marked=mark is not None, doubt=doubt)
         return noted(result, notes)

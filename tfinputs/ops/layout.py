@@ -69,6 +69,8 @@ def holds_points(key: str, value: tf.Tensor) -> bool:
     """Returns whether a feature's name and shape both say that it holds coordinates."""
     if role_of(key) != POINTS or value.dtype in (tf.string, tf.bool) or not value.shape.rank:
         return False
+    if re.search("(?<![a-z])(id|score|count|confidence|visibility)s?$", key):
+        return False
     last = value.shape[-1] if value.shape.rank > 1 else None
     if last is None or last < 2:
         return bool(re.search("[xy]_?(min|max)", key))
@@ -101,12 +103,24 @@ def left_behind(op: BuiltIn, batch: Batch, keys: Sequence[str], *, masks: bool =
                 f"the boxes or keypoints {key!r} would no longer match {keys[0]!r}. Move both in "
                 f"one ops.ApplyPerExample, or leave {key!r} out with ops.Select."
             )
-        elif masks and role_of(key) == CLASSES and _covers(value, batch[keys[0]]):
-            problem = f"the mask {key!r} would no longer match {keys[0]!r}. Name both in keys."
+        elif masks and _is_mask(key, value, batch[keys[0]]):
+            problem = (
+                f"the mask {key!r} would no longer match {keys[0]!r}. Name both in keys. If it is "
+                "an image of its own, name it so with ops.Rename."
+            )
         else:
             continue
         batch = replaced(batch, key, value, doubt=str(op._refuse(problem)))
     return batch
+
+
+def lasting_doubt(batch: Batch, key: str, value: tf.Tensor) -> str | None:
+    """Returns the doubt on a mask that a user's op has made into `value`, as by renumbering it."""
+    if key not in batch or holds_points(key, batch[key]):  # The op may have moved coordinates.
+        return None
+    old = batch[key]
+    is_mask = role_of(key) == CLASSES or not old.dtype.is_floating
+    return note_of(batch, key).doubt if is_mask and (value.shape.rank or 0) > 2 else None
 
 
 def resized_beside(op: BuiltIn, batch: Batch, image: str) -> Batch:
@@ -127,11 +141,17 @@ def _has_plane(plane: Sequence[int | None], shape: Sequence[int | None]) -> bool
     return any(list(shape[axis : axis + 2]) == list(plane) for axis in range(len(shape) - 1))
 
 
-def _covers(mask: tf.Tensor, image: tf.Tensor) -> bool:
-    if (mask.shape.rank or 0) < 3:
+def _is_mask(key: str, value: tf.Tensor, image: tf.Tensor) -> bool:
+    """Returns whether a feature seems to hold a class or a number for each pixel of `image`."""
+    if (value.shape.rank or 0) < 3:
         return False
-    plane = mask.shape.as_list()[1:3] if mask.shape[1] != 1 else mask.shape.as_list()[-2:]
-    return image.dtype == tf.string or _has_plane(plane, image.shape.as_list()[1:])
+    shape, role = value.shape.as_list()[1:], role_of(key)
+    if image.dtype == tf.string:
+        return role == CLASSES
+    plane = shape[:2] if shape[0] != 1 else shape[-2:]
+    one_channel = shape in (plane, [1, *plane], [*plane, 1])
+    fits = role == CLASSES or (role is None and one_channel)
+    return fits and _has_plane(plane, image.shape.as_list()[1:])
 
 
 def interpolated(op: BuiltIn, batch: Batch, key: str, grey: bool, among: int) -> str | None:
@@ -140,12 +160,14 @@ def interpolated(op: BuiltIn, batch: Batch, key: str, grey: bool, among: int) ->
     `grey` says that it has one channel, and `among` is the number of features that the op blends.
     """
     dtype, role = batch[key].dtype, role_of(key)
-    if dtype.is_floating or role == PICTURE or (role != CLASSES and not grey):
+    signs = role == CLASSES, grey  # Floats are seldom classes, so they must show both.
+    if role == PICTURE or not (all(signs) if dtype.is_floating else any(signs)):
         return None
     refusal = op._refuse(
         f"the {dtype.name} feature {key!r} may hold classes, and interpolation would make up new "
         f"ones. Give nearest={key!r} to keep its values, or interpolate={key!r} for intensities."
     )
-    if role == CLASSES or among > 1 or dtype.name not in ("uint8", "int16", "uint16", "string"):
+    unusual = dtype.name not in ("uint8", "int16", "uint16", "string")
+    if not dtype.is_floating and (role == CLASSES or among > 1 or unusual):
         raise refusal
     return str(refusal)

@@ -56,7 +56,8 @@ def measured_sizes(op: BuiltIn, batch: Batch, key: str) -> Sizes:
     if note_of(batch, key).unmeasured:
         raise op._refuse(
             f"{key!r} is padded, but an op before has dropped {length_key(key)!r}, so the padding "
-            "would be taken for values. Have that op return it too, as in {**batch, ...}."
+            "would be taken for values. Have that op return it too, as in {**batch, ...}, or use "
+            "ops.ApplyPerExample, which measures its results."
         )
     return real_sizes(batch, key)
 

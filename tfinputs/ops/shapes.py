@@ -193,8 +193,7 @@ class PadOrTrim(BuiltIn):
         filler = self._filler(value.dtype)
         if self.value:
             padding.measured_sizes(self, batch, self.key)
-        # A user's op may have put a mark of its own in the padding, which 0 leaves there.
-        if self.value or note.fill:
+        if self.value or note.fill or (note.fill is None and not note.marked):
             value, note = filled(value, sizes, filler), Note(fill=self.value)
         value = padded_to(value, wanted, filler)
         batch = padding.put(batch, self.key, value, sizes, fill=note.fill, marked=note.marked)

@@ -53,6 +53,9 @@ def _scaled(value: tf.Tensor, shift: Any, factor: Any) -> tf.Tensor:
             max_range=float((255 + shift) * factor),
         )
     dtype = np.float64 if value.dtype == tf.float64 else np.float32
+    if value.dtype.is_integer and np.max(np.abs(shift)) > 2**23:
+        # Such as timestamps, whose differences float32 would round away.
+        value, shift = tf.cast(value, tf.float64) + np.asarray(shift, np.float64), 0
     value = tf.cast(value, dtype)
     # A sum and then a product: the other order would be rounded differently once compiled.
     if np.any(shift):
