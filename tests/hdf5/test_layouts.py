@@ -214,6 +214,9 @@ def test_a_pandas_store_is_refused_with_lines_that_read_it(path, format):
     ("names", "message", "suggested"),
     [
         ("x_train y_train x_test y_test", "splits", ["x_train", "y_train"]),
+        ("X_tr X_te", "splits", ["X_tr"]),
+        ("data_trn data_tst", "splits", ["data_trn"]),
+        ("x y x_val y_val", "splits", ["x", "y"]),
         ("trainX valX", "splits", ["trainX"]),
         ("train/x test/x validation/x", "splits", ["train/x"]),
         ("data/demo_0/a data/demo_1/a", "2 like groups, 'data/demo_.'", ["data/demo_0/a"]),
@@ -234,7 +237,7 @@ def test_splits_and_episodes_are_not_joined_side_by_side(tmp_path, names, messag
     "names",
     [
         "x train_mask test_mask",
-        "x valid std_dev std_val",
+        "x valid std_dev std_val scan_tr scan_te",
         "cam0/rgb cam1/rgb obs/x next_obs/x",
         "left/rgb right/rgb front/rgb",
         "x1 x2 x3 image_0 image_1",
@@ -242,6 +245,16 @@ def test_splits_and_episodes_are_not_joined_side_by_side(tmp_path, names, messag
 )
 def test_columns_that_only_look_so_are_read(path, names):
     assert len(HDF5(write(path, **{n: noise(5, 2) for n in names.split()})).spec) > 2
+
+
+def test_npz_files_that_number_their_classes_differently_are_not_mixed(tmp_path):
+    for classes in ("ab", "ba"):
+        np.savez(tmp_path / classes, x=noise(4), y=[0, 0, 0, 1], classes=list(classes))
+    sources = [Arrays(tmp_path / name) for name in ("ab.npz", "ba.npz")]
+    with pytest.raises(tfinputs.Error, match="class_names"):
+        tfinputs.Mixture(sources)
+    mixed = tfinputs.Mixture(sources, class_names={"y": ["a", "b"]})
+    assert [example["y"] for example in mixed] == [0, 0, 0, 1, 1, 1, 1, 0]
 
 
 @pytest.mark.parametrize(

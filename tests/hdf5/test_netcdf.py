@@ -123,6 +123,31 @@ def test_times_from_different_origins_are_not_joined(tmp_path):
     assert len(HDF5(tmp_path, features=["v"])) == len(HDF5(tmp_path, unpack=False)) == 4
 
 
+@pytest.mark.parametrize(
+    ("first", "alike", "other"),
+    [
+        ({"units": "K"}, {"units": "kelvin"}, {"units": "degC"}),
+        (
+            {"units": "days since 2000-1-1"},
+            {"units": "days since 2000-01-01T00:00:00Z", "calendar": "standard"},
+            {"units": "days since 2000-1-1", "calendar": "360_day"},
+        ),
+    ],
+)
+def test_units_are_compared_by_their_meaning(tmp_path, first, alike, other):
+    for number, marks in enumerate([first, alike, other]):
+        write_variable(tmp_path / f"{number}.nc", "f4", [[1]], marks)
+    assert len(HDF5(tmp_path / "[01].nc")) == 2
+    with pytest.raises(DataError, match="disagree.*0.nc.*2.nc"):
+        HDF5(tmp_path)
+
+
+def test_a_valid_range_of_unpacked_values_does_not_mask_the_codes(tmp_path):
+    marks = {"scale_factor": F4(0.5), "add_offset": F4(200), "valid_range": F4([150, 350])}
+    path = write_variable(tmp_path / "a.nc", "i2", [[-20, 100]], marks)
+    assert read(HDF5(path))["v"].tolist() == [[190, 250]]
+
+
 def test_netcdf3_is_named_and_not_left_out_of_a_folder(tmp_path):
     write_variable(tmp_path / "a.nc", *VARIABLES["float"])
     netCDF4.Dataset(tmp_path / "b.nc", "w", format="NETCDF3_CLASSIC").close()

@@ -244,6 +244,7 @@ class Arrays(_Opened):
         if self.features is None and not isinstance(self.data, dict):  # A dict is a choice.
             layouts.check_one_split(catalog.name, entries(catalog, names))
         if isinstance(catalog, npy.NpyFile):
+            metadata = catalog.scalars(unread=catalog.members.keys() - set(names))
             readers = {
                 n: [npy.MemberReader(catalog, catalog.members[n], self.resources)] for n in names
             }
@@ -262,7 +263,7 @@ class Arrays(_Opened):
 
     @property
     def metadata(self) -> Mapping[str, Any]:
-        """The values that have no axes."""
+        """The values that have no axes, and as "class_names" a file's list of those."""
         return self._metadata
 
     def _read_array(

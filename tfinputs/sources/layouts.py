@@ -17,7 +17,12 @@ SPARSE = (
     "or if that is too large, write a reader of dense rows for tfinputs.Indexable"
 )
 
-_SPLIT = re.compile(r"train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval", re.IGNORECASE)
+_SPLIT = re.compile(
+    r"train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval|trn|tst"
+    r"|(?:(?<=^[xy])|(?<=^[xy]_))t[re]$",  # Elsewhere, TR and TE are the times of an MRI scan.
+    re.IGNORECASE,
+)
+_BARE = re.compile(r"[xXyY]|data|images|labels")
 # Arrays that mark each row as belonging to a split, and so are columns of one table.
 _MARK = re.compile(r"mask|(^|[/_])(is|in)_", re.IGNORECASE)
 # Like groups that hold views of the same examples, and not further examples.
@@ -78,6 +83,10 @@ def check_one_split(file: str, arrays: Mapping[str, Entry]) -> None:
         if entry.dtype.kind != "b" and not _MARK.search(path):
             for word in _SPLIT.finditer(path):
                 splits[f"{path[: word.start()]}*{path[word.end() :]}"][word[0].lower()] = path
+    for form, found in splits.items():
+        # The training set may have no word, as in "x" beside "x_test"; "x_valid" may be a mask.
+        if (bare := form.strip("_*")) in arrays and _BARE.fullmatch(bare) and "valid" not in found:
+            found.setdefault("train", bare)
     for found in splits.values():
         if len(found) > 1 and (first := max(found, key=lambda word: word[:2] == "tr"))[0] == "t":
             own = [names[first] for names in splits.values() if first in names]

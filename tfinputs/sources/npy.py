@@ -10,7 +10,7 @@ import os
 import struct
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import IO, Any
 
 import deflate
@@ -33,6 +33,7 @@ PASS_BYTES = 2**27  # Of a column-major array, kept in each pass over it.
 _MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
 _BLOCK_BYTES = 2**22
 _SMALL_BYTES = 2**24  # Verified anew in each process, which is quicker than a cache.
+_CLASS_NAMES = ("class_names", "classnames", "classes", "label_names", "target_names")
 
 
 def recognises(path: str | os.PathLike[str]) -> bool:
@@ -171,14 +172,17 @@ class NpyFile:
     def explain(self, path: str) -> str:
         return ""
 
-    def scalars(self) -> dict[str, Any]:
-        """Returns the members that have no axes."""
+    def scalars(self, unread: Collection[str] = ()) -> dict[str, Any]:
+        """Returns the members that have no axes, and a list of class names among `unread`."""
         values = {}
         for name, member in self.members.items():
-            if not (member.entry.shape or member.entry.problem) and member.size <= MAX_ROW_BYTES:
+            entry, is_table = member.entry, name in _CLASS_NAMES and name in unread
+            is_table = is_table and len(entry.shape) == 1 and entry.dtype.kind in "SU"
+            if (is_table or not entry.shape) and not entry.problem and member.size <= MAX_ROW_BYTES:
                 with self.stream(member) as stream:
                     raw = stream.read(member.size)
-                    values[name] = as_python(np.ndarray((), member.entry.dtype, raw))
+                value = as_python(np.ndarray(entry.shape, entry.dtype, raw))
+                values["class_names" if is_table else name] = value
         return values
 
     @contextlib.contextmanager

@@ -24,6 +24,7 @@ class _Stored(NamedTuple):
     packing: netcdf.Packing | None = None
     names: classes.Names | None = None
     units: str | None = None
+    known_unit: str | None = None
 
 
 def _genes(file: h5py.File) -> str | None:
@@ -96,7 +97,10 @@ class Agreement:
         if column.array.endswith("/values"):
             self._check_none_missing(dataset.parent, column.array.removesuffix("values"), where)
         names = classes.declared(dataset, column)
-        return _Stored(feature, netcdf.packing(dataset, where), names, netcdf.time_units(dataset))
+        units: tuple[str | None, str | None] = None, None
+        if "units" in dataset.attrs:
+            units = netcdf.time_units(dataset), netcdf.known_unit(dataset)
+        return _Stored(feature, netcdf.packing(dataset, where), names, *units)
 
     def _check_none_missing(self, group: h5py.Group, path: str, where: str) -> None:
         """Raises for AnnData's nullable columns, which store a 0 where a value is missing."""
@@ -148,6 +152,10 @@ class Agreement:
         if len({s.units for s in stored}) > 1:
             units = [f"in {s.units or 'no unit of time'}" for s in stored]
             raise self._disagreement(name, units, f"Pass unpack=False to join them so, or {leave}.")
+        if len(known := dict.fromkeys(filter(None, (s.known_unit for s in stored)))) > 1:
+            units = [f"in {s.known_unit or next(iter(known))}" for s in stored]
+            remedy = "Open each kind apart, convert one with `map`, and join them in a Mixture."
+            raise self._disagreement(name, units, remedy)
         packings = [s.packing for s in stored]
         dtypes = {s.packing.dtype if s.packing else s.feature.dtype for s in stored}
         is_packed = any(packing and packing.declared for packing in packings)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,20 @@ _DEFAULT_FILLS = {
     "f4": 9.969209968386869e36,
     "f8": 9.969209968386869e36,
 }
+
+# The spellings of units that are often confused. Others are too many to be compared as text.
+_UNITS = {
+    "kelvin": r"(deg(rees?)?_?)?k(elvin)?",
+    "degrees Celsius": r"(deg(rees?)?_?|°)c(elsius)?|celsius",
+    "degrees Fahrenheit": r"(deg(rees?)?_?|°)f(ahrenheit)?|fahrenheit",
+    "Pa": r"pa(scals?)?",
+    "hPa": r"hpa|mbar|millibars?",
+    "km": r"km",
+    "m": r"m|met(er|re)s?",
+    "cm": r"cm",
+    "mm": r"mm",
+}
+_CALENDARS = {"gregorian": "", "standard": "", "proleptic_gregorian": "", "365_day": "noleap"}
 
 
 class Packing(NamedTuple):
@@ -71,12 +86,17 @@ def packing(dataset: h5py.Dataset, where: str) -> Packing | None:
         dtype = np.result_type(codes, given["scale_factor"].dtype)
     if dtype.kind != "f":  # Integers have no NaN, and labels must stay integers.
         return Packing(dtype, True, declared=True) if unsigned else None
+    packed_as = next((values.dtype for values in given.values()), stored)
 
     def as_codes(name: str, exactly: bool = True) -> list[float]:
         """Ignores values that the stored dtype cannot hold, as netCDF4 does."""
         values = _numbers(dataset, name)
         with np.errstate(invalid="ignore", over="ignore"):
             cast = values.astype(stored)
+        # A range in the float type of the packing is of unpacked values, and so says nothing here.
+        is_unpacked = stored.kind != "f" and values.dtype.kind == "f" and (scale, offset) != (1, 0)
+        if name.startswith("valid") and is_unpacked and values.dtype == packed_as:
+            return []
         if exactly and not np.array_equal(cast, values):
             return []
         return [value for value in cast.view(codes).tolist() if value == value]
@@ -145,11 +165,20 @@ class Unpacker:
 
 
 def time_units(dataset: h5py.Dataset) -> str | None:
-    """Returns units such as "days since 2000-01-01", without a time of midnight."""
+    """Returns units such as "days since 2000-01-01", and any calendar, in one spelling."""
     units = tree.attribute(dataset, "units")
     if isinstance(units, str) and " since " in units:
-        return units.replace("T00:", " 00:").partition(" 00:00:00")[0].strip()
+        units = re.sub(r"\b\d\b", r"0\g<0>", re.sub(r"(?<=\d)T", " ", units))
+        units = re.sub(r" 00:00(:00(\.0+)?)? ?(Z|UTC)?$", "", units.strip())
+        calendar = str(tree.attribute(dataset, "calendar") or "").lower()
+        return f"{units} {_CALENDARS.get(calendar, calendar)}".strip()
     return None
+
+
+def known_unit(dataset: h5py.Dataset) -> str | None:
+    """Returns a variable's unit, if it is one of temperature, pressure or length."""
+    units = str(tree.attribute(dataset, "units")).strip().lower().replace(" ", "_")
+    return next((unit for unit, spelling in _UNITS.items() if re.fullmatch(spelling, units)), None)
 
 
 def _dimensions(dataset: h5py.Dataset) -> list[Any]:
