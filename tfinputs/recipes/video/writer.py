@@ -113,7 +113,7 @@ def _splits(root: pathlib.Path, target: str) -> dict[str, Videos]:
     # Each split is listed by itself, so that "test" may be a link to "train".
     found = [path for name in splits for path in files_below(root / name)]
     # What links have brought into those splits is written already, and the output is no input.
-    known = set(map(os.path.realpath, [*found, target]))
+    known = {os.path.realpath(path) for path in [*map(str, found), target]}
     for entry in visible(root):
         if entry.name not in splits and not root.resolve().is_relative_to(os.path.realpath(entry)):
             others = files_below(entry) if entry.is_dir() else [entry]
