@@ -112,7 +112,7 @@ class InputFn:
                 damaged = pipeline.bucketed.damaged.tolist()
                 (set() if pipeline.skipped is None else pipeline.skipped).update(damaged)
         # A wrong op is an error now, and not in the middle of a job.
-        pipeline.transform(self.training is not False, bool(self.tpu)).trace(self.batch_size or 8)
+        pipeline.traced(self.training is not False, bool(self.tpu), self.batch_size or 8)
         if self.service is not None:
             service.check(self.service, pipeline.transform(True, bool(self.tpu)))
         log.info("Reading %s %s.", str(self.source), pipeline.read)

@@ -22,7 +22,7 @@ from tfinputs.sources import keeping
 from tfinputs.sources.base import Source
 from tfinputs.sources.wrapper import decoding_in_read
 from tfinputs.spec import MASK, Batch
-from tfinputs.transform import Transform
+from tfinputs.transform import Traced, Transform
 
 TRAIN, EVAL, INFER = "train", "eval", "infer"  # Estimator's modes are these plain strings.
 
@@ -60,6 +60,7 @@ class Pipeline:
     skipped: set[int] | None
     hosts: list[int] = dataclasses.field(default_factory=list)
     descriptions: dict[Any, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    _traces: dict[tuple[bool, bool], Traced] = dataclasses.field(default_factory=dict)
     errors: list[Error] = dataclasses.field(default_factory=list)
 
     @property
@@ -117,6 +118,12 @@ class Pipeline:
         keys = padded_keys(self.buckets, self.source) if self.buckets else ()
         ops = (*ops, *self.tpu_ops) if tpu else ops
         return Transform(source, ops, training, self.label, tpu, self.keep_uint8, keys)
+
+    def traced(self, training: bool, tpu: bool, rows: int) -> Traced:
+        """Returns what a dry run of the transform shows, or raises for a wrong op."""
+        if (training, tpu) not in self._traces:
+            self._traces[training, tpu] = self.transform(training, tpu).trace(rows)
+        return self._traces[training, tpu]
 
     def require_static_shapes(self, training: bool) -> None:
         """Raises unless all slices of a global batch have one shape, whichever rows they hold."""
@@ -235,7 +242,7 @@ class Pipeline:
         def element(stored: Batch) -> Any:
             return convert(transform(_without_padded_segments(stored) if pad else stored))
 
-        traced = transform.trace(share.rows_per_batch)
+        traced = self.traced(mode == TRAIN, tpu, share.rows_per_batch)
         if traced.assumes_range:
             value_ranges.check(transform, streamed=self.streams)
         if self.service is not None and mode == TRAIN:

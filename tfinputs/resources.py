@@ -19,7 +19,8 @@ class Resources:
     """Limits for one source. They change speed, never the batches.
 
     Attributes:
-        memory: Bytes of decoded rows that may be kept in memory. 0 keeps none.
+        memory: Bytes of decoded rows that may be kept in memory. 0 keeps none. Sources of one
+            training pipeline with equal `Resources` share them.
         disk: Bytes that one decoded or unpacked copy may take in the cache folder.
         threads: Threads that read and decode. None: one for each core this process may use,
             within its container's quota.

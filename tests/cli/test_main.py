@@ -171,7 +171,8 @@ def test_ctrl_c_stops_even_code_that_does_not_listen(deaf):
         while True:
             try:
                 print("ready", flush=True)
-                time.sleep(60)
+                for _ in range(1200):  # A signal that another thread takes does not end a sleep.
+                    time.sleep(0.05)
             except {"KeyboardInterrupt" if deaf else "()"}:
                 pass
     """

@@ -9,6 +9,7 @@ import threading
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 import tfinputs
@@ -157,11 +158,14 @@ def test_a_pickle_opens_on_a_copy_but_never_on_other_bytes(tmp_path, change):
 
 def test_files_close_with_their_owner(tmp_path):
     files, _ = write_files(tmp_path, 20)
-    before = len(os.listdir("/dev/fd"))
+
+    def opened():
+        return sum(file.path.startswith(str(tmp_path)) for file in psutil.Process().open_files())
+
     files.gather(np.arange(20), np.zeros(20), 1)
-    assert len(os.listdir("/dev/fd")) == before + 20
+    assert opened() == 20
     del files
-    assert len(os.listdir("/dev/fd")) == before
+    assert opened() == 0
 
 
 def test_paths_keep_a_lists_order_and_sort_a_glob_by_number(tmp_path):

@@ -6,7 +6,7 @@ import abc
 import copy
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -186,12 +186,3 @@ def leaves(source: Source) -> list[Source]:
     if not isinstance(source, Wrapper):
         return [source]
     return [leaf for child in source.children for leaf in leaves(child)]
-
-
-def with_stored(source: Source, change: Callable[[Source], Source]) -> Source:
-    """Returns `source` with `change` applied to the outermost stored sources in it."""
-    if source.traits.stored:
-        return change(source)
-    if isinstance(source, Derived):
-        return source.over(with_stored(source.source, change))
-    return source
