@@ -97,7 +97,9 @@ def test_the_workers_of_a_script_without_a_main_guard_end_with_it(tmp_path, end)
         job.communicate(timeout=60)  # The pipe ends only when the worker has closed it too.
 
 
-@pytest.mark.parametrize("wrap", [lambda s: s, Indexable])
+@pytest.mark.parametrize(
+    "wrap", [lambda s: s, lambda s: Indexable(s, resources=Resources(threads=1))]
+)
 def test_closing_an_iterator_stops_a_slow_function_between_examples(wrap):
     calls, started = [], threading.Event()
 
