@@ -63,7 +63,8 @@ print("end")
 def test_ctrl_c_ends_a_job_whose_batch_would_take_hours(iterator):
     code = f"""{SLOW}
 SECONDS = 0.1
-train = InputFn(Indexable(Slow(), features=spec), batch_size=10**5, training=True, shuffle=False)
+source = Indexable(Slow(), features=spec, resources=Resources(threads=1))
+train = InputFn(source, batch_size=10**5, training=True, shuffle=False)
 def job():
     batches = {iterator}
     next(batches)
