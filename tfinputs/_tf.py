@@ -12,7 +12,6 @@ import os
 import re
 import sys
 import types
-import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -44,7 +43,6 @@ _OPEN, _CLOSE = "[tfinputs: ", " :tfinputs]"
 
 _CALLBACKS: list[Any] = []
 _fork = types.SimpleNamespace(after_start=False)
-_SESSIONS: dict[int, Callable[..., Any]] = {}  # By the id of the object whose method each runs.
 
 
 def plain(function: Callable[..., Any]) -> Any:
@@ -68,46 +66,36 @@ def eager_context() -> Any:
     return importlib.import_module("tensorflow.python.eager.context").context()
 
 
-def call_on_cpu(method: Any, like: Mapping[str, Any], arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a bound `method` of a dict of tensors, in NumPy, run on the calling thread.
+def call_on_cpu(function: Callable[..., Any], arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `function` of a dict of tensors, in NumPy, run eagerly on the calling thread.
 
-    `like` gives each array's `dtype`, and its `shape` after the axis of rows. No pool of threads
-    is used, because its threads might be the ones that are waiting for this call.
+    No pool of threads is used, because its threads might be the ones that wait for this call.
     """
+    if not _has_started():
+        # This call starts TensorFlow, before anyone has said whether the model is TensorFlow's. So
+        # it is told to take a GPU's memory only when it uses it, and not all at once.
+        for gpu in tf.config.list_physical_devices("GPU"):
+            with contextlib.suppress(RuntimeError, ValueError):  # The program has set them up.
+                tf.config.experimental.set_memory_growth(gpu, True)
     try:
-        if eager_context()._context_handle is None:
-            # Eager execution would start TensorFlow's devices. That takes the GPUs' memory from
-            # JAX or PyTorch, and no strategy can be set up afterwards.
-            if (key := id(method.__self__)) not in _SESSIONS:
-                _SESSIONS[key] = _in_session(method, like)
-                weakref.finalize(method.__self__, _SESSIONS.pop, key, None).atexit = False
-            return _SESSIONS[key](arrays)
         with tf.__internal__.eager_context.eager_mode(), tf.device("CPU"):
             tensors = {
                 name: tf.convert_to_tensor(array, tf.as_dtype(array.dtype))
                 for name, array in arrays.items()
             }
-            return {name: value.numpy() for name, value in method(tensors).items()}
+            return {name: value.numpy() for name, value in function(tensors).items()}
     except (tf.errors.OpError, UnicodeDecodeError) as error:
         raise as_error(error) from None
 
 
-def _in_session(function: Callable[..., Any], like: Mapping[str, Any]) -> Callable[..., Any]:
-    with tf.Graph().as_default() as graph:
-        inputs = {
-            name: tf.compat.v1.placeholder(tf.as_dtype(row.dtype), [None, *row.shape])
-            for name, row in like.items()
-        }
-        outputs, tables = dict(function(dict(inputs))), tf.compat.v1.tables_initializer()
-    config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
-    session = tf.compat.v1.Session(graph=graph, config=config)
-    session.run(tables)
-    return lambda arrays: session.run(outputs, {inputs[name]: arrays[name] for name in inputs})
+def _has_started() -> bool:
+    """Returns whether TensorFlow has set up its devices and threads, which it does only once."""
+    imported = "tensorflow.python.eager.context" in sys.modules
+    return imported and eager_context()._context_handle is not None
 
 
 def _note_fork() -> None:
-    if "tensorflow.python.eager.context" in sys.modules:
-        _fork.after_start = bool(eager_context()._context_handle or _SESSIONS)
+    _fork.after_start = _has_started()
 
 
 os.register_at_fork(after_in_child=_note_fork)

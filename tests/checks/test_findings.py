@@ -321,7 +321,12 @@ def test_the_text_gives_one_verdict_and_says_what_was_not_checked(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "target", ["tfrecord/tfx_taxi", "hdf5/caffe/sample_data_2_gzip.h5", "t2t/translate_ende_wmt32k"]
+    "target",
+    [
+        "tfrecord/tfx_taxi/data_tfrecord-00000-of-00012.gz",
+        "hdf5/caffe/sample_data_2_gzip.h5",
+        "t2t/translate_ende_wmt32k",
+    ],
 )
 def test_intact_real_files_pass(target):
     result = tfinputs_command("check", corpus(target))

@@ -1,7 +1,6 @@
 """What the tests run in processes of their own. Each waits on stdin, so none outlives its test."""
 
 import contextlib
-import io
 import itertools
 import json
 import os
@@ -9,7 +8,6 @@ import pathlib
 import sys
 
 import numpy as np
-import PIL.Image
 
 import tfinputs
 from tests.jobs.support import keep_seeds, numbered, say, write_shards
@@ -171,21 +169,8 @@ def devices_started_by_construction(folder):
     def per_example(folder):
         tfinputs.InputFn(numbered(1), ops=[tfinputs.ops.ApplyPerExample(dict)])
 
-    def decoded_in_python(folder):
-        png = io.BytesIO()
-        PIL.Image.new("L", (1, 1), 7).save(png, "PNG")
-        example = tf.train.Example()
-        example.features.feature["image"].bytes_list.value.append(png.getvalue())
-        with tf.io.TFRecordWriter(f"{folder}/a.tfrecord") as writer:
-            writer.write(example.SerializeToString())
-        features = {"image": tfinputs.Feature((1, 1), "uint8", encoding="image")}
-        assert tfinputs.TFRecords(folder, features=features).map(dict)[0]["image"] == 7
-
-    guilty, own_cases = (
-        [],
-        {"service": served, "per example": per_example, "map": decoded_in_python},
-    )
-    for name, make in {**catalogue.ALL, **own_cases}.items():
+    guilty = []
+    for name, make in {**catalogue.ALL, "service": served, "per example": per_example}.items():
         own = pathlib.Path(folder, name)
         own.mkdir()
         if "tfds" in name:

@@ -17,7 +17,7 @@ from tfinputs.dense.arrays import unstack
 from tfinputs.errors import ConfigError, DamageError, choices
 from tfinputs.resources import Resources
 from tfinputs.sources import fingerprint
-from tfinputs.spec import Arrays, Batch, Feature, Spec, with_lengths
+from tfinputs.spec import Arrays, Batch, Feature, Spec
 
 Example = dict[str, Any]
 
@@ -360,7 +360,7 @@ def load(source: Source, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
     stored = source.read(indices, seeds)
     if not source.decodes:
         return stored
-    return call_on_cpu(source.decode, with_lengths(source.stored_spec), stored)
+    return call_on_cpu(source.decode, stored)
 
 
 def examples(spec: Spec, batch: Arrays) -> list[Example]:

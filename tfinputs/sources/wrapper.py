@@ -14,7 +14,7 @@ import numpy as np
 from tfinputs._tf import call_on_cpu
 from tfinputs.errors import DamageError, DataError
 from tfinputs.sources.base import Origin, Source, Traits
-from tfinputs.spec import Arrays, Batch, Spec, with_lengths
+from tfinputs.spec import Arrays, Batch, Spec
 
 
 class Wrapper(Source):
@@ -150,7 +150,7 @@ class Decoded(Computed):
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         stored = self.source.read(indices, seeds)
         try:
-            return call_on_cpu(self.source.decode, with_lengths(self.source.stored_spec), stored)
+            return call_on_cpu(self.source.decode, stored)
         except DataError as error:
             if len(indices) > 1:  # The half that holds the broken example raises, and names it.
                 for half in np.array_split(np.arange(len(indices)), 2):
