@@ -323,7 +323,6 @@ def test_the_text_gives_one_verdict_and_says_what_was_not_checked(tmp_path):
 @pytest.mark.parametrize(
     "target",
     [
-        "tfrecord/tfx_taxi/data_tfrecord-00000-of-00012.gz",
         "hdf5/caffe/sample_data_2_gzip.h5",
         "t2t/translate_ende_wmt32k",
     ],
@@ -331,6 +330,17 @@ def test_the_text_gives_one_verdict_and_says_what_was_not_checked(tmp_path):
 def test_intact_real_files_pass(target):
     result = tfinputs_command("check", corpus(target))
     assert result.status == 0 and result.out.splitlines()[-1].startswith("PASS")
+
+
+@pytest.mark.slow
+def test_a_real_file_with_missing_floats_fails_on_them_alone():
+    path = corpus("tfrecord/tfx_taxi/data_tfrecord-00000-of-00012.gz")
+    records = tf.data.TFRecordDataset(str(path), "GZIP").as_numpy_iterator()
+    features = [tf.train.Example.FromString(record).features.feature for record in records]
+    missing = sum(not row["dropoff_latitude"].float_list.value for row in features)
+    out = tfinputs_command("check", path).out
+    assert f"'dropoff_latitude' has NaN or infinity in {missing} examples" in out
+    assert out.count("FAILED") == 1
 
 
 @pytest.mark.slow
