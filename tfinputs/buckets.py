@@ -14,7 +14,7 @@ from tfinputs import hashing, order, plan
 from tfinputs._process import log
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int
 from tfinputs.share import Share
-from tfinputs.sources import lengths, sizing
+from tfinputs.sources import scan, sizing
 from tfinputs.sources.base import Source, require_feature
 from tfinputs.sources.damage import raise_damage
 
@@ -79,7 +79,7 @@ class Bucketed:
 
     def __init__(self, buckets: Buckets, source: Source, skip_damage: bool) -> None:
         self.buckets, self._source, self._skip_damage = buckets, source, skip_damage
-        measured, self.damaged = lengths.measure(source, padded_keys(buckets, source))
+        measured, self.damaged = scan.lengths(source, padded_keys(buckets, source))
         if len(self.damaged) and not skip_damage:
             raise_damage(source, self.damaged)
         longest = measured.max(axis=1)
@@ -98,7 +98,7 @@ class Bucketed:
         bucket = np.searchsorted(buckets.lengths, longest)
         bucket[self.damaged] = len(buckets.lengths)  # Like the overlong, they are in no bucket.
         self._bucket = sizing.compact(bucket, len(buckets.lengths))
-        self._groups = source.weighted_groups()
+        self._groups = source.weighted_groups() or ([range(len(source))], [1.0])
         self.members = [
             sizing.compact(np.flatnonzero(self._bucket == i), len(source))
             for i in range(len(buckets.lengths))
@@ -107,7 +107,7 @@ class Bucketed:
             raise DataError(f"No example of {source} fits a bucket. Add longer ones.")
         for length, members in zip(buckets.lengths, self.members, strict=True):
             if len(members):  # A far larger bucket that stays empty costs nothing.
-                check_int("The length of a bucket in use", length, most=lengths.LONGEST)
+                check_int("The length of a bucket in use", length, most=scan.LONGEST)
 
     @functools.cached_property
     def evaluated(self) -> Bucketed:
@@ -117,15 +117,12 @@ class Bucketed:
 
     def groups(self, bucket: int) -> tuple[list[np.ndarray], list[float]]:
         """Returns the part of each of the source's groups in a bucket, and that part's weight."""
-        if self._groups is None:
-            count = len(self.members[bucket])
-            return ([self.members[bucket]], [count / len(self._bucket)]) if count else ([], [])
         found, weights = [], []
         for group, weight in zip(*self._groups, strict=True):
             members = order.as_array(group)
             inside = members[self._bucket[members] == bucket]
             if len(inside) and weight:
-                found.append(inside)
+                found.append(sizing.compact(inside, len(self._bucket)))
                 weights.append(weight * len(inside) / len(members))
         return found, weights
 
@@ -152,9 +149,9 @@ class BucketPlan(plan.Plan):
         # Evaluation takes the batches in the order of their first examples, not bucket by bucket,
         # so that its first steps are a fair sample too.
         firsts = [members[::size] for members, size in zip(self._members, sizes, strict=True)]
-        self._first_batches = np.cumsum([0, *map(len, firsts)])
-        self._batch_of_step = np.argsort(np.concatenate(firsts))
-        self.epoch_steps = len(self._batch_of_step)
+        batches = [np.c_[np.full(len(own), n), : len(own)] for n, own in enumerate(firsts)]
+        self._evaluated = np.concatenate(batches)[np.argsort(np.concatenate(firsts))]
+        self.epoch_steps = len(self._evaluated)
         self.steps = None if training else self.epoch_steps
 
     def _bucket_at(self, batch: int) -> tuple[int, int]:
@@ -163,9 +160,7 @@ class BucketPlan(plan.Plan):
         if self._training:
             bucket, before = self._schedule.at(np.array([step]))
             return int(bucket[0]), int(before[0])
-        number = int(self._batch_of_step[step])
-        found = int(np.searchsorted(self._first_batches, number, side="right")) - 1
-        return found, number - int(self._first_batches[found])
+        return tuple(self._evaluated[step].tolist())
 
     def rows(self, first: int, count: int) -> plan.Rows:
         assert count == 1, "Batches of different shapes cannot be read together."

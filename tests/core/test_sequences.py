@@ -11,7 +11,7 @@ import tfinputs
 from tests.core.test_input_fn import Squares
 from tests.helpers import global_batches, take
 from tfinputs import Arrays, Buckets, InputFn
-from tfinputs.sources import lengths, packing
+from tfinputs.sources import packing, scan
 
 SENTENCES = [" ".join(["w" * (i + 1)] * (1 + i * 7 % 11)) for i in range(23)]
 COILS = tfinputs.Indexable([np.ones((4, 8)), np.ones((4, 9))])
@@ -236,7 +236,7 @@ def test_functions_with_one_cache_key_keep_their_own_lengths(tmp_path):
     }
     for odd, function in functions.items():
         source = Arrays(tmp_path / "x.npz").map(function, cache_key="v1")
-        assert lengths.measure(source, ["ids"]).values.max() == odd
+        assert scan.lengths(source, ["ids"]).values.max() == odd
 
 
 def test_a_verdict_of_damage_is_not_taken_from_the_cache(tmp_path):
@@ -246,6 +246,6 @@ def test_a_verdict_of_damage_is_not_taken_from_the_cache(tmp_path):
 
     def skipped(damaged):
         source = Stored(200, damaged=damaged).map(lambda e: [1] * (e["x"] % 3), cache_key="v1")
-        return lengths.measure(source, ["data"]).damaged.tolist()
+        return scan.lengths(source, ["data"]).damaged.tolist()
 
     assert [skipped(damaged) for damaged in ([100, 101], [101], [])] == [[100, 101], [101], []]

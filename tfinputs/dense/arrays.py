@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,15 +34,20 @@ def unstack(name: str, feature: Feature, batch: Mapping[str, np.ndarray]) -> lis
     axes = varying_axes(feature)
     if not axes:
         return list(batch[name])
-    rows = []
-    for row, sizes in zip(batch[name], batch[length_key(name)].reshape(-1, len(axes)), strict=True):
-        real = dict(zip(axes, sizes.tolist(), strict=True))
-        rows.append(row[tuple(slice(real.get(axis)) for axis in range(row.ndim))])
-    return rows
+    lengths = batch[length_key(name)].reshape(-1, len(axes)).tolist()
+    return [row[_real(feature, sizes)] for row, sizes in zip(batch[name], lengths, strict=True)]
+
+
+def _real(feature: Feature, sizes: Iterable[int]) -> tuple[slice, ...]:
+    """Returns the index that cuts a row to `sizes`, one for each axis that varies."""
+    rest = iter(sizes)
+    return tuple(slice(next(rest) if size is None else None) for size in feature.shape)
 
 
 def join(parts: Sequence[Arrays]) -> Arrays:
-    """Returns dense batches one after another, padded to the largest."""
+    """Returns dense batches one after another, padded to the largest. One alone is not copied."""
+    if len(parts) == 1:
+        return parts[0]
     joined = {}
     for name in parts[0]:
         arrays = [part[name] for part in parts]
@@ -65,9 +70,7 @@ def trimmed(spec: Mapping[str, Feature], batch: Arrays) -> Arrays:
     for name, feature in spec.items():
         if axes := varying_axes(feature):
             longest = batch[length_key(name)].reshape(-1, len(axes)).max(axis=0, initial=0)
-            sizes = dict(zip(axes, longest.tolist(), strict=True))
-            cuts = (slice(sizes.get(axis)) for axis in range(len(feature.shape)))
-            batch[name] = batch[name][(slice(None), *cuts)]
+            batch[name] = batch[name][(slice(None), *_real(feature, longest))]
     return batch
 
 

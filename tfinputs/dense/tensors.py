@@ -45,16 +45,11 @@ def filled(value: tf.Tensor, sizes: Sizes, filler: Any = None) -> tf.Tensor:
     shape, real = sizes_of(value), None
     for axis, lengths in sizes.items():
         places = tf.reshape(tf.range(shape[axis]), [-1] + [1] * (len(shape) - axis - 1))
-        inside = places < _by_row(lengths, len(shape))
+        inside = places < lengths[(..., *[None] * (len(shape) - lengths.shape.rank))]
         real = inside if real is None else real & inside
     result = tf.where(real, value, tf.zeros([], value.dtype) if filler is None else filler)
     result.set_shape(value.shape)
     return result
-
-
-def _by_row(values: tf.Tensor, rank: int) -> tf.Tensor:
-    """Returns one value for each row, shaped to broadcast against a feature of `rank`."""
-    return tf.expand_dims(_by_row(values, rank - 1), -1) if rank > values.shape.rank else values
 
 
 def padded_to(value: tf.Tensor, sizes: Mapping[int, Any], filler: Any = None) -> tf.Tensor:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 import hashlib
 import inspect
 import itertools
@@ -80,13 +79,9 @@ class _Mapping:
 
     function: Callable[..., Example]
     wants_rng: bool
-    name: str
+    results: user_code.Results
     source_spec: Spec
     spec: Spec = dataclasses.field(default_factory=dict)
-    inferred: bool = False
-
-    def where(self, index: int) -> str:
-        return f"Example {index} of {self.name}"
 
     def arguments(self, indices: np.ndarray, batch: Arrays) -> list[tuple[int, Example, int]]:
         """Returns the index, the example and the seed for `rng` of each row."""
@@ -96,39 +91,19 @@ class _Mapping:
     def result(self, index: int, example: Example, seed: int) -> tuple[Any, Arrays]:
         """Returns what the function gives, and a flat copy of that."""
         check_cancelled()
+        where = self.results.where
         rng = [np.random.Generator(np.random.PCG64(seed))] if self.wants_rng else []
         try:
             result = self.function(example, *rng)
         except Exception as error:
-            raise DataError(f"{self.where(index)}: the function raised {error!r}.") from error
-        return result, inference.flattened(result, functools.partial(self.where, index))
+            raise DataError(f"{where(index)}: the function raised {error!r}.") from error
+        return result, inference.flattened(result, lambda: where(index))
 
     def __call__(self, indices: np.ndarray, batch: Arrays, lock: Any) -> Arrays:
         arguments = self.arguments(indices, batch)
         with lock:
             results = [self.result(*each)[1] for each in arguments]
-        return inference.dense(
-            self.spec, results, lambda row: self.where(indices[row]), inferred=self.inferred
-        )
-
-
-@dataclasses.dataclass
-class _Trial:
-    """What the function did with the samples, which are too large to keep.
-
-    Attributes:
-        sketches: The shapes and types of its results.
-        checksums: Of their values, if there is a `cache_key`.
-        passed_on: The pairs of a result's feature and a numbered feature that it always repeats.
-        reuses_buffer: Whether two results were the same memory.
-        row_bytes: The size of the largest example that it was given.
-    """
-
-    sketches: list[Arrays] = dataclasses.field(default_factory=list)
-    checksums: list[int] = dataclasses.field(default_factory=list)
-    passed_on: list[tuple[str, str]] = dataclasses.field(default_factory=list)
-    reuses_buffer: bool = False
-    row_bytes: int = 0
+        return self.results.dense(self.spec, indices, results)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -153,30 +128,21 @@ class Mapped(Computed):
             raise ConfigError("With training_only, map keeps its source's spec. Leave `spec` out.")
         base.check_nesting(self)
         code = self.cache_key is not None and user_code.description(self.function)
-        mapping = _Mapping(self.function, _wants_rng(self.function), str(self), self.source.spec)
-        trial = self._try(mapping)
-        if self.training_only:
-            spec = self.source.spec
-        elif self.features is not None:
-            spec = inference.declared(self.features, str(self))
-        else:
-            spec = inference.infer(trial.sketches, str(self))
+        spec = self.source.spec
+        results = user_code.Results(
+            "Example", str(self), spec if self.training_only else self.features
+        )
+        mapping = _Mapping(self.function, _wants_rng(self.function), results, spec)
+        sketches, checksums, reuses_buffer = self._try(mapping)
         if not self.training_only:
-            spec = missing.after_map(spec, self.source.spec, trial.sketches)
-        inferred = self.features is None and not self.training_only
-        mapping = dataclasses.replace(mapping, spec=spec, inferred=inferred)
+            spec = missing.after_map(results.spec(sketches), spec, sketches)
+        job = dataclasses.replace(mapping, spec=spec)
         # Two functions may be given one cache_key. Their code or their results tell them apart.
-        facts = [code, repr(spec), trial.checksums]
-        former: dict[str, str] = {}
-        for new, old in trial.passed_on:
-            former[new] = old if new == old else former.get(new, old)
-        resources = self.traits.resources
+        facts = json.dumps([code, repr(spec), checksums])
         vars(self).update(
             _spec=spec,
-            _former_names=former,
-            _run=workers.Runner(mapping, resources, str(self), always_lock=trial.reuses_buffer),
-            _row_bytes=trial.row_bytes,
-            _function_digest=hashlib.sha256(json.dumps(facts).encode()).hexdigest(),
+            _run=workers.Runner(job, self.traits.resources, str(self), always_lock=reuses_buffer),
+            _function_digest=hashlib.sha256(facts.encode()).hexdigest(),
         )
 
     def _samples(self, mapping: _Mapping) -> Iterator[tuple[int, Example, int]]:
@@ -194,15 +160,20 @@ class Mapped(Computed):
             elif (damaged := damaged + 1) == len(indices):
                 raise batch
 
-    def _try(self, mapping: _Mapping) -> _Trial:
-        """Calls the function twice on each sample, and raises if it does not repeat itself."""
+    def _try(self, mapping: _Mapping) -> tuple[list[Arrays], list[int], bool]:
+        """Calls the function twice on each sample, and raises if it does not repeat itself.
+
+        Returns sketches and checksums of the results, and whether two were the same memory. Notes
+        the size of the largest sample, and the numbered features that the function passes on.
+        """
         watched = user_code.GlobalDraws(self.function)
         call = dataclasses.replace(mapping, function=watched).result
-        trial, differs, numbered = _Trial(), False, numbering.numbered(self.source)
+        sketches, checksums, pairs = [], [], None
+        differs, reuses_buffer, row_bytes = False, False, 0
         lock = user_code.one_at_a_time(self.traits.resources, always=True)
         wrong = f"With training_only, a function must keep the spec. A result of {self}"
         for index, example, seed in self._samples(mapping):
-            trial.row_bytes = max(trial.row_bytes, sizing.nbytes(example.values()))
+            row_bytes = max(row_bytes, sizing.nbytes(example.values()))
             try:
                 with lock:
                     first, result = call(index, copy.deepcopy(example), seed)
@@ -212,25 +183,29 @@ class Mapped(Computed):
                     raise
                 continue
             differs |= not _alike(result, again)
-            trial.reuses_buffer |= _share_memory(first, second)
+            reuses_buffer |= _share_memory(first, second)
             if self.training_only:
                 inference.dense(self.source.spec, [result], lambda _: wrong, inferred=False)
-            pairs = trial.passed_on if trial.sketches else itertools.product(result, numbered)
-            trial.passed_on = [
+            if pairs is None:
+                pairs = list(itertools.product(result, numbering.numbered(self.source)))
+            pairs = [
                 (new, old)
                 for new, old in pairs
                 if new in result and _drawn_from(result[new], np.asarray(example[old]))
             ]
-            trial.sketches.append(inference.sketch(result))
-            if self.cache_key is not None:
-                trial.checksums.append(inference.checksum(result))
+            sketches.append(inference.sketch(result))
+            checksums.append(self.cache_key is not None and inference.checksum(result))
         if differs or watched.in_every_call:
             raise ConfigError(
                 f"{self} gives other results for the same example, or draws from a "
                 "global random generator, so hosts, evaluations and resumed jobs would disagree. "
                 "Write it as function(example, rng), and draw only from that NumPy generator."
             )
-        return trial
+        former: dict[str, str] = {}
+        for new, old in pairs or ():
+            former[new] = old if new == old else former.get(new, old)
+        vars(self).update(_former_names=former, _row_bytes=row_bytes)
+        return sketches, checksums, reuses_buffer
 
     @property
     def spec(self) -> Spec:
@@ -254,7 +229,7 @@ class Mapped(Computed):
         for start in range(0, len(indices) or 1, rows):
             these = indices[start : start + rows]
             parts.append(self._run(these, _inputs(self.source, these, seeds[start : start + rows])))
-        return parts[0] if len(parts) == 1 else join(parts)
+        return join(parts)
 
     def for_evaluation(self) -> Source:
         return self.source.for_evaluation() if self.training_only else super().for_evaluation()

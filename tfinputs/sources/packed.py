@@ -13,7 +13,7 @@ from tfinputs import hashing
 from tfinputs._process import log
 from tfinputs.dense.arrays import zeros
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int
-from tfinputs.sources import base, lengths, packing, sizing, subset
+from tfinputs.sources import base, packing, scan, sizing, subset
 from tfinputs.sources.mapped import require_unweighted
 from tfinputs.sources.wrapper import Computed
 from tfinputs.spec import Arrays, Feature, Spec
@@ -46,7 +46,7 @@ class Packed(Computed):
                 f"{list(self.source.spec)}. Name those to pack, as in {{'x': 512}}."
             )
         checked = {
-            name: check_int(f"The length of {name!r}", n, most=lengths.LONGEST)
+            name: check_int(f"The length of {name!r}", n, most=scan.LONGEST)
             for name, n in given.items()
         }
         object.__setattr__(self, "lengths", dict(sorted(checked.items())))
@@ -56,7 +56,7 @@ class Packed(Computed):
             if None in base.require_feature(self.source, name, "pack").shape[1:]:
                 raise ConfigError(f"{name!r} varies in more than its length and cannot be packed.")
         source = self.source.narrowed(list(self.lengths))
-        sizes, damaged = lengths.measure(source, list(self.lengths))
+        sizes, damaged = scan.lengths(source, list(self.lengths))
         vars(self).update(source=subset.with_damage(source, damaged, "pack"), _sizes=sizes)
         base.check_nesting(self)
         vars(self).update(_rows=self._pack(damaged))
@@ -108,13 +108,9 @@ class Packed(Computed):
     @property
     def metadata(self) -> Mapping[str, Any]:
         members = self._rows["members"]
-        kept = self._tokens(members)
+        kept, dropped = self._tokens(members), len(self._sizes) - len(members)
         fill = {name: kept[name] / (len(self) * length) for name, length in self.lengths.items()}
-        facts = {
-            "examples": len(members),
-            "dropped": len(self._sizes) - len(members),
-            "fill": fill,
-        }
+        facts = {"examples": len(members), "dropped": dropped, "fill": fill}
         if self.overlong == "drop":
             total = self._tokens(slice(None))
             facts["dropped_tokens"] = {name: total[name] - kept[name] for name in total}
@@ -136,7 +132,7 @@ class Packed(Computed):
         batch = base.load(self.source, members, hashing.fold(seeds[row], -5, segment))
         out = {name: zeros((len(indices), *f.shape), f.dtype) for name, f in self.spec.items()}  # type: ignore[arg-type]
         for name, measured in zip(self.lengths, self._sizes[members].T, strict=True):
-            sizes = lengths.row_lengths(self.source, batch, name)
+            sizes = scan.row_lengths(self.source, batch, name)
             if (changed := sizes != measured).any():
                 i = changed.argmax()
                 raise DataError(

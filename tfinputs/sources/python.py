@@ -6,8 +6,8 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -18,9 +18,8 @@ from tfinputs.errors import ConfigError, DamageError, DataError, Error
 from tfinputs.resources import Resources
 from tfinputs.sources import base, fingerprint, inference, sizing, user_code, workers
 from tfinputs.sources.base import Example, Origin, Parts, Source, Traits
-from tfinputs.spec import Arrays, Batch, Feature, Spec, with_lengths
-
-Features = Mapping[str, Feature] | Sequence[str] | None
+from tfinputs.sources.user_code import Features, Results
+from tfinputs.spec import Arrays, Batch, Spec, with_lengths
 
 _CHUNK_ROWS = 64  # The most that a generator hands to TensorFlow at a time.
 _CHUNKS_HELD = 8  # TensorFlow reads ahead, so this many chunks share `sizing.CHUNK_BYTES`.
@@ -28,41 +27,23 @@ _GENERATOR_SAMPLES = 256
 _CHECKED_EVERY = 61  # After those samples, one example in so many is compared between passes.
 
 
-@dataclasses.dataclass(frozen=True)
-class _Items:
-    """Reads the items of an `Indexable`. Worker processes get this, and not the source."""
+def _item(data: Any, results: Results, index: int) -> Arrays:
+    check_cancelled()
+    try:
+        item = data[index]
+    except Error:
+        raise
+    except Exception as error:
+        raise DataError(f"{results.where(index)} raised {error!r}.") from error
+    return results.flat(index, item)
 
-    data: Any
-    features: Features
-    name: str
-    spec: Spec = dataclasses.field(default_factory=dict)
 
-    def where(self, index: int) -> str:
-        return f"Item {index} of {self.name}"
-
-    def item(self, index: int) -> Arrays:
-        check_cancelled()
-        try:
-            item = self.data[index]
-        except Error:
-            raise
-        except Exception as error:
-            raise DataError(f"{self.where(index)} raised {error!r}.") from error
-        where = functools.partial(self.where, index)
-        return inference.flattened(item, where, list(self.features or ()))
-
-    def samples(self, size: int) -> Iterator[Arrays]:
-        for index in inference.sample_indices(size).tolist():
-            with contextlib.suppress(DamageError):  # The job itself raises it, or skips the row.
-                yield self.item(index)
-
-    def __call__(self, indices: np.ndarray, batch: Arrays, lock: Any) -> Arrays:
-        with lock:
-            items = list(map(self.item, indices.tolist()))
-        inferred = not isinstance(self.features, Mapping)
-        return inference.dense(
-            self.spec, items, lambda row: self.where(indices[row]), inferred=inferred
-        )
+def _read_items(
+    data: Any, results: Results, spec: Spec, indices: np.ndarray, batch: Arrays, lock: Any
+) -> Arrays:
+    with lock:
+        items = [_item(data, results, index) for index in indices.tolist()]
+    return results.dense(spec, indices, items)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -92,14 +73,16 @@ class Indexable(Source):
                 f"A {type(self.data).__name__} lacks __len__ or __getitem__. For something that "
                 "can only be iterated, use tfinputs.Generator."
             )
-        items = _Items(self.data, self.features, str(self))
-        if isinstance(self.features, Mapping):
-            spec = inference.declared(self.features, str(self))
-        else:
-            with user_code.one_at_a_time(self.resources):
-                spec = inference.infer(items.samples(len(self)), str(self))
-        run = workers.Runner(dataclasses.replace(items, spec=spec), self.resources, str(self))
-        vars(self).update(spec=spec, _run=run)
+        results = Results("Item", str(self), self.features)
+        with user_code.one_at_a_time(self.resources):
+            spec = results.spec(self._samples(results))
+        job = functools.partial(_read_items, self.data, results, spec)
+        vars(self).update(spec=spec, _run=workers.Runner(job, self.resources, str(self)))
+
+    def _samples(self, results: Results) -> Iterator[Arrays]:
+        for index in inference.sample_indices(len(self)).tolist():
+            with contextlib.suppress(DamageError):  # The job itself raises it, or skips the row.
+                yield _item(self.data, results, index)
 
     def __len__(self) -> int:
         # Some arrays, such as Zarr's, have only a shape.
@@ -136,31 +119,33 @@ class Generator(Source):
     _: dataclasses.KW_ONLY
     features: Features = None
 
+    _results: Results = dataclasses.field(init=False, repr=False)
+
     def __post_init__(self) -> None:
         if not callable(self.make_iterator):
             raise ConfigError(
                 "Generator needs a function that makes a new iterator for each epoch, not a "
                 f"{type(self.make_iterator).__name__}. Pass `read_rows`, not `read_rows()`."
             )
-        self.spec  # noqa: B018 (unusable items are an error now)
-        for _ in self._flat(0, _GENERATOR_SAMPLES):  # So is a second pass that differs.
-            pass
-
-    def _where(self, index: int) -> str:
-        return f"Item {index} of {self}"
-
-    def _example(self, index: int, item: Any) -> Arrays:
-        where = functools.partial(self._where, index)
-        return inference.flattened(item, where, list(self.features or ()))
+        first, second = self.make_iterator(), self.make_iterator()
+        if first is second and isinstance(first, Iterator):
+            raise ConfigError(
+                f"{self} returns the same iterator at each call, so later epochs would "
+                "be empty. Make the iterator inside the function."
+            )
+        vars(self).update(_results=Results("Item", str(self), self.features))
+        for _ in range(2):  # A second pass that differs is an error now.
+            samples = list(map(inference.sketch, self._flat(0, _GENERATOR_SAMPLES)))
+        vars(self).update(spec=self._results.spec(samples), traits=Traits(streamed=True))
 
     def _check_repeats(self, index: int, item: Any) -> None:
         """Raises if an earlier pass had another item here, as hosts share a pass by position."""
-        checksum = inference.checksum(self._example(index, item))
+        checksum = inference.checksum(self._results.flat(index, item))
         if vars(self).setdefault("_checksums", {}).setdefault(index, checksum) != checksum:
             raise DataError(
-                f"{self._where(index)} differs from one pass to the next. Each call must yield the "
-                "same examples in the same order: leave shuffling to InputFn, and random changes "
-                "to its ops."
+                f"{self._results.where(index)} differs from one pass to the next. Each call must "
+                "yield the same examples in the same order: leave shuffling to InputFn, and random "
+                "changes to its ops."
             )
 
     def _items(self) -> Iterator[Any]:
@@ -175,7 +160,7 @@ class Generator(Source):
         except Error:
             raise
         except Exception as error:
-            raise DataError(f"{self._where(count)} raised {error!r}.") from error
+            raise DataError(f"{self._results.where(count)} raised {error!r}.") from error
         expected = vars(self).setdefault("_count", count)
         if count != expected or not count:
             before = f" after {expected} in an earlier pass" if expected else ""
@@ -186,10 +171,10 @@ class Generator(Source):
 
     def _flat(self, start: int, stop: int | None) -> Iterator[Arrays]:
         for index, item in enumerate(itertools.islice(self._items(), start, stop), start):
-            yield self._example(index, item)
+            yield self._results.flat(index, item)
 
-    def _chunks(self, start: int, stop: int | None, *, exact: bool) -> Iterator[Arrays]:
-        """Yields a range of the examples as dense batches. `exact` refuses to round a float."""
+    def _chunks(self, start: int, stop: int | None, results: Results) -> Iterator[Arrays]:
+        """Yields a range of the examples as dense batches."""
         examples = self._flat(start, stop)
         while True:
             chunk, size = [], 0
@@ -200,8 +185,7 @@ class Generator(Source):
                     break
             if not chunk:
                 return
-            where = functools.partial(lambda first, row: self._where(first + row), start)
-            yield inference.dense(self.spec, chunk, where, inferred=exact)
+            yield results.dense(self.spec, range(start, start + len(chunk)), chunk)
             start += len(chunk)
 
     def __iter__(self) -> Iterator[Example]:
@@ -211,43 +195,24 @@ class Generator(Source):
     def __len__(self) -> int:
         return vars(self).get("_count") or sum(1 for _ in self._items())
 
-    @functools.cached_property
-    def spec(self) -> Spec:
-        first, second = self.make_iterator(), self.make_iterator()
-        if first is second and isinstance(first, Iterator):
-            raise ConfigError(
-                f"{self} returns the same iterator at each call, so later epochs would "
-                "be empty. Make the iterator inside the function."
-            )
-        samples = list(map(inference.sketch, self._flat(0, _GENERATOR_SAMPLES)))
-        if isinstance(self.features, Mapping):
-            return inference.declared(self.features, str(self))
-        return inference.infer(samples, str(self))
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> NoReturn:
+        self.check_intact()
 
-    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        raise self._not_indexed()
-
-    def _not_indexed(self) -> ConfigError:
-        return ConfigError(
+    def check_intact(self) -> NoReturn:  # Only indexed reading asks.
+        raise ConfigError(
             f"{self} can only be streamed, but this needs rows by index. Use "
             "tfinputs.Indexable(list(make_iterator())), or write it once with tfinputs.convert."
         )
 
-    def check_intact(self) -> None:
-        raise self._not_indexed()  # Only indexed reading asks.
-
     def fingerprint(self) -> str:
-        return fingerprint.of_runs([lambda: self._chunks(0, fingerprint.RUN_ROWS, exact=False)])
+        rounding = dataclasses.replace(self._results, features=self.spec)
+        return fingerprint.of_runs([lambda: self._chunks(0, fingerprint.RUN_ROWS, rounding)])
 
     def __str__(self) -> str:
         return f"Generator({getattr(self.make_iterator, '__name__', 'function')})"
 
     def stream_parts(self) -> Parts:
         return _GeneratorParts(self)
-
-    @property
-    def traits(self) -> Traits:
-        return Traits(streamed=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -264,7 +229,7 @@ class _GeneratorParts(Parts):
     def _chunks(self, skip: int, take: int) -> Iterator[Arrays]:
         source, start = self.source, int(skip)
         stop = None if take < 0 else start + int(take)
-        chunks = source._chunks(start, stop, exact=not isinstance(source.features, Mapping))
+        chunks = source._chunks(start, stop, source._results)
         try:
             while True:
                 with callback():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +16,10 @@ from tfinputs.resources import thread_count
 from tfinputs.sources import base, sizing
 from tfinputs.sources.base import Source
 from tfinputs.sources.damage import bisected, loader
-from tfinputs.spec import Arrays
+from tfinputs.spec import Arrays, length_key
 from tfinputs.storage import cache
+
+LONGEST = 2**28  # The limit on a packed row or a bucket: 90 minutes of sound at 48 kHz.
 
 _GROWTH = 8
 _STORED_ROWS = 4096  # The most in one read, of rows that are cheap and all of one size.
@@ -130,3 +132,29 @@ def column(source: Source, name: str, needed_by: str) -> Scanned:
         np.zeros((), feature.dtype),
         key=["column", name],
     )
+
+
+def row_lengths(source: Source, batch: Arrays, name: str) -> np.ndarray:
+    """Returns the real size of each row's first axis in a decoded batch."""
+    if (fixed := source.spec[name].shape[0]) is not None:
+        return np.full(len(batch[name]), fixed, np.int32)
+    return batch[length_key(name)].reshape(len(batch[name]), -1)[:, 0]
+
+
+def lengths(source: Source, names: Sequence[str]) -> Scanned:
+    """Returns the first axis of each feature of each example, as (examples, features)."""
+    names = tuple(names)
+    for name in names:
+        if not base.require_feature(source, name, "Bucketing or packing").shape:
+            raise ConfigError(f"The feature {name!r} is a scalar and has no length. Name another.")
+    known = vars(source).setdefault("_measured_lengths", {})
+    if names not in known or len(known[names].damaged):
+        narrow = source.narrowed(names)
+        known[names] = scan(
+            narrow,
+            "Measuring lengths",
+            lambda batch: np.stack([row_lengths(narrow, batch, name) for name in names], axis=1),
+            np.zeros(len(names), np.int32),
+            key=["lengths", names],
+        )
+    return known[names]

@@ -1,20 +1,25 @@
-"""Guards around users' Python functions, which may be unsafe on threads, or random."""
+"""Calls into users' Python code, which may fail, be unsafe on threads, or be random."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import random
 import threading
 import types
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tfinputs._process import PerProcess
 from tfinputs.resources import Resources
+from tfinputs.sources import inference
+from tfinputs.spec import Arrays, Feature, Spec
+
+Features = Mapping[str, Feature] | Sequence[str] | None
 
 # One lock serves all sources, because the state that their functions share may be a file that two
 # of them read, or the globals of a C library such as netCDF.
@@ -29,6 +34,31 @@ def one_at_a_time(resources: Resources, *, always: bool = False) -> Any:
     if (resources.threads or 1) > 1 and not always:
         return contextlib.nullcontext()
     return _lock.get(threading.RLock)
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    """Makes dense batches of what users' code returns. Messages name a `noun` of `owner`."""
+
+    noun: str
+    owner: str
+    features: Features
+
+    def where(self, index: int) -> str:
+        return f"{self.noun} {index} of {self.owner}"
+
+    def flat(self, index: int, result: Any) -> Arrays:
+        where = functools.partial(self.where, index)
+        return inference.flattened(result, where, list(self.features or ()))
+
+    def spec(self, samples: Iterable[Arrays]) -> Spec:
+        if isinstance(self.features, Mapping):
+            return inference.declared(self.features, self.owner)
+        return inference.infer(samples, self.owner)
+
+    def dense(self, spec: Spec, indices: Any, results: Sequence[Arrays]) -> Arrays:
+        inferred = not isinstance(self.features, Mapping)
+        return inference.dense(spec, results, lambda i: self.where(indices[i]), inferred=inferred)
 
 
 class GlobalDraws:

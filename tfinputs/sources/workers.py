@@ -82,17 +82,16 @@ class _Worker:
         self.process = context.Process(target=_serve, args=(far_end, os.getpid()), daemon=True)
         self.process.start()
         far_end.close()
-        self._known: dict[int, weakref.ref[Runner]] = {}
+        self._known: weakref.WeakSet[Runner] = weakref.WeakSet()
 
     def fileno(self) -> int:
         return self._pipe.fileno()
 
     def send(self, runner: Runner, arguments: bytes) -> None:
-        job = None if runner.key in self._known else runner.pickled()
-        self._known = {key: ref for key, ref in self._known.items() if ref() is not None}
-        self._known[runner.key] = weakref.ref(runner)
+        job = None if runner in self._known else runner.pickled()
+        self._known.add(runner)
         with contextlib.suppress(OSError):  # If it has died, `receive` says so.
-            self._pipe.send((runner.key, job, list(self._known)))
+            self._pipe.send((runner.key, job, [each.key for each in self._known]))
             self._pipe.send_bytes(arguments)
 
     def receive(self, name: str) -> bytes:
@@ -133,7 +132,7 @@ class _Pool:
             if trace:
                 raise result from RuntimeError(f"In a worker process:\n{trace}")
             parts.append(result)
-        return parts[0] if len(parts) == 1 else join(parts)
+        return join(parts)
 
     def _exchange(self, runner: Runner, requests: list[bytes]) -> list[bytes]:
         busy: dict[Any, int] = {}
@@ -186,12 +185,9 @@ def _serve(pipe: Any, parent: int) -> None:
                     jobs[key] = pickle.loads(jobs[key])
                 call = functools.partial(jobs[key], *arguments, contextlib.nullcontext())
                 answer: Any = retrying(call), None
-            except Error as error:
-                answer = error, traceback.format_exc()
-            except (
-                Exception
-            ) as error:  # A job reports its own failures, so this is from loading it.
+            except Exception as error:
+                # A job reports its own failures, so any other is from loading it.
                 advice = "Make it importable there, or leave out Resources(processes=)."
                 failure = ConfigError(f"A worker cannot load its function: {error!r}. {advice}")
-                answer = failure, traceback.format_exc()
+                answer = error if isinstance(error, Error) else failure, traceback.format_exc()
             pipe.send_bytes(pickle.dumps(answer, 5))

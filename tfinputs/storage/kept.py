@@ -18,6 +18,11 @@ from tfinputs.storage.files import take_rows
 
 _BLOCK_READS = 8  # At a time. On slow storage they mostly wait, so the cores do not limit them.
 _STRING_OVERHEAD = 33  # The bytes of an empty `bytes` object.
+_NO_ROOM = (
+    "Not all blocks in use fit in memory, so some rows are read one by one, which is slower. Raise "
+    "Resources(memory=...) to hold 2 x lanes x window x size rows of %s bytes, or give Blocks a "
+    "smaller window."
+)
 
 
 class KeptRows:
@@ -98,7 +103,10 @@ class KeptBlocks:
             if block.tried:
                 return
             if not self._budget.take(expected := self.row_bytes * len(block.indices)):
-                return self._warn()
+                if not self._has_warned:
+                    log.warning(_NO_ROOM, f"{self.row_bytes:,}")
+                self._has_warned = True
+                return
             size = 0
             try:
                 with contextlib.suppress(DamageError):
@@ -109,15 +117,6 @@ class KeptBlocks:
             finally:
                 self._budget.charge(size - expected)
                 weakref.finalize(block, self._budget.charge, -size).atexit = False
-
-    def _warn(self) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "Not all blocks in use fit in memory, so some rows are read one by one, which is "
-                "slower. Raise Resources(memory=...) to hold 2 x lanes x window x size rows of "
-                f"{self.row_bytes:,} bytes, or give Blocks a smaller window."
-            )
 
     def read(
         self,

@@ -7,6 +7,7 @@ a copy that fails is built again, so damage to the cache costs time and never ch
 from __future__ import annotations
 
 import contextlib
+import functools
 import pathlib
 import threading
 from collections.abc import Callable, Iterable
@@ -28,21 +29,20 @@ _KIND = "rows-v1"
 _ABSENT = 0xAB5E4701  # Odd, where checksums are even.
 
 
-def _checksums(rows: np.ndarray, numbers: np.ndarray, weights: np.ndarray) -> np.ndarray:
+@functools.cache
+def _weights(count: int) -> np.ndarray:
+    """Returns odd numbers, so that a change to any one word changes a weighted sum."""
+    return (hashing.fold(0, np.arange(count)) | 1).view(np.uint64)
+
+
+def _checksums(rows: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     """Returns a hash of each row and its number, as one product for all rows."""
-    whole = rows.shape[1] // 8
+    whole, rest = divmod(rows.shape[1], 8)
+    weights = _weights(whole + rest)
     sums = rows[:, : 8 * whole].view("<u8") @ weights[:whole]
-    if rest := rows.shape[1] % 8:
-        sums += rows[:, 8 * whole :] @ weights[whole : whole + rest]
+    if rest:
+        sums += rows[:, 8 * whole :] @ weights[whole:]
     return hashing.fold(sums.view(np.int64), numbers).astype("<u4") & np.uint32(0xFFFFFFFE)
-
-
-class _State:
-    def __init__(self, row_bytes: int) -> None:
-        self.lock = threading.Lock()
-        self.copy: tuple[Files, np.ndarray] | None = None
-        # Odd, so that a change to any one word changes the sum.
-        self.weights = (hashing.fold(0, np.arange(row_bytes // 8 + 8)) | 1).view(np.uint64)
 
 
 class RowCache:
@@ -53,9 +53,9 @@ class RowCache:
     ) -> None:
         self._resources, self._name = resources, name
         self._key, self._count, self._row_bytes = [key, count, row_bytes], count, row_bytes
-        self._state: PerProcess[_State] = PerProcess()
+        self._copy: PerProcess[tuple[Files, np.ndarray, threading.Lock]] = PerProcess()
 
-    def _write(self, path: pathlib.Path, produce: Producer, state: _State) -> None:
+    def _write(self, produce: Producer, path: pathlib.Path) -> None:
         sums, done = np.full(self._count, _ABSENT, "<u4"), 0
         total = self._count * self._row_bytes
         # By `write`: through a memory map, a full disk would be a bus error.
@@ -63,8 +63,7 @@ class RowCache:
             for rows in produce():
                 count = rows if isinstance(rows, int) else len(rows)
                 if not isinstance(rows, int):
-                    numbers = np.arange(done, done + count)
-                    sums[done : done + count] = _checksums(rows, numbers, state.weights)
+                    sums[done : done + count] = _checksums(rows, done + np.arange(count))
                     file.write(rows.data)
                 done += count
                 file.seek(done * self._row_bytes)
@@ -73,42 +72,30 @@ class RowCache:
             assert done == self._count
             file.write(sums.data)
 
-    def _open(self, produce: Producer, state: _State) -> tuple[Files, np.ndarray]:
-        with state.lock:
-            if state.copy is None:
-                path = cache.cached_file(
-                    self._resources,
-                    _KIND,
-                    self._key,
-                    lambda partial: self._write(partial, produce, state),
-                    size=self._count * (self._row_bytes + 4),
-                )
-                files = Files([path])
-                sums = files.read(0, self._count * self._row_bytes, 4 * self._count)
-                state.copy = files, sums.view("<u4")
-            return state.copy
-
-    def _discard(self, copy: tuple[Files, np.ndarray], state: _State) -> None:
-        with state.lock:
-            if state.copy is copy:  # Else another thread was first.
-                state.copy = None
-                path = pathlib.Path(copy[0].paths[0])
-                log.warning("The cache %s is damaged or gone; building it again.", path)
-                with contextlib.suppress(OSError):
-                    path.unlink()
+    def _open(self, produce: Producer) -> tuple[Files, np.ndarray, threading.Lock]:
+        write, end = functools.partial(self._write, produce), self._count * self._row_bytes
+        size = end + 4 * self._count
+        files = Files([cache.cached_file(self._resources, _KIND, self._key, write, size=size)])
+        return files, files.read(0, end, size - end).view("<u4"), threading.Lock()
 
     def read(self, indices: np.ndarray, produce: Producer) -> tuple[np.ndarray, np.ndarray]:
         """Returns uint8 rows, and a mask of those that `produce` could not give."""
-        state = self._state.get(lambda: _State(self._row_bytes))
         for _ in range(2):
-            files, sums = copy = self._open(produce, state)
+            files, sums, lock = (copy := self._copy).get(lambda: self._open(produce))
             with contextlib.suppress(DataError):
                 rows = files.gather(0, indices * self._row_bytes, self._row_bytes)
                 rows, expected = rows.reshape(len(indices), self._row_bytes), sums[indices]
                 absent = expected == _ABSENT
-                if (absent | (_checksums(rows, indices, state.weights) == expected)).all():
+                if (absent | (_checksums(rows, indices) == expected)).all():
                     return rows, absent
-            self._discard(copy, state)
+            with lock:
+                if self._copy is copy:  # Else another thread was first.
+                    log.warning(
+                        "The cache %s is damaged or gone; building it again.", files.paths[0]
+                    )
+                    with contextlib.suppress(OSError):
+                        pathlib.Path(files.paths[0]).unlink()
+                    self._copy = PerProcess()
         raise DataError(
             f"The cache {files.paths[0]} does not read back as it was written. Check that disk, "
             "or choose another folder with XDG_CACHE_HOME or Resources(cache_dir=...)."
