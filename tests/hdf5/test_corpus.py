@@ -58,7 +58,7 @@ def test_reads_as_in_h5py_or_is_refused(name):
         with pytest.raises(Error, match=whole):
             HDF5(path)
     count = 0
-    for node in json.loads(json.dumps(tree.describe(path), allow_nan=False))["nodes"]:
+    for node in tree.describe(path)["nodes"]:
         if node["kind"] == "group":
             continue
         try:

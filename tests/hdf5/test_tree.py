@@ -8,6 +8,7 @@ import pytest
 
 from tests.hdf5.support import gzipped, noise, plans, read, run, write
 from tfinputs import HDF5, ConfigError, DamageError, DataError
+from tfinputs.cli.output import jsonable
 from tfinputs.sources.hdf5 import tree
 from tfinputs.sources.hdf5.source import recognises
 
@@ -18,7 +19,7 @@ def path(tmp_path):
 
 
 def nodes(path):
-    described = json.loads(json.dumps(tree.describe(path), allow_nan=False))
+    described = json.loads(json.dumps(jsonable(tree.describe(path)), allow_nan=False))
     return {node["path"]: node for node in described["nodes"]}
 
 
@@ -83,7 +84,7 @@ def test_what_is_no_source(tmp_path, path):
     for contents, error, message in [
         (b"", DataError, "it is empty"),
         (b"\0not a signature", DataError, "not an HDF5 file"),
-        (b"version https://git-lfs.github.com/spec/v1\n", DataError, "Git LFS pointer"),
+        (b"version https://git-lfs.github.com/spec/v1\n", DataError, "a Git pointer"),
         (whole[:-5], DamageError, f"truncated: it ends at offset {len(whole) - 5:,}"),
     ]:
         path.write_bytes(contents)

@@ -17,10 +17,11 @@ from tfinputs.cli import output, starter, target
 from tfinputs.cli.flags import JSON, Flag, Values
 from tfinputs.config.loading import Config
 from tfinputs.errors import ConfigError, DamageError, Error
+from tfinputs.sources import layouts
 from tfinputs.sources.base import Source
 from tfinputs.sources.sequential import sequential_parts
+from tfinputs.sources.wrapper import leaves
 from tfinputs.spec import dtype_name
-from tfinputs.storage import globs
 
 _MOST_NODES = 5000
 _FOLDED_FROM = 5  # Nodes whose names differ only in their numbers.
@@ -54,22 +55,25 @@ def run(flags: Values, arguments: Sequence[str]) -> int:
 
 def _report(pipeline: Config, everything: bool) -> dict[str, Any]:
     report: dict[str, Any] = {"version": 1, "source": None, "examples": None, "features": {}}
+    most = None if everything else _MOST_NODES
     try:
         source = pipeline.source
     except Error as error:
-        file = None if isinstance(error, DamageError) else _first_hdf5_file(pipeline)
-        if file is None:
+        call = pipeline.source_call
+        # A format that can describe a file does so even where that file makes no source.
+        describe = call and getattr(call.factory, "describe_file", None)
+        if not describe or isinstance(error, DamageError) or list(call.arguments) != ["paths"]:
             raise
-        return {**report, "problem": str(error), "tree": _tree(file, everything)}
+        return {**report, "problem": str(error), "tree": describe(call.arguments["paths"], most)}
     layout = source.storage_layout()
     report.update(source=str(source), examples=_count(source, everything), layout=layout)
     for name, feature in source.spec.items():
         report["features"][name] = {"shape": feature.shape, "dtype": dtype_name(feature.dtype)}
-    if layout.get("format") == "HDF5":
-        report["tree"] = _tree(layout["files"][0], everything)
+    if layout.get("files") and (describe := getattr(leaves(source)[0], "describe_file", None)):
+        report["tree"] = describe(layout["files"][0], most)
     # Listing an HDF5 source's metadata would walk the whole file again; the tree has it all.
     is_listed = "tree" in report and not isinstance(source.metadata, dict)
-    report["metadata"] = _flattened(report["tree"]) if is_listed else dict(source.metadata)
+    report["metadata"] = dict(report["tree"]["metadata"] if is_listed else source.metadata)
     if is_listed and isinstance(names := source.metadata.get("class_names"), Mapping):
         report["metadata"]["class_names"] = names
     try:
@@ -78,33 +82,6 @@ def _report(pipeline: Config, everything: bool) -> dict[str, Any]:
     except DamageError as error:
         report["problem"] = str(error)
     return report
-
-
-def _first_hdf5_file(pipeline: Config) -> str | None:
-    """Returns the first file, if the target is HDF5 and nothing was chosen from it."""
-    from tfinputs.sources.hdf5.source import HDF5, recognises
-
-    call = pipeline.source_call
-    if call is None or call.factory is not HDF5 or list(call.arguments) != ["paths"]:
-        return None
-    return globs.expand(call.arguments["paths"], recognises)[0]
-
-
-def _tree(file: str, everything: bool) -> dict[str, Any]:
-    from tfinputs.sources.hdf5 import tree
-
-    return tree.describe(file, most=None if everything else _MOST_NODES)
-
-
-def _flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns attributes and scalars under the keys that the source's `metadata` gives them."""
-    scalars = {node["path"]: node["value"] for node in tree["nodes"] if "value" in node}
-    found = dict(scalars)
-    for node in tree["nodes"]:
-        prefix = "" if node["path"] == "/" else f"{node['path']}/"
-        for name, value in node["attributes"].items():
-            found[f"{prefix}{'@' * (prefix + name in scalars)}{name}"] = value
-    return found
 
 
 def _count(source: Source, everything: bool) -> int | None:
@@ -139,7 +116,7 @@ def _sections(report: dict[str, Any], everything: bool) -> Iterator[str]:
         yield f"Read plan\n{output.table(map(_plan_row, datasets))}"
     if layout:
         yield f"Storage\n{output.table(_layout_rows(layout, everything))}"
-    listed = _flattened(tree) if tree else {}
+    listed = tree.get("metadata", {})
     if rest := {k: v for k, v in report.get("metadata", {}).items() if listed.get(k) != v}:
         entries = ((key, text(value)) for key, value in _leaves(rest))
         yield f"Metadata\n{output.table(entries)}"
@@ -165,8 +142,6 @@ def _folded(nodes: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
 
     Those get "folded", a pattern for the siblings, and "inner", their own path below that.
     """
-    from tfinputs.sources import layouts
-
     siblings = collections.defaultdict(list)
     for node in nodes:
         parent, slash, name = node["path"].rpartition("/")
@@ -191,16 +166,14 @@ def _folded(nodes: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
 
 def _folded_lines(nodes: list[dict[str, Any]], text: Callable[[Any], str]) -> Iterator[str]:
     """Yields a line such as `demo_* (60 groups): actions float64 (30..69, 7)`, and attributes."""
-    from tfinputs.sources.layouts import pattern
-
     tops = [node for node in nodes if not node["inner"]]
     names = collections.Counter(node["inner"] for node in nodes)
     # Numbered names inside, such as frames, are folded too, unless they are only a few cameras.
-    alike = collections.Counter(map(pattern, names))
+    alike = collections.Counter(map(layouts.pattern, names))
     kinds, attributes = collections.defaultdict(list), collections.defaultdict(list)
     for node in nodes:
-        name = node["inner"]
-        name = pattern(name) if alike[pattern(name)] >= _FOLDED_FROM else name
+        pattern = layouts.pattern(node["inner"])
+        name = pattern if alike[pattern] >= _FOLDED_FROM else node["inner"]
         if node["kind"] != "group":
             shape = node.get("shape") or ()
             kinds[name, node.get("dtype") or node["kind"], len(shape)].append(shape)

@@ -43,6 +43,13 @@ def starts_of(sizes: Sequence[int]) -> np.ndarray:
     return np.cumsum([0, *sizes], dtype=np.int64)
 
 
+def owners(starts: np.ndarray, indices: Any, rank: int = 1) -> Any:
+    """Returns which of the spans that begin at `starts` holds each index, with `rank` axes."""
+    return (starts.searchsorted(indices, "right") - 1).reshape(
+        np.shape(indices) + (1,) * (rank - 1)
+    )
+
+
 def runs(values: np.ndarray, step: int = 0) -> list[slice]:
     """Cuts `values` wherever they do not go on by `step`."""
     cuts = (np.flatnonzero(np.diff(values) != step) + 1).tolist()
@@ -89,7 +96,7 @@ class ArrayReader(abc.ABC):
 
     def place(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the array of each row, and its number there."""
-        which = np.searchsorted(self.starts, indices, side="right") - 1
+        which = owners(self.starts, indices)
         return which, indices - self.starts[which]
 
     def slabs_of(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -100,7 +107,7 @@ class ArrayReader(abc.ABC):
 
     def slab_start(self, slabs: Any) -> Any:
         """Returns the first row of a slab, or of each in an array of them."""
-        which = np.searchsorted(self.first_slabs, slabs, side="right") - 1
+        which = owners(self.first_slabs, slabs)
         return self.starts[which] + (slabs - self.first_slabs[which]) * self.height
 
     def decode(self, first: int, end: int) -> Iterator[np.ndarray | int]:
@@ -165,6 +172,9 @@ class ReadPlan:
         }
 
 
+Plans = dict[ArrayReader, ReadPlan]
+
+
 class _InMemory(ReadPlan):
     """Decodes a slab when one of its rows is first asked for, and keeps it."""
 
@@ -200,10 +210,9 @@ class _OnDisk(ReadPlan):
         self._copy = RowCache(resources, key, reader.count, size, name=reader.name)
 
     def _produce(self) -> Iterator[np.ndarray | int]:
-        def as_bytes(rows: np.ndarray | int) -> np.ndarray | int:
-            return rows if isinstance(rows, int) else rows.reshape(len(rows), -1).view(np.uint8)
-
-        return map(as_bytes, self.reader.decode(0, int(self.reader.first_slabs[-1])))
+        for rows in self.reader.decode(0, int(self.reader.first_slabs[-1])):
+            yield rows if isinstance(rows, int) else rows.reshape(len(rows), -1).view(np.uint8)
+            del rows  # Before the next are decoded.
 
     def read(self, indices: np.ndarray) -> np.ndarray:
         raw, blank = self._copy.read(indices, self._produce)
@@ -253,9 +262,7 @@ def _without_room(reader: ArrayReader, memory: Budget) -> ReadPlan:
     return ReadPlan(reader.plan, reader, note=note)
 
 
-def choose_plans(
-    readers: Sequence[ArrayReader], memory: Budget, resources: Resources
-) -> dict[ArrayReader, ReadPlan]:
+def choose_plans(readers: Sequence[ArrayReader], memory: Budget, resources: Resources) -> Plans:
     """Gives the budgets to tall arrays, then to objects, then to narrow rows. Reads nothing."""
     memory.charge(sum(reader.index_bytes for reader in readers))
     disk, plans = Budget(resources.disk), {}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import h5py
@@ -19,12 +19,12 @@ from tfinputs.resources import Resources, thread_count
 from tfinputs.sources.hdf5 import filters
 from tfinputs.sources.hdf5.datasets import StoredDataset
 from tfinputs.sources.hdf5.opening import FAILURES, cause, raise_if_io
-from tfinputs.sources.hdf5.readers import DatasetReader, chunk_damage, read_box
-from tfinputs.sources.read_plans import runs
+from tfinputs.sources.hdf5.readers import DatasetReader, NamedFiles, chunk_damage, read_box
+from tfinputs.sources.read_plans import owners, runs
 from tfinputs.sources.table_features import as_rows
 from tfinputs.spec import Arrays
 from tfinputs.storage import cache
-from tfinputs.storage.files import Files, aligned_empty
+from tfinputs.storage.files import aligned_empty
 
 MAX_CHUNKS = 2**26  # In a table, at 16 bytes each.
 
@@ -69,7 +69,6 @@ def _list_chunks(dataset: StoredDataset, stored: h5py.Dataset, table: np.ndarray
 
 def _mark_unfiltered_edges(dataset: StoredDataset, stored: h5py.Dataset, table: np.ndarray) -> None:
     """Marks partial chunks if the writer chose not to filter them, which h5py does not tell."""
-    assert dataset.chunks
     chunks, dtype = dataset.chunks, dataset.entry.dtype
     partial = np.zeros(table.shape, bool)
     for axis, (size, step) in enumerate(zip(dataset.entry.shape, chunks, strict=True)):
@@ -94,7 +93,6 @@ class _Arranger:
     """Turns rows of pieces, chunk after chunk, into rows in their own order."""
 
     def __init__(self, dataset: StoredDataset) -> None:
-        assert dataset.chunks
         self._grid, self._piece = dataset.grid[1:], dataset.chunks[1:]
         self._shape, self._item = dataset.entry.shape[1:], dataset.entry.dtype.itemsize
         self._row_bytes = dataset.entry.row_bytes
@@ -149,15 +147,10 @@ class RawChunks(DatasetReader):
     plan = "chunks"
 
     def __init__(
-        self,
-        datasets: Sequence[StoredDataset],
-        files: Files,
-        numbers: Mapping[str, int],
-        resources: Resources,
+        self, datasets: Sequence[StoredDataset], files: NamedFiles, resources: Resources
     ) -> None:
-        super().__init__(datasets, files, numbers)
+        super().__init__(datasets, files)
         first = datasets[0]
-        assert first.chunks
         self._resources, self._chunks, self._filters = resources, first.chunks, first.filters
         self._across = math.prod(first.grid[1:])
         self._piece_bytes = math.prod(first.chunks[1:]) * self.entry.dtype.itemsize
@@ -202,7 +195,7 @@ class RawChunks(DatasetReader):
         return arrays["table"].view(_CHUNK).ravel(), arrays["fills"], _Arranger(self.datasets[0])
 
     def _damage(self, number: int, why: str) -> DamageError:
-        which = int(np.searchsorted(self.first_slabs, number // self._across, side="right")) - 1
+        which = owners(self.first_slabs, number // self._across)
         dataset = self.datasets[which]
         place = np.unravel_index(number - self.first_slabs[which] * self._across, dataset.grid)
         offset = int(self._state.get(self._prepare)[0]["offset"][number])
@@ -213,7 +206,7 @@ class RawChunks(DatasetReader):
         table, fills, _ = self._state.get(self._prepare)
         entries = table[numbers]
         offsets, sizes = entries["offset"], entries["size"].astype(np.int64)
-        which = np.searchsorted(self.first_slabs, numbers // self._across, side="right") - 1
+        which = owners(self.first_slabs, numbers // self._across)
         size = self._chunk_bytes if rows is None else self._piece_bytes
         # Before reading, or a damaged index could ask for gigabytes.
         wrong = sizes > 2 * size + 1024 if rows is None else sizes != self._chunk_bytes
@@ -231,7 +224,10 @@ class RawChunks(DatasetReader):
                 return raw.reshape(-1, size)
             steps = [step for i, step in enumerate(self._filters) if not kind >> i & 1]
             raw = self.files.gather(holders, offsets[these], sizes[these])
-            return self._decode(numbers[these], raw, sizes[these], steps)
+            try:
+                return filters.decode(raw, sizes[these], steps, size)
+            except filters.BadChunkError as error:
+                raise self._damage(numbers[these][error.position], str(error)) from None
 
         kinds = np.where(offsets == _UNWRITTEN, _UNWRITTEN, entries["skipped"].astype(np.int64))
         if (kinds == kinds[0]).all():
@@ -240,20 +236,6 @@ class RawChunks(DatasetReader):
         for kind in np.unique(kinds).tolist():
             out[kinds == kind] = fetch(kind, kinds == kind)
         return out
-
-    def _decode(
-        self, numbers: np.ndarray, raw: np.ndarray, sizes: np.ndarray, steps: list[filters.Filter]
-    ) -> np.ndarray:
-        try:
-            return filters.decode(raw, sizes, steps, self._chunk_bytes)
-        except filters.BadChunkError as error:
-            if len(numbers) == 1:
-                raise self._damage(numbers[0], str(error)) from None
-        half = len(numbers) // 2  # One of the halves raises, and names the chunk.
-        cut = sizes[:half].sum()
-        self._decode(numbers[:half], raw[:cut], sizes[:half], steps)
-        self._decode(numbers[half:], raw[cut:], sizes[half:], steps)
-        raise AssertionError("Chunks that fail together decode apart.")
 
     def _pieces(self, slabs: np.ndarray, rows: np.ndarray, threads: int) -> np.ndarray:
         """Returns the pieces of rows, given by slab and row in it, decoding each chunk once."""

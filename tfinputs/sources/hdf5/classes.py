@@ -11,23 +11,13 @@ import numpy as np
 
 from tfinputs.errors import DataError
 from tfinputs.sources.hdf5 import heaps, tree
+from tfinputs.sources.read_plans import owners
 from tfinputs.sources.table_features import TableColumn, as_python
 
 Names = dict[int, str]
 
-_TABLES = (
-    "class_names",
-    "classnames",
-    "classes",
-    "list_classes",
-    "label_names",
-    "target_names",
-    "category_names",
-    "categories",
-    "names",
-    "vocab",
-    "vocabulary",
-)
+_TABLES = ["class_names", "classnames", "classes", "list_classes", "label_names", "target_names"]
+_TABLES += ["category_names", "categories", "names", "vocab", "vocabulary"]
 _LABEL = re.compile(r"label|class|target|categor|(^|[/_])y($|_)", re.IGNORECASE)
 _TOKENS = re.compile(r"token|(^|[/_])ids$", re.IGNORECASE)
 
@@ -133,19 +123,16 @@ class Renumberer:
         self._taken = np.array(list(names), np.int64)
         self._codes = np.unique([code for table in tables for code in table]).astype(np.int64)
         numbers = {name: number for number, name in names.items()}
+        ranks = {code: rank for rank, code in enumerate(self._codes.tolist())}
         pairs = sorted(
-            (file * len(self._codes) + rank, numbers[name])
+            (file * len(ranks) + ranks[code], numbers[name])
             for file, table in enumerate(tables)
-            for rank, name in zip(
-                self._codes.searchsorted(list(table)), table.values(), strict=True
-            )
+            for code, name in table.items()
         )
         self._keys, self._numbers = np.array(pairs, np.int64).T.copy()
 
     def __call__(self, stored: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        files = np.searchsorted(self._starts, indices, side="right") - 1
-        files = files.reshape(-1, *[1] * (stored.ndim - 1))
-        codes = stored.astype(np.int64)
+        files, codes = owners(self._starts, indices, stored.ndim), stored.astype(np.int64)
         ranks = self._codes.searchsorted(codes).clip(max=len(self._codes) - 1)
         keys = files * len(self._codes) + ranks
         at = self._keys.searchsorted(keys).clip(max=len(self._keys) - 1)

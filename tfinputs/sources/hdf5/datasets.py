@@ -33,7 +33,7 @@ class StoredDataset:
     entry: Entry
     holder: str  # The file with its bytes: another, behind an external link.
     offset: int | None = None  # Of contiguous rows that are stored as NumPy holds them.
-    chunks: tuple[int, ...] | None = None
+    chunks: tuple[int, ...] = ()
     filters: tuple[filters.Filter, ...] = ()
     raw_chunks: bool = False  # Whether chunks can be found and decoded without h5py.
     others: tuple[str, ...] = ()  # Further files that h5py reads for it.
@@ -51,7 +51,7 @@ class StoredDataset:
     @property
     def grid(self) -> tuple[int, ...]:
         """The number of chunks along each axis."""
-        return tuple(-(-n // c) for n, c in zip(self.entry.shape, self.chunks or (), strict=True))
+        return tuple(-(-n // c) for n, c in zip(self.entry.shape, self.chunks, strict=True))
 
 
 def _entry(node: tree.Node | None) -> Entry | None:
@@ -77,8 +77,7 @@ class DatasetCatalog:
         self.complete = True  # Whether `paths` looked at every node.
 
     def _is_transposed(self, path: str) -> bool:
-        chosen = self._transposed
-        return chosen if isinstance(chosen, bool) else path.strip("/") in chosen
+        return self._transposed is True or path.strip("/") in (self._transposed or ())
 
     def _note(self, path: str, node: tree.Node | None) -> Entry | None:
         entry = _entry(node)
@@ -120,15 +119,8 @@ class DatasetCatalog:
             return f"That is a categorical column; its class numbers are '{path}/codes'. "
         if node and isinstance(node.target, h5py.Group):
             return "That is a group; name the datasets in it. "
-        if (
-            owner
-            and owner.target is not None
-            and name.removeprefix("@") in list(owner.target.attrs)
-        ):
-            return (
-                "That is an attribute, which cannot be a feature yet; the first file's is "
-                f"source.metadata[{path.replace('@', '').strip('/')!r}]. "
-            )
+        if owner and name.removeprefix("@") in list(getattr(owner.target, "attrs", ())):
+            return f"That is an attribute, in source.metadata[{path.replace('@', '')!r}]. "
         return ""
 
     def locate(self, path: str) -> list[StoredDataset]:
@@ -139,17 +131,12 @@ class DatasetCatalog:
         # Its plan decodes whole stored chunks, and enough of them to make the seeks worthwhile.
         stored = (parts[0].chunks or (1,))[-1]
         height = stored * max(1, _TRANSPOSED_BYTES // max(1, stored * entry.row_bytes))
-        whole = StoredDataset(
-            self.name,
-            path,
-            entry,
-            parts[0].holder,
-            chunks=(height, *(max(1, size) for size in entry.shape[1:])),
-            filters=parts[0].filters,
-            others=tuple({name: 0 for part in parts for name in part.files if name != self.name}),
-            transposed=True,
-        )
-        return [whole]
+        chunks = (height, *(max(1, size) for size in entry.shape[1:]))
+        others = tuple({name: 0 for part in parts for name in part.files if name != self.name})
+        whole = StoredDataset(self.name, path, entry, parts[0].holder, None, chunks)
+        return [
+            dataclasses.replace(whole, filters=parts[0].filters, others=others, transposed=True)
+        ]
 
 
 def _is_as_numpy_holds_it(dataset: h5py.Dataset) -> bool:
@@ -157,12 +144,6 @@ def _is_as_numpy_holds_it(dataset: h5py.Dataset) -> bool:
     return not dataset.dtype.hasobject and dataset.id.get_type().equal(
         h5py.h5t.py_create(dataset.dtype, logical=True)
     )
-
-
-def _has_raw_chunks(dataset: h5py.Dataset) -> bool:
-    unlimited = [axis for axis, size in enumerate(dataset.maxshape) if size is None]
-    # HDF5 lists chunks at the wrong coordinates if a later axis alone can grow.
-    return len(unlimited) != 1 or unlimited == [0]
 
 
 def _source_file(name: str, holder: str, where: str) -> str:
@@ -310,7 +291,7 @@ def locate(file: h5py.File, name: str, path: str, depth: int = 0) -> list[Stored
                 f"{found} has chunks of {size:,} bytes, above the limit of {MAX_CHUNK_BYTES:,}. "
                 "Write it with smaller chunks, with h5repack for one."
             )
-        raw = filters.can_decode(steps) and _has_raw_chunks(dataset)
+        raw = filters.can_decode(steps) and unwritten.lists_chunks_right(dataset)
         raw = raw and size <= MAX_CHUNK_BYTES and _is_as_numpy_holds_it(dataset)
         filters.load_plugins(steps)
         if not raw or depth:  # h5py may have to read the sources of a virtual dataset.

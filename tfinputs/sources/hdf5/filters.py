@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -30,7 +30,6 @@ _PLUGINS = {
     32026: "blosc2",
     32028: "sperr",
 }
-_WORDS = 2**18  # Summed at a time.
 
 
 class Filter(NamedTuple):
@@ -41,7 +40,9 @@ class Filter(NamedTuple):
 
 
 class BadChunkError(Exception):
-    """A chunk does not decode. The text says why."""
+    """The chunk at `position` among those given does not decode. The text says why."""
+
+    position = 0
 
 
 def pipeline(creation: h5py.h5p.PropDCID) -> tuple[Filter, ...]:
@@ -93,30 +94,19 @@ def can_decode(steps: Sequence[Filter]) -> bool:
     )
 
 
-def _verified(raw: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Returns chunks that lie end to end less their Fletcher-32 checksums, which must be right."""
-    if sizes.min() < 4:
-        raise BadChunkError("it is too short to hold its checksum")
-    tails = (np.cumsum(sizes)[:, None] + np.arange(-4, 0)).ravel()
-    data, lengths = np.delete(raw, tails), sizes - 4
-    longest = int(lengths.max())
-    padded = np.zeros((len(sizes), longest + longest % 2), np.uint8)
-    if lengths.min() == longest:
-        padded[:, :longest] = data.reshape(len(sizes), longest)
-    else:
-        padded[np.arange(padded.shape[1]) < lengths[:, None]] = data
-    words, low, moment = padded.view(">u2"), 0, 0
-    for start in range(0, words.shape[1], _WORDS):
-        block = words[:, start : start + _WORDS].astype(np.int64)
-        low = (low + block.sum(axis=1)) % 65535
-        moment = (moment + block @ (np.arange(start, start + block.shape[1]) % 65535)) % 65535
-    # The sum of the running sums counts word i of n words n - i times.
-    sums = np.stack(np.broadcast_arrays(low, ((lengths + 1) // 2 * low - moment) % 65535), axis=1)
-    # HDF5 before 1.6.3 swapped the bytes of each half.
-    usual, early = (raw[tails].view(order).reshape(-1, 2) % 65535 for order in ("<u2", ">u2"))
-    if not ((sums == usual).all(axis=1) | (sums == early).all(axis=1)).all():
-        raise BadChunkError("its Fletcher-32 checksum is wrong")
-    return data
+def _verified(chunks: Sequence[Any]) -> list[Any]:
+    """Returns chunks less their Fletcher-32 checksums, which must be right."""
+    from numcodecs import Fletcher32
+
+    with_sum = Fletcher32().encode
+    for chunk in chunks:
+        if len(chunk) <= 4:
+            raise BadChunkError("it is too short to hold its checksum")
+        right = with_sum(chunk[:-4])[-4:]
+        # HDF5 before 1.6.3 swapped the bytes of each half.
+        if bytes(chunk[-4:]) not in (right, right[1::-1] + right[:1:-1]):
+            raise BadChunkError("its Fletcher-32 checksum is wrong")
+    return [chunk[:-4] for chunk in chunks]
 
 
 def _unshuffled(chunks: np.ndarray, width: int) -> np.ndarray:
@@ -132,28 +122,35 @@ def _unshuffled(chunks: np.ndarray, width: int) -> np.ndarray:
 
 def decode(raw: np.ndarray, sizes: np.ndarray, steps: Sequence[Filter], size: int) -> np.ndarray:
     """Returns uint8 [chunks, size] from chunks that lie end to end and went through `steps`."""
+    try:
+        return _decoded(raw, sizes, steps, size)
+    except BadChunkError:
+        for position, chunk in enumerate(np.split(raw, np.cumsum(sizes[:-1]))):
+            try:
+                _decoded(chunk, sizes[position : position + 1], steps, size)
+            except BadChunkError as error:
+                error.position = position
+                raise
+        raise
+
+
+def _decoded(raw: np.ndarray, sizes: np.ndarray, steps: Sequence[Filter], size: int) -> np.ndarray:
     before, after = _split(steps)
     size += 4 * sum(step.number == FLETCHER32 for step in before)
     if after:
-        for _ in after[1:]:
-            raw, sizes = _verified(raw, sizes), sizes - 4
         ends = np.cumsum(sizes).tolist()
         chunks = list(map(raw.data.__getitem__, map(slice, [0, *ends], ends)))
+        for _ in after[1:]:
+            chunks = _verified(chunks)
         try:
             chunks = DECODERS[after[0].number](chunks, size)
         except ERRORS:
             raise BadChunkError(f"it is not valid {after[0].name} data of {size:,} bytes") from None
-        lengths = set(map(len, chunks))
         raw = np.frombuffer(chunks[0] if len(chunks) == 1 else bytearray().join(chunks), np.uint8)
-    else:
-        lengths = set(sizes.tolist())
-    if wrong := lengths - {size}:
+    if wrong := set(map(len, chunks) if after else sizes.tolist()) - {size}:
         raise BadChunkError(f"it holds {wrong.pop():,} bytes, not {size:,}")
     decoded = raw.reshape(len(sizes), size)
     for step in reversed(before):
-        if step.number == SHUFFLE:
-            decoded = _unshuffled(decoded, step.width)
-        else:
-            decoded = _verified(decoded.ravel(), np.full(len(sizes), decoded.shape[1]))
-            decoded = decoded.reshape(len(sizes), -1)
+        is_shuffled = step.number == SHUFFLE
+        decoded = _unshuffled(decoded, step.width) if is_shuffled else np.array(_verified(decoded))
     return decoded

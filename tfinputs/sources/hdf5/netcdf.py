@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import h5py
@@ -12,6 +13,7 @@ import numpy as np
 
 from tfinputs.errors import DataError
 from tfinputs.sources.hdf5 import heaps, tree
+from tfinputs.sources.read_plans import owners
 
 # What netCDF puts where nothing was written, in a variable that has no _FillValue. Bytes have
 # no value to spare for that.
@@ -126,32 +128,20 @@ class Unpacker:
         self, packings: Sequence[Packing | None], starts: np.ndarray, dtype: np.dtype
     ) -> None:
         each = [found or Packing(dtype) for found in packings]
-        if len(set(each)) == 1:
-            each = each[:1]
-        self._starts, self._dtype, self._count = starts, dtype, len(each)
-        self._unsigned = np.array([found.unsigned for found in each])
-        most = max(len(found.missing) for found in each)
+        each = each[:1] if len(set(each)) == 1 else each
+        self._starts, self._dtype = starts[: len(each)], dtype
+        _, unsigned, scale, offset, missing, low, high, _ = zip(*each, strict=True)
+        self._unsigned = np.array(unsigned)
         # For each step that any file needs: its operation, and its operand in each file.
-        tests: list[tuple[Any, Any, float]] = [
-            (np.less, [found.low for found in each], -math.inf),
-            (np.greater, [found.high for found in each], math.inf),
-        ]
-        for column in zip(*([*p.missing, *[math.nan] * most][:most] for p in each), strict=True):
-            tests.append((np.equal, column, math.nan))
-        sums = [
-            (np.multiply, [found.scale for found in each], 1.0),
-            (np.add, [found.offset for found in each], 0.0),
-        ]
+        tests = [(np.less, low, -math.inf), (np.greater, high, math.inf)]
+        tests += [(np.equal, by, None) for by in zip_longest(*missing, fillvalue=math.nan)]
         self._tests, self._sums = (
             [(step, np.array(by, dtype)) for step, by, idle in steps if set(by) != {idle}]
-            for steps in (tests, sums)
+            for steps in (tests, [(np.multiply, scale, 1), (np.add, offset, 0)])
         )
 
     def __call__(self, stored: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        files: Any = 0
-        if self._count > 1:
-            files = np.searchsorted(self._starts, indices, side="right") - 1
-            files = files.reshape(-1, *[1] * (stored.ndim - 1))
+        files = owners(self._starts, indices, stored.ndim) if len(self._starts) > 1 else 0
         values = stored.astype(self._dtype)
         if stored.dtype.kind == "i" and self._unsigned.any():
             unsigned = stored.view(stored.dtype.str.replace("i", "u"))

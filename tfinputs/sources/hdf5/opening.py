@@ -95,7 +95,7 @@ def check_closed(path: str) -> None:
 
 def _refusal(path: str, error: Exception) -> DataError:
     if _is_io(error):
-        return _failure(path, error)
+        return unreadable(path, cause(error))
     try:  # The stdio driver forgets the cause as it closes the file; the usual one keeps it.
         h5py.File(path, "r", locking=False).close()
     except FAILURES as fuller:
@@ -112,17 +112,10 @@ def _refusal(path: str, error: Exception) -> DataError:
             f"{path} is truncated: it ends at offset {os.path.getsize(path):,} and should have "
             f"{int(sizes[2]):,} bytes. Copy or write it again."
         )
-    try:
-        with open(path, "rb") as file:
-            head = file.read(40)
-    except OSError as failure:
-        return unreadable(path, failure.strerror)
-    if head.startswith(b"version https://git-lfs"):
-        return DataError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if not recognises(path):
+    if not (_is_io(error) or recognises(path)):
         if said := foreign(path):
             return DataError(said)
-        what = "it lacks the signature" if head else "it is empty"
+        what = "it lacks the signature" if os.path.getsize(path) else "it is empty"
         return DataError(f"{path} is not an HDF5 file: {what}. Check the path, or copy it again.")
     return _failure(path, error)
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import h5py
@@ -31,7 +31,6 @@ _RUNS = 256  # In one selection.
 def chunk_damage(
     dataset: StoredDataset, corner: Sequence[int], offset: int, why: str
 ) -> DamageError:
-    assert dataset.chunks
     last = min(corner[0] + dataset.chunks[0], dataset.entry.shape[0]) - 1
     return DamageError(
         f"{dataset.holder} is damaged: in {dataset.path!r}, the chunk at {tuple(corner)} (rows "
@@ -40,16 +39,17 @@ def chunk_damage(
     )
 
 
+class NamedFiles(Files):
+    @functools.cached_property
+    def numbers(self) -> dict[str, int]:
+        return {path: number for number, path in enumerate(self.paths)}
+
+
 class DatasetReader(ArrayReader):
-    """Reads datasets that are stored alike as one array, their rows end to end.
+    """Reads datasets that are stored alike as one array, their rows end to end."""
 
-    `numbers` gives the place in `files` of each path.
-    """
-
-    def __init__(
-        self, datasets: Sequence[StoredDataset], files: Files, numbers: Mapping[str, int]
-    ) -> None:
-        self.datasets, self.files, self._numbers = datasets, files, numbers
+    def __init__(self, datasets: Sequence[StoredDataset], files: NamedFiles) -> None:
+        self.datasets, self.files = datasets, files
         first, sizes = datasets[0], [dataset.entry.shape[0] for dataset in datasets]
         height = first.chunks[0] if first.chunks else _CONTIGUOUS_ROWS
         if first.entry.dtype.hasobject:
@@ -57,11 +57,12 @@ class DatasetReader(ArrayReader):
         elif first.chunks and first.entry.row_bytes:
             self.is_tall = min(height, max(sizes)) > FEW_ROWS
         super().__init__(first.path, first.entry, sizes, height)
-        self._holders = np.array([numbers[dataset.holder] for dataset in datasets])
+        self._holders = np.array([files.numbers[dataset.holder] for dataset in datasets])
+        self._offsets = np.array([dataset.offset or 0 for dataset in datasets], np.int64)
 
     def identity(self) -> Any:
         return [
-            [dataset.path, *(self.files.identities[self._numbers[f]] for f in dataset.files)]
+            [dataset.path, *(self.files.identities[self.files.numbers[f]] for f in dataset.files)]
             + ["transposed"] * dataset.transposed
             for dataset in self.datasets
         ]
@@ -70,7 +71,7 @@ class DatasetReader(ArrayReader):
         first = self.datasets[0]
         return {
             "dtype": tree.dtype_text(first.entry.dtype),
-            "chunks": first.chunks and list(first.chunks),
+            "chunks": list(first.chunks) or None,
             "filters": [step.name for step in first.filters],
         }
 
@@ -84,7 +85,7 @@ class DatasetReader(ArrayReader):
 
     def _check_unchanged(self, dataset: StoredDataset) -> None:
         for path in dict.fromkeys(dataset.files):
-            self.files.check_unchanged(self._numbers[path])
+            self.files.check_unchanged(self.files.numbers[path])
 
     @contextlib.contextmanager
     def _opened(self, dataset: StoredDataset) -> Iterator[h5py.Dataset]:
@@ -105,12 +106,6 @@ class Contiguous(DatasetReader):
     """Gathers rows straight from the files."""
 
     plan = "contiguous"
-
-    def __init__(
-        self, datasets: Sequence[StoredDataset], files: Files, numbers: Mapping[str, int]
-    ) -> None:
-        super().__init__(datasets, files, numbers)
-        self._offsets = np.array([dataset.offset for dataset in datasets], np.int64)
 
     def read(self, indices: np.ndarray) -> np.ndarray:
         which, rows = self.place(indices) if len(self.datasets) > 1 else (0, indices)
@@ -136,29 +131,13 @@ class ThroughH5py(DatasetReader):
         which, rows = self.place(ascending)
         for run in runs(which) if out.size else ():
             dataset = self.datasets[which[run.start]]
+            read = _read_transposed if dataset.transposed else _read_sorted
             with self._opened(dataset) as stored:
                 try:
-                    _read_sorted(stored, rows[run], out[run])
+                    read(stored, rows[run], out[run])
                 except FAILURES as error:
                     raise _damage(dataset, stored, rows[run], error) from None
         _mend_byte_order(out, self.entry.dtype.base)
-        return out if np.array_equal(ascending, indices) else take_rows(out, back)
-
-
-class Transposed(DatasetReader):
-    """Reads datasets whose rows lie along the last stored axis. Quick only for runs of rows."""
-
-    plan = "h5py"
-
-    def read(self, indices: np.ndarray) -> np.ndarray:
-        ascending, back = np.unique(indices, return_inverse=True)
-        out = np.zeros((len(ascending), *self.entry.shape[1:]), self.entry.dtype)
-        which, rows = self.place(ascending)
-        for run in runs(which) if out.size else ():
-            with self._opened(self.datasets[which[run.start]]) as stored:
-                for span in runs(rows[run], 1):
-                    first, last = rows[run][span][[0, -1]]
-                    out[run][span] = stored[..., first : last + 1].T
         return out if np.array_equal(ascending, indices) else take_rows(out, back)
 
 
@@ -180,6 +159,12 @@ def _mend_byte_order(rows: np.ndarray, dtype: np.dtype) -> None:
         with phil:  # Two probes at once would clash.
             if _mislabels_lists():
                 rows[:] = np.fromiter((row.view(inner) for row in rows), object, len(rows))
+
+
+def _read_transposed(dataset: h5py.Dataset, rows: np.ndarray, out: np.ndarray) -> None:
+    """Reads rows that lie along the last stored axis, which is quick only for runs of them."""
+    for span in runs(rows, 1):
+        out[span] = dataset[..., rows[span.start] : rows[span.stop - 1] + 1].T
 
 
 def _read_sorted(dataset: h5py.Dataset, rows: np.ndarray, out: np.ndarray) -> None:
@@ -221,7 +206,7 @@ def _damage(
             f"{dataset} has a type that HDF5 cannot convert for NumPy, such as a compound with a "
             "tagged opaque field. Store its fields as datasets of their own."
         )
-    if chunks := dataset.chunks:
+    if (chunks := dataset.chunks) and not dataset.transposed:
         for slab in np.unique(rows // chunks[0]).tolist():
             for place in np.ndindex(dataset.grid[1:]):
                 corner = tuple(i * size for i, size in zip((slab, *place), chunks, strict=True))

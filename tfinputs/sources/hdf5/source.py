@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import h5py
@@ -15,10 +16,11 @@ from tfinputs._process import progress
 from tfinputs.errors import ConfigError, DamageError, DataError, choices
 from tfinputs.resources import Resources
 from tfinputs.sources import layouts
-from tfinputs.sources.hdf5 import conventions, datasets, matlab, netcdf, tree
+from tfinputs.sources.hdf5 import conventions, datasets, matlab, netcdf, tree, unwritten
 from tfinputs.sources.hdf5.agreement import Agreement
 from tfinputs.sources.hdf5.joined import Joined
 from tfinputs.sources.hdf5.opening import check_closed, is_matlab, opened, recognises
+from tfinputs.sources.hdf5.readers import NamedFiles
 from tfinputs.sources.table import Table
 from tfinputs.sources.table_features import (
     Entry,
@@ -31,7 +33,7 @@ from tfinputs.sources.table_features import (
 )
 from tfinputs.spec import Arrays
 from tfinputs.storage.files import Files
-from tfinputs.storage.globs import listed
+from tfinputs.storage.globs import expand, listed
 from tfinputs.storage.listing import data_files
 from tfinputs.storage.paths import Paths, local
 
@@ -63,18 +65,8 @@ def _check_written(found: Mapping[str, list[datasets.StoredDataset]]) -> None:
             )
 
 
-class _Opened(Table):
-    """What construction works out. Declared here, so that none of it is a dataclass field."""
-
-    _given: list[str]
-    _files: Files
-    _arrays: dict[str, Joined]
-    _metadata: tree.Metadata
-    _changed: list[str]
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
-class HDF5(_Opened):
+class HDF5(Table):
     """Datasets that share their first axis, in one HDF5 file or several.
 
     Attributes:
@@ -129,21 +121,26 @@ class HDF5(_Opened):
                     f"transpose names {path!r}, which is not read. {choices(path, known)}"
                 )
         linked = [name for parts in found.values() for part in parts for name in part.files]
-        files = Files(list(dict.fromkeys(given.paths + linked)))
+        files = NamedFiles(list(dict.fromkeys(given.paths + linked)))
         for name in files.paths[len(given.paths) :]:
             check_closed(name)
         for number in range(len(given.paths)):  # What was noted of a file must be what is pinned.
             given.check_unchanged(number)
         if not self.allow_unwritten:
             _check_written(found)
-        chosen, numbers = agreement.columns(), {path: n for n, path in enumerate(files.paths)}
-        arrays = {path: Joined(found[path], files, numbers, self.resources) for path in found}
+        chosen = agreement.columns()
+        arrays = {path: Joined(found[path], files, self.resources) for path in found}
         # The file's own attribute of that name keeps its place, as long as it is true.
         hidden = own_names and not agreement.class_names.keys() & set(agreement.changed)
         metadata = tree.Metadata(files, {} if hidden else agreement.class_names)
         self._set(_given=given.paths, _files=files, _arrays=arrays, _metadata=metadata)
         self._set(_changed=agreement.changed)
         self._start(chosen, {path: array.readers for path, array in arrays.items()}, size, notes)
+
+    @staticmethod
+    def describe_file(paths: Paths, most: int | None) -> dict[str, Any]:
+        """Returns up to `most` nodes of the first of `paths`, for `inspect`."""
+        return tree.describe(expand(paths, recognises)[0], most=most)
 
     def _transposed(self) -> bool | list[str]:
         given = False if self.transpose is None else self.transpose
@@ -210,25 +207,30 @@ class HDF5(_Opened):
     ) -> Arrays:
         return self._arrays[array].read(indices, wanted, self._plans)
 
-    def stored_datasets(self) -> list[datasets.StoredDataset]:
-        """Returns the datasets, in all files, from which the features are read."""
-        readers = [reader for array in self._by_array() for reader in self._arrays[array].readers]
-        return [dataset for reader in readers for dataset in reader.datasets]
+    def _datasets(self) -> list[datasets.StoredDataset]:
+        return [dataset for plan in self.read_plans() for dataset in plan.reader.datasets]
+
+    def unwritten_rows(self) -> Iterator[tuple[int, str]]:
+        """Yields, for `check`, a file's first row that was never written, and an account of it."""
+        paths = collections.defaultdict(list)
+        for dataset in self._datasets():
+            paths[dataset.file].append(dataset.path)
+        for file in paths:
+            yield from unwritten.findings(file, paths[file])
 
     def __str__(self) -> str:
         more = f" and {len(self._given) - 1:,} more" if len(self._given) > 1 else ""
         return f"HDF5({os.path.basename(self._given[0])}{more})"
 
     def check_intact(self) -> None:
-        sizes = dict(zip(self._files.paths, self._files.sizes, strict=True))
-        for dataset in self.stored_datasets():
+        for dataset in self._datasets():
             if dataset.offset is None:
                 continue
             end = dataset.offset + dataset.entry.shape[0] * dataset.entry.row_bytes
-            if end > sizes[dataset.holder]:
+            if end > (size := self._files.sizes[self._files.numbers[dataset.holder]]):
                 raise DamageError(
                     f"{dataset.holder} is truncated: {dataset.path!r} ends at offset {end:,}, "
-                    f"the file at {sizes[dataset.holder]:,}. Copy or write it again."
+                    f"the file at {size:,}. Copy or write it again."
                 )
 
     def cache_identity(self) -> Any:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import itertools
-import math
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -151,8 +151,6 @@ def attribute(target: Any, name: str) -> Any:
 
 
 def _attributes(target: Any) -> dict[str, Any]:
-    if not h5py.h5a.get_num_attrs(target.id):
-        return {}
     return {as_python(name): _value(target, name) for name in target.attrs}
 
 
@@ -171,24 +169,11 @@ class Metadata(Mapping[str, Any]):
     def __init__(self, files: Files, class_names: Mapping[str, Any]) -> None:
         self._files = files
         self._known = {"class_names": class_names} if class_names else {}
-        self._all: dict[str, Any] | None = None
 
+    @functools.cached_property
     def _everything(self) -> dict[str, Any]:
-        if self._all is None:
-            self._files.check_unchanged(0)
-            attributes, scalars = [], {}
-            with opened(self._files.paths[0]) as file:
-                for node in walk(file):
-                    if node.target is not None:
-                        attributes += [(node.path, *x) for x in _attributes(node.target).items()]
-                    if is_scalar(node.target):
-                        scalars[node.path] = _value(node.target)
-            self._all = scalars | {
-                f"{path}/{'@' * (f'{path}/{name}'.lstrip('/') in scalars)}{name}".lstrip("/"): value
-                for path, name, value in attributes
-            }
-            self._all.update(self._known)
-        return self._all
+        self._files.check_unchanged(0)
+        return describe(self._files.paths[0])["metadata"] | self._known
 
     def _look_up(self, file: h5py.File, key: str) -> list[Any]:
         node = find(file, key)
@@ -207,8 +192,8 @@ class Metadata(Mapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         if key in self._known:
             return self._known[key]
-        if self._all is not None and key in self._all:
-            return self._all[key]
+        if key in vars(self).get("_everything", ()):
+            return self._everything[key]
         if isinstance(key, str):
             self._files.check_unchanged(0)
             with opened(self._files.paths[0]) as file:
@@ -217,23 +202,13 @@ class Metadata(Mapping[str, Any]):
         raise KeyError(key)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._everything())
+        return iter(self._everything)
 
     def __len__(self) -> int:
-        return len(self._everything())
+        return len(self._everything)
 
     def __repr__(self) -> str:
-        return repr(self._everything())
-
-
-def _json(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        value = as_python(value.tolist())
-    if isinstance(value, list):
-        return list(map(_json, value))
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    return value if value is None or isinstance(value, (int, float, str)) else str(value)
+        return repr(self._everything)
 
 
 def dtype_text(dtype: np.dtype) -> str:
@@ -250,48 +225,48 @@ def dtype_text(dtype: np.dtype) -> str:
     return dtype.name + " big-endian" * (dtype.byteorder == ">")
 
 
-def _dataset(dataset: h5py.Dataset) -> dict[str, Any]:
-    creation = dataset.id.get_create_plist()
-    storage = _STORAGE.get(creation.get_layout())
-    found: dict[str, Any] = {
-        "shape": None if dataset.shape is None else list(dataset.shape),
-        "dtype": None,
-        "storage": storage,
-        "chunks": list(creation.get_chunk()) if storage == "chunked" else None,
-        "filters": [step.name for step in filters.pipeline(creation)],
-    }
-    try:
-        found["dtype"] = dtype_text(dataset.dtype)
-    except FAILURES as error:
-        found["problem"] = f"has a type that NumPy lacks ({cause(error)})"
-    if is_scalar(dataset):
-        found["value"] = _json(_value(dataset))
-    return found
-
-
 def _described(node: Node) -> dict[str, Any]:
+    target = node.target
     kinds = {h5py.Group: "group", h5py.Dataset: "dataset", h5py.Datatype: "datatype"}
     found: dict[str, Any] = {
         "path": as_python(node.path) or "/",
-        "kind": kinds.get(type(node.target), "dangling" if node.link else "damaged"),
-        "attributes": {},
+        "kind": kinds.get(type(target), "dangling" if node.link else "damaged"),
+        "attributes": {} if target is None else _attributes(target),
     }
     extras = {"link": node.link, "problem": node.problem, "same_as": as_python(node.same_as)}
     found.update({key: value for key, value in extras.items() if value is not None})
-    if isinstance(node.target, h5py.Dataset):
-        found.update(_dataset(node.target))
-    if node.target is not None:
-        found["attributes"] = {k: _json(v) for k, v in _attributes(node.target).items()}
+    if isinstance(target, h5py.Dataset):
+        creation = target.id.get_create_plist()
+        found.update(shape=target.shape, chunks=target.chunks, dtype=None)
+        found["storage"] = _STORAGE.get(creation.get_layout())
+        found["filters"] = [step.name for step in filters.pipeline(creation)]
+        try:
+            found["dtype"] = dtype_text(target.dtype)
+        except FAILURES as error:
+            found["problem"] = f"has a type that NumPy lacks ({cause(error)})"
+    if is_scalar(target):
+        found["value"] = _value(target)
+    return found
+
+
+def _flattened(nodes: list[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the scalars and attributes of described nodes, under the keys of `Metadata`."""
+    scalars = {node["path"]: node["value"] for node in nodes if "value" in node}
+    found = dict(scalars)
+    for node in nodes:
+        prefix = "" if node["path"] == "/" else f"{node['path']}/"
+        for name, value in node["attributes"].items():
+            found[f"{prefix}{'@' * (prefix + name in scalars)}{name}"] = value
     return found
 
 
 def describe(path: str | os.PathLike[str], *, most: int | None = None) -> dict[str, Any]:
-    """Returns the file's tree as JSON, also for a file that makes no source.
+    """Returns the file's tree, also for a file that makes no source.
 
-    The keys are "path", "bytes", "nodes", "complete" (False if `most` cut the nodes short) and
-    "notes". A node has "path", "kind" ("group", "dataset", "datatype", "dangling" or "damaged")
-    and "attributes", and may have "link", "same_as" and "problem". A dataset also has "shape",
-    "dtype", "storage", "chunks" and "filters", and a scalar its "value".
+    The keys are "path", "bytes", "nodes", "complete" (False if `most` cut the nodes short),
+    "metadata" and "notes". A node has "path", "kind" and "attributes", and may have "link",
+    "same_as" and "problem". A dataset also has "shape", "dtype", "storage", "chunks" and
+    "filters", and a scalar its "value".
     """
     path = os.path.abspath(path)
     check_closed(path)
@@ -306,5 +281,6 @@ def describe(path: str | os.PathLike[str], *, most: int | None = None) -> dict[s
         "bytes": os.path.getsize(path),
         "nodes": sorted(nodes, key=lambda node: (node["path"] != "/", node["path"].split("/"))),
         "complete": complete,
+        "metadata": _flattened(nodes),
         "notes": notes,
     }
