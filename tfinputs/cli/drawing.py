@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from tfinputs.cli.output import printable
 from tfinputs.cli.views import View
@@ -52,7 +52,7 @@ def _block(lines: Sequence[str], width: int, ink: str = _INK) -> Image.Image:
     return image
 
 
-def _joined(images: Sequence[Image.Image], *, across: bool, gap: int) -> Image.Image:
+def _joined(images: Sequence[Image.Image], *, across: bool, gap: int = _GAP) -> Image.Image:
     along, other = (0, 1) if across else (1, 0)
     size, corner = [0, 0], [0, 0]
     size[along] = sum(image.size[along] + gap for image in images) - gap
@@ -92,27 +92,15 @@ def _card(views: Sequence[View], row: int) -> Image.Image:
     return _joined([pictures, _block(lines, width)], across=False, gap=3) if lines else pictures
 
 
-def _grid(views: Sequence[View], count: int) -> Image.Image:
-    cards = [_card(views, row) for row in range(count)]
-    width = max(card.width for card in cards)
-    cards = [_framed(card, width, card.height) for card in cards]
-    columns = max(_WIDTH // (width + _GAP), 1)
-    rows = [cards[start : start + columns] for start in range(0, count, columns)]
-    return _joined([_joined(row, across=True, gap=_GAP) for row in rows], across=False, gap=_GAP)
-
-
-def _framed(image: Image.Image, width: int, height: int, at: int = 0) -> Image.Image:
-    frame = Image.new("RGB", (width, height), "white")
-    frame.paste(image, (at, at))
-    return frame
-
-
 def sheet(views: Sequence[View], title: str) -> Image.Image:
     """Returns the picture of all examples, under a heading that says what is drawn."""
     pictured = [view for view in views if view.frames]
-    body = _grid(views, len(pictured[0].frames))
-    width = max(body.width, _WIDTH // 2)
+    cards = [_card(views, row) for row in range(len(pictured[0].frames))]
+    widest = max(card.width for card in cards)
+    cards = [ImageOps.expand(card, (0, 0, widest - card.width, 0), "white") for card in cards]
+    columns = max(_WIDTH // (widest + _GAP), 1)
+    rows = [_joined(cards[n : n + columns], across=True) for n in range(0, len(cards), columns)]
+    width = max(rows[0].width, _WIDTH // 2)
     notes = [title, *(f"{view.name}: {view.note}" for view in pictured[:_MOST_PICTURES])]
     heading = _block([line for note in notes for line in _lines(note, width, 2)], width, _FAINT)
-    page = _joined([heading, body], across=False, gap=_GAP)
-    return _framed(page, page.width + 2 * _GAP, page.height + 2 * _GAP, _GAP)
+    return ImageOps.expand(_joined([heading, *rows], across=False), _GAP, "white")

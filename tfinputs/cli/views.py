@@ -47,7 +47,12 @@ def of_examples(examples: Sequence[Mapping[str, Any]], metadata: Mapping[str, An
                 views.append(View(name, f"{_about(rows)}, decoded", texts=texts))
             else:
                 names = table_of(metadata, "class_names").get(name)
-                views.append(_pictures(name, rows) or _texts(name, rows, names))
+                if not isinstance(names, Mapping):
+                    names = dict(enumerate(names)) if np.ndim(names) else {}
+                view = _pictures(name, rows)
+                views.append(
+                    view or View(name, _about(rows), texts=[_text(r, names) for r in rows])
+                )
     return views
 
 
@@ -148,18 +153,8 @@ def _encoded(name: str, rows: Sequence[np.ndarray]) -> View | None:
             return []
 
     frames = [[image for data in row.flat[:MOST_FRAMES] for image in opened(data)] for row in rows]
-    if not any(frames):
-        return None
-    return View(
-        name, f"{_about(rows)}, still encoded: a model needs ops.DecodeImage", frames=frames
-    )
-
-
-def _texts(name: str, rows: Sequence[np.ndarray], class_names: Any) -> View:
-    if isinstance(class_names, (list, tuple, np.ndarray)):
-        class_names = dict(enumerate(class_names))
-    names = class_names if isinstance(class_names, Mapping) else {}
-    return View(name, _about(rows), texts=[_text(row, names) for row in rows])
+    note = f"{_about(rows)}, still encoded: a model needs ops.DecodeImage"
+    return View(name, note, frames=frames) if any(frames) else None
 
 
 def _text(row: np.ndarray, names: Mapping[int, str]) -> str:

@@ -21,8 +21,12 @@ MOST_VALUES = 2**28  # That an op makes for one example: 1 GiB of float32, or 16
 MOST_AXES = 32
 _DEEPEST = 8  # Levels of lists, dicts or ops within an op.
 
-Keys = str | Sequence[str]
-Size = int | Sequence[int]
+# A field that is annotated with one of these, or with `bool` or `float`, is checked for its op.
+Key = str  # A feature's name.
+Keys = str | Sequence[str]  # One or more. A field that has a default may have none.
+Size = int | Sequence[int]  # Height and width, or one number for both.
+Axes = int | Sequence[int]  # Of an example; they may count from the end.
+Plane = Sequence[int]  # The two axes of height and width.
 
 
 class Op(Protocol):
@@ -46,7 +50,7 @@ def unconverted(function: T) -> T:
 
 @unconverted
 class BuiltIn:
-    """The base of our own ops, which are frozen dataclasses."""
+    """The base of our own ops, which are frozen dataclasses with `repr=False`."""
 
     _random = False  # If not, no seeds are worked out for it.
     _row_wise = True  # Whether a row's result is sure not to depend on the others in its batch.
@@ -61,10 +65,42 @@ class BuiltIn:
                 f"The arguments of {type(self).__name__} are nested beyond the limit of {_DEEPEST} "
                 "levels. Give flatter ones."
             )
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            value, kind = getattr(self, field.name), str(field.type).removesuffix(" | None")
+            if value is not None or kind == field.type:
+                self._set(**{field.name: self._checked(field, kind, value)})
         self._check_arguments()
 
+    def _checked(self, field: dataclasses.Field[Any], kind: str, value: Any) -> Any:
+        """Returns a field's value in the one form in which resume states compare it."""
+        match kind:
+            case "Key":
+                return self._name(value)
+            case "Keys":
+                names = tuple(map(self._name, _items(value)))
+                if len(set(names)) < max(len(names), field.default != ()):
+                    raise self._refuse("give a feature's name, or a list that has each name once.")
+                return names
+            case "Size":
+                return self._size(field.name, value)
+            case "Axes" | "Plane":
+                value = self._ints(field.name, value, least=-MOST_AXES)
+                if not value or (kind == "Plane" and len(value) != 2):
+                    raise self._refuse(f"give {'two' if kind == 'Plane' else 'one or more'} axes.")
+            case "float":
+                return self._number(field.name, value)
+            case "bool" if not isinstance(value, bool):
+                raise self._refuse(f"give True or False for {field.name}.")
+        return value
+
+    def __repr__(self) -> str:
+        fields = sorted(dataclasses.fields(self), key=lambda f: f.kw_only is True)  # type: ignore[arg-type]
+        shown = {f.name: repr(getattr(self, f.name)) for f in fields}
+        given = [f"{f.name}={shown[f.name]}" for f in fields if shown[f.name] != repr(f.default)]
+        return f"{type(self).__name__}({', '.join(given)})"
+
     def _check_arguments(self) -> None:
-        """Checks the fields, and gives each the one form in which resume states compare it."""
+        """Checks what the annotations do not say, and gives each field one form."""
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         raise NotImplementedError
@@ -100,12 +136,6 @@ class BuiltIn:
             raise self._refuse(f"{value!r} is not the name of a feature; give a string.")
         return value
 
-    def _names(self, value: Any, *, least: int = 1) -> tuple[str, ...]:
-        names = tuple(map(self._name, value if isinstance(value, (list, tuple)) else [value]))
-        if len(names) < least or len(set(names)) < len(names):
-            raise self._refuse("give a feature's name, or a list that has each name once.")
-        return names
-
     def _int(self, field: str, value: Any, *, least: int = 1, most: int = MOST_VALUES) -> int:
         return check_int(f"{self!r}: {field}", value, least=least, most=most)
 
@@ -140,20 +170,9 @@ class BuiltIn:
         self._int(f"the number of pixels in {field}", sides[0] * sides[-1])
         return sides[0], sides[-1]
 
-    def _flag(self, field: str) -> None:
-        if not isinstance(getattr(self, field), bool):
-            raise self._refuse(f"give True or False for {field}.")
-
     def _choice(self, field: str, *known: Any) -> None:
         if getattr(self, field) not in (None, *known):
             raise self._refuse(f"{field} must be {' or '.join(map(repr, known))}.")
-
-    def _check_axes(self, count: int | None = 2) -> None:
-        """Checks the field `axes`, which is None or has `count` axes of an example."""
-        if (axes := getattr(self, "axes")) is not None:  # noqa: B009 (not every op has it)
-            self._set(axes=(axes := self._ints("axes", axes, least=-MOST_AXES)))
-            if not axes or len(axes) != (count or len(axes)):
-                raise self._refuse(f"give {'two' if count else 'one or more'} axes.")
 
     def _shape(self, value: Any) -> tuple[int, ...]:
         """Returns a shape in which one axis may be left open, as -1."""
@@ -193,7 +212,14 @@ class BuiltIn:
         return value
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
+class OfKey(BuiltIn):
+    """An op whose first argument is the one feature that it works on."""
+
+    key: Key
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Nothing(BuiltIn):
     """Holds the place of an op that has no work to do, so that later ops keep their seeds."""
 

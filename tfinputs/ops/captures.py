@@ -23,10 +23,8 @@ def copy_into_graph() -> None:
     graph = tf.compat.v1.get_default_graph()
     if not graph.building_function:
         return
-    captures, needed = (
-        graph.function_captures,
-        not tf.compat.v1.executing_eagerly_outside_functions(),
-    )
+    captures = graph.function_captures
+    needed = not tf.compat.v1.executing_eagerly_outside_functions()
     for key, tensor in list(captures.by_val_external.items()):
         if tf.is_symbolic_tensor(tensor) and getattr(tensor.graph, "name", None) == DRY_RUN:
             raise ConfigError(
@@ -54,15 +52,13 @@ def _resource(handle: tf.Tensor, nodes: Sequence[Any]) -> tf.Tensor:
     }
     raw, name = tf.raw_ops, f"tfinputs_{uuid.uuid4().hex}"
     for key_type, value_type in tables:
-        if found := _read(
+        found = _read(
             raw.LookupTableExportV2, table_handle=handle, Tkeys=key_type, Tvalues=value_type
-        ):
-            keys, values = found
-            if values.shape.rank == 1:
-                copy = raw.HashTableV2(key_dtype=key_type, value_dtype=value_type, shared_name=name)
-                return _after(
-                    raw.LookupTableImportV2(table_handle=copy, keys=keys, values=values), copy
-                )
+        )
+        if found and found[1].shape.rank == 1:
+            copy = raw.HashTableV2(key_dtype=key_type, value_dtype=value_type, shared_name=name)
+            filling = raw.LookupTableImportV2(table_handle=copy, keys=found[0], values=found[1])
+            return _after(filling, copy)
     for dtype in variables:
         if found := _read(raw.ReadVariableOp, resource=handle, dtype=dtype):
             copy = raw.VarHandleOp(dtype=dtype, shape=found[0].shape, shared_name=name)

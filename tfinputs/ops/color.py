@@ -12,7 +12,7 @@ import numpy as np
 from tfinputs._tf import tf
 from tfinputs.dense.graph import sizes_of
 from tfinputs.ops import draws, fusion, padding, ranges
-from tfinputs.ops.base import BuiltIn, Op
+from tfinputs.ops.base import OfKey, Op
 from tfinputs.ops.images import Pixels
 from tfinputs.ops.notes import replaced
 from tfinputs.spec import Batch
@@ -34,8 +34,8 @@ def _turns(most: float) -> np.ndarray:
     return (np.linalg.inv(_TO_YUV) @ turns @ _TO_YUV).round(7).astype(np.float32)
 
 
-@dataclasses.dataclass(frozen=True)
-class ColorJitter(BuiltIn):
+@dataclasses.dataclass(frozen=True, repr=False)
+class ColorJitter(OfKey):
     """Varies the colours of RGB or grey images, as float32. In evaluation it only casts.
 
     `brightness`, `contrast` and `saturation` each scale by a factor from 1 - x to 1 + x, at least
@@ -44,7 +44,6 @@ class ColorJitter(BuiltIn):
     and else 0 to 255, which is checked.
     """
 
-    key: str
     brightness: float = 0.0
     contrast: float = 0.0
     saturation: float = 0.0
@@ -53,15 +52,11 @@ class ColorJitter(BuiltIn):
     value_range: Sequence[float] = ranges.BYTES
 
     def _check_arguments(self) -> None:
-        self._name(self.key)
         for field in ("brightness", "contrast", "saturation", "hue"):
-            self._set(**{field: self._number(field, getattr(self, field), 0)})
-        if not isinstance(self.value_range, ranges.Assumed):
-            self._set(value_range=self._interval("value_range", self.value_range))
+            self._number(field, getattr(self, field), 0)
+        ranges.check_field(self, "value_range")
         if self.hue > 0.5:
             raise self._refuse("hue is a share of a full circle; give at most 0.5.")
-        if self.value_range[0] == self.value_range[1]:
-            raise self._refuse("value_range is empty; give it two different ends.")
 
     @property
     def _random(self) -> bool:  # type: ignore[override]
@@ -81,7 +76,8 @@ class ColorJitter(BuiltIn):
         if not self._random:
             return replaced(batch, self.key, tf.cast(images.feature, tf.float32), blended=blended)
         if isinstance(self.value_range, ranges.Assumed):
-            return self._with_range(batch, images, seeds)
+            batch, ends = ranges.settled(self, batch, self.key)
+            return dataclasses.replace(self, value_range=ends)(batch, seeds)
         shape = sizes_of(images.value)
         pixels = padding.zeroed(batch, self.key)
         pixels = tf.reshape(pixels, [shape[0], math.prod(shape[1:4]), images.channels])
@@ -90,19 +86,6 @@ class ColorJitter(BuiltIn):
         result = tf.reshape(result, sizes_of(images.feature))
         ends = images.note.range or self.value_range
         return padding.refilled(self, batch, self.key, result, range=ends, blended=blended)
-
-    def _with_range(self, batch: Batch, images: Pixels, seeds: tf.Tensor) -> Batch:
-        """Returns the result for the range that the feature is known or checked to have."""
-        if (ends := images.note.range) is None:
-            value, ends = ranges.as_bytes(self, batch, self.key, "value_range"), (0, 255)
-            batch = replaced(batch, self.key, value)
-        elif np.ptp(ends[0]) or np.ptp(ends[1]):
-            raise self._refuse(
-                f"after ops.Normalize, each channel of {self.key!r} has a range of its own, so no "
-                "value_range fits. Put this op before that one."
-            )
-        ends = float(np.min(ends[0])), float(np.max(ends[1]))
-        return dataclasses.replace(self, value_range=ends)(batch, seeds)
 
     def _map(self, images: Pixels, pixels: tf.Tensor, seeds: tf.Tensor) -> tuple[Any, Any]:
         """Returns each row's matrix, [to, from], and offset."""

@@ -7,13 +7,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tfinputs._tf import tf
 from tfinputs.dense.graph import sizes_of
 from tfinputs.dense.rows import stack_rows
 from tfinputs.ops import draws, layout, padding
-from tfinputs.ops.base import BuiltIn, Keys, Nothing, Op, Size
+from tfinputs.ops.base import Axes, BuiltIn, Keys, Nothing, Op, Plane, Size
 from tfinputs.ops.images import Pixels, require_aligned
 from tfinputs.ops.notes import replaced
 from tfinputs.spec import Batch
@@ -21,12 +19,6 @@ from tfinputs.spec import Batch
 # Up to this many pixels in a row, gathering them is cheaper than a step of a loop.
 _MOST_GATHERED = 64 * 64
 _MOST_PADDING = 1024
-
-
-def _require_room(op: BuiltIn, images: Pixels, size: Sequence[int], margin: int = 0) -> None:
-    (height, width), (rows, columns) = images.sides, size
-    wrong = (height + 2 * margin < rows) | (width + 2 * margin < columns)
-    images.require(op, wrong, [", too small for the crop. Use ops.ResizeShortSide first."])
 
 
 def _picked(value: tf.Tensor, axis: int, places: tf.Tensor) -> tf.Tensor:
@@ -48,7 +40,7 @@ def _cropped(images: Pixels, top: Any, left: Any, size: Sequence[int]) -> tf.Ten
     )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class CenterCrop(BuiltIn):
     """Keeps `size` (height, width) of each image, from the offsets (side - size) // 2.
 
@@ -58,17 +50,13 @@ class CenterCrop(BuiltIn):
     keys: Keys
     size: Size
     _: dataclasses.KW_ONLY
-    axes: Sequence[int] | None = None
-
-    def _check_arguments(self) -> None:
-        self._set(keys=self._names(self.keys), size=self._size("size", self.size))
-        self._check_axes()
+    axes: Plane | None = None
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        return _crop(self, batch, None, 0)
+        return _crop(self, batch, None)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class RandomCrop(BuiltIn):
     """Keeps `size` of each image, from one random place for all of `keys`; central in evaluation.
 
@@ -80,38 +68,38 @@ class RandomCrop(BuiltIn):
     size: Size
     _: dataclasses.KW_ONLY
     padding: int = 0
-    axes: Sequence[int] | None = None
+    axes: Plane | None = None
 
     _random = True
 
     def _check_arguments(self) -> None:
-        self._set(keys=self._names(self.keys), size=self._size("size", self.size))
         self._set(padding=self._int("padding", self.padding, least=0, most=_MOST_PADDING))
-        self._check_axes()
 
     def for_evaluation(self) -> Op:
         return _CentralCrop(self)
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        return _crop(self, batch, seeds, self.padding)
+        return _crop(self, batch, seeds)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class _CentralCrop(BuiltIn):
     crop: RandomCrop
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        return _crop(self.crop, batch, None, self.crop.padding)
+        return _crop(self.crop, batch, None)
 
 
-def _crop(op: CenterCrop | RandomCrop, batch: Batch, seeds: tf.Tensor | None, margin: int) -> Batch:
+def _crop(op: CenterCrop | RandomCrop, batch: Batch, seeds: tf.Tensor | None) -> Batch:
     """Returns the batch cropped at places drawn from `seeds`, or without them at the centre."""
-    layout.require_pictures(op, batch, op.keys)
     batch = layout.left_behind(op, batch, op.keys, masks=seeds is not None)
     views, size = [Pixels(op, batch, key) for key in op.keys], op._size("size", op.size)
+    margin = getattr(op, "padding", 0)
 
     def corner(images: Pixels) -> list[Any]:
-        _require_room(op, images, size, margin)
+        height, width = images.sides
+        wrong = (height + 2 * margin < size[0]) | (width + 2 * margin < size[1])
+        images.require(op, wrong, [", too small for the crop. Use ops.ResizeShortSide first."])
         spare = [side + 2 * margin - kept for side, kept in zip(images.sides, size, strict=True)]
         if seeds is None:
             return [room // 2 for room in spare]
@@ -130,7 +118,7 @@ def _crop(op: CenterCrop | RandomCrop, batch: Batch, seeds: tf.Tensor | None, ma
     return batch
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class RandomFlip(BuiltIn):
     """Mirrors images left to right with probability `rate`, with one draw for all of `keys`.
 
@@ -142,16 +130,13 @@ class RandomFlip(BuiltIn):
     _: dataclasses.KW_ONLY
     rate: float = 0.5
     vertical: bool = False
-    axes: int | Sequence[int] | None = None
+    axes: Axes | None = None
 
     _random = True
 
     def _check_arguments(self) -> None:
-        self._set(keys=self._names(self.keys), rate=self._number("rate", self.rate))
         if not 0 <= self.rate <= 1:
             raise self._refuse("rate is a probability; give a value from 0 to 1.")
-        self._flag("vertical")
-        self._check_axes(None)
         if self.vertical and self.axes is not None:
             raise self._refuse("axes takes the place of vertical. Leave vertical out.")
 
@@ -162,20 +147,18 @@ class RandomFlip(BuiltIn):
         return self.keys
 
     def _draw(self, seeds: tf.Tensor) -> Any:
-        count = 1 if self.axes is None else np.size(self.axes)
-        return [draws.uniform(seeds, draw=draw) < self.rate for draw in range(count)]
+        return [draws.uniform(seeds, draw=n) < self.rate for n in range(len(self.axes or [0]))]
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         return self._apply(batch, self._draw(seeds))
 
     def _apply(self, batch: Batch, drawn: Any) -> Batch:
-        layout.require_pictures(self, batch, self.keys)
         batch = layout.left_behind(self, batch, self.keys, masks=0 < self.rate < 1)
         for key in self.keys:
             if self.axes is None:
                 axes = [layout.plane_of(self, batch, key)[not self.vertical]]
             else:
-                axes = layout.axes_of(self, batch, key, np.ravel(self.axes).tolist())
+                axes = layout.axes_of(self, batch, key, self.axes)
             value, sizes = batch[key], padding.measured_sizes(self, batch, key)
             for axis, rows in zip(axes, drawn, strict=True):
                 value = _mirrored(value, axis, rows, sizes.get(axis))

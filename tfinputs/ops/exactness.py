@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tfinputs._tf import tf
 from tfinputs.errors import ConfigError
@@ -80,72 +80,63 @@ def require_row_wise(
     rows = seeds.shape[0]
     if rows is None or rows < 2:
         return
-    trace = _Rows(name, rows)
-    for key, value in given.items():
-        if not key.startswith("_"):
-            trace.by_row[value.ref()] = length_key(key) in given
-    trace.by_row[seeds.ref()] = False
-    trace.from_seeds[seeds.ref()] = True
-    trace.follow(operations)
+    facts = {
+        value.ref(): _Facts(by_row=True, padded=length_key(key) in given)
+        for key, value in given.items()
+        if not key.startswith("_")
+    }
+    facts[seeds.ref()] = _Facts(by_row=True, seeded=True)
+    _follow(name, operations, facts, rows)
     for value in result.values():
-        if value.ref() in trace.faults:
-            raise _refusal(name, trace.faults[value.ref()])
+        if fault := facts.get(value.ref(), _Facts()).fault:
+            raise _refusal(name, fault)
 
 
-class _Rows:
-    """Follows the rows of a batch through operations. Its dicts are keyed by `tensor.ref()`."""
+class _Facts(NamedTuple):
+    """What is known of one tensor."""
 
-    def __init__(self, name: str, rows: int) -> None:
-        self.name, self.rows = name, rows
-        self.by_row: dict[Any, bool] = {}  # What has the rows first, and whether it is padded.
-        self.from_seeds: dict[Any, bool] = {}
-        self.faults: dict[Any, str] = {}
+    by_row: bool = False  # Its first axis is the batch's rows.
+    padded: bool = False
+    seeded: bool = False  # It is computed from the seeds.
+    fault: str | None = None
 
-    def follow(self, operations: Iterable[Any]) -> None:
-        for operation in operations:
-            if operation.type.endswith("PartitionedCall"):  # A call of a tf.function.
-                body = operation.graph._get_function(operation.get_attr("f").name).graph
-                inner = _Rows(self.name, self.rows)
-                inner._take(self, operation.inputs, body.inputs)
-                inner.follow(body.get_operations())
-                self._take(inner, body.outputs, operation.outputs)
-            elif operation.outputs:
-                self._step(operation)
 
-    def _take(self, other: _Rows, theirs: Iterable[Any], ours: Iterable[Any]) -> None:
-        """Says of each of `ours` what `other` says of the tensor of `theirs` in its place."""
-        for source, target in zip(theirs, ours, strict=False):
-            for field in ("by_row", "from_seeds", "faults"):
-                if source.ref() in getattr(other, field):
-                    getattr(self, field)[target.ref()] = getattr(other, field)[source.ref()]
+def _follow(name: str, operations: Iterable[Any], facts: dict[Any, _Facts], rows: int) -> None:
+    """Adds the results of `operations` to `facts`, whose keys are each tensor's `ref()`."""
+    for operation in operations:
+        given = [facts.get(tensor.ref(), _Facts()) for tensor in operation.inputs]
+        if operation.type.endswith("PartitionedCall"):  # A call of a tf.function.
+            body = operation.graph._get_function(operation.get_attr("f").name).graph
+            inner = {t.ref(): fact for t, fact in zip(body.inputs, given, strict=False)}
+            _follow(name, body.get_operations(), inner, rows)
+            for ours, theirs in zip(operation.outputs, body.outputs, strict=False):
+                facts[ours.ref()] = inner.get(theirs.ref(), _Facts())
+        elif operation.outputs and operation.inputs:
+            facts |= dict.fromkeys(
+                (tensor.ref() for tensor in operation.outputs), _step(name, operation, given, rows)
+            )
 
-    def _step(self, operation: Any) -> None:
-        kind, inputs, output = operation.type, list(operation.inputs), operation.outputs[0]
-        if not kind.startswith(("Shape", "Size")) and any(
-            t.ref() in self.from_seeds for t in inputs
-        ):
-            self.from_seeds |= {tensor.ref(): True for tensor in operation.outputs}
-        has_rows = bool(output.shape.rank) and output.shape[0] == self.rows
-        if _DRAWS.fullmatch(kind):
-            if output.ref() in self.from_seeds:
-                raise _refusal(self.name, _one_seed(kind))
-            if has_rows:
-                self.faults[output.ref()] = _one_seed(kind)
-            return
-        if _ELEMENTWISE.fullmatch(kind):
-            carriers = [t for t in inputs if t.shape.rank == output.shape.rank]
-        elif _OF_FIRST.fullmatch(kind) or _ALONG.fullmatch(kind):
-            inputs = carriers = inputs[:1]
-        else:
-            return
-        padded = [self.by_row[t.ref()] for t in carriers if t.ref() in self.by_row]
-        fault = next((self.faults[t.ref()] for t in inputs if t.ref() in self.faults), None)
-        if fault is None and padded:
-            fault = _fault(operation, any(padded), has_rows)
-        if fault:
-            self.faults[output.ref()] = fault
-        elif padded and has_rows:
-            self.by_row[output.ref()] = any(padded)
+
+def _step(name: str, operation: Any, given: list[_Facts], rows: int) -> _Facts:
+    kind, shape = operation.type, operation.outputs[0].shape
+    seeded = not kind.startswith(("Shape", "Size")) and any(fact.seeded for fact in given)
+    has_rows = bool(shape.rank) and shape[0] == rows
+    if _DRAWS.fullmatch(kind):
+        if seeded:
+            raise _refusal(name, _one_seed(kind))
+        return _Facts(fault=_one_seed(kind) if has_rows else None)
+    if _ELEMENTWISE.fullmatch(kind):
+        pairs = zip(given, operation.inputs, strict=True)
+        carriers = [fact for fact, t in pairs if fact.by_row and t.shape.rank == shape.rank]
+    elif _OF_FIRST.fullmatch(kind) or _ALONG.fullmatch(kind):
+        given = given[:1]
+        carriers = [fact for fact in given if fact.by_row]
+    else:
+        return _Facts(seeded=seeded)
+    padded = any(fact.padded for fact in carriers)
+    fault = next((fact.fault for fact in given if fact.fault), None)
+    fault = fault or (_fault(operation, padded, has_rows) if carriers else None)
+    return _Facts(bool(carriers) and has_rows and not fault, padded, seeded, fault)
 
 
 def _fault(operation: Any, padded: bool, has_rows: bool) -> str | None:

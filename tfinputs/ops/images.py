@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import abc
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tfinputs._tf import tf
@@ -18,7 +17,7 @@ from tfinputs.ops.raw import encoded
 from tfinputs.spec import Batch
 
 
-class Images(abc.ABC):
+class Images:
     """A feature as [rows, frames, height, width, channels].
 
     Frames are all the axes before the height, and channels all those after the width. So a still
@@ -34,12 +33,15 @@ class Images(abc.ABC):
     note: Note
     # The real height and width: each an int, or int32 with one for each row.
     sides: tuple[Any, Any]
+    axes = 1, 2  # Those of height and width in the feature, and the sizes before and after them.
+    before: Sequence[Any] = ()
+    after: Sequence[Any]
+    sizes: Mapping[int, Any] = {}  # Each row's real size along the feature's padded axes.
 
-    @abc.abstractmethod
     def row(self, row: tf.Tensor, box: tf.Tensor | None = None) -> tf.Tensor:
         """Returns a row's frames: all that is real, or the box (top, left, height, width)."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def put(
         self, batch: Batch, value: tf.Tensor, sides: Sequence[Any] = (None, None), **changes: Any
     ) -> Batch:
@@ -47,6 +49,12 @@ class Images(abc.ABC):
 
         Of `sides`, tensors become its lengths.
         """
+        sizes = {axis: size for axis, size in self.sizes.items() if axis not in self.axes}
+        sizes |= {a: side for a, side in zip(self.axes, sides, strict=True) if tf.is_tensor(side)}
+        value = tf.reshape(value, [self.rows, *self.before, *sizes_of(value)[2:4], *self.after])
+        fill = self.note.fill if self.note.fill == 0 else None  # New padding is always zero.
+        changes |= {"plane": self.axes, "fill": fill, "range": self.note.range}
+        return padding.put(batch, self.key, value, sizes, **changes)
 
     def per_row(self, *columns: Any) -> tf.Tensor:
         """Returns ints, and tensors with one for each row, as the columns of an int32 table."""
@@ -104,15 +112,6 @@ class Pixels(Images):
         frames.set_shape([self.value.shape[1], None, None, self.value.shape[4]])
         return frames
 
-    def put(
-        self, batch: Batch, value: tf.Tensor, sides: Sequence[Any] = (None, None), **changes: Any
-    ) -> Batch:
-        sizes = {axis: size for axis, size in self.sizes.items() if axis not in self.axes}
-        sizes |= {a: side for a, side in zip(self.axes, sides, strict=True) if tf.is_tensor(side)}
-        value = tf.reshape(value, [self.rows, *self.before, *sizes_of(value)[2:4], *self.after])
-        fill = self.note.fill if self.note.fill == 0 else None  # New padding is always zero.
-        return padding.put(batch, self.key, value, sizes, plane=self.axes, fill=fill, **changes)
-
 
 class Encoded(Images):
     """One JPEG, PNG, GIF or BMP file for each example, told by content and decoded on demand."""
@@ -123,6 +122,7 @@ class Encoded(Images):
         self._files = encoded(op, batch, self.key)
         self._kinds = decoder.kinds(self._files, self._subject)
         self.rows, self.frames, self.grey = row_count(self._files), 1, self.channels == 1
+        self.after = [self.channels]
         self.note = Note(range=(0, 255) if self.dtype == tf.uint8 else None)
 
     def measured(self) -> Encoded:
@@ -138,13 +138,6 @@ class Encoded(Images):
     def row(self, row: tf.Tensor, box: tf.Tensor | None = None) -> tf.Tensor:
         file, kind = at(self._files, row), at(self._kinds, row)
         return tf.expand_dims(self._decoder.pixels(file, kind, self._subject, box), 0)
-
-    def put(
-        self, batch: Batch, value: tf.Tensor, sides: Sequence[Any] = (None, None), **changes: Any
-    ) -> Batch:
-        sizes = {axis: side for axis, side in enumerate(sides, 1) if tf.is_tensor(side)}
-        changes |= {"plane": (1, 2), "fill": 0, "range": self.note.range}
-        return padding.put(batch, self.key, tf.squeeze(value, 1), sizes, **changes)
 
 
 def at(side: Any, row: tf.Tensor) -> Any:

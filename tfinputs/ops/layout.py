@@ -52,17 +52,13 @@ def plane_of(op: BuiltIn, batch: Batch, key: str) -> tuple[int, int]:
         return shape.rank - 2, shape.rank - 1
     if min(leading[:-1]) <= _MOST_CHANNELS < leading[-1]:
         return shape.rank - 1, shape.rank
+    vertical = getattr(op, "vertical", None)  # A flip takes only the axis that it mirrors.
+    first, second = (p if vertical is None else p[not vertical] for p in ((-2, -1), (-3, -2)))
     raise op._refuse(
         f"each {key!r} has the shape {shape}, which does not show the axes of height and width. "
-        f"For channels first or grey video, give axes={_example(op, (-2, -1))}; for channels last, "
-        f"axes={_example(op, (-3, -2))}. ops.Transpose and ops.Reshape can also put 1 or 3 "
-        "channels last."
+        f"For channels first or grey video, give axes={first}; for channels last, axes={second}. "
+        "ops.Transpose and ops.Reshape can also put 1 or 3 channels last."
     )
-
-
-def _example(op: BuiltIn, plane: tuple[int, int]) -> object:
-    vertical = getattr(op, "vertical", None)  # A flip takes only the axis that it mirrors.
-    return plane if vertical is None else plane[not vertical]
 
 
 def holds_points(key: str, value: tf.Tensor) -> bool:
@@ -95,6 +91,7 @@ def require_pictures(op: BuiltIn, batch: Batch, keys: Sequence[str]) -> None:
 
 def left_behind(op: BuiltIn, batch: Batch, keys: Sequence[str], *, masks: bool = False) -> Batch:
     """Returns `batch` with a doubt on what no longer matches `keys` once `op` has moved them."""
+    require_pictures(op, batch, keys)
     for key, value in batch.items():
         if key in keys or key.startswith("_"):
             continue

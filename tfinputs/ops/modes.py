@@ -9,7 +9,7 @@ from tfinputs.ops.base import BuiltIn, Nothing, Op
 from tfinputs.spec import Batch
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class TrainingOnly(BuiltIn):
     """Applies `op` in training, with the draws that it would have in this place, and else not."""
 

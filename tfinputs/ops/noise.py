@@ -8,15 +8,13 @@ from collections.abc import Sequence
 from tfinputs._tf import tf
 from tfinputs.dense.graph import sizes_of
 from tfinputs.ops import draws, padding
-from tfinputs.ops.base import BuiltIn, Op
+from tfinputs.ops.base import OfKey, Op
 from tfinputs.ops.notes import replaced
 from tfinputs.spec import Batch, check_name
 
 
-@dataclasses.dataclass(frozen=True)
-class _NewFeature(BuiltIn):
-    key: str
-
+@dataclasses.dataclass(frozen=True, repr=False)
+class _NewFeature(OfKey):
     _random = True
 
     def _added(self, batch: Batch, value: tf.Tensor) -> Batch:
@@ -25,7 +23,7 @@ class _NewFeature(BuiltIn):
         return replaced(batch, self.key, value)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class RandomNormal(_NewFeature):
     """Adds a feature of standard normal float32 values, in evaluation too."""
 
@@ -39,7 +37,7 @@ class RandomNormal(_NewFeature):
         return self._added(batch, draws.normal(seeds, self.shape))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class RandomInteger(_NewFeature):
     """Adds a feature of one int64 from 0 to `count` - 1, in evaluation too."""
 
@@ -53,14 +51,13 @@ class RandomInteger(_NewFeature):
         return self._added(batch, draws.integers(seeds, self.count))
 
 
-@dataclasses.dataclass(frozen=True)
-class AddNoise(BuiltIn):
+@dataclasses.dataclass(frozen=True, repr=False)
+class AddNoise(OfKey):
     """Adds normal noise to each real value, in evaluation too unless `training_only`.
 
     Integers become float32.
     """
 
-    key: str
     stddev: float
     _: dataclasses.KW_ONLY
     training_only: bool = False
@@ -68,8 +65,7 @@ class AddNoise(BuiltIn):
     _random = True
 
     def _check_arguments(self) -> None:
-        self._set(key=self._name(self.key), stddev=self._number("stddev", self.stddev, 0))
-        self._flag("training_only")
+        self._number("stddev", self.stddev, 0)
 
     def for_evaluation(self) -> Op:
         return dataclasses.replace(self, stddev=0.0) if self.training_only else self

@@ -7,10 +7,13 @@ import contextvars
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked
 from tfinputs.ops import padding
 from tfinputs.ops.base import BuiltIn
+from tfinputs.ops.notes import note_of, replaced
 from tfinputs.spec import Batch
 
 
@@ -44,6 +47,25 @@ def recorded() -> Iterator[list[Assumption]]:
         yield _RECORD.get()
     finally:
         _RECORD.reset(token)
+
+
+def check_field(op: BuiltIn, field: str) -> None:
+    if not isinstance(given := getattr(op, field), Assumed):
+        op._set(**{field: (ends := op._interval(field, given))})
+        if ends[0] == ends[1]:
+            raise op._refuse(f"{field} is empty; give it two different ends.")
+
+
+def settled(op: BuiltIn, batch: Batch, key: str) -> tuple[Batch, tuple[float, float]]:
+    """Returns the batch, and the one range that a feature is known or checked to have."""
+    if (ends := note_of(batch, key).range) is None:
+        return replaced(batch, key, as_bytes(op, batch, key, "value_range")), (0, 255)
+    if np.ptp(ends[0]) or np.ptp(ends[1]):
+        raise op._refuse(
+            f"after ops.Normalize, each channel of {key!r} has a range of its own, so no "
+            "value_range fits. Put this op before that one."
+        )
+    return batch, (float(np.min(ends[0])), float(np.max(ends[1])))
 
 
 def as_bytes(op: BuiltIn, batch: Batch, key: str, argument: str) -> tf.Tensor:

@@ -13,7 +13,7 @@ from tfinputs._tf import tf
 from tfinputs.dense.graph import checked, first, row_count
 from tfinputs.dense.tensors import bytes_at, decode_raw
 from tfinputs.ops import padding
-from tfinputs.ops.base import BuiltIn
+from tfinputs.ops.base import BuiltIn, OfKey
 from tfinputs.spec import Batch
 
 _WITH_MAP = "Read it in source.map."
@@ -59,14 +59,13 @@ def encoded(op: BuiltIn, batch: Batch, key: str) -> tf.Tensor:
     return value if value.shape.rank == 1 else tf.reshape(value, [row_count(value)])
 
 
-@dataclasses.dataclass(frozen=True)
-class DecodeRaw(BuiltIn):
+@dataclasses.dataclass(frozen=True, repr=False)
+class DecodeRaw(OfKey):
     """Reads each example's bytes as a little-endian array. If `shape` starts with -1, it varies.
 
     Bytes that start as a file of a known format does are refused, unless `keep_header`.
     """
 
-    key: str
     dtype: Any
     shape: Sequence[int]
     _: dataclasses.KW_ONLY
@@ -76,10 +75,7 @@ class DecodeRaw(BuiltIn):
     def _check_arguments(self) -> None:
         if str(getattr(self.dtype, "byteorder", self.dtype)).startswith(">"):
             raise self._refuse("bytes are read little-endian. Swap them with source.map.")
-        self._set(
-            key=self._name(self.key), dtype=self._dtype(self.dtype), shape=self._shape(self.shape)
-        )
-        self._flag("keep_header")
+        self._set(dtype=self._dtype(self.dtype), shape=self._shape(self.shape))
         if -1 in self.shape[1:]:
             raise self._refuse("only the first axis may be -1.")
 

@@ -13,7 +13,7 @@ from tfinputs.dense.decoder import Decoder
 from tfinputs.dense.rows import stack_rows
 from tfinputs.dense.tensors import padded_to
 from tfinputs.ops import draws, layout
-from tfinputs.ops.base import BuiltIn, Keys, Op, Size
+from tfinputs.ops.base import BuiltIn, Keys, OfKey, Op, Plane, Size
 from tfinputs.ops.images import Encoded, Images, Pixels, at, require_aligned
 from tfinputs.spec import Batch
 
@@ -73,38 +73,19 @@ def _resampled(
     return stack_rows(one, images.rows, dtype, shape)
 
 
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class _Resizing(BuiltIn):
-    keys: Keys
-    nearest: Keys
-    interpolate: Keys  # It changes no value, so it is not compared when a job resumes.
-    channels: int
-    dtype: str | None
-    palette: str | None
+    nearest: Keys = ()
+    interpolate: Keys = dataclasses.field(default=(), compare=False)  # It changes no value.
 
-    def _check_keys(self) -> None:
-        self._set(keys=self._names(self.keys))
-        self._check_methods(self.keys)
-        self._check_axes()
+    @property
+    def _keys(self) -> Sequence[str]:
+        return vars(self).get("keys") or [vars(self)["key"]]
 
-    def _check_methods(self, keys: Sequence[str]) -> None:
+    def _check_arguments(self) -> None:
         for field in ("nearest", "interpolate"):
-            self._set(**{field: self._names(getattr(self, field), least=0)})
-            for key in getattr(self, field):
-                if key not in keys:
-                    raise self._refuse(f"{field} names {key!r}; name it in keys too.")
-
-    def _check_decoding(self) -> None:
-        if self._int("channels", self.channels) not in (1, 3, 4):
-            raise self._refuse("channels must be 1 (grey), 3 (RGB) or 4 (RGBA).")
-        self._set(dtype=None if self.dtype is None else self._dtype(self.dtype))
-        self._choice("dtype", "uint8", "uint16")
-        self._choice("palette", "indices", "colors")
-        if self.palette == "indices" and self.channels != 1:
-            raise self._refuse("a palette's indices are one channel. Give channels=1.")
-
-    def _encoded(self, batch: Batch, key: str) -> Encoded:
-        palette = self.palette or ("indices" if key in self.nearest else None)
-        return Encoded(self, batch, Decoder(key, self.channels, self.dtype, palette))
+            for key in {*getattr(self, field)} - {*self._keys}:
+                raise self._refuse(f"{field} names {key!r}; name it in keys too.")
 
     def _put(
         self,
@@ -120,7 +101,7 @@ class _Resizing(BuiltIn):
         if key not in self.nearest:
             changes["blended"] = images.note.blended or images.dtype.is_integer
             if key not in self.interpolate:
-                among = len({*getattr(self, "keys", [key])} - {*self.nearest})
+                among = len({*self._keys} - {*self.nearest})
                 doubt = layout.interpolated(self, batch, key, images.grey, among)
                 changes["doubt"] = images.note.doubt or doubt
         batch = layout.resized_beside(self, batch, key)
@@ -133,14 +114,35 @@ class _Resizing(BuiltIn):
         images.require(self, (height < 1) | (width < 1), [". Leave it out with source.filter."])
         return images
 
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class _Decoding(_Resizing):
+    channels: int = 3
+    dtype: str | None = None
+    palette: str | None = None
+
+    def _check_arguments(self) -> None:
+        super()._check_arguments()
+        if self._int("channels", self.channels) not in (1, 3, 4):
+            raise self._refuse("channels must be 1 (grey), 3 (RGB) or 4 (RGBA).")
+        self._set(dtype=None if self.dtype is None else self._dtype(self.dtype))
+        self._choice("dtype", "uint8", "uint16")
+        self._choice("palette", "indices", "colors")
+        if self.palette == "indices" and self.channels != 1:
+            raise self._refuse("a palette's indices are one channel. Give channels=1.")
+
+    def _encoded(self, batch: Batch, key: str) -> Encoded:
+        palette = self.palette or ("indices" if key in self.nearest else None)
+        return Encoded(self, batch, Decoder(key, self.channels, self.dtype, palette))
+
     def _images(self, batch: Batch, key: str) -> Images:
         if self._get(batch, key).dtype == tf.string:
             return self._encoded(batch, key).measured()
         return self._pixels(batch, key)
 
 
-@dataclasses.dataclass(frozen=True)
-class DecodeImage(_Resizing):
+@dataclasses.dataclass(frozen=True, repr=False)
+class DecodeImage(_Decoding, OfKey):
     """Decodes a JPEG, PNG, GIF or BMP file in each example, to 1, 3 or 4 `channels`.
 
     The result is uint8, padded, with its heights and widths in `_length_x`. With `size`, each
@@ -153,20 +155,8 @@ class DecodeImage(_Resizing):
             None: the feature's name decides, or it is an error where the two differ.
     """
 
-    key: str
     channels: int = 3
     size: Size | None = None
-    _: dataclasses.KW_ONLY
-    dtype: str | None = None
-    palette: str | None = None
-    nearest: Keys = ()
-    interpolate: Keys = dataclasses.field(default=(), compare=False)
-
-    def _check_arguments(self) -> None:
-        self._check_methods([self._name(self.key)])
-        self._check_decoding()
-        if self.size is not None:
-            self._set(size=self._size("size", self.size))
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         files = self._encoded(batch, self.key)
@@ -182,7 +172,7 @@ class DecodeImage(_Resizing):
         return files.put(batch, value, files.sides)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Resize(_Resizing):
     """Resizes images to `size` (height, width), as float32 in the range that they had.
 
@@ -194,13 +184,7 @@ class Resize(_Resizing):
     keys: Keys
     size: Size
     _: dataclasses.KW_ONLY
-    nearest: Keys = ()
-    interpolate: Keys = dataclasses.field(default=(), compare=False)
-    axes: Sequence[int] | None = None
-
-    def _check_arguments(self) -> None:
-        self._check_keys()
-        self._set(size=self._size("size", self.size))
+    axes: Plane | None = None
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         layout.require_pictures(self, batch, self.keys)
@@ -209,8 +193,8 @@ class Resize(_Resizing):
         return batch
 
 
-@dataclasses.dataclass(frozen=True)
-class ResizeShortSide(_Resizing):
+@dataclasses.dataclass(frozen=True, repr=False)
+class ResizeShortSide(_Decoding):
     """Resizes so that the short side is `size` and the long one ceil(long * size / short).
 
     With `crop`, only that much of the centre is kept, and the shape is static. Encoded images are
@@ -221,21 +205,13 @@ class ResizeShortSide(_Resizing):
     size: int
     _: dataclasses.KW_ONLY
     crop: Size | None = None
-    nearest: Keys = ()
-    channels: int = 3
-    interpolate: Keys = dataclasses.field(default=(), compare=False)
-    axes: Sequence[int] | None = None
-    dtype: str | None = None
-    palette: str | None = None
+    axes: Plane | None = None
 
     def _check_arguments(self) -> None:
-        self._check_keys()
-        self._check_decoding()
+        super()._check_arguments()
         self._set(size=self._int("size", self.size, most=_MOST_SHORT_SIDE))
-        if self.crop is not None:
-            self._set(crop=self._size("crop", self.crop))
-            if max(self._size("crop", self.crop)) > self.size:
-                raise self._refuse("the crop would not fit every image; give one of at most size.")
+        if self.crop is not None and np.max(self.crop) > self.size:
+            raise self._refuse("the crop would not fit every image; give one of at most size.")
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         crop = None if self.crop is None else self._size("crop", self.crop)
@@ -259,8 +235,8 @@ class ResizeShortSide(_Resizing):
         return [(side * self.size + short - 1) // short for side in old]
 
 
-@dataclasses.dataclass(frozen=True)
-class RandomResizedCrop(_Resizing):
+@dataclasses.dataclass(frozen=True, repr=False)
+class RandomResizedCrop(_Decoding):
     """Resizes a random box of each image to `size`, with one box for all of `keys`.
 
     Of an encoded JPEG, only the box is decoded. Other arguments are those of `Resize` and
@@ -279,35 +255,27 @@ class RandomResizedCrop(_Resizing):
     scale: Sequence[float] = (0.08, 1.0)
     ratio: Sequence[float] = (3 / 4, 4 / 3)
     short_side: int | None = None
-    nearest: Keys = ()
-    channels: int = 3
-    interpolate: Keys = dataclasses.field(default=(), compare=False)
-    axes: Sequence[int] | None = None
-    dtype: str | None = None
-    palette: str | None = None
+    axes: Plane | None = None
 
     _random = True
 
     def _check_arguments(self) -> None:
-        self._check_keys()
-        self._check_decoding()
-        size = self._size("size", self.size)
+        super()._check_arguments()
         scale, ratio = self._interval("scale", self.scale), self._interval("ratio", self.ratio)
-        self._set(size=size, scale=scale, ratio=ratio)
+        self._set(scale=scale, ratio=ratio)
         if scale[0] <= 0 or scale[1] > 1 or ratio[0] <= 0:
             raise self._refuse("scale must lie above 0 and up to 1, and ratio above 0.")
         if self.short_side is not None:
-            side = self._int("short_side", self.short_side, least=max(size), most=_MOST_SHORT_SIDE)
+            least = int(np.max(self.size))
+            side = self._int("short_side", self.short_side, least=least, most=_MOST_SHORT_SIDE)
             self._set(short_side=side)
 
     def for_evaluation(self) -> Op:
         short_side = self.short_side or max(self._size("size", self.size)) * 8 // 7
-        shared = ("nearest", "channels", "interpolate", "axes", "dtype", "palette")
-        arguments = {name: getattr(self, name) for name in shared}
-        return ResizeShortSide(self.keys, short_side, crop=self.size, **arguments)
+        shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(_Decoding)}
+        return ResizeShortSide(self.keys, short_side, crop=self.size, axes=self.axes, **shared)
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        layout.require_pictures(self, batch, self.keys)
         batch = layout.left_behind(self, batch, self.keys, masks=True)
         views = [self._images(batch, key) for key in self.keys]
         require_aligned(self, views)

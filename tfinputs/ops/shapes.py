@@ -13,19 +13,16 @@ from tfinputs._tf import tf
 from tfinputs.dense.graph import checked, first, row_count
 from tfinputs.dense.tensors import filled, padded_to
 from tfinputs.ops import padding
-from tfinputs.ops.base import BuiltIn, Keys, Size
+from tfinputs.ops.base import BuiltIn, Keys, OfKey
 from tfinputs.ops.notes import Note, note_of, noted, notes_of, replaced
 from tfinputs.spec import Batch, check_name, length_key
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Select(BuiltIn):
     """Keeps the features `keys` and their lengths. As the first op, it spares reading the rest."""
 
     keys: Keys
-
-    def _check_arguments(self) -> None:
-        self._set(keys=self._names(self.keys))
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         kept = {key: self._get(batch, key) for key in self.keys}
@@ -33,7 +30,7 @@ class Select(BuiltIn):
         return noted(kept, notes_of(batch))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Rename(BuiltIn):
     """Renames features and their lengths, all at once, by a dict from old names to new."""
 
@@ -67,18 +64,17 @@ class Rename(BuiltIn):
         return noted(renamed, {names.get(old, old): note for old, note in notes_of(batch).items()})
 
 
-@dataclasses.dataclass(frozen=True)
-class Reshape(BuiltIn):
+@dataclasses.dataclass(frozen=True, repr=False)
+class Reshape(OfKey):
     """Gives each example's feature the `shape`, of which one size may be -1.
 
     Of a feature that varies, only the first axis may vary, and the new shape starts with -1.
     """
 
-    key: str
     shape: Sequence[int]
 
     def _check_arguments(self) -> None:
-        self._set(key=self._name(self.key), shape=self._shape(self.shape))
+        self._set(shape=self._shape(self.shape))
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         value = self._ranked(batch, self.key)
@@ -121,15 +117,14 @@ class Reshape(BuiltIn):
         return padding.put(batch, self.key, value, {1: lengths}, plane=None)
 
 
-@dataclasses.dataclass(frozen=True)
-class Transpose(BuiltIn):
+@dataclasses.dataclass(frozen=True, repr=False)
+class Transpose(OfKey):
     """Reorders an example's axes, counted without the batch's: (2, 0, 1) puts channels first."""
 
-    key: str
     axes: Sequence[int]
 
     def _check_arguments(self) -> None:
-        self._set(key=self._name(self.key), axes=self._ints("axes", self.axes, least=0))
+        self._set(axes=self._ints("axes", self.axes, least=0))
         if sorted(self.axes) != list(range(len(self.axes))):
             raise self._refuse(f"give each of the axes 0 to {len(self.axes) - 1} once.")
 
@@ -153,8 +148,8 @@ class Transpose(BuiltIn):
         return padding.put(batch, self.key, tf.transpose(value, order), sizes, plane=plane)
 
 
-@dataclasses.dataclass(frozen=True)
-class PadOrTrim(BuiltIn):
+@dataclasses.dataclass(frozen=True, repr=False)
+class PadOrTrim(OfKey):
     """Makes a shape static, by adding `value` at the end or cutting the end off.
 
     `length` is for the axis that varies, or a tuple if several do; if none does, it is for the
@@ -162,15 +157,14 @@ class PadOrTrim(BuiltIn):
     0 stands for the empty one.
     """
 
-    key: str
-    length: Size
+    length: int | Sequence[int]
     value: Any = 0
 
     def _check_arguments(self) -> None:
         lengths = self._ints("length", self.length)
         if not lengths:
             raise self._refuse("give a length.")
-        self._set(key=self._name(self.key), length=lengths if lengths[1:] else lengths[0])
+        self._set(length=lengths if lengths[1:] else lengths[0])
         if isinstance(self.value, np.generic):
             self._set(value=self.value.item())
         if not isinstance(self.value, (int, float, str, bytes)):

@@ -14,7 +14,7 @@ from tfinputs.dense.graph import checked
 from tfinputs.dense.tensors import filled
 from tfinputs.errors import ConfigError, check_int
 from tfinputs.ops import padding, ranges
-from tfinputs.ops.base import BuiltIn
+from tfinputs.ops.base import OfKey
 from tfinputs.ops.notes import note_of, replaced
 from tfinputs.spec import Batch
 
@@ -36,6 +36,14 @@ def _within(value: tf.Tensor, low: float, high: float, problem: str, remedy: str
     low_fits, high_fits = ends[0] >= low, ends[1] <= high
     wrong = tf.where(low_fits, ends[1], ends[0])
     return checked(value, low_fits & high_fits, problem, wrong, remedy)
+
+
+def _in_range(op: OfKey, value: tf.Tensor, low: float, high: float, argument: str) -> tf.Tensor:
+    remedy = f", which is outside {low} to {high}. Correct the {argument} or the data."
+    if value.dtype.is_floating:  # The float32 nearest to 0.1 is above 0.1, yet is meant to fit.
+        with np.errstate(over="ignore"):
+            low, high = (float(value.dtype.as_numpy_dtype(end)) for end in (low, high))
+    return _within(value, low, high, f"{op!r}: {op.key!r} holds ", remedy)
 
 
 def _numbers(value: tf.Tensor) -> tf.Tensor:
@@ -63,7 +71,7 @@ def _scaled(value: tf.Tensor, shift: Any, factor: Any) -> tf.Tensor:
     return value if np.all(np.equal(factor, 1)) else value * np.asarray(factor, dtype)
 
 
-def _put_scaled(op: Any, batch: Batch, value: tf.Tensor, ends: Any, *, moves_zero: Any) -> Batch:
+def _put_scaled(op: OfKey, batch: Batch, value: tf.Tensor, ends: Any, *, moves_zero: Any) -> Batch:
     if note_of(batch, op.key).unmeasured and not moves_zero:
         return replaced(batch, op.key, value, range=ends, blended=False)
     return padding.refilled(op, batch, op.key, value, range=ends, blended=False)
@@ -75,8 +83,8 @@ def _unless(value: tf.Tensor, wrong: tf.Tensor, problem: str, remedy: str) -> tf
     return checked(value, ~tf.reduce_any(wrong), problem, tf.cast(shown, tf.float64), remedy)
 
 
-@dataclasses.dataclass(frozen=True)
-class Cast(BuiltIn):
+@dataclasses.dataclass(frozen=True, repr=False)
+class Cast(OfKey):
     """Converts a feature to `dtype`. A value that would wrap, overflow or change is an error.
 
     Floats are rounded to a narrower float, and resized or jittered pixels lose their fractions.
@@ -84,13 +92,12 @@ class Cast(BuiltIn):
     integer type "toward_zero".
     """
 
-    key: str
     dtype: Any
     _: dataclasses.KW_ONLY
     rounding: str | None = None
 
     def _check_arguments(self) -> None:
-        self._set(key=self._name(self.key), dtype=self._dtype(self.dtype))
+        self._set(dtype=self._dtype(self.dtype))
         self._choice("rounding", "nearest", *["toward_zero"] * ("int" in self.dtype))
 
     def _fusable(self, batch: Batch) -> Sequence[str]:
@@ -141,27 +148,20 @@ class Cast(BuiltIn):
         return replaced(batch, self.key, value, range=None if dtype.is_bool else note.range)
 
 
-@dataclasses.dataclass(frozen=True)
-class Rescale(BuiltIn):
+@dataclasses.dataclass(frozen=True, repr=False)
+class Rescale(OfKey):
     """Maps `from_range` linearly onto `low` to `high`, unclipped, as float32 (float64 stays).
 
     Without `from_range`, a feature is refused unless it is bool or seems to run from 0 to 255.
     """
 
-    key: str
     low: float
     high: float
     from_range: Sequence[float] = ranges.BYTES
 
     def _check_arguments(self) -> None:
-        self._set(
-            key=self._name(self.key),
-            low=self._number("low", self.low),
-            high=self._number("high", self.high),
-        )
-        if not isinstance(self.from_range, ranges.Assumed):
-            self._set(from_range=self._interval("from_range", self.from_range))
-        if self.low == self.high or self.from_range[0] == self.from_range[1]:
+        ranges.check_field(self, "from_range")
+        if self.low == self.high:
             raise self._refuse("a range is empty; give it two different ends.")
 
     def _fusable(self, batch: Batch) -> Sequence[str]:
@@ -190,20 +190,18 @@ class Rescale(BuiltIn):
         return _put_scaled(self, batch, value, ends, moves_zero=shift)
 
 
-@dataclasses.dataclass(frozen=True)
-class Normalize(BuiltIn):
+@dataclasses.dataclass(frozen=True, repr=False)
+class Normalize(OfKey):
     """Gives (x - mean) / std, as float32 (float64 stays).
 
     Each of `mean` and `std` is a number, or a list with one for each place on the last axis, or
     an array that broadcasts against an example, such as one of shape (3, 1, 1).
     """
 
-    key: str
     mean: float | Sequence[Any]
     std: float | Sequence[Any]
 
     def _check_arguments(self) -> None:
-        self._name(self.key)
         for field in ("mean", "std"):
             given = getattr(self, field)
             array = given if isinstance(given, np.ndarray) else np.asarray(given, object)
@@ -247,17 +245,14 @@ class Normalize(BuiltIn):
         return _put_scaled(self, batch, value, ends, moves_zero=np.any(self.mean))
 
 
-@dataclasses.dataclass(frozen=True)
-class OneHot(BuiltIn):
+@dataclasses.dataclass(frozen=True, repr=False)
+class OneHot(OfKey):
     """Turns integers from 0 to `depth` - 1 into float32 vectors. Any other value is an error."""
 
-    key: str
     depth: int
 
     def _check_arguments(self) -> None:
-        self._set(
-            key=self._name(self.key), depth=self._int("depth", self.depth, most=_MOST_CLASSES)
-        )
+        self._set(depth=self._int("depth", self.depth, most=_MOST_CLASSES))
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         value = _numbers(self._numeric(batch, self.key))
@@ -268,12 +263,8 @@ class OneHot(BuiltIn):
         if doubt := note_of(batch, self.key).doubt:
             raise ConfigError(doubt)
         sizes = padding.measured_sizes(self, batch, self.key)
-        value = _within(
-            _numbers(padding.zeroed(batch, self.key)),
-            0,
-            self.depth - 1,
-            f"{self!r}: {self.key!r} holds ",
-            f", which is outside 0 to {self.depth - 1}. Correct the depth or the data.",
+        value = _in_range(
+            self, _numbers(padding.zeroed(batch, self.key)), 0, self.depth - 1, "depth"
         )
         classes = filled(tf.cast(value, tf.int32), sizes, -1)  # -1 gives zeros.
         plane = note_of(batch, self.key).plane or ((1, 2) if value.shape.rank == 3 else None)
@@ -283,16 +274,14 @@ class OneHot(BuiltIn):
         )
 
 
-@dataclasses.dataclass(frozen=True)
-class CheckRange(BuiltIn):
+@dataclasses.dataclass(frozen=True, repr=False)
+class CheckRange(OfKey):
     """Fails unless all real values lie from `low` to `high`, both included. NaN fails too."""
 
-    key: str
-    low: float
-    high: float
+    low: int | float
+    high: int | float
 
     def _check_arguments(self) -> None:
-        self._name(self.key)
         for field in ("low", "high"):
             end = getattr(self, field)
             if isinstance(end, (int, np.integer)):  # As a float, a large one would be rounded.
@@ -304,18 +293,8 @@ class CheckRange(BuiltIn):
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         value = self._numeric(batch, self.key)
-        real, low, high = _numbers(value), self.low, self.high
+        real = _numbers(value)
         if sizes := padding.real_sizes(batch, self.key):
             real = real[filled(tf.ones_like(real, tf.bool), sizes)]
-        if real.dtype.is_floating:  # The float32 nearest to 0.1 is above 0.1, yet is meant to fit.
-            with np.errstate(over="ignore"):
-                low, high = (float(real.dtype.as_numpy_dtype(end)) for end in (low, high))
-        real = _within(
-            real,
-            low,
-            high,
-            f"{self!r}: {self.key!r} holds ",
-            f", which is outside {self.low} to {self.high}. Correct the data or the range.",
-        )
-        with tf.control_dependencies([real]):
+        with tf.control_dependencies([_in_range(self, real, self.low, self.high, "range")]):
             return replaced(batch, self.key, tf.identity(value))
