@@ -11,12 +11,12 @@ import traceback
 import urllib.error
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
-from tfinputs._process import log
 from tfinputs.errors import ConfigError, DataError, Error, choices
 from tfinputs.sources.t2t import generation
 from tfinputs.sources.tfds import prepared
-from tfinputs.storage import store
+from tfinputs.storage import atomic, store
 from tfinputs.storage.paths import Path, normalized
 
 # With TFDS's own ten, and its pauses that double, learning that we are offline takes minutes.
@@ -33,8 +33,7 @@ def problem_of(dataset_name: str) -> str | None:
 
 
 def default_data_dir(dataset_name: str) -> str:
-    root = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets/"
-    root = normalized(root)
+    root = normalized(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets/")
     return root if problem_of(dataset_name) is None else os.path.join(root, dataset_name)
 
 
@@ -87,32 +86,19 @@ def prepare(
     return folder
 
 
-@contextlib.contextmanager
-def _locked(folder: str, name: str) -> Iterator[bool]:
+def _locked(folder: str, name: str) -> contextlib.AbstractContextManager[bool]:
     """Waits for others who prepare `name` in `folder`. Yields False where there are no locks."""
-    import filelock
-
-    with contextlib.ExitStack() as stack:
-        locked = False
-        if store.of(folder).is_local:
-            os.makedirs(folder, exist_ok=True)
-            lock = filelock.FileLock(os.path.join(folder, f".{name}.lock"))
-            with contextlib.suppress(NotImplementedError):
-                try:
-                    stack.enter_context(lock.acquire(timeout=0))
-                except filelock.Timeout:
-                    log.warning("Waiting for another process that is preparing data in %s.", folder)
-                    stack.enter_context(lock)
-                locked = True
-        yield locked
+    if not store.of(folder).is_local:
+        return contextlib.nullcontext(False)
+    os.makedirs(folder, exist_ok=True)
+    notice = f"Waiting for another process that is preparing data in {folder}."
+    return atomic.locked(os.path.join(folder, f".{name}.lock"), notice=notice)
 
 
 def _is_prepared(dataset_name: str, folder: str) -> bool:
-    try:
-        prepared.find_folder(dataset_name, folder)
-    except prepared.NotPreparedError:
-        return False
-    return True
+    with contextlib.suppress(prepared.NotPreparedError):
+        return bool(prepared.find_folder(dataset_name, folder))
+    return False
 
 
 def _prepare_tfds(dataset_name: str, folder: str, downloads: str, manual: str | None) -> None:
@@ -173,15 +159,12 @@ def _quiet_tfds() -> Iterator[None]:
     from tensorflow_datasets.core.download import downloader
     from tensorflow_datasets.core.utils import tqdm_utils
 
-    wanted: list[tuple[Any, str, Any]] = [(downloader, "MAX_RETRIES", _RETRIES)]
-    if not (sys.stderr and sys.stderr.isatty()):
-        wanted.append((tqdm_utils, "_active", False))
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
-        for module, name, value in wanted:
-            if hasattr(module, name):
-                stack.callback(setattr, module, name, getattr(module, name))
-                setattr(module, name, value)
+    bars = tqdm_utils._active and sys.stderr and sys.stderr.isatty()
+    with (
+        contextlib.redirect_stdout(sys.stderr),
+        mock.patch.object(downloader, "MAX_RETRIES", _RETRIES, create=True),
+        mock.patch.object(tqdm_utils, "_active", bars),
+    ):
         yield
 
 

@@ -13,7 +13,8 @@ import psutil
 import pytest
 
 import tfinputs
-from tfinputs.storage import cache, globs, ranges, store
+from tfinputs import _process
+from tfinputs.storage import atomic, cache, globs, ranges, store
 from tfinputs.storage.files import Files
 
 spawn = multiprocessing.get_context("spawn")
@@ -247,6 +248,16 @@ def test_a_full_disk_is_an_error_and_leaves_no_entry(tmp_path):
     with pytest.raises(tfinputs.DataError, match="No space left.*XDG_CACHE_HOME"):
         large_entry(tmp_path, write)
     assert entries(tmp_path) == []
+
+
+def test_a_wait_for_another_builder_ends_when_the_read_is_cancelled(tmp_path):
+    entry = cache.entry_path(tfinputs.Resources(cache_dir=tmp_path), "test-v1", "key")
+    cancellation = _process.Cancellation()
+    with atomic.locked(f"{entry}.lock"), _process.callback(cancellation):
+        cancellation.until = float("inf")
+        for build in (lambda: numbers(tmp_path), lambda: large_entry(tmp_path, pytest.fail)):
+            with pytest.raises(_process.Cancelled):
+                build()
 
 
 def build_slowly(folder, start, die=False):

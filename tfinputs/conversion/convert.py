@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import json
 import os
@@ -13,10 +14,9 @@ from typing import Any
 import numpy as np
 
 import tfinputs
-from tfinputs._process import log, progress
-from tfinputs.conversion import encoding, folders, metadata, on_beam, safety
-from tfinputs.conversion import workers as local
-from tfinputs.conversion.jobs import Job, Serializer, Shards, Spill, Task
+from tfinputs.conversion import encoding, folders, metadata
+from tfinputs.conversion import workers as running
+from tfinputs.conversion.jobs import Job, Serializer, Shards, Spill
 from tfinputs.conversion.metadata import Description
 from tfinputs.errors import ConfigError, DataError, check_int
 from tfinputs.resources import thread_count
@@ -26,7 +26,7 @@ from tfinputs.sources.sequential import sequential_parts
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.wrapper import Wrapper
 from tfinputs.spec import Spec
-from tfinputs.storage import store
+from tfinputs.storage.files import Files
 from tfinputs.storage.paths import Path, absolute
 
 __all__ = ["convert"]
@@ -71,10 +71,16 @@ def convert(
     for name, switch in (("shuffle", shuffle), ("overwrite", overwrite)):
         if not isinstance(switch, bool):
             raise ConfigError(f"{name} is {switch!r}; give True or False.")
-    if shards is not None and (shards := check_int("shards", shards)) > _MOST_SHARDS:
-        raise ConfigError(f"shards is {shards:,}; give at most {_MOST_SHARDS:,}.")
+    shards = None if shards is None else check_int("shards", shards, most=_MOST_SHARDS)
     seed = check_int("seed", seed, least=-(2**63))
-    run = _runner(next(iter(sources.values())), workers, beam_options)
+    if workers is not None and beam_options is not None:
+        raise ConfigError("Beam chooses its own workers. Give workers or beam_options, not both.")
+    run = functools.partial(
+        running.run,
+        workers=None if workers is None else check_int("workers", workers),
+        cores=thread_count(next(iter(sources.values())).traits.resources),
+        beam=None if beam_options is None else running.beam_options_of(beam_options),
+    )
     folder = absolute(out)
     if re.search("[\ud800-\udfff]", folder):
         raise ConfigError(
@@ -115,54 +121,6 @@ def splits_of(source: Any, split: Any) -> dict[str, Source]:
     return sources
 
 
-Runner = Callable[[str, Sequence[Job]], None]
-
-
-def _runner(source: Source, workers: int | None, beam_options: Any) -> Runner:
-    if workers is not None and beam_options is not None:
-        raise ConfigError("Beam chooses its own workers. Give workers or beam_options, not both.")
-    if workers is not None:
-        check_int("workers", workers)
-    options = None if beam_options is None else on_beam.options_of(beam_options)
-
-    def run(what: str, jobs: Sequence[Job]) -> None:
-        tasks, cores = _left(jobs), thread_count(source.traits.resources)
-        if done := sum(len(job.paths) for job in jobs) - len(tasks):
-            log.info("%s: going on after %d finished files.", what, done)
-        if options is None and not workers and cores > 1:
-            with progress(what, _rows(jobs, tasks)) as bar:
-                local.run_if_brief(jobs, tasks, bar)
-            tasks = _left(jobs)
-        if options is None:
-            with progress(what, _rows(jobs, tasks)) as bar:
-                local.run(jobs, tasks, workers or cores, bar)
-        elif tasks:
-            on_beam.run(jobs, tasks, options)
-        if missing := _left(jobs):
-            job, task = missing[0]
-            raise DataError(
-                f"{jobs[job].paths[task]} has not appeared. Give an output folder that the "
-                "workers and this machine share."
-            )
-
-    return run
-
-
-def _left(jobs: Sequence[Job]) -> list[Task]:
-    """Returns the tasks whose files are missing."""
-    tasks = []
-    for place, job in enumerate(jobs):
-        paths = job.paths
-        done = set(store.list_folder(os.path.dirname(paths[0])))
-        tasks += [(place, i) for i, path in enumerate(paths) if os.path.basename(path) not in done]
-    return tasks
-
-
-def _rows(jobs: Sequence[Job], tasks: Sequence[Task]) -> int | None:
-    lengths = [np.diff(job.bounds) for job in jobs if isinstance(job, Shards)]
-    return sum(int(lengths[job][task]) for job, task in tasks) if lengths else None
-
-
 @dataclasses.dataclass(frozen=True)
 class _Conversion:
     output: folders.Output
@@ -170,14 +128,13 @@ class _Conversion:
     shuffle: bool
     seed: int
     overwrite: bool
-    run: Runner
+    run: Callable[[str, Sequence[Job]], None]
 
     def write(self, given: Mapping[str, Source]) -> None:
         out, before = self.output.out, self.output.before
         self._check_new(given.keys() - self.output.added.keys())
         for split, source in given.items():
-            first = os.path.join(out, f"{before.prefix(split)}00000-of-00001")
-            safety.check_apart(source, first)
+            folders.check_apart(source, os.path.join(out, f"{before.prefix(split)}00000-of-00001"))
         encoded = {split: encoding.with_encoded_images(source) for split, source in given.items()}
         sources = {split: pair[0] for split, pair in encoded.items()}
         kept = {split: sizes for split, sizes in before.splits.items() if split not in given}
@@ -196,7 +153,9 @@ class _Conversion:
         # Only the very call that was killed while it added a split may add it again.
         self._check_new(split for split in keys if self.output.added.get(split) != keys[split])
         jobs = self._write_shards(sources, after, keys)
-        splits = {**kept, **{split: _sizes(job) for split, job in jobs.items()}}
+        splits = dict(kept)
+        for split, job in jobs.items():
+            splits[split] = np.diff(job.bounds).tolist(), sum(Files(job.paths).sizes)
         self.output.publish(dataclasses.replace(after, splits=splits), keys)
 
     def _check_new(self, splits: Iterable[str]) -> None:
@@ -216,11 +175,8 @@ class _Conversion:
         else:
             source.check_intact()
             self._check_size(source)
-            facts += [
-                len(source),
-                source.fingerprint(),
-                Serializer(source, spec, self.seed).sample(),
-            ]
+            sample = Serializer(source, spec, self.seed).sample()
+            facts += [len(source), source.fingerprint(), sample]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
     def _check_size(self, source: Source) -> None:
@@ -236,9 +192,7 @@ class _Conversion:
     ) -> dict[str, Shards]:
         # Without an identity, a change in rows that no sample shows would leave old shards in.
         works = {
-            split: self.output.work_folder(
-                split, keys[split], resume=s.cache_identity() is not None
-            )
+            split: self.output.work_folder(split, keys[split], resume=bool(s.cache_identity()))
             for split, s in sources.items()
         }
         spec = after.spec
@@ -260,11 +214,6 @@ class _Conversion:
             prefix = os.path.join(works[split], after.prefix(split))
             jobs[split] = Shards(rows, self.shuffle, record_bytes, count, prefix)
             self.output.check_free(map(os.path.basename, jobs[split].paths))
-            safety.check_reads_back(after, rows.at(np.arange(min(size, 2))))
+            after.check_reads_back(rows.at(np.arange(min(size, 2))))
         self.run("Writing shards", list(jobs.values()))
         return jobs
-
-
-def _sizes(job: Shards) -> tuple[list[int], int]:
-    size = sum(store.stat(path).size for path in job.paths)
-    return np.diff(job.bounds).tolist(), size

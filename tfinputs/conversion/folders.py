@@ -9,15 +9,20 @@ the old dataset or the new one at every moment, and a later run has nothing to r
 from __future__ import annotations
 
 import contextlib
+import fnmatch
+import glob
 import json
 import os
+import pathlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from tfinputs.conversion.metadata import Description
 from tfinputs.errors import ConfigError, DataError
+from tfinputs.sources.base import Source
 from tfinputs.sources.tfds import prepared
 from tfinputs.sources.tfds.prepared import FEATURES, INFO, NOTES, UNFINISHED
+from tfinputs.sources.wrapper import leaves
 from tfinputs.storage import atomic, store
 from tfinputs.storage.paths import absolute
 
@@ -41,6 +46,29 @@ def held(out: str) -> Iterator[None]:
                 except BlockingIOError:
                     raise DataError(f"Another conversion is writing {out}. Wait for it.") from None
         yield
+
+
+def check_apart(source: Source, shard: str) -> None:
+    """Raises if `source` is a folder or glob that would take in the new file `shard`."""
+    for leaf in leaves(source):
+        # Only a source of record files, which can be streamed, would take shards for its own.
+        given = getattr(leaf, "paths", ()) if leaf.stream_parts() else ()
+        for path in [given] if isinstance(given, (str, os.PathLike)) else given:
+            if _matches(absolute(path), shard):
+                raise ConfigError(
+                    f"The new shards in {os.path.dirname(shard)} would become part of the input "
+                    f"{path}, which would then give each example twice. Give another folder."
+                )
+
+
+def _matches(path: str, file: str) -> bool:
+    # The file system does not look at the scheme, so remote paths lose nothing here.
+    path, file = os.path.realpath(path), os.path.realpath(file)
+    if path == os.path.dirname(file) or not glob.has_magic(path):
+        return path == os.path.dirname(file)
+    if "**" in path:
+        return fnmatch.fnmatchcase(file, path.replace("**/", "*"))
+    return pathlib.PurePath(file).match(path)
 
 
 class Output:
@@ -70,9 +98,8 @@ class Output:
             self.before = Description.of(info)
             self._own |= {*self.before.files(), *self.before.shards()}
         else:
-            self.check_free(
-                [INFO, FEATURES, NOTES, *filter(_SHARD.fullmatch, store.list_folder(out))]
-            )
+            shards = filter(_SHARD.fullmatch, store.list_folder(out))
+            self.check_free([INFO, FEATURES, NOTES, *shards])
 
     def check_free(self, names: Iterable[str]) -> None:
         """Raises if the folder has a file of one of `names` that no conversion wrote."""

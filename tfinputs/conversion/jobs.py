@@ -6,12 +6,11 @@ twice does no harm, and a file that exists is done.
 
 from __future__ import annotations
 
-import abc
 import dataclasses
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -28,34 +27,20 @@ _BATCH_ROWS = 512
 _SAMPLES_AT_ONCE = 8
 
 
-class Job(abc.ABC):
-    """Tasks of one kind, for one split."""
-
-    @property
-    @abc.abstractmethod
-    def paths(self) -> list[str]:
-        """Returns the file of each task."""
-
-    @abc.abstractmethod
-    def batches(self, task: int) -> Iterator[list[bytes]]:
-        """Yields a task's records."""
-
-    def digest(self) -> str:
-        """Returns a hash of a few records, which tells whether another process would agree."""
-        return ""
-
-    def run(self, task: int, report: Callable[[int], object] = lambda rows: None) -> int:
-        """Writes a task's file, and returns the number of its records."""
-        with RecordWriter(self.paths[task]) as writer:
-            for records in self.batches(task):
-                for record in records:
-                    writer.write(record)
-                report(len(records))
-        return writer.count
+def write_records(
+    path: str, batches: Iterable[Sequence[bytes]], report: Callable[[int], object] = int
+) -> int:
+    """Writes a file, reports the length of each batch, and returns the number of records."""
+    with RecordWriter(path) as writer:
+        for records in batches:
+            for record in records:
+                writer.write(record)
+            report(len(records))
+    return writer.count
 
 
 @dataclasses.dataclass(frozen=True)
-class Spill(Job):
+class Spill:
     """Copies each part of a streamed source to a file that can be read by index."""
 
     source: Source
@@ -106,7 +91,7 @@ class Serializer:
 
 
 @dataclasses.dataclass(frozen=True)
-class Shards(Job):
+class Shards:
     """Cuts one permutation of all rows into `count` files, whose lengths differ by at most 1."""
 
     rows: Serializer
@@ -124,9 +109,6 @@ class Shards(Job):
         size = len(self.rows.source)
         return [size * task // self.count for task in range(self.count + 1)]
 
-    def digest(self) -> str:
-        return self.rows.sample()[0]
-
     def batches(self, task: int) -> Iterator[list[bytes]]:
         start, end = self.bounds[task : task + 2]
         step = min(sizing.rows_per_chunk(self.record_bytes), _BATCH_ROWS)
@@ -136,4 +118,5 @@ class Shards(Job):
             yield self.rows.at(order.permute(positions, size, key) if self.shuffle else positions)
 
 
+Job = Spill | Shards  # Each has the file of each task in `paths`, and its records in `batches`.
 Task = tuple[int, int]  # A job's place in a list, and a task's number in that job.

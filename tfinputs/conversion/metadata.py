@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -9,15 +10,19 @@ import os
 import pathlib
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tfinputs.conversion import encoding
+from tfinputs.conversion.jobs import write_records
 from tfinputs.errors import ConfigError, DataError
-from tfinputs.sources import numbering
+from tfinputs.sources import base, numbering
 from tfinputs.sources.base import Source
 from tfinputs.sources.tfds import prepared
 from tfinputs.sources.tfds.leaves import flat
+from tfinputs.sources.tfds.source import TFDS
 from tfinputs.spec import Spec
 from tfinputs.storage import atomic
 from tfinputs.storage.paths import absolute
@@ -70,22 +75,40 @@ class Description:
             for shard in range(len(lengths))
         }
 
-    def files(self) -> dict[str, bytes]:
-        """Returns the metadata files by name. None refers to one that comes after it."""
+    @contextlib.contextmanager
+    def _written(self) -> Iterator[str]:
+        """Yields a temporary folder that holds the metadata files."""
         with atomic.explained(tempfile.gettempdir()), tempfile.TemporaryDirectory() as folder:
             try:
                 self._write(folder)
-            except (ValueError, TypeError, KeyError) as error:
-                raise self.unstorable(error) from error
+                yield folder
+            except (OSError, atomic.WriteError):
+                raise
+            except Exception as error:  # TFDS fails on what it cannot hold in too many ways.
+                raise ConfigError(
+                    f"TFDS's format cannot hold the features {self.spec}: "
+                    f"{prepared.first_line(error)} Rename, change or leave out that feature, with "
+                    "`features` or source.map."
+                ) from error
+
+    def files(self) -> dict[str, bytes]:
+        """Returns the metadata files by name. None refers to one that comes after it."""
+        with self._written() as folder:
             last = [prepared.FEATURES, prepared.NOTES, prepared.INFO]
             names = [*sorted(set(os.listdir(folder)) - set(last)), *last]
             return {name: pathlib.Path(folder, name).read_bytes() for name in names}
 
-    def unstorable(self, error: Exception) -> ConfigError:
-        return ConfigError(
-            f"TFDS's format cannot hold the features {self.spec}: {prepared.first_line(error)} "
-            "Rename, change or leave out that feature, with `features` or source.map."
-        )
+    def check_reads_back(self, records: Sequence[bytes]) -> None:
+        """Raises unless a dataset of a few `records` opens with these features."""
+        trial = dataclasses.replace(self, splits={"train": ([len(records)], 0)})
+        with trial._written() as folder:
+            write_records(os.path.join(folder, *trial.shards()), [records])
+            back = TFDS(folder)
+            base.load(back, np.arange(len(records)), np.zeros(len(records), np.int64))
+            for name, feature in self.spec.items():
+                found = back.spec.get(name)
+                if found is None or (found.shape, found.dtype) != (feature.shape, feature.dtype):
+                    raise ValueError(f"{name!r} would come back as {found}")
 
     def _write(self, folder: str) -> None:
         import tensorflow_datasets as tfds

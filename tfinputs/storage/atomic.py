@@ -6,21 +6,22 @@ import contextlib
 import errno
 import fcntl
 import hashlib
+import itertools
 import os
 import platform
 import re
 import shutil
 import stat
+import time
 from collections.abc import Iterator
 
+from tfinputs._process import check_cancelled, log
 from tfinputs.errors import DataError
 from tfinputs.storage.paths import Path, local
 
 
 class WriteError(DataError):
-    """The system refused a write. `cause` is its reason, such as "No space left on device"."""
-
-    cause = ""
+    """The system refused a write. Its `__context__` is the OSError."""
 
 
 @contextlib.contextmanager
@@ -29,35 +30,40 @@ def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        cause = error.strerror or str(error)
-        refusal = WriteError(
-            f"Cannot write {path}: {cause}. Check the path, its permissions and the free space."
-        )
-        refusal.cause = cause
-        raise refusal from None
+        raise WriteError(
+            f"Cannot write {path}: {error.strerror or error}. Check the path, its permissions and "
+            "the free space."
+        ) from None
 
 
 @contextlib.contextmanager
-def locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
-    """Holds a local folder's lock, which the system frees if the process is killed.
+def locked(path: Path, *, wait: bool = True, notice: str = "") -> Iterator[bool]:
+    """Holds the lock of a local folder or `.lock` file, which a killed process gives up.
 
-    Yields False if the file system has no locks. Without `wait`, raises BlockingIOError if the
-    lock is taken.
+    Yields False if the file system has no locks. If the lock is taken, it logs `notice` and waits,
+    or without `wait` raises BlockingIOError.
     """
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            held = True
-        except BlockingIOError:
-            raise
-        except OSError:
-            held = False
-        yield held
-        if held:  # A process that was forked meanwhile would keep the lock until it ends.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-    finally:
-        os.close(descriptor)
+    is_file = os.fspath(path).endswith(".lock") and not os.path.isdir(path)
+    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW if is_file else os.O_DIRECTORY
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, descriptor := os.open(path, flags, 0o666))
+        for attempt in itertools.count():
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if not wait:
+                    raise
+                if notice and not attempt:
+                    log.warning("%s", notice)
+                check_cancelled()  # Ctrl-C could not end a blocking call on a reader's thread.
+                time.sleep(0.02)
+            except OSError:
+                yield False
+                return
+            else:  # Unlocked by hand, or a process forked meanwhile would keep the lock.
+                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+                yield True
+                return
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ could have written is built again.
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -14,7 +15,7 @@ import pathlib
 import re
 import stat
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -89,41 +90,28 @@ def entry_path(resources: Resources, kind: str, key: Any) -> pathlib.Path:
     return _folder(resources, kind) / digest[:32]
 
 
-def _is_trusted(status: os.stat_result) -> bool:
-    """Returns whether a file is this user's, and nobody else can have written to it."""
-    is_own = stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid()
-    return is_own and not status.st_mode & 0o022
-
-
-@contextlib.contextmanager
-def _building(path: pathlib.Path) -> Iterator[None]:
-    """Lets one process at a time build `path`. The system frees the lock of one that is killed."""
-    import filelock
-
-    lock = filelock.FileLock(f"{path}.lock")
-    # Without locks, processes repeat the work; the rename still keeps the entry whole.
-    with contextlib.suppress(NotImplementedError, OSError):
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+def _is_whole(path: pathlib.Path, size: int | None = None) -> bool:
+    """Returns whether an entry is there, is this user's, and nobody else can have written to it."""
+    with contextlib.suppress(FileNotFoundError):
+        status = path.lstat()
+        is_own = stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid()
+        return is_own and not status.st_mode & 0o022 and size in (None, status.st_size)
+    return False
 
 
 def _publish(path: pathlib.Path, write: Callable[[pathlib.Path], None]) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        if not _is_trusted(path.lstat()):
-            path.unlink()  # Or the new entry would take its mode and owner.
+    if not _is_whole(path):
+        path.unlink(missing_ok=True)  # Or the new entry would take its mode and owner.
     with atomic.writing(path) as partial:
         pathlib.Path(partial).touch(0o600)
         write(pathlib.Path(partial))
 
 
-def _cannot_write(resources: Resources, error: OSError | atomic.WriteError) -> str:
-    cause = error.strerror or error if isinstance(error, OSError) else error.cause
+def _cannot_write(resources: Resources, error: Any) -> str:
+    cause = error.__context__ if isinstance(error, atomic.WriteError) else error
     return (
-        f"Cannot write the cache {cache_folder(resources)}: {cause}. Mend that, or choose another "
-        "folder with XDG_CACHE_HOME or Resources(cache_dir=...)."
+        f"Cannot write the cache {cache_folder(resources)}: {cause.strerror or cause}. Mend that, "
+        "or choose another folder with XDG_CACHE_HOME or Resources(cache_dir=...)."
     )
 
 
@@ -136,18 +124,11 @@ def cached_file(
     size: int | None = None,
 ) -> pathlib.Path:
     """Returns the path of a large entry, calling `write(path)` unless it is there with `size`."""
-
-    def is_whole(path: pathlib.Path) -> bool:
-        with contextlib.suppress(FileNotFoundError):
-            status = path.lstat()
-            return _is_trusted(status) and size in (None, status.st_size)
-        return False
-
     try:
-        path = entry_path(resources, kind, key)
-        if not is_whole(path):
-            with _building(path):
-                if not is_whole(path):
+        if not _is_whole(path := entry_path(resources, kind, key), size):
+            # Without locks, processes repeat the work; the rename still keeps the entry whole.
+            with atomic.locked(f"{path}.lock"):
+                if not _is_whole(path, size):
                     _publish(path, write)
     except (OSError, atomic.WriteError) as error:
         raise DataError(_cannot_write(resources, error)) from None
@@ -155,18 +136,16 @@ def cached_file(
 
 
 def _load(path: pathlib.Path) -> Arrays | None:
-    try:
-        if not _is_trusted(path.lstat()):
-            return None
-        with zipfile.ZipFile(path) as archive:
-            names = json.loads(archive.read("names"))
-            arrays = {}
-            for i, (name, dtype, shape) in enumerate(names):
+    # It may be missing, or damaged in any of the ways in which zipfile can fail.
+    with contextlib.suppress(Exception):
+        if _is_whole(path):
+            with zipfile.ZipFile(path) as archive:
                 # `read` checks the member's CRC, so a damaged entry is rebuilt and never used.
-                arrays[name] = np.frombuffer(archive.read(str(i)), dtype).reshape(shape)
-            return arrays
-    except Exception:  # Missing, or damaged in any of the ways in which zipfile can fail.
-        return None
+                return {
+                    name: np.frombuffer(archive.read(str(i)), dtype).reshape(shape)
+                    for i, (name, dtype, shape) in enumerate(json.loads(archive.read("names")))
+                }
+    return None
 
 
 def _save(arrays: Arrays, path: pathlib.Path) -> None:
@@ -182,19 +161,18 @@ def cached_arrays(resources: Resources, kind: str, key: Any, build: Callable[[],
 
     The arrays may be read-only. A cache that cannot be written costs time, not the result.
     """
-    try:
-        path = entry_path(resources, kind, key)
-    except OSError as error:
-        log.warning("%s Going on without.", _cannot_write(resources, error))
-        return build()
-    if (found := _load(path)) is not None:
-        return found
-    with _building(path):
-        if (found := _load(path)) is not None:
-            return found
-        arrays = build()
+    with contextlib.ExitStack() as stack:
         try:
-            _publish(path, lambda partial: _save(arrays, partial))
-        except (OSError, atomic.WriteError) as error:
+            if (found := _load(path := entry_path(resources, kind, key))) is None:
+                stack.enter_context(atomic.locked(f"{path}.lock"))
+                found = _load(path)
+        except OSError as error:
             log.warning("%s Going on without.", _cannot_write(resources, error))
-    return arrays
+            return build()
+        if found is None:
+            found = build()
+            try:
+                _publish(path, functools.partial(_save, found))
+            except (OSError, atomic.WriteError) as error:
+                log.warning("%s Going on without.", _cannot_write(resources, error))
+        return found

@@ -41,12 +41,9 @@ class Files:
     machine's copies of the files, whatever their mtimes.
     """
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], pinned: list[store.Stat] | None = None) -> None:
         named = list(map(absolute, paths))
-        self._pin(store.of(*named).stat_all(named))
-
-    def _pin(self, identities: list[store.Stat]) -> None:
-        self.identities = identities
+        self.identities = identities = pinned or store.of(*named).stat_all(named)
         self.paths = [identity.path for identity in identities]
         self.sizes = [identity.size for identity in identities]
         self.store = store.of(*self.paths)
@@ -57,9 +54,7 @@ class Files:
 
     def only(self, files: Sequence[int]) -> Files:
         """Returns some of the files, pinned as they are here."""
-        chosen = Files([])
-        chosen._pin([self.identities[file] for file in files])
-        return chosen
+        return Files([], [self.identities[file] for file in files])
 
     def __getstate__(self) -> dict[str, Any]:
         local = {i: f for i, f in enumerate(self.identities) if store.of(f.path).is_local}

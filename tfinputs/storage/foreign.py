@@ -12,8 +12,6 @@ import re
 import textwrap
 import zipfile
 
-import webencodings
-
 _HEAD_BYTES = 2**16
 _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp")
 _PACKERS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
@@ -181,7 +179,7 @@ def _plain(name: str, head: bytes) -> tuple[str, str] | None:
             return what, advice
     if re.search(rb"[\0-\x08]", head):
         return None
-    text, _ = webencodings.decode(head, "utf-8")
+    text = head.decode("utf-8-sig", "replace")
     lines = [line for line in re.split(r"[\r\n]+", text) if line.strip()]
     if re.match(r'\s*\{\s*"', text) and (name.lower().endswith("jsonl") or _is_json(lines[0])):
         read = "read_json(PATH, lines=True, dtype=False, convert_dates=False, encoding='utf-8-sig')"

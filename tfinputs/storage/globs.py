@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import glob
 import os
 import re
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.storage import store
 from tfinputs.storage.paths import Paths, absolute, is_remote, normalized
 
 
-@dataclasses.dataclass(frozen=True)
-class Match:
+class Match(NamedTuple):
     """The files that one path, glob or folder stands for, as absolute paths."""
 
     path: str
@@ -28,23 +27,18 @@ def natural_key(path: str) -> tuple[list[str | int], str]:
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], path
 
 
-def _glob(pattern: str) -> list[str]:
-    return sorted(store.glob(pattern), key=natural_key)
-
-
 def escape(path: str) -> str:
     return path if is_remote(path) else glob.escape(path)
 
 
 def files_matching(pattern: str) -> list[str]:
-    return [absolute(file) for file in _glob(pattern) if not store.is_folder(file)]
+    found = sorted(store.glob(pattern), key=natural_key)
+    return [absolute(file) for file in found if not store.is_folder(file)]
 
 
 def _shards(name: str, count: int, suffix: str) -> list[str]:
-    shards = [f"{name}-{shard:05d}-of-{count:05d}{suffix}" for shard in range(count)]
-    found = set(map(os.path.basename, _glob(f"{escape(name)}-*-of-*")))
-    missing = [shard for shard in shards if os.path.basename(shard) not in found]
-    if missing:
+    shards = [absolute(f"{name}-{shard:05d}-of-{count:05d}{suffix}") for shard in range(count)]
+    if missing := sorted(set(shards) - set(map(absolute, store.glob(f"{escape(name)}-*-of-*")))):
         raise DataError(
             f"{name}@{count}{suffix} lacks {len(missing)} of its {count} shards, first "
             f"{missing[0]}. Copy the missing shards, or correct the number."
@@ -70,14 +64,11 @@ def match(path: str) -> Match:
     if store.exists(path):  # Asked before any glob, which in a bucket lists the whole folder.
         return Match(path, None, [absolute(path)])
     if sharded := re.fullmatch(r"(.+)@([1-9][0-9]{0,5})(\.[^/]*)?", path):
-        shards = _shards(sharded[1], int(sharded[2]), sharded[3] or "")
-        return Match(path, None, list(map(absolute, shards)))
-    found = list(map(absolute, _glob(path)))
-    if not found:
+        return Match(path, None, _shards(sharded[1], int(sharded[2]), sharded[3] or ""))
+    files = files_matching(path)
+    if not files and not store.glob(path):
         raise not_found(path)
-    if not glob.has_magic(path):
-        return Match(path, None, found)
-    return Match(path, path, [file for file in found if not store.is_folder(file)])
+    return Match(path, path if glob.has_magic(path) else None, files)
 
 
 def listed(paths: Paths) -> list[str]:

@@ -7,9 +7,11 @@ that is named outright is always taken, so a list of files overrules any of them
 from __future__ import annotations
 
 import collections
+import contextlib
 import filecmp
 import fnmatch
 import functools
+import operator
 import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -64,7 +66,7 @@ def data_files(given: paths.Paths, recognises: Callable[[str], bool]) -> list[st
 
 def check_chosen(given: str, files: Sequence[str]) -> None:
     """Raises if `files`, which a caller chose from the folder `given`, break a folder's rules."""
-    _check_one_split(globs.Match(given, given, list(files)), files)
+    _check_one_split(given, files)
     _check_one_set(given, files)
     reached = [(file, os.path.join(globs.escape(os.path.dirname(file)), "*")) for file in files]
     _check_reached_once(reached)
@@ -104,11 +106,8 @@ def _candidates(match: globs.Match) -> list[str]:
     if match.pattern is None:
         return match.files
     unfinished = "/_temporary/"  # Where Spark and Hadoop write until a job commits.
-    return [
-        file
-        for file in match.files
-        if may_be_data(file) and (unfinished not in file or unfinished in match.pattern)
-    ]
+    finished = (f for f in match.files if unfinished not in f or unfinished in match.pattern)
+    return list(filter(may_be_data, finished))
 
 
 def _recognised(match: globs.Match, recognises: Callable[[str], bool]) -> list[str]:
@@ -122,7 +121,7 @@ def _recognised(match: globs.Match, recognises: Callable[[str], bool]) -> list[s
         )
     _check_none_ruined(files, groups.get(False, []))
     _check_none_downloading(files, match.files)
-    _check_one_split(match, files)
+    _check_one_split(match.path, files)
     _check_one_set(match.path, files)
     return files
 
@@ -131,10 +130,9 @@ def no_data(match: globs.Match) -> DataError | None:
     """Returns what a folder or glob holds in place of data that we read, if that can be told."""
     if match.pattern is None:
         return None
-    if store.is_folder(match.path) and (other := foreign(match.path)):
-        return DataError(other)
-    if other := next(filter(None, map(foreign, _candidates(match)[:_LOOKED_AT])), None):
-        return DataError(other)
+    folder = [match.path] if store.is_folder(match.path) else []
+    if error := _first_foreign(folder + _candidates(match)[:_LOOKED_AT]):
+        return error
     for depth in range(1, _DEEPEST + 1):
         pattern = match.pattern + "/*" * depth
         if files := _candidates(globs.Match(pattern, pattern, globs.files_matching(pattern))):
@@ -144,8 +142,11 @@ def no_data(match: globs.Match) -> DataError | None:
                 f"subfolders. Name one, such as {os.path.dirname(files[0])!r}{every}."
             )
     tables = [f for f in match.files if re.search(r"(?i)(?<!readme)\.(csv|json|txt)$", f)]
-    other = foreign(tables[0]) if tables else None
-    return DataError(other) if other else None
+    return _first_foreign(tables[:1])
+
+
+def _first_foreign(files: Sequence[str]) -> DataError | None:
+    return next(map(DataError, filter(None, map(foreign, files))), None)
 
 
 def _grouped(files: Iterable[str], key: Callable[[str], _Key]) -> dict[_Key, list[str]]:
@@ -166,11 +167,9 @@ def _suffix(file: str) -> str:
 
 
 def _is_text(file: str) -> bool:
-    try:
-        with open(file, "rb") as opened:
-            return b"\0" not in opened.read(4096)
-    except OSError:
-        return False
+    with contextlib.suppress(OSError), open(file, "rb") as opened:
+        return b"\0" not in opened.read(4096)
+    return False
 
 
 def _check_none_ruined(files: Sequence[str], others: Sequence[str]) -> None:
@@ -235,9 +234,7 @@ def _splits(files: Sequence[str]) -> dict[frozenset[str], list[str]]:
 
     # A word counts once for each time that it occurs, as in test_run/train and test_run/test.
     counts = {file: collections.Counter(filter(None, words(file[start:]))) for file in files}
-    shared = counts[files[0]].copy()
-    for count in counts.values():
-        shared &= count
+    shared = functools.reduce(operator.and_, counts.values())
     groups = _grouped(files, lambda file: frozenset(counts[file] - shared))
     if len(groups.keys() - {frozenset()}) > 1:
         return groups
@@ -250,8 +247,8 @@ def _splits(files: Sequence[str]) -> dict[frozenset[str], list[str]]:
     return twins if len(twins) > 1 else {}
 
 
-def _check_one_split(match: globs.Match, files: Sequence[str]) -> None:
-    given, groups = match.path, _splits(files)
+def _check_one_split(given: str, files: Sequence[str]) -> None:
+    groups = _splits(files)
     named = {file: _TFDS_SPLIT.fullmatch(os.path.basename(file)) for file in files}
     if not groups and all(named.values()):  # In a folder of TFDS, a split may have any name.
         info = os.path.join(os.path.dirname(files[0]), "dataset_info.json")
@@ -300,14 +297,8 @@ def _narrower(group: Sequence[str], files: Sequence[str], word: str = "") -> str
             parts.append(names[0] if len(names) == 1 else around)
         return "/".join(parts)
 
-    found = next(
-        (
-            text
-            for text in map(pattern, ("*", f"*{word}*"))
-            if fnmatch.filter(files, text) == list(group)
-        ),
-        None,
-    )
+    texts = map(pattern, ("*", f"*{word}*"))
+    found = next((text for text in texts if fnmatch.filter(files, text) == list(group)), None)
     choice = f"a glob, such as {found!r}" if found else "a list of its files"
     return f"Choose one with {choice}. To join them on purpose, give a list of files or globs."
 
@@ -342,13 +333,11 @@ def _check_reached_once(reached: Sequence[tuple[str, str | None]]) -> None:
 
 def _identity(file: str) -> Hashable:
     """Returns what links to one file share. Empty shards may be links to one stored blob."""
-    try:
+    with contextlib.suppress(OSError):  # Whoever opens the file reports that.
         status = None if paths.is_remote(file) else os.stat(file)
-    except OSError:  # Whoever opens the file reports that.
-        return file
-    if status is None or not status.st_ino or status.st_size <= _EMPTY_GZIP_BYTES:
-        return file
-    return status.st_dev, status.st_ino
+        if status and status.st_ino and status.st_size > _EMPTY_GZIP_BYTES:
+            return status.st_dev, status.st_ino
+    return file
 
 
 def _shard_names(form: tuple[str, int, str], numbers: range, glob: str) -> dict[int, str]:

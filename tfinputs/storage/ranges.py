@@ -218,31 +218,26 @@ class OpenFiles:
     def fill(self, wanted: Ranges, out: np.ndarray, check: Check) -> np.ndarray:
         """Is the `Gather` of these files."""
         files, pool = wanted.files, self._pool
-        if (files == files[0]).all():
-            return self._fill([int(files[0])], np.zeros_like(files), wanted, out, check)
-        distinct, slots = np.unique(files, return_inverse=True)
+        distinct = files[:1] if (files == files[0]).all() else np.unique(files)
         done = np.empty_like(files)
         with pool.wide_reads if len(distinct) > 2 else contextlib.nullcontext():
             for low in range(0, len(distinct), pool.group):
-                these = np.flatnonzero((slots >= low) & (slots < low + pool.group))
-                group = distinct[low : low + pool.group].tolist()
-                some = Ranges(*(column[these] for column in wanted))
-                done[these] = self._fill(group, slots[these] - low, some, out, check)
-        return done
-
-    def _fill(
-        self, group: list[int], slots: np.ndarray, wanted: Ranges, out: np.ndarray, check: Check
-    ) -> np.ndarray:
-        try:
-            held = [self._pool.get((self._owner, file), self._paths[file]) for file in group]
-            numbers = np.array([descriptor.number for descriptor in held], np.int64)
-            done = read_ranges(self._contexts, Ranges(numbers[slots], *wanted[1:]), out)
-            # After the read, so that no byte written meanwhile is ever delivered.
-            for file, descriptor in zip(group, held, strict=True):
-                status = os.fstat(descriptor.number)
-                check(file, status.st_size, status.st_mtime_ns)
-        except OSError as error:
-            _forget(self._owner)  # A stale descriptor of a network disk would fail for ever.
-            error.filename = error.filename or self._paths[group[0]]
-            raise
+                group = distinct[low : low + pool.group]
+                whole = len(group) == len(distinct)
+                these = slice(None) if whole else (files >= group[0]) & (files <= group[-1])
+                try:
+                    held = {f: pool.get((self._owner, f), self._paths[f]) for f in group.tolist()}
+                    numbers = np.array([descriptor.number for descriptor in held.values()])
+                    where = numbers[group.searchsorted(files[these])]
+                    some = Ranges(where, *(column[these] for column in wanted[1:]))
+                    done[these] = read_ranges(self._contexts, some, out)
+                    # After the read, so that no byte written meanwhile is ever delivered.
+                    for file in held:
+                        status = os.fstat(held[file].number)
+                        check(file, status.st_size, status.st_mtime_ns)
+                    held.clear()
+                except OSError as error:
+                    _forget(self._owner)  # A stale descriptor of a network disk would stay so.
+                    error.filename = error.filename or self._paths[group[0]]
+                    raise
         return done

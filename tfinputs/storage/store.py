@@ -12,6 +12,7 @@ import errno
 import glob as globbing
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import IO, NamedTuple, Protocol
@@ -23,8 +24,6 @@ from tfinputs._tf import tf
 from tfinputs.errors import DataError
 from tfinputs.storage import atomic, ranges
 from tfinputs.storage.paths import Path, is_remote, normalized
-
-_BLOCK_BYTES = 2**20
 
 
 class Stat(NamedTuple):
@@ -39,7 +38,7 @@ class Stat(NamedTuple):
 
 
 class Store(Protocol):
-    """One kind of file system. Its methods take normalized paths, and raise OSError."""
+    """One kind of file system. Its methods take normalized paths, and run under `os_errors`."""
 
     is_local: bool = False  # Whether small reads are cheap, and libraries can open its paths.
     concurrency: int = 16  # How many requests are worth making at once.
@@ -49,10 +48,20 @@ class Store(Protocol):
     def is_folder(self, path: str, /) -> bool: ...
     def list_folder(self, folder: str, /) -> list[str]: ...
     def glob(self, pattern: str) -> list[str]: ...
-    def open(self, path: str) -> AbstractContextManager[IO[bytes]]: ...
-    def writing(self, path: str, follow_link: bool) -> AbstractContextManager[IO[bytes]]: ...
+    def open(self, path: str) -> IO[bytes]: ...
     def copy_into(self, folder: str, files: list[str], like: Path | None) -> None: ...
     def remove(self, path: str) -> None: ...
+
+    def os_errors(self) -> AbstractContextManager[None]:
+        """Returns a context in which the errors of this store's library become OSError."""
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def writing(self, path: str, follow_link: bool) -> Iterator[str]:
+        """Yields a local file to write, and then uploads it. An object appears only when whole."""
+        with tempfile.TemporaryDirectory() as folder:
+            yield (partial := os.path.join(folder, os.path.basename(path)))
+            copy_into(os.path.dirname(path), [partial])
 
     def stat_all(self, paths: Sequence[str]) -> list[Stat]:
         """Like `stat` of each path. A store whose listings hold sizes can use one listing."""
@@ -108,13 +117,8 @@ class LocalStore(Store):
     def open(self, path: str) -> IO[bytes]:
         return builtins.open(path, "rb")
 
-    @contextlib.contextmanager
-    def writing(self, path: str, follow_link: bool) -> Iterator[IO[bytes]]:
-        with (
-            atomic.writing(path, follow_link=follow_link) as partial,
-            builtins.open(partial, "wb") as file,
-        ):
-            yield file
+    def writing(self, path: str, follow_link: bool) -> AbstractContextManager[str]:
+        return atomic.writing(path, follow_link=follow_link)
 
     def copy_into(self, folder: str, files: list[str], like: Path | None) -> None:
         os.makedirs(folder, exist_ok=True)
@@ -137,69 +141,42 @@ class LocalStore(Store):
         return ranges.OpenFiles(paths).fill
 
 
-@contextlib.contextmanager
-def _as_os_error() -> Iterator[None]:
-    try:
-        yield
-    except tf.errors.OpError as error:
-        raise OSError(errno.EIO, error.message) from None
-
-
 class GFileStore(Store):
     """Whatever `tf.io.gfile` can reach."""
 
-    @_as_os_error()
+    @contextlib.contextmanager
+    def os_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.OpError as error:
+            raise OSError(errno.EIO, error.message) from None
+
     def stat(self, path: str) -> Stat:
         status = tf.io.gfile.stat(path)
         return Stat(path, status.length, status.mtime_nsec)
 
-    @_as_os_error()
     def exists(self, path: str) -> bool:
         return tf.io.gfile.exists(path)
 
-    @_as_os_error()
     def is_folder(self, path: str) -> bool:
         return tf.io.gfile.isdir(path)
 
-    @_as_os_error()
     def list_folder(self, folder: str) -> list[str]:
         return [name.rstrip("/") for name in tf.io.gfile.listdir(folder)]
 
-    @_as_os_error()
     def glob(self, pattern: str) -> list[str]:
         with contextlib.suppress(tf.errors.NotFoundError):
             return tf.io.gfile.glob(pattern)
         return []
 
-    @contextlib.contextmanager
-    def open(self, path: str) -> Iterator[IO[bytes]]:
-        with _as_os_error(), tf.io.gfile.GFile(path, "rb") as file:
-            yield file
+    def open(self, path: str) -> IO[bytes]:
+        return tf.io.gfile.GFile(path, "rb")
 
-    @contextlib.contextmanager
-    def writing(self, path: str, follow_link: bool) -> Iterator[IO[bytes]]:
-        folder = os.path.dirname(path)
-        partial = os.path.join(folder, f".tfinputs-{os.urandom(8).hex()}.partial")
-        with _as_os_error():
-            tf.io.gfile.makedirs(folder)
-            try:
-                with tf.io.gfile.GFile(partial, "wb") as file:
-                    file.write = _as_os_error()(file.write)
-                    file.write(b"")  # A GFile is created by its first write.
-                    yield file
-                tf.io.gfile.rename(partial, path, overwrite=True)
-            except BaseException:
-                with contextlib.suppress(tf.errors.OpError):
-                    tf.io.gfile.remove(partial)
-                raise
-
-    @_as_os_error()
     def copy_into(self, folder: str, files: list[str], like: Path | None) -> None:
         tf.io.gfile.makedirs(folder)
-        for file in files:  # An object store shows a copy only when it is whole.
+        for file in files:
             tf.io.gfile.copy(file, os.path.join(folder, os.path.basename(file)), overwrite=True)
 
-    @_as_os_error()
     def remove(self, path: str) -> None:
         (tf.io.gfile.rmtree if tf.io.gfile.isdir(path) else tf.io.gfile.remove)(path)
 
@@ -226,7 +203,8 @@ def unreadable(path: str, why: str | None, verb: str = "read") -> DataError:
 def _reaching(path: Path, verb: str = "read") -> Iterator[tuple[Store, str]]:
     path = normalized(path)
     try:
-        yield of(path), path
+        with of(path).os_errors():
+            yield of(path), path
     except OSError as error:
         raise unreadable(error.filename or path, error.strerror or str(error), verb) from None
 
@@ -269,23 +247,20 @@ def open(path: Path) -> Iterator[IO[bytes]]:
 
 def read_bytes(path: Path, *, most: int = 256 * 2**20) -> bytes:
     """Returns a whole file of metadata, or raises if it has more than `most` bytes."""
-    data = bytearray()
     with open(path) as file:
-        while block := file.read(_BLOCK_BYTES):
-            data += block
-            if len(data) > most:
-                raise DataError(
-                    f"{path} is over {most:,} bytes, the limit for a file of its kind. Check the "
-                    "path."
-                )
-    return bytes(data)
+        data = file.read(most + 1)
+    if len(data) > most:
+        raise DataError(
+            f"{path} is over {most:,} bytes, the limit for a file of its kind. Check the path."
+        )
+    return data
 
 
 @contextlib.contextmanager
 def writing(path: Path, *, follow_link: bool = True) -> Iterator[IO[bytes]]:
     """Yields a file to write, which becomes `path` whole or not at all, as in `atomic.writing`."""
-    path = normalized(path)
-    with atomic.explained(path), of(path).writing(path, follow_link) as file:
+    writer = of(path).writing(normalized(path), follow_link)
+    with atomic.explained(path), writer as partial, builtins.open(partial, "wb") as file:
         yield file
 
 
@@ -300,11 +275,11 @@ def copy_into(folder: Path, files: Iterable[Path], *, like: Path | None = None) 
     A link of that name in `folder` is replaced, since the file behind it may be another dataset's.
     `like` is as for `atomic.install`.
     """
-    with atomic.explained(folder):
+    with atomic.explained(folder), of(folder).os_errors():
         of(folder).copy_into(normalized(folder), list(map(normalized, files)), like)
 
 
 def remove(path: Path) -> None:
     """Deletes a file, or a folder with all that it holds."""
-    with atomic.explained(path):
+    with atomic.explained(path), of(path).os_errors():
         of(path).remove(normalized(path))
