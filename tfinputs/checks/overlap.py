@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import hashlib
 import math
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from tfinputs.checks.report import Report, counted
 from tfinputs.checks.scan import ScannedRows
 from tfinputs.dense.arrays import unstack
 from tfinputs.sources.base import Source
+from tfinputs.sources.numbering import first_conflict
 from tfinputs.spec import STRING, Feature, Spec
 
 _CONTENT_VALUES = 16  # An array of at least so many numbers is content, not an id or a label.
@@ -45,26 +47,18 @@ def compare_classes(training: Source, evaluation: Source, report: Report) -> Non
     trained, evaluated = numbered(training), numbered(evaluation)
     for name in filter(evaluated.__contains__, trained):
         ours, theirs = trained[name], evaluated[name]
-        numbers = {text: number for number, text in ours.items()}
-        for number, text in theirs.items():
-            if ours.get(number) == text or (number not in ours and text not in numbers):
-                continue
+        if (n := first_conflict(ours, theirs)) is not None:
             report.add(
                 "labels",
-                f"In {name!r}, {number} stands for {ours.get(number, 'nothing')!r} in the training "
-                f"data and for {text!r} in the evaluation data.",
+                f"In {name!r}, {n} stands for {ours.get(n, 'nothing')!r} in the training data and "
+                f"for {theirs[n]!r} in the evaluation data.",
                 "Write both with one list of classes, or one vocabulary.",
             )
-            break
 
 
 def content_names(training: Spec, evaluation: Spec, labels: Sequence[str]) -> list[str]:
     """Returns the features that make two examples the same: a copy may get a new id or label."""
-    shared = [
-        name
-        for name, feature in training.items()
-        if name in evaluation and _agree(feature, evaluation[name])
-    ]
+    shared = [n for n in training if n in evaluation and _agree(training[n], evaluation[n])]
     inputs = [name for name in shared if name not in labels] or shared
     arrays = [
         name
@@ -85,40 +79,32 @@ class Digests:
     """64 bits of a hash of each example's content."""
 
     def __init__(self, spec: Spec, names: Sequence[str]) -> None:
-        self.names = names
-        self._spec = spec
-        self._indices = [np.empty(0, np.int64)]
-        self._digests = bytearray()
+        self.spec = {name: spec[name] for name in names}
+        self.indices, self.digests = array.array("q"), array.array("Q")
 
     def see(self, rows: ScannedRows) -> None:
-        columns = [unstack(name, self._spec[name], rows.decoded) for name in self.names]
+        columns = [unstack(name, feature, rows.decoded) for name, feature in self.spec.items()]
         for values in zip(*columns, strict=True):
             digest = hashlib.sha256()
-            for value in values:
-                array = np.asarray(value, STRING if isinstance(value, bytes) else None)
-                digest.update(repr(array.shape).encode())
-                for part in array.flat if array.dtype == STRING else [array.tobytes()]:
-                    digest.update(len(part).to_bytes(8, "little"))
+            for value in (np.asarray(v, STRING if isinstance(v, bytes) else None) for v in values):
+                for part in value.flat if value.dtype == STRING else [value.tobytes()]:
+                    digest.update(repr((value.shape, len(part))).encode())
                     digest.update(part)
-            self._digests += digest.digest()[:8]
-        self._indices.append(rows.indices)
-
-    def table(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the examples' indices and their digests."""
-        return np.concatenate(self._indices), np.frombuffer(self._digests, np.uint64)
+            self.digests.frombytes(digest.digest()[:8])
+        self.indices.extend(rows.indices.tolist())
 
 
 def compare(training: Digests, evaluation: Digests, report: Report) -> None:
-    (train_indices, trained), (eval_indices, evaluated) = training.table(), evaluation.table()
+    trained, evaluated = np.asarray(training.digests), np.asarray(evaluation.digests)
     shared = np.flatnonzero(np.isin(evaluated, trained))
     if len(shared):
-        twin = train_indices[np.argmax(trained == evaluated[shared[0]])]
+        twin = training.indices[np.argmax(trained == evaluated[shared[0]])]
         report.add(
             "overlap",
             f"{len(shared):,} of {counted(len(evaluated))} for evaluation "
             f"({len(shared) / len(evaluated):.2%}) also occur in training, with the same "
-            f"{', '.join(map(repr, training.names))}; the first is example "
-            f"{eval_indices[shared[0]]}, equal to training example {twin}.",
+            f"{', '.join(map(repr, training.spec))}; the first is example "
+            f"{evaluation.indices[shared[0]]}, equal to training example {twin}.",
             "Scores will look better than they are. Remove the copies from one side, or split with "
             "source.partition(group=...), which keeps related examples together.",
         )

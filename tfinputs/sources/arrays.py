@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Iterator, Mapping, Set
 from typing import Any
@@ -11,9 +13,8 @@ import numpy as np
 
 from tfinputs.errors import ConfigError, DataError, Error
 from tfinputs.resources import Resources
-from tfinputs.sources import layouts, lazy, npy
+from tfinputs.sources import inference, layouts, lazy, npy
 from tfinputs.sources.base import Traits
-from tfinputs.sources.inference import unmasked
 from tfinputs.sources.npy import recognises
 from tfinputs.sources.table import Table
 from tfinputs.sources.table_features import (
@@ -35,72 +36,32 @@ from tfinputs.storage.paths import local
 
 __all__ = ["Arrays", "recognises"]
 
-_encoded = np.frompyfunc(lambda text: text.encode() if isinstance(text, str) else bytes(text), 1, 1)
-
-
-def _as_array(values: Any) -> np.ndarray:
-    """Like `np.asarray`, but keeps as objects what that would change or refuse."""
-    if not isinstance(values, (list, tuple)):
-        array = np.asanyarray(values)
-        if not (array.dtype.names and isinstance(array, np.ma.MaskedArray)):
-            return unmasked(array)
-        fields = array.data.copy()
-        for name in array.dtype.names:
-            fields[name] = _as_array(array[name])
-        return fields
-    first = values
-    while isinstance(first, (list, tuple)) and first:
-        first = first[0]
-    if isinstance(first, np.ndarray) or np.ma.MaskedArray in map(type, values):
-        # Row by row, since stacking would drop their masks.
-        values = [_as_array(row) for row in values]
-    try:
-        # NumPy would pad text to the longest, drop its trailing zeros, and turn numbers into it.
-        array = np.array(values, object if isinstance(first, (str, bytes)) else None)
-        return np.array(values, object) if array.dtype.kind in "SU" else array
-    except ValueError:  # Rows of several shapes.
-        return np.fromiter(values, object, len(values))
-
-
-def _text(array: np.ndarray) -> np.ndarray | None:
-    """Returns an array of strings with `bytes` in it, or None if it holds anything else."""
-    array = array.astype(object, copy=False)
-    kinds = set(map(type, array.flat))
-    if not all(issubclass(kind, (str, bytes)) for kind in kinds):
-        return None
-    return array if kinds <= {bytes} else np.asarray(_encoded(array), object)
-
 
 def _objects(name: str, array: np.ndarray) -> tuple[np.ndarray, Entry]:
     """Makes sense of objects: they are strings, or rows whose shapes vary."""
-    if (text := _text(array)) is not None:
-        return text, Entry(text.shape, STRING)
-    rows = [_as_array(row) for row in (array if array.ndim == 1 else array.tolist())]
-    for i, row in enumerate(rows):
-        if row.dtype.kind not in "biufc":
-            rows[i] = row = _text(row)  # type: ignore[assignment]
-        if row is None or row.ndim != rows[0].ndim:
-            raise DataError(
-                f"Row {i} of {name!r} is {array[i]!r:.60}. Give numbers or text, with the same "
-                "number of axes in every row."
-            )
-    dtypes = {row.dtype for row in rows if row.size} or {rows[0].dtype}  # `[]` has no real dtype.
-    if len(dtypes) > 1 and STRING in dtypes:
-        raise DataError(f"{name!r} mixes text and numbers. Give one or the other.")
-    dtype = np.result_type(*dtypes)
-    sizes = map(set, zip(*(row.shape for row in rows), strict=True))
-    shape = [size.pop() if len(size) == 1 else None for size in sizes]
-    if None not in shape:
-        array = np.array(rows, dtype)
-        return array, Entry(array.shape, dtype)
-    ragged = Feature(shape, delivered(dtype))
+    with contextlib.suppress(TypeError):
+        return inference.as_strings(array), Entry(array.shape, STRING)
+    rows = [
+        inference.as_feature(name, row, functools.partial("Row {} of Arrays".format, i))
+        for i, row in enumerate(array if array.ndim == 1 else array.tolist())
+    ]
+    feature = inference.common_feature(name, rows, "Arrays")
+    if None not in feature.shape:
+        return (array := np.array(rows, feature.dtype)), Entry(array.shape, array.dtype)
+    ragged = Feature(feature.shape, delivered(feature.dtype))
     return np.fromiter(rows, object, len(rows)), Entry((len(rows),), ragged=ragged)
+
+
+def _is_scalar(values: Any) -> bool:
+    if hasattr(values, "shape"):
+        return values.shape == ()
+    return not isinstance(values, (list, tuple)) and not np.ndim(values)
 
 
 class _Given:
     """Arrays in memory, by name."""
 
-    name = "Arrays"
+    name, kind, files = "Arrays", "arrays in memory", None
 
     def __init__(self, data: Mapping[str, Any], resources: Resources) -> None:
         self._given, self._resources = dict(data), resources
@@ -126,24 +87,23 @@ class _Given:
         if path in self._given and path not in self._entries:
             try:
                 self._entries[path] = self._load(path, self._given[path])
+            except Error:
+                raise
             except (ValueError, TypeError) as error:
-                if isinstance(error, Error):
-                    raise
                 raise DataError(f"{path!r} cannot be read: {str(error).rstrip('.')}.") from None
         return self._entries.get(path)
 
     def _load(self, path: str, values: Any) -> Entry:
         if lazy.is_lazy(values):
             left = max(self._resources.memory - self.kept_bytes, 0)
-            if rows := lazy.by_rows(
-                path, values, dataclasses.replace(self._resources, memory=left)
-            ):
+            resources = dataclasses.replace(self._resources, memory=left)
+            if rows := lazy.by_rows(path, values, resources):
                 self.lazy[path] = rows
                 self.kept_bytes += rows.kept_bytes
                 return rows.entry
             values = values[:]
             self.kept_bytes += np.asanyarray(values).nbytes
-        array = self._data[path] = _as_array(values)
+        array = self._data[path] = inference.as_array(values)
         if array.dtype.kind in "OT" and array.ndim:
             self._data[path], entry = _objects(path, array)
             return entry
@@ -151,21 +111,14 @@ class _Given:
             return Entry(problem="has fields of Python objects; give each as its own array")
         return Entry(array.shape, array.dtype)
 
-    def _is_scalar(self, name: str) -> bool:
-        values = self._given[name]
-        if hasattr(values, "shape"):
-            return not values.shape and values.shape is not None
-        return not isinstance(values, (list, tuple)) and not np.ndim(values)
-
     def paths(self) -> list[str]:
-        return [name for name in self._given if not self._is_scalar(name)]
+        return [name for name, values in self._given.items() if not _is_scalar(values)]
 
     def explain(self, path: str) -> str:
         return ""
 
     def scalars(self) -> dict[str, Any]:
-        names = filter(self._is_scalar, self._given)
-        return {name: as_python(np.asarray(self._given[name])) for name in names}
+        return {n: as_python(np.asarray(v)) for n, v in self._given.items() if _is_scalar(v)}
 
     def read(self, path: str, indices: np.ndarray, wanted: Mapping[str, TableColumn]) -> Any:
         if path in self.lazy:
@@ -173,28 +126,28 @@ class _Given:
         return features_of(take_rows(self._data[path], indices), wanted, indices)
 
 
-def _is_wanted(path: str) -> bool:
-    """Also by name, so that a damaged file in a folder is an error, and not left out."""
-    return path.lower().endswith((".npy", ".npz")) or recognises(path)
-
-
-def _open(path: str | os.PathLike[str]) -> npy.NpyFile:
-    first, *others = data_files(local(path, "Arrays"), _is_wanted)
+def _catalog(data: Any, resources: Resources) -> _Given | npy.NpyFile:
+    if isinstance(data, Mapping):
+        return _Given(data, resources)
+    if isinstance(data, (list, range)) or hasattr(data, "__array__") or hasattr(data, "shape"):
+        return _Given({npy.LONE: data}, resources)
+    if not isinstance(data, (str, os.PathLike)):
+        raise ConfigError(
+            f"Arrays was given a {type(data).__name__}; give a dict such as "
+            '{"image": x, "label": y}, one array, or the path of a .npy or .npz file.'
+        )
+    # Also by name, so that a damaged file in a folder is an error, and not left out.
+    first, *others = data_files(
+        local(data, "Arrays"),
+        lambda path: path.lower().endswith((".npy", ".npz")) or recognises(path),
+    )
     if others:
-        raise ConfigError(f"{path} names {len(others) + 1} files, and Arrays reads one. Name it.")
+        raise ConfigError(f"{data} names {len(others) + 1} files, and Arrays reads one. Name it.")
     return npy.NpyFile(first)
 
 
-class _Opened(Table):
-    """What construction works out. Declared here, so that none of it is a dataclass field."""
-
-    _catalog: _Given | npy.NpyFile
-    _metadata: dict[str, Any]
-    _has_handles: bool
-
-
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Arrays(_Opened):
+class Arrays(Table):
     """Arrays that share their first axis.
 
     Attributes:
@@ -211,60 +164,42 @@ class Arrays(_Opened):
     features: Features = None
     resources: Resources = dataclasses.field(default_factory=Resources)
 
+    _catalog: _Given | npy.NpyFile = dataclasses.field(init=False)
+
     def __post_init__(self) -> None:
-        catalog: _Given | npy.NpyFile
-        if isinstance(self.data, (str, os.PathLike)):
-            catalog = _open(self.data)
-        elif isinstance(self.data, Mapping):
-            catalog = _Given(self.data, self.resources)
-        elif isinstance(self.data, (list, range)) or any(
-            hasattr(self.data, name) for name in ("__array__", "shape")
-        ):
-            catalog = _Given({npy.LONE: self.data}, self.resources)
-        else:
-            raise ConfigError(
-                f"Arrays was given a {type(self.data).__name__}; give a dict such as "
-                '{"image": x, "label": y}, one array, or the path of a .npy or .npz file.'
-            )
+        catalog = _catalog(self.data, self.resources)
         notes: list[str] = []
-        features, readers = self.features, {}
+        features, readers, metadata = self.features, {}, catalog.scalars()
         if isinstance(catalog, _Given) and features is None:
             features = catalog.paths() or None  # Named, so that none is left out with a warning.
-        metadata = catalog.scalars()
         if features is None:
             readable = entries(catalog, catalog.paths())
             is_from_scipy = "format" in metadata and readable.keys() >= {"data", "shape"}
             layouts.check_not_sparse(catalog.name, readable, is_from_scipy)
             layouts.check_not_in_parts(catalog.name, readable)
-        chosen = choose_columns(catalog, features, notes)
-        if features is None:
-            chosen = without_side_tables(catalog, chosen, notes)
+            chosen = without_side_tables(catalog, choose_columns(catalog, None, notes), notes)
+        else:
+            chosen = choose_columns(catalog, features, notes)
         size = common_length(catalog, chosen)
         names = list(dict.fromkeys(column.array for column in chosen.values()))
         if self.features is None and not isinstance(self.data, dict):  # A dict is a choice.
             layouts.check_one_split(catalog.name, entries(catalog, names))
         if isinstance(catalog, npy.NpyFile):
             metadata = catalog.scalars(unread=catalog.members.keys() - set(names))
-            readers = {
-                n: [npy.MemberReader(catalog, catalog.members[n], self.resources)] for n in names
-            }
-        self._set(_catalog=catalog, _metadata=metadata)
-        self._set(_has_handles=isinstance(catalog, _Given) and catalog.has_handles)
+            readers = {name: [npy.MemberReader(catalog, name, self.resources)] for name in names}
+        # The metadata: the values that have no axes, and as "class_names" a file's list of those.
+        self._set(_catalog=catalog, metadata=metadata)
         self._start(chosen, readers, size, notes)
 
     def __getstate__(self) -> dict[str, Any]:
         # What was given may be h5py's objects, which do not pickle; the catalog has what is read.
-        return {**self.__dict__, "data": None} if self._has_handles else self.__dict__
+        has_handles = isinstance(self._catalog, _Given) and self._catalog.has_handles
+        return {**vars(self), "data": None} if has_handles else vars(self)
 
     def __repr__(self) -> str:
         if isinstance(self._catalog, npy.NpyFile):
             return f"Arrays({self._catalog.name!r}, features={self.features!r})"
         return f"Arrays({len(self):,} rows of {self.spec})"
-
-    @property
-    def metadata(self) -> Mapping[str, Any]:
-        """The values that have no axes, and as "class_names" a file's list of those."""
-        return self._metadata
 
     def _read_array(
         self, array: str, indices: np.ndarray, wanted: dict[str, TableColumn]
@@ -274,9 +209,7 @@ class Arrays(_Opened):
         return features_of(self._plans[self._readers[array][0]].read(indices), wanted, indices)
 
     def __str__(self) -> str:
-        if isinstance(self._catalog, _Given):
-            return "Arrays"
-        return f"Arrays({os.path.basename(self._catalog.name)})"
+        return f"Arrays({os.path.basename(self._catalog.name)})" if self._readers else "Arrays"
 
     def kept_bytes(self) -> int:
         given = self._catalog
@@ -289,11 +222,8 @@ class Arrays(_Opened):
         return super().traits
 
     def cache_identity(self) -> Any:
-        if isinstance(self._catalog, _Given):
-            return None
-        return ["Arrays", self._catalog.files.identities, self._column_identity()]
+        files = self._catalog.files
+        return files and ["Arrays", files.identities, self._column_identity()]
 
     def storage_layout(self) -> dict[str, Any]:
-        if isinstance(self._catalog, _Given):
-            return self._layout("arrays in memory", None, [])
-        return self._layout("npz" if self._catalog.is_archive else "npy", self._catalog.files, [])
+        return self._layout(self._catalog.kind, self._catalog.files, [])

@@ -11,7 +11,7 @@ import numpy as np
 from tfinputs import hashing
 from tfinputs.dense.arrays import stack, zeros
 from tfinputs.errors import ConfigError, DataError
-from tfinputs.spec import STRING, Arrays, Feature, Spec, as_dtype, check_name
+from tfinputs.spec import STRING, Arrays, Feature, Spec, as_dtype, check_name, dtype_name
 
 SAMPLES = 64
 
@@ -35,13 +35,17 @@ def _encoded(value: Any) -> bytes:
 
 def as_strings(values: Any) -> np.ndarray:
     """Returns text or bytes, in any nesting of lists and arrays, as an array of `bytes`."""
-    objects = np.array(values, object)  # NumPy's own string types would cut trailing zero bytes.
-    objects.flat[:] = [_encoded(value) for value in objects.flat]
-    return objects
+    objects = np.asarray(values, object)  # NumPy's own string types would cut trailing zero bytes.
+    return np.fromiter(map(_encoded, objects.flat), object, objects.size).reshape(objects.shape)
 
 
 def unmasked(array: np.ndarray) -> np.ndarray:
     """Returns a plain array with NaN for masked values. Raises ValueError if it can hold no NaN."""
+    if array.dtype.names and isinstance(array, np.ma.MaskedArray):
+        fields = np.array(array)
+        for name in array.dtype.names:
+            fields[name] = unmasked(array[name])
+        return fields
     if not np.ma.is_masked(array):
         return np.asarray(array)
     if array.dtype.kind not in "fc":
@@ -52,12 +56,27 @@ def unmasked(array: np.ndarray) -> np.ndarray:
     return np.ma.filled(array, np.nan)
 
 
-def _as_array(name: str, value: Any, where: Callable[[], str]) -> np.ndarray:
-    """Returns a copy, as user code may fill the same buffer again for its next example."""
+def as_array(value: Any) -> np.ndarray:
+    """Like `np.asarray`, but keeps as objects what that would change or refuse."""
+    if not isinstance(value, (list, tuple)):
+        return unmasked(np.asanyarray(value))
+    first = value
+    while isinstance(first, (list, tuple)) and first:
+        first = first[0]
+    if isinstance(first, np.ndarray) or np.ma.MaskedArray in map(type, value):
+        value = list(map(as_array, value))  # Row by row, since stacking would drop their masks.
     try:
-        array = np.array(unmasked(value) if isinstance(value, np.ma.MaskedArray) else value)
-        if array.ndim > 1 and isinstance(value, (list, tuple)) and _holds_masks(value, array.ndim):
-            return np.stack([_as_array(name, row, where) for row in value])
+        # NumPy would pad text to the longest, drop its trailing zeros, and turn numbers into it.
+        array = np.array(value, object if isinstance(first, (str, bytes)) else None)
+        return np.array(value, object) if array.dtype.kind in "SU" else array
+    except ValueError:  # Rows of several shapes.
+        return np.fromiter(value, object, len(value))
+
+
+def as_feature(name: str, value: Any, where: Callable[[], str]) -> np.ndarray:
+    """Returns one example's value as an array of numbers or of `bytes`."""
+    try:
+        array = as_array(value)
         if array.dtype.kind in "SUOT":
             return as_strings(value)
         if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
@@ -70,15 +89,8 @@ def _as_array(name: str, value: Any, where: Callable[[], str]) -> np.ndarray:
     return array
 
 
-def _holds_masks(rows: Any, rank: int) -> bool:
-    """Returns whether nested lists hold masked arrays, whose masks `np.array` would drop."""
-    if rank > 1 and isinstance(rows, (list, tuple)):
-        return any(_holds_masks(row, rank - 1) for row in rows)
-    return isinstance(rows, np.ma.MaskedArray)
-
-
 def flattened(example: Any, where: Callable[[], str], names: Sequence[str] = ()) -> Arrays:
-    """Returns an example as a flat dict of new arrays.
+    """Returns an example as a flat dict of copies, as user code may fill its buffers again.
 
     Nested keys are joined by "/". A tuple's members take `names`, else "0", "1" and so on; a bare
     value takes the first of `names`, else "data".
@@ -101,7 +113,7 @@ def flattened(example: Any, where: Callable[[], str], names: Sequence[str] = ())
         elif isinstance(value, Mapping):
             flat.update({f"{name}/{key}": array for key, array in flattened(value, where).items()})
         else:
-            flat[name] = _as_array(name, value, where)
+            flat[name] = as_feature(name, value, where).copy()
     return flat
 
 
@@ -153,10 +165,10 @@ def common_feature(name: str, rows: Sequence[np.ndarray], owner: str) -> Feature
     dtypes = {row.dtype for row in rows if row.size} or {rows[0].dtype}  # `[]` has no real dtype.
     shapes = {row.shape for row in rows}
     if len(set(map(len, shapes))) > 1 or (STRING in dtypes and len(dtypes) > 1):
-        kinds = sorted({f"{row.dtype} {row.shape}" for row in rows})
+        kinds = [f"{dtype_name(row.dtype)} {row.shape}" for row in rows]
         raise DataError(
             f"{owner}: the feature {name!r} has no single rank and type; examples include "
-            f"{kinds[0]} and {kinds[-1]}. Make them agree."
+            f"{min(kinds)} and {max(kinds)}. Make them agree."
         )
     shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)]
     return Feature(shape, as_dtype(np.result_type(*dtypes)))
@@ -164,18 +176,13 @@ def common_feature(name: str, rows: Sequence[np.ndarray], owner: str) -> Feature
 
 def _fitted(array: np.ndarray, feature: Feature, exact: bool) -> np.ndarray | None:
     """Returns `array` in the feature's dtype, or None if its shape or values do not fit."""
-    if array.shape != feature.shape and (
-        array.ndim != len(feature.shape)
-        or any(
-            want not in (None, got) for want, got in zip(feature.shape, array.shape, strict=True)
-        )
-    ):
-        return None
+    if array.shape != feature.shape:
+        sizes = zip(feature.shape, array.shape, strict=False)
+        if array.ndim != len(feature.shape) or any(want not in (None, got) for want, got in sizes):
+            return None
     if array.dtype == feature.dtype or not array.size:
         return array
-    if STRING in (array.dtype, feature.dtype):
-        return None
-    if array.dtype.kind == "c" and feature.dtype.kind != "c":
+    if STRING in (array.dtype, feature.dtype) or array.dtype.kind == "c" != feature.dtype.kind:
         return None
     with np.errstate(invalid="ignore", over="ignore"):
         cast = array.astype(feature.dtype)

@@ -44,12 +44,10 @@ class Indexed:
     def read(self, indices: np.ndarray, wanted: Mapping[str, TableColumn]) -> Arrays:
         ascending, back = np.unique(indices, return_inverse=True)
         first, end = int(ascending[0]), int(ascending[-1]) + 1
+        selection = slice(first, end) if end - first == len(ascending) else ascending
         try:
             with _lock.get(threading.Lock):
-                rows = self._array[
-                    slice(first, end) if end - first == len(ascending) else ascending
-                ]
-                rows = unmasked(np.asanyarray(rows))
+                rows = unmasked(np.asanyarray(self._array[selection]))
         except Exception as error:  # Each library has its own.
             raise DataError(
                 f"Rows {first:,} to {end - 1:,} of {self._name!r} cannot be read: {error!r}. Its "

@@ -13,7 +13,6 @@ import zipfile
 from collections.abc import Collection, Iterator
 from typing import IO, Any
 
-import deflate
 import numpy as np
 
 from tfinputs._process import PerProcess, check_cancelled, progress
@@ -21,10 +20,9 @@ from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.resources import Resources
 from tfinputs.sources.read_plans import ArrayReader
 from tfinputs.sources.table_features import MAX_ROW_BYTES, Entry, as_python, as_rows
-from tfinputs.storage import cache
+from tfinputs.storage import cache, store
 from tfinputs.storage.files import Files
 from tfinputs.storage.foreign import foreign
-from tfinputs.storage.store import is_io_error, unreadable
 
 LONE = "data"  # The name of an array that has none.
 MAX_HEADER_BYTES = 2**20
@@ -38,17 +36,16 @@ _CLASS_NAMES = ("class_names", "classnames", "classes", "label_names", "target_n
 
 def recognises(path: str | os.PathLike[str]) -> bool:
     """Returns whether `path` is a .npy file, or a zip archive that holds one."""
-    if not os.path.isfile(path):
-        return False
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        head = file.read(30)
-        if len(head) < 30 or not head.startswith(_ZIP_MAGIC):
-            return head.startswith(_MAGIC)
-        # The first member's name, which a truncated archive still has.
-        if file.read(struct.unpack_from("<H", head, 26)[0]).endswith(b".npy"):
-            return True
-        with contextlib.suppress(zipfile.BadZipFile, ValueError, NotImplementedError):
-            return any(name.endswith(".npy") for name in zipfile.ZipFile(file).namelist())
+    with contextlib.suppress(DataError, zipfile.BadZipFile, ValueError, NotImplementedError):
+        if os.path.isfile(path):
+            with store.open(path) as file:
+                if not (head := file.read(30)).startswith(_ZIP_MAGIC):
+                    return head.startswith(_MAGIC)
+                # The first member's name, which a truncated archive still has.
+                first = file.read(int.from_bytes(head[26:28], "little"))
+                return first.endswith(b".npy") or any(
+                    name.endswith(".npy") for name in zipfile.ZipFile(file).namelist()
+                )
     return False
 
 
@@ -60,9 +57,8 @@ class Member:
     entry: Entry
     column_major: bool = False
     header_bytes: int = 0
-    zipped: str | None = None  # Its name in the archive.
+    zipped: str = ""  # Its name in the archive.
     start: int | None = None  # Of its header in the file, unless it is compressed.
-    crc: int | None = None
 
     @property
     def size(self) -> int:
@@ -84,16 +80,18 @@ def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
         )
 
 
-def _member(name: str, stream: IO[bytes], available: int, **place: Any) -> Member:
+def _member(
+    name: str, stream: IO[bytes], available: int, start: int | None, zipped: str = ""
+) -> Member:
     shape, fortran, dtype = _header(stream)
     if dtype.hasobject:
         problem = "is pickled, and unpickling could run code; save it as numbers or strings"
         return Member(name, Entry(problem=problem))
     column_major = fortran and sum(size > 1 for size in shape) > 1
-    member = Member(name, Entry(shape, dtype), column_major, stream.tell(), **place)
+    member = Member(name, Entry(shape, dtype), column_major, stream.tell(), zipped, start)
     needed = member.header_bytes + member.size
     # A .npy may have more arrays after the first; a member is checked as a whole.
-    if min(shape, default=0) < 0 or needed > available or (member.zipped and needed < available):
+    if min(shape, default=0) < 0 or needed > available or (zipped and needed < available):
         raise ValueError(
             f"it is truncated or has a wrong header: {dtype} {shape} needs {needed:,} bytes, and "
             f"it ends at offset {available:,}"
@@ -110,8 +108,8 @@ class NpyFile:
         with self._opened("") as file:
             head = file.read(len(_MAGIC))
             file.seek(0)
-            self.is_archive = head.startswith(b"PK")
-            if self.is_archive:
+            self.kind = "npz" if head.startswith(b"PK") else "npy"
+            if self.kind == "npz":
                 self._list(file)
             elif head == _MAGIC:
                 self.members[LONE] = _member(LONE, file, self.files.sizes[0], start=0)
@@ -124,28 +122,24 @@ class NpyFile:
 
     @contextlib.contextmanager
     def _opened(self, member: str) -> Iterator[IO[bytes]]:
-        try:
-            file = open(self.name, "rb")  # noqa: SIM115
-        except OSError as error:
-            raise unreadable(self.name, error.strerror) from None
-        with file:
+        with store.open(self.name) as file:
             try:
                 yield file
             except (Error, MemoryError):
                 raise
             except Exception as error:  # zipfile, zlib and the header's parser fail in many ways.
                 for failure in (error, error.__context__):  # zipfile wraps the system's errors.
-                    if is_io_error(failure):
-                        raise unreadable(self.name, str(failure)) from None
-                raise self._damage(member, str(error) or "it ends early") from None
+                    if store.is_io_error(failure):
+                        raise store.unreadable(self.name, str(failure)) from None
+                why, size = str(error) or "it ends early", self.files.sizes[0]
+                if why == "File is not a zip file":
+                    why = f"it is truncated: at offset {size:,} it ends without its index"
+                inside = f" in {member!r}" if member else ""
+                raise DamageError(
+                    f"{self.name} is damaged{inside} ({why:.200}). Copy or write it again."
+                ) from None
             finally:  # Also after an error: a change is not damage, and must not be skipped.
                 self.files.check_unchanged(0, file.fileno())
-
-    def _damage(self, member: str, why: str) -> DamageError:
-        if why == "File is not a zip file":
-            why = f"it is truncated: at offset {self.files.sizes[0]:,} it ends without its index"
-        inside = f" in {member!r}" if member else ""
-        return DamageError(f"{self.name} is damaged{inside} ({why:.200}). Copy or write it again.")
 
     def _list(self, file: IO[bytes]) -> None:
         archive = zipfile.ZipFile(file)
@@ -159,9 +153,7 @@ class NpyFile:
                 if info.compress_type == zipfile.ZIP_STORED:
                     lengths = self.files.read(0, info.header_offset + 26, 4).tobytes()
                     start = info.header_offset + 30 + sum(struct.unpack("<HH", lengths))
-                self.members[name] = _member(
-                    name, stream, info.file_size, zipped=info.filename, start=start, crc=info.CRC
-                )
+                self.members[name] = _member(name, stream, info.file_size, start, info.filename)
 
     def find(self, path: str) -> Entry | None:
         return self.members[path].entry if path in self.members else None
@@ -197,39 +189,29 @@ class NpyFile:
 
     def verify(self, member: Member, resources: Resources) -> None:
         """Checks the CRC of a member that is read in place, once for each version of the file."""
-        start, total = member.start or 0, member.header_bytes + member.size
 
-        def measure() -> dict[str, np.ndarray]:
-            crc = 0
-            with progress(f"Verifying {member.name}", total, "B") as bar:
-                for at in range(0, total, _BLOCK_BYTES):
-                    check_cancelled()
-                    block = self.files.read(0, start + at, min(_BLOCK_BYTES, total - at))
-                    crc = deflate.crc32(block.data, crc)
-                    bar.update(len(block))
-            return {"crc": np.array([crc], np.uint32)}
+        def read_through() -> dict[str, np.ndarray]:
+            with self.stream(member) as stream, progress("Verifying", member.size, "B") as bar:
+                for at in range(0, member.size, _BLOCK_BYTES):
+                    bar.update(len(_read(stream, min(_BLOCK_BYTES, member.size - at))))
+            return {"size": np.array([member.size])}
 
-        if member.crc is not None:
+        if member.zipped and member.size <= _SMALL_BYTES:
+            read_through()
+        elif member.zipped:
             key = [self.files.identities, member.zipped]
-            small = total <= _SMALL_BYTES
-            found = measure() if small else cache.cached_arrays(resources, "crc-v1", key, measure)
-            if found["crc"][0] != member.crc:
-                raise self._damage(member.name, f"the bytes at offset {start:,} fail their CRC")
+            cache.cached_arrays(resources, "crc-v2", key, read_through)
 
 
-def _fill(stream: IO[bytes], target: np.ndarray) -> None:
-    """Reads in blocks, since zipfile holds a copy of all that is asked for at once."""
-    for at in range(0, len(target), _BLOCK_BYTES):
-        check_cancelled()
-        block = target[at : at + _BLOCK_BYTES]
-        block[:] = np.frombuffer(stream.read(len(block)), np.uint8).reshape(block.shape)
+def _read(stream: IO[bytes], size: int) -> np.ndarray:
+    check_cancelled()
+    return np.frombuffer(stream.read(size), np.uint8).reshape(size)  # Fails if the file ends.
 
 
 def _skip(stream: IO[bytes], size: int) -> None:
     if isinstance(stream, zipfile.ZipExtFile):  # Its `seek` may turn the CRC off.
         for at in range(0, size, _BLOCK_BYTES):
-            check_cancelled()
-            stream.read(min(_BLOCK_BYTES, size - at))
+            _read(stream, min(_BLOCK_BYTES, size - at))
     else:
         stream.seek(size, os.SEEK_CUR)
 
@@ -237,7 +219,8 @@ def _skip(stream: IO[bytes], size: int) -> None:
 class MemberReader(ArrayReader):
     """Reads a member in place if it can. Else it is one slab, which a plan must unpack."""
 
-    def __init__(self, file: NpyFile, member: Member, resources: Resources) -> None:
+    def __init__(self, file: NpyFile, name: str, resources: Resources) -> None:
+        member = file.members[name]
         count = member.entry.shape[0]
         super().__init__(member.name, member.entry, [count], max(count, 1))
         self._file, self._member, self._resources = file, member, resources
@@ -259,9 +242,8 @@ class MemberReader(ArrayReader):
         step = max(1, _BLOCK_BYTES // self.entry.row_bytes)
         with self._file.stream(self._member) as stream:
             for start in range(0, self.count, step):
-                block = np.empty((min(step, self.count - start), self.entry.row_bytes), np.uint8)
-                _fill(stream, block.reshape(-1))
-                yield block
+                count = min(step, self.count - start)
+                yield as_rows(_read(stream, count * self.entry.row_bytes), count, self.entry)
 
     def _column_major_blocks(self) -> Iterator[np.ndarray]:
         shape, item = self.entry.shape, self.entry.dtype.itemsize
@@ -270,14 +252,13 @@ class MemberReader(ArrayReader):
             count = min(step, self.count - start)
             lines = np.empty((self.entry.row_bytes // item, count * item), np.uint8)
             with self._file.stream(self._member) as stream:
-                if count == self.count:
-                    _fill(stream, lines.reshape(-1))
-                for line in lines if count < self.count else ():
+                # Where a pass takes all rows, its lines follow one another, and are one read.
+                for line in lines if count < self.count else [lines.reshape(-1)]:
                     _skip(stream, start * item)
-                    _fill(stream, line)
+                    line[:] = _read(stream, len(line))
                     _skip(stream, (self.count - start - count) * item)
             rows = lines.view(f"V{item}").reshape(*shape[:0:-1], count).T
-            yield np.ascontiguousarray(rows).reshape(count, -1).view(np.uint8)
+            yield as_rows(np.ascontiguousarray(rows).view(np.uint8), count, self.entry)
 
     @contextlib.contextmanager
     def _failing_once(self) -> Iterator[None]:
@@ -293,8 +274,7 @@ class MemberReader(ArrayReader):
     def decode(self, first: int, end: int) -> Iterator[np.ndarray | int]:
         by_columns = self._member.column_major
         with self._failing_once():
-            for block in self._column_major_blocks() if by_columns else self._row_major_blocks():
-                yield as_rows(block, len(block), self.entry)
+            yield from self._column_major_blocks() if by_columns else self._row_major_blocks()
 
     def read(self, indices: np.ndarray) -> np.ndarray:
         member, size = self._member, self.entry.row_bytes

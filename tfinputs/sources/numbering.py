@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tfinputs.dense.arrays import stack, unstack
+from tfinputs.dense.arrays import unstack
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.sources.base import Source, require_feature
 from tfinputs.spec import Arrays
@@ -91,26 +91,25 @@ class United:
         """Returns a batch of the source with that `number` in the common labels."""
         for name, table in self.new_labels.get(number, {}).items():
             if name in batch:
-                feature = source.spec[name]
+                feature, batch = source.spec[name], {**batch, name: batch[name].copy()}
                 # Row by row where lengths vary, so that padding is not taken for class 0.
-                rows = unstack(name, feature, batch) if None in feature.shape else [batch[name]]
-                rows = [_looked_up(row, table, name, source) for row in rows]
-                new = stack(name, feature, rows) if None in feature.shape else {name: rows[0]}
-                batch = {**batch, **new}
+                for rows in (
+                    unstack(name, feature, batch) if None in feature.shape else [batch[name]]
+                ):
+                    rows[...] = _looked_up(rows, table, name, source)
         return batch
 
 
 def _looked_up(labels: np.ndarray, table: dict[int, int], name: str, source: Source) -> np.ndarray:
     distinct, inverse = np.unique(labels, return_inverse=True)
     # A negative number, or an unsigned type's greatest, marks an example that has no label.
-    missing = [old for old in distinct.tolist() if not 0 <= old < np.iinfo(labels.dtype).max]
-    try:
-        new = [table.get(old, old) if old in missing else table[old] for old in distinct.tolist()]
-    except KeyError as error:
+    greatest = np.iinfo(labels.dtype).max
+    new = [table.get(old, None if 0 <= old < greatest else old) for old in distinct.tolist()]
+    if None in new:
         raise DataError(
-            f"{source} has the label {error} in {name!r}, but no class name for it, "
-            "so it cannot be renumbered. Leave such examples out with source.filter."
-        ) from None
+            f"{source} has the label {distinct[new.index(None)]} in {name!r}, but no class name "
+            "for it, so it cannot be renumbered. Leave such examples out with source.filter."
+        )
     return np.array(new, labels.dtype)[inverse].reshape(labels.shape)
 
 
@@ -158,21 +157,26 @@ def _common(tables: Sequence[Mapping[str, Any]], sources: Sequence[Source], want
     return {name: first for name, (_, first) in firsts.items()}
 
 
+def first_conflict(known: Mapping[int, str], other: Mapping[int, str]) -> int | None:
+    """Returns a number of `other` whose name, or whose name's number, differs in `known`."""
+    texts = set(known.values())
+    differing = (number for number, text in other.items() if known.get(number) != text)
+    return next((n for n in differing if n in known or other[n] in texts), None)
+
+
 def _agreed(name: str, classes: Sequence[Mapping[int, str]], sources: Sequence[Source]) -> Any:
     """Returns a feature's class names, or raises if the sources number them differently."""
     names: dict[int, str] = {}
     for source, own in zip(sources, classes, strict=True):
-        known = set(names.values())
-        for label, text in own.items():
-            if names.get(label) != text and (label in names or text in known):
-                union = list(dict.fromkeys(text for each in classes for text in each.values()))
-                listed = repr(union) if len(union) <= 20 else "names"
-                raise ConfigError(
-                    f"The sources number the classes of {name!r} differently: {label} is {text!r} "
-                    f"in {source}, but not in an earlier one. To renumber them by "
-                    f"name, give Mixture(class_names={{{name!r}: {listed}}}), which lists all "
-                    "class names in the order wanted; to keep the numbers, give an empty list."
-                )
+        if (label := first_conflict(names, own)) is not None:
+            union = list(dict.fromkeys(text for each in classes for text in each.values()))
+            listed = repr(union) if len(union) <= 20 else "names"
+            raise ConfigError(
+                f"The sources number the classes of {name!r} differently: {label} is "
+                f"{own[label]!r} in {source}, but not in an earlier one. To renumber them by "
+                f"name, give Mixture(class_names={{{name!r}: {listed}}}), which lists all "
+                "class names in the order wanted; to keep the numbers, give an empty list."
+            )
         names.update(own)
     names = dict(sorted(names.items()))
     return list(names.values()) if list(names) == list(range(len(names))) else names

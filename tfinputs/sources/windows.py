@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 import hashlib
@@ -92,11 +91,8 @@ class Windows(Derived):
         return np.arange(len(indices)), self.firsts[self.locate(indices, indices)[0]]
 
     def for_evaluation(self) -> Source:
-        evaluated = super().for_evaluation()
-        if self.choose == "random":
-            evaluated = copy.copy(evaluated)
-            vars(evaluated).update(choose="first")
-        return evaluated
+        choose = "first" if self.choose == "random" else self.choose
+        return dataclasses.replace(self, source=self.source.for_evaluation(), choose=choose)
 
     def narrowed(self, names: Sequence[str]) -> Source:
         return self.over(self.source.narrowed(names))

@@ -39,7 +39,7 @@ class Clips(Computed):
     resources: Resources = dataclasses.field(default_factory=Resources)
 
     source: Windows = dataclasses.field(init=False, repr=False)
-    _is_kept: np.ndarray = dataclasses.field(init=False, repr=False)  # Of each video.
+    skipped: list[int] = dataclasses.field(init=False, repr=False)
     _numbers: np.ndarray = dataclasses.field(init=False, repr=False)  # Of the kept videos.
 
     def __post_init__(self) -> None:
@@ -52,12 +52,7 @@ class Clips(Computed):
         if (version := frames.metadata.get(VERSION_ATTRIBUTE, VERSION)) != VERSION:
             raise DataError(f"{self.data_file} has the format {version}. Upgrade tfinputs.")
         feature = frames.spec.get("data")
-        if (
-            not feature
-            or feature.dtype != np.uint8
-            or len(feature.shape) != 3
-            or not all(feature.shape)
-        ):
+        if not feature or feature.dtype != np.uint8 or list(map(bool, feature.shape)) != [True] * 3:
             raise DataError(
                 f"{self.data_file}: each row of '{self.split}_data' is {feature!r}. Store uint8 of "
                 "the shape (frames, height, width, channels)."
@@ -66,8 +61,8 @@ class Clips(Computed):
         lengths = np.diff(firsts, append=len(frames))
         span = (self.sequence_length - 1) * self.stride + 1
         kept = lengths >= span
-        if not kept.all():
-            self._report(np.flatnonzero(~kept), lengths, span)
+        if len(short := np.flatnonzero(~kept)):
+            self._report(short, lengths, span)
         windows = Windows(
             frames,
             firsts=firsts[kept],
@@ -76,7 +71,7 @@ class Clips(Computed):
             stride=self.stride,
             choose="all" if self.every_window else "random",
         )
-        vars(self).update(source=windows, _is_kept=kept, _numbers=np.flatnonzero(kept))
+        vars(self).update(source=windows, skipped=short.tolist(), _numbers=np.flatnonzero(kept))
 
     def _open(self, part: str) -> Source:
         features = {part: f"{self.split}_{part}"}
@@ -128,11 +123,6 @@ class Clips(Computed):
             name = None
         named = f" ({name.decode(errors='replace')!r})" if isinstance(name, bytes) else ""
         return f"video {video}{named}"
-
-    @property
-    def skipped(self) -> list[int]:
-        """The numbers of the videos that are left out for being too short."""
-        return np.flatnonzero(~self._is_kept).tolist()
 
     @property
     def spec(self) -> dict[str, Feature]:
