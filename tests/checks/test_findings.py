@@ -1,7 +1,6 @@
 """Each finding is planted, and each check also stays silent on data that is nearly as odd."""
 
 import gzip
-import shlex
 
 import h5py
 import numpy as np
@@ -187,12 +186,6 @@ def test_it_says_what_it_did_not_look_at(tmp_path):
     other, unverified = report["not_looked_at"]
     assert "other than 'x'" in other and "no checksum is verified" in unverified
     assert "'mean'" in tfinputs_command("check", path).out.partition("Not looked at:")[2]
-
-    jpeg = tf.io.encode_jpeg(images(1, (64, 64, 3))[0]).numpy()
-    path = write_records(tmp_path / "a", [{"photo": jpeg}, {"photo": jpeg[:900]}])
-    [note] = tfinputs_command("check", path, "--json").json["not_looked_at"]
-    advice = shlex.split(note.partition("To try them: ")[2].rstrip("."))
-    assert "example 1" in findings("pipeline", path, *advice)[0]
 
 
 def test_every_feature_that_a_tpu_refuses(tmp_path):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from tfinputs.checks import machines, overlap, shuffle, unseen, unwritten, values
@@ -28,12 +28,10 @@ def examine(
 ) -> Report:
     """Returns all that is wrong. The parts come as functions, since making one can fail too."""
     report = Report()
-    for check, asked, flag in (
-        ("hosts", job.hosts > 1, "--hosts"),
-        ("overlap", get_evaluation is not None, "--eval"),
-    ):
-        if not asked:
-            report.skip(f"give {flag}", check)
+    if job.hosts == 1:
+        report.skip("give --hosts", "hosts")
+    if get_evaluation is None:
+        report.skip("give --eval", "overlap")
     source = _opened(get_source, report)
     if source is None:
         report.skip("the data cannot be opened", *CHECKS)
@@ -69,17 +67,6 @@ def _opened(get: Callable[[], Source], report: Report) -> Source | None:
         return None
 
 
-def _watch(scan: Scan, watchers: Sequence[Any], judges: Sequence[Any], report: Report) -> None:
-    """Shows every row to the watchers and the judges, and has the judges report."""
-    for rows in scan:
-        for watcher in (*watchers, *judges):
-            watcher.see(rows)
-    for judge in judges:
-        judge.conclude(report)
-    if not scan.whole:
-        report.skip("the scan gave up early", "damage", "schema", "nan", "labels", "overlap")
-
-
 def _transform(
     input_fn: InputFn | None, source: Source, job: JobFacts, *, training: bool = True
 ) -> Transform | None:
@@ -102,36 +89,38 @@ def _scan(
         require_feature(source, job.label, "--label")
     labels = label_names(source, job.label or getattr(input_fn, "label", None))
 
-    def judges(where: str) -> list[Any]:
-        ranges = values.LabelRange(source, labels, job, where)
-        return [values.NotFinite(where), values.MissingLabels(labels, where), ranges]
+    def watch(data: Source, transform: Any, what: str, judge: Any, *watchers: Any) -> None:
+        scan = Scan(data.for_evaluation(), transform, report, what)
+        for rows in scan:
+            for watcher in filter(None, (judge, *watchers)):
+                watcher.see(rows)
+        if judge:
+            judge.conclude(report)
+        if not scan.whole:
+            report.skip("the scan gave up early", "damage", "schema", "nan", "labels", "overlap")
+        unwritten.report(data, report)
 
-    own = [*judges(""), unseen.EncodedImages()]
-    columns = shuffle.Columns(source, labels)
-    watchers: list[Any] = []
-    if input_fn is not None and shuffle.needs_measuring(input_fn):
-        watchers.append(columns)
     content = (
-        [] if evaluation is None else overlap.content_names(source.spec, evaluation.spec, labels)
+        overlap.content_names(source.spec, evaluation.spec, labels)
+        if evaluation is not None
+        else []
     )
     if not content:
         report.skip("no evaluation data with the same features", "overlap")
-    trained = overlap.Digests(source.spec, content)
-    scan = Scan(source.for_evaluation(), _transform(input_fn, source, job), report, str(source))
-    _watch(scan, [*watchers, trained] if content else watchers, own, report)
+    columns, trained = shuffle.Columns(source, labels), overlap.Digests(source.spec, content)
+    measured = input_fn is not None and shuffle.needs_measuring(input_fn)
+    judge, transform = values.Values(source, labels, job, ""), _transform(input_fn, source, job)
+    watch(source, transform, str(source), judge, measured and columns, content and trained)
     unseen.of_source(source, report)
-    unwritten.report(source, report)
     if evaluation is not None:
         alike = overlap.compare_specs(source.spec, evaluation.spec, report)
         overlap.compare_classes(source, evaluation, report)
         evaluated = overlap.Digests(evaluation.spec, content)
         what = f"the evaluation data, {evaluation},"
         transform = _transform(input_fn, evaluation, job, training=False) if alike else None
-        scan = Scan(evaluation.for_evaluation(), transform, report, what)
-        theirs = judges(" of the evaluation data") if alike else []
-        _watch(scan, [evaluated] if content else [], theirs, report)
+        judge = values.Values(source, labels, job, " of the evaluation data")
+        watch(evaluation, transform, what, alike and judge, content and evaluated)
         overlap.compare(trained, evaluated, report)
-        unwritten.report(evaluation, report)
     return columns
 
 

@@ -8,12 +8,9 @@ from collections.abc import Iterator, Sequence
 
 from tfinputs._process import log
 from tfinputs.checks.report import Report
-from tfinputs.checks.scan import ScannedRows
 from tfinputs.sources.base import Source
 from tfinputs.sources.wrapper import Wrapper
-from tfinputs.spec import STRING
 
-_IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8")
 _FILTERS_WITH_CHECKSUM = {"gzip", "fletcher32", "zip"}
 
 
@@ -61,22 +58,3 @@ def of_source(source: Source, report: Report) -> None:
         report.unseen.append(
             f"Changed bytes in {_some(unverified)} of {name}, as no checksum is verified."
         )
-
-
-class EncodedImages:
-    """Notes the images that no op decodes."""
-
-    def __init__(self) -> None:
-        self._names: dict[str, None] = {}
-
-    def see(self, rows: ScannedRows) -> None:
-        for name, values in rows.transformed.items():
-            if values.dtype == STRING and values.size and values.flat[0].startswith(_IMAGE_STARTS):
-                self._names[name] = None
-
-    def conclude(self, report: Report) -> None:
-        for name in self._names:
-            op = f"ops=[{{type='DecodeImage', key='{name}'}}]"
-            report.unseen.append(
-                f'The pixels of {name!r}, which no op decodes. To try them: --set "{op}".'
-            )

@@ -2,81 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
+import collections
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from tfinputs.checks.labels import class_names, vocabulary_sizes
 from tfinputs.checks.report import JobFacts, Report, counted
 from tfinputs.checks.scan import ScannedRows
+from tfinputs.dense.padding import padding_of
 from tfinputs.errors import ConfigError
 from tfinputs.sources.base import Source
 from tfinputs.spec import Arrays, length_key
 
 
-@dataclasses.dataclass
-class _Tally:
-    """How many rows have some fault, and the first of them."""
-
-    first: int
-    value: float
-    count: int = 0
-
-
-def _tally(
-    tallies: dict[str, _Tally], name: str, rows: ScannedRows, values: np.ndarray, wrong: np.ndarray
-) -> None:
-    if wrong.any():
-        where = np.flatnonzero(wrong.reshape(len(wrong), -1).any(axis=1))
-        first = _Tally(int(rows.indices[where[0]]), values[wrong].flat[0].item())
-        tallies.setdefault(name, first).count += len(where)
-
-
-class NotFinite:
-    """Finds NaN and infinity in what the model gets, and tells the data's from the ops'."""
-
-    def __init__(self, where: str = "") -> None:
-        self._found: dict[str, _Tally] = {}
-        self._stored = False
-        self._where = where
-
-    def see(self, rows: ScannedRows) -> None:
-        for name, values in rows.transformed.items():
-            wrong = _not_finite(values)
-            if wrong.any():
-                _tally(self._found, name, rows, values, wrong)
-                self._stored |= any(_not_finite(array).any() for array in rows.decoded.values())
-
-    def conclude(self, report: Report) -> None:
-        origin = "" if self._stored else ", made by the ops"
-        for name, tally in self._found.items():
-            report.add(
-                "nan",
-                f"{name!r}{self._where} has NaN or infinity in {counted(tally.count)}, first "
-                f"{tally.value} in example {tally.first}{origin}.",
-                "Correct the values, or drop those examples with source.filter. A single NaN "
-                "spoils every weight that it reaches."
-                if self._stored
-                else "The stored values are finite: look for a division by 0 or a narrow dtype.",
-            )
-
-
 def _not_finite(values: np.ndarray) -> np.ndarray:
     is_float = values.dtype.kind in "fc" or values.dtype.name == "bfloat16"
     return ~np.isfinite(values) if is_float else np.zeros(0, bool)
-
-
-def _padding(name: str, batch: Arrays, values: np.ndarray) -> np.ndarray:
-    """Returns where a list of labels is padded, which `PadOrTrim` may do with any value."""
-    lengths = batch.get(length_key(name))
-    if lengths is None or values.ndim < 2:
-        return np.zeros((), bool)
-    padding = np.zeros(values.shape, bool)
-    for axis, sizes in enumerate(lengths.reshape(len(values), -1).T, 1):
-        beyond = np.arange(values.shape[axis]) >= sizes[:, None]
-        padding |= np.expand_dims(beyond, [a for a in range(1, values.ndim) if a != axis])
-    return padding
 
 
 def _lacking(name: str, rows: ScannedRows) -> np.ndarray:
@@ -91,91 +34,93 @@ def _lacking(name: str, rows: ScannedRows) -> np.ndarray:
     return np.asarray(empty & batch[name].any(axis=tuple(range(1, batch[name].ndim))))
 
 
-class MissingLabels:
-    """Finds examples that lack a label. That takes no number of classes."""
+class Values:
+    """Finds NaN and infinity in what the model gets, and labels that are missing or no class."""
 
-    def __init__(self, labels: Sequence[str], where: str = "") -> None:
-        self._labels, self._where = labels, where
-        self._found: dict[str, _Tally] = {}
-
-    def see(self, rows: ScannedRows) -> None:
-        for name in self._labels:
-            lacking = _lacking(name, rows)
-            _tally(self._found, name, rows, lacking, lacking)
-
-    def conclude(self, report: Report) -> None:
-        for name, tally in self._found.items():
-            report.add(
-                "labels",
-                f"{name!r}{self._where} is missing in {counted(tally.count)}, first in example "
-                f"{tally.first}.",
-                "Label those examples, or drop them with source.filter or a `select` step.",
-            )
-
-
-class LabelRange:
-    """Finds labels that are not whole numbers from 0 to the number of classes, less one."""
-
-    def __init__(
-        self, source: Source, labels: Sequence[str], job: JobFacts, where: str = ""
-    ) -> None:
-        self._labels, self._where = labels, where
-        named = {name: known for name, known in class_names(source).items() if known}
-        self._classes = {name: max(known) + 1 for name, known in named.items()}
-        self._classes.update(vocabulary_sizes(source))
-        if job.num_classes is not None:
-            if not labels:
-                raise ConfigError("--num_classes needs to know the label. Name it with --label.")
-            self._classes.update(dict.fromkeys(labels, job.num_classes))
+    def __init__(self, source: Source, labels: Sequence[str], job: JobFacts, where: str) -> None:
+        self._spec, self._labels, self._where = source.spec, labels, where
         self._asked = labels if job.num_classes is not None else ()
-        # An enum's numbers may start anywhere and have gaps.
-        self._listed = {
-            name: sorted(known)
-            for name, known in named.items()
-            if sorted(known) != list(range(len(known))) and name not in self._asked
+        if job.num_classes is not None and not labels:
+            raise ConfigError("--num_classes needs to know the label. Name it with --label.")
+        # A range for each feature, or a list: an enum's numbers may start anywhere and have gaps.
+        self._classes: dict[str, Sequence[int]] = {
+            name: range(len(known)) if sorted(known) == [*range(len(known))] else sorted(known)
+            for name, known in class_names(source).items()
+            if known
         }
-        self._found: dict[str, _Tally] = {}
-        self._seen: set[str] = set()
+        sizes = {**vocabulary_sizes(source), **dict.fromkeys(self._asked, job.num_classes or 0)}
+        self._classes.update({name: range(size) for name, size in sizes.items()})
+        # By fault and feature: how many rows have it, and the first of them with its value.
+        self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._first: dict[tuple[str, str], tuple[int, Any]] = {}
+        self._stored_nan = self._saw_classes = False
+
+    def _tally(self, fault: str, name: str, rows: ScannedRows, values: Any, wrong: Any) -> None:
+        if wrong.any():
+            where = rows.indices[wrong.reshape(len(wrong), -1).any(axis=1)]
+            self._first.setdefault((fault, name), (where[0], values[wrong].flat[0].item()))
+            self._counts[fault, name] += len(where)
 
     def see(self, rows: ScannedRows) -> None:
+        for name, values in rows.transformed.items():
+            if (wrong := _not_finite(values)).any():
+                self._tally("nan", name, rows, values, wrong)
+                self._stored_nan |= any(_not_finite(x).any() for x in rows.decoded.values())
+        for name in self._labels:
+            self._tally("missing", name, rows, lacking := _lacking(name, rows), lacking)
         for name, classes in self._classes.items():
             batch, stored = rows.transformed, rows.decoded.get(name)
             if stored is not None and (name not in batch or batch[name].ndim > stored.ndim):
                 batch = rows.decoded  # Renamed, or made one-hot.
-            values = batch.get(name)
-            if values is not None and values.dtype.kind in "biuf":
-                self._seen.add(name)
-                wrong = (values < 0) | (values >= classes)
-                if values.dtype.kind == "f" and values.shape[1:] != (classes,):  # Not soft labels.
-                    wrong |= values != np.floor(values)
-                if name in self._listed:
-                    wrong = ~np.isin(values, self._listed[name])
-                if name not in self._labels:
-                    wrong &= values != -1  # An attribute may well be unknown.
-                wrong[_lacking(name, rows)] = False  # `MissingLabels` reports those.
-                _tally(self._found, name, rows, values, wrong & ~_padding(name, batch, values))
+            if name in batch and batch[name].dtype.kind in "biuf":
+                self._saw_classes = True
+                wrong = self._outside(name, batch, classes)
+                wrong[_lacking(name, rows)] = False
+                self._tally("range", name, rows, batch[name], wrong)
             elif name in self._asked:
                 raise ConfigError(
                     f"--num_classes needs a numeric label, and {name!r} is none. Name one of "
                     f"{', '.join(map(repr, rows.transformed))} with --label."
                 )
 
+    def _outside(self, name: str, batch: Arrays, classes: Sequence[int]) -> np.ndarray:
+        values, count = batch[name], len(classes)
+        wrong = (values < 0) | (values >= count)
+        if not isinstance(classes, range):
+            wrong = ~np.isin(values, classes)
+        elif values.dtype.kind == "f" and values.shape[1:] != (count,):  # Not soft labels.
+            wrong |= values != np.floor(values)
+        if name not in self._labels:
+            wrong &= values != -1  # An attribute may well be unknown.
+        return wrong & ~padding_of(name, batch, self._spec)  # `PadOrTrim` pads with any value.
+
     def conclude(self, report: Report) -> None:
-        if not self._seen:
+        if not self._saw_classes:
             report.skip("give --num_classes", "labels")
-        for name, tally in self._found.items():
-            classes = self._classes[name]
-            remedy = "Correct the labels, or the number of classes."
-            if tally.value == classes:
-                remedy = "If the labels count from 1, subtract 1. Otherwise add the missing class."
-            elif tally.value == -1:
-                remedy = "-1 usually means unlabelled: use another split, or source.filter."
-            among = (
-                f"of {self._listed[name]}" if name in self._listed else f"from 0 to {classes - 1}"
-            )
-            report.add(
-                "labels",
-                f"{name!r}{self._where} is not a class {among} in "
-                f"{counted(tally.count)}, first {tally.value} in example {tally.first}.",
-                remedy,
-            )
+        for (fault, name), (first, value) in self._first.items():
+            found = f"in {counted(self._counts[fault, name])}, first {value} in example {first}"
+            if fault == "missing":
+                problem = (
+                    f"is missing in {counted(self._counts[fault, name])}, first in example {first}"
+                )
+                remedy = "Label those examples, or drop them with source.filter or a `select` step."
+            elif fault == "nan" and self._stored_nan:
+                problem = f"has NaN or infinity {found}"
+                remedy = (
+                    "Correct the values, or drop those examples with source.filter. A single NaN "
+                    "spoils every weight that it reaches."
+                )
+            elif fault == "nan":
+                problem = f"has NaN or infinity {found}, made by the ops"
+                remedy = "The stored values are finite: look for a division by 0 or a narrow dtype."
+            else:
+                known = self._classes[name]
+                among = f"from 0 to {known[-1]}" if isinstance(known, range) else f"of {known}"
+                problem = f"is not a class {among} {found}"
+                remedy = {
+                    known[-1]
+                    + 1: "If the labels count from 1, subtract 1. Otherwise add the class.",
+                    -1: "-1 usually means unlabelled: use another split, or source.filter.",
+                }.get(value, "Correct the labels, or the number of classes.")
+            check = "nan" if fault == "nan" else "labels"
+            report.add(check, f"{name!r}{self._where} {problem}.", remedy)

@@ -5,8 +5,8 @@ needs beyond it, a user's own loader probably needs too, and then it should be p
 
     Arguments and messages   check_choice, check_int, choices, log, progress
     Threads and processes    PerProcess, parallel_map, require_one_process, thread_count
-    TensorFlow               tf (imported on first use), DRY_RUN, leave_gpus_alone, plain
-    Dense batches            aligned_empty, length_key, unpadded, with_lengths
+    TensorFlow               tf (imported on first use), leave_gpus_alone, plain
+    Dense batches            aligned_empty, length_key, padding_of, unpadded, with_lengths
     Sources                  Computed, Windows, check_indices
     Paths and files          Files, Path, Paths, atomic, cache, globs, listing, normalized,
                              one_file, store
@@ -21,7 +21,7 @@ from __future__ import annotations
 from tfinputs import ConfigError
 from tfinputs._process import PerProcess, log, parallel_map, progress
 from tfinputs._tf import leave_gpus_alone, plain, tf
-from tfinputs.dense.graph import DRY_RUN
+from tfinputs.dense.padding import padding_of
 from tfinputs.dense.tensors import unpadded
 from tfinputs.errors import check_choice, check_int, choices
 from tfinputs.preparing import default_data_dir, prepare, problem_of

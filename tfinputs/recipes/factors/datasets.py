@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.random import RandomState
 
 from tfinputs import Resources, Traits, hashing
 from tfinputs.recipes.factors import layouts
@@ -46,7 +47,7 @@ class _Painted(Computed, DSprites):
         return [*super().observation_shape[:2], 3]
 
     def sample_observations_from_factors(
-        self, factors: Any, random_state: np.random.RandomState
+        self, factors: Any, random_state: RandomState
     ) -> np.ndarray:
         sprites = super().sample_observations_from_factors(factors, random_state)
         return self._paint(sprites, lambda shape: random_state.uniform(size=(len(sprites), *shape)))

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.random import RandomState
 
 from tfinputs import (
     ConfigError,
@@ -96,33 +97,29 @@ class GroundTruthData(Derived):
         shape: Any = self.source.spec["image"].shape
         return [*shape, 1][:3]
 
-    def sample_factors(self, num: int, random_state: np.random.RandomState) -> np.ndarray:
+    def sample_factors(self, num: int, random_state: RandomState) -> np.ndarray:
         """Returns int64 [num, num_factors], each class drawn uniformly."""
         num, random_state = check_int("num", num, least=0), _checked(random_state)
         columns = [random_state.randint(size, size=num) for size in self.factors_num_values]
         return np.stack(columns, axis=1).astype(np.int64)
 
     def sample_observations_from_factors(
-        self, factors: Any, random_state: np.random.RandomState
+        self, factors: Any, random_state: RandomState
     ) -> np.ndarray:
         """Returns float32 images from 0 to 1 with these factors; the hidden ones are drawn."""
         images = self._images(self.factors_to_index(factors, _checked(random_state)))
         return images / np.float32(self._WHITE)
 
-    def sample(
-        self, num: int, random_state: np.random.RandomState
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def sample(self, num: int, random_state: RandomState) -> tuple[np.ndarray, np.ndarray]:
         """Returns random factors and their images."""
         factors = self.sample_factors(num, random_state)
         return factors, self.sample_observations_from_factors(factors, random_state)
 
-    def sample_observations(self, num: int, random_state: np.random.RandomState) -> np.ndarray:
+    def sample_observations(self, num: int, random_state: RandomState) -> np.ndarray:
         """Returns random images."""
         return self.sample(num, random_state)[1]
 
-    def factors_to_index(
-        self, factors: Any, random_state: np.random.RandomState | None = None
-    ) -> np.ndarray:
+    def factors_to_index(self, factors: Any, random_state: RandomState | None = None) -> np.ndarray:
         """Returns the row of each of [n, num_factors] classes. Hidden factors need drawing."""
         factors = self._checked_factors(factors)
         classes = np.zeros((len(self._sizes), len(factors)), np.int64)

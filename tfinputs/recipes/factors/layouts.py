@@ -104,16 +104,13 @@ class _File:
         return metadata
 
 
-def _as_python(value: Any) -> Any:
+def _as_python(value: Any, depth: int = 0) -> Any:
     """Returns one value, or a flat list, in Python's types, with text in place of bytes."""
-
-    def scalar(item: Any) -> Any:
-        if isinstance(item, bytes):
-            return item.decode(errors="replace")
-        return item if isinstance(item, (str, int, float)) else None
-
     value = value.tolist() if isinstance(value, np.ndarray) else value
-    return list(map(scalar, value)) if isinstance(value, (list, tuple)) else scalar(value)
+    if isinstance(value, (list, tuple)) and not depth:
+        return [_as_python(item, 1) for item in value]
+    value = value.decode(errors="replace") if isinstance(value, bytes) else value
+    return value if isinstance(value, (str, int, float)) else None
 
 
 def _names(usual: Sequence[str], count: int) -> list[str]:
@@ -165,6 +162,5 @@ def shapes3d(path: str, resources: tfinputs.Resources) -> Layout:
     values = [np.unique(column).astype(np.float64) for column in table.T]
     file.check_grid("labels", table, values)
     about = {field: _as_python(images.metadata.get(field)) for field in _ABOUT}
-    return Layout(
-        images, dict(zip(_names(_SHAPES3D_NAMES, len(values)), values, strict=True)), about
-    )
+    names = _names(_SHAPES3D_NAMES, len(values))
+    return Layout(images, dict(zip(names, values, strict=True)), about)

@@ -91,9 +91,7 @@ def InputFunction(
     if not isinstance(dataset_name, str):
         raise ConfigError(f"dataset_name is {dataset_name!r}; give a name such as 'imagenet'.")
     noise_dim = check_int("noise_dim", noise_dim)
-    num_classes = check_int("num_classes", num_classes)
-    if num_classes > 2**31:
-        raise ConfigError(f"num_classes is {num_classes}, but labels are int32. Give fewer.")
+    num_classes = check_int("num_classes, of int32 labels,", num_classes, most=2**31)
     if taken := options.keys() & {"source", "training", "label"}:
         raise ConfigError(f"The GAN recipe sets {min(taken)!r} itself. Leave it out.")
     resources = resources or Resources()

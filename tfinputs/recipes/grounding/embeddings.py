@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import codecs
 import collections
-import concurrent.futures
 import contextlib
-import dataclasses
+import functools
 import gzip
 import io
 import itertools
 import os
 import re
 import zlib
-from collections.abc import Generator, Iterable, Iterator
-from typing import Any
+from collections.abc import Generator, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +24,7 @@ from tfinputs.recipes.toolkit import (
     check_int,
     log,
     one_file,
+    parallel_map,
     progress,
     store,
     thread_count,
@@ -38,8 +38,7 @@ _NAMED_LINES = 5
 _ARCHIVES = {b"PK\x03\x04": "zip", b"BZh91AY": "bzip2", b"\xfd7zXZ\x00": "xz"}
 
 
-@dataclasses.dataclass(frozen=True)
-class _Block:
+class _Block(NamedTuple):
     """What some consecutive lines hold. Lines are numbered from 0 within the block."""
 
     tokens: list[str]
@@ -70,7 +69,7 @@ def load_word_embeddings(
         head, promised = _checked_head(path, next(texts, b""), length)
         # A guess at the rows: memory that is allocated at once is far cheaper to fill.
         line_bytes = max(0.9 * len(head) / head.count(b"\n"), 4 * length)
-        vecs = np.zeros((int(os.path.getsize(path) / line_bytes) + 1, length), np.float32)
+        vecs = np.zeros((int(store.stat(path).size / line_bytes) + 1, length), np.float32)
         for block in _parsed(itertools.chain([head], texts), length):
             start = len(tok2idx) + 1
             new: list[int] = []
@@ -112,36 +111,27 @@ def _texts(path: str, whole: bool) -> Generator[bytes, None, None]:
 
     With `whole`, a file that ends within a number is an error.
     """
-    try:
-        with open(path, "rb") as raw, progress("Reading vectors", None, "B") as bar:
-            file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            start = file.read(_BLOCK_BYTES)
-            for magic, kind in _ARCHIVES.items():
-                if start.startswith(magic):
-                    raise DataError(f"{path} is a {kind} archive. Unpack it, and name the text.")
-            rest = last = b""
-            for piece in _pieces(start, file):
-                end = piece.rfind(b"\n") + 1
-                if end:
-                    yield (last := b"".join((rest, memoryview(piece)[:end])))
-                rest = piece[end:] if end else rest + piece
-                if len(rest) > _LONGEST_LINE:
-                    raise DataError(
-                        f"{path} has a line of more than {_LONGEST_LINE:,} bytes, so it is not a "
-                        "text file of word vectors. Check the path."
-                    )
-                bar.update(len(piece))
-            if whole and _is_cut_short(rest, last):
-                raise DamageError(
-                    f"{path} was cut within its last number, {rest.split()[-1].decode()}. Copy it "
-                    "again, or if that number is whole, end the file with a line break."
-                )
-            if rest:
-                yield rest + b"\n"
-    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-        raise DamageError(f"{path} is truncated or corrupt ({error}). Copy it again.") from None
-    except OSError as error:
-        raise store.unreadable(path, error.strerror) from None
+    with store.open(path) as raw, progress("Reading vectors", None, "B") as bar:
+        try:
+            last = b""
+            for text in _pieces(path, raw):
+                if not text.endswith(b"\n"):
+                    before, _, rest = (last + text).rpartition(b"\n")
+                    if len(rest) >= _LONGEST_LINE:
+                        raise DataError(
+                            f"{path} has a line of more than {_LONGEST_LINE:,} bytes, so it is not "
+                            "a text file of word vectors. Check the path."
+                        )
+                    if whole and _is_cut_short(rest, before + b"\n"):
+                        raise DamageError(
+                            f"{path} was cut within its last number, {rest.split()[-1].decode()}. "
+                            "Copy it again, or if that number is whole, end it with a line break."
+                        )
+                    text += b"\n"
+                yield (last := text)
+                bar.update(len(text))
+        except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+            raise DamageError(f"{path} is truncated or corrupt ({error}). Copy it again.") from None
 
 
 def _is_cut_short(unended: bytes, before: bytes) -> bool:
@@ -154,14 +144,21 @@ def _is_cut_short(unended: bytes, before: bytes) -> bool:
     return last is not None and enough and len(last[1]) < min(places)
 
 
-def _pieces(start: bytes, file: Any) -> Iterator[bytes]:
-    """Yields `start` and the rest of `file`, as UTF-8 with line feeds and no byte order mark."""
-    rest = iter(lambda: file.read(_BLOCK_BYTES), b"")
-    pieces: Iterable[bytes] = itertools.chain([start.removeprefix(codecs.BOM_UTF8)], rest)
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        pieces = (text.encode() for text in codecs.iterdecode(pieces, "utf-16"))
-    for piece in pieces:
-        yield piece if b"\n" in start else piece.replace(b"\r", b"\n")
+def _pieces(path: str, file: Any) -> Iterator[bytes]:
+    """Yields whole lines of `file`, as UTF-8 with line feeds and no byte order mark."""
+    is_gzip = file.read(2) == b"\x1f\x8b"
+    file.seek(0)
+    file = gzip.GzipFile(fileobj=file) if is_gzip else file
+    start = file.read(_BLOCK_BYTES)
+    for magic, kind in _ARCHIVES.items():
+        if start.startswith(magic):
+            raise DataError(f"{path} is a {kind} archive. Unpack it, and name the text.")
+    file.seek(len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8))
+    is_utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if is_utf16 or b"\n" not in start:  # The second has only carriage returns.
+        file = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8", "surrogateescape")
+    while text := file.read(_BLOCK_BYTES) + file.readline(_LONGEST_LINE):
+        yield text if isinstance(text, bytes) else text.encode(errors="surrogateescape")
 
 
 def _width(line: bytes) -> int:
@@ -198,19 +195,14 @@ def _checked_head(path: str, head: bytes, length: int) -> tuple[bytes, int | Non
     return head, None
 
 
-def _parsed(texts: Iterable[bytes], length: int) -> Iterator[_Block]:
+def _parsed(texts: Iterator[bytes], length: int) -> Iterator[_Block]:
     """Yields each block parsed, in order, with a few at a time in progress on several cores."""
     threads = min(thread_count(Resources()), 4)  # More would only wait for the GIL.
     # Freeing one large block tells glibc to keep that much at hand. Otherwise it gives each
     # block's temporaries back to the system, and faulting them in again doubles the work.
     np.empty(2**24, np.uint8)
-    pending: collections.deque[concurrent.futures.Future[_Block]] = collections.deque()
-    with concurrent.futures.ThreadPoolExecutor(threads, thread_name_prefix="tfinputs") as pool:
-        for text in texts:
-            pending.append(pool.submit(_parse, text, length))
-            if len(pending) > 4 * threads:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+    while some := list(itertools.islice(texts, 16 * threads)):
+        yield from parallel_map(functools.partial(_parse, length=length), some, threads)
 
 
 def _parse(text: bytes, length: int) -> _Block:

@@ -11,8 +11,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tfinputs import DamageError, DataError, Feature, Resources, Source, Traits
-from tfinputs.recipes.toolkit import Files, aligned_empty, cache, choices, opening, progress, store
+from tfinputs import DataError, Feature, Resources, Source, Traits
+from tfinputs.recipes.toolkit import Files, aligned_empty, cache, choices, opening, progress
 
 # What the index keeps of a region's overlap with a pair's true box: one bit for each.
 POSITIVE, FAR, FAIRLY_FAR = range(3)
@@ -20,7 +20,6 @@ _FAR_IOU, _FAIRLY_FAR_IOU = 0.3, 0.4
 
 _ANNOTATED = {b"1": True, b"0": False, b"true": True, b"false": False}
 _ROWS_AT_A_TIME = 2**16
-_PIECE_BYTES = 2**19  # Of rows that need converting: small enough to stay in a core's cache.
 
 
 def text(name: str | bytes) -> str:
@@ -86,6 +85,13 @@ class FeatureFile(Source):
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> dict[str, np.ndarray]:
         shape = len(indices), *self._shape
+        (offsets, sizes), stored = (
+            self.index.image_places[indices].T,
+            self.index.image_shapes[indices],
+        )
+        if ((sizes == 4) & (stored[:, 0] >= shape[1]) & (stored[:, 1] == shape[2])).all():
+            read = self._pinned.gather(0, offsets, 4 * math.prod(self._shape))
+            return {"regions": read.view(np.float32).reshape(shape)}
         regions = aligned_empty(4 * math.prod(shape)).view(np.float32).reshape(shape)
         for padded, image in zip(regions, indices.tolist(), strict=True):
             count = self.index.image_shapes[image, 0]
@@ -110,32 +116,11 @@ class FeatureFile(Source):
             with self._opened() as file:
                 out[:] = file[self.index.image_ids[image]][: len(out), : out.shape[1]]
             return
-        # `Files.gather` would need a request for each region to leave out the last columns, which
-        # takes half as much CPU time again.
-        with store.open(self.path) as raw:
-            raw.seek(offset)
-            whole = _fill(out, raw, np.dtype(f"<f{size}"), self.index.image_shapes[image, 1])
-            # After the read, so that no byte written meanwhile is ever delivered.
-            self._pinned.check_unchanged(0, raw.fileno())
-        if not whole:
-            raise DamageError(
-                f"{self.path} ends inside the image {text(self.index.image_ids[image])!r} at "
-                f"offset {offset:,}. Copy or write it again."
-            )
-
-
-def _fill(out: np.ndarray, raw: Any, dtype: np.dtype, columns: int) -> bool:
-    """Reads rows of `columns` numbers into `out`, and returns whether the file had them all."""
-    if (dtype, columns) == (out.dtype, out.shape[1]):
-        return raw.readinto(out) == out.nbytes
-    step = max(_PIECE_BYTES // (columns * dtype.itemsize), 1)
-    stored = np.empty((step, columns), dtype)
-    for start in range(0, len(out), step):
-        piece = stored[: len(out) - start]
-        if raw.readinto(piece) != piece.nbytes:
-            return False
-        out[start : start + step] = piece[:, : out.shape[1]]
-    return True
+        # Whole rows are read: a request for each region, to leave out the last columns, takes half
+        # as much CPU time again.
+        row_bytes = size * int(self.index.image_shapes[image, 1])
+        stored = self._pinned.read(0, offset, len(out) * row_bytes).view(f"<f{size}")
+        out[:] = stored.reshape(len(out), -1)[:, : out.shape[1]]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -55,7 +55,7 @@ class DataLoader:
     `args` is a namespace, such as argparse's, or a dict. It gives `datadir`, and may give
     `dataset`, `batch_size`, `npa`, `num_confusion_phrases`, `fixed_shapes`, `seed` and the
     settings of `PhraseRegions`. In the split "val", `train_phrases` limits the phrases that can
-    become hard negatives.
+    become hard negatives. `source` holds the examples, with the present confusion table.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class DataLoader:
         self._seed = check_int("seed", settings["seed"], least=-(2**63))
         self._npa, self._fixed_shapes = settings["npa"], settings["fixed_shapes"]
         self._train_phrases = None if train_phrases is None else set(map(text, train_phrases))
-        self._source = PhraseRegions(
+        self.source = PhraseRegions(
             datadir,
             split=split,
             tok2idx=tok2idx,
@@ -86,53 +86,50 @@ class DataLoader:
         self._order = np.arange(len(self))
 
     def __len__(self) -> int:
-        return len(self._source)
-
-    @property
-    def source(self) -> PhraseRegions:
-        """The examples, with the present `max_length` and confusion table."""
-        return self._source
+        return len(self.source)
 
     @property
     def im_ids(self) -> list[str]:
         """The images' ids, in stored order."""
-        return self._source.metadata["image_ids"]
+        return self.source.metadata["image_ids"]
 
     @property
     def phrases(self) -> list[str]:
         """The split's phrases, in stored order."""
-        return list(self._source._phrases)
+        return list(self.source._phrases)
 
     @property
     def token_dict(self) -> dict[str, list[int]]:
         """Each phrase's word ids, without padding."""
-        rows = zip(self._source._phrases, self._source._tokens.tolist(), strict=True)
+        rows = zip(self.source._phrases, self.source._tokens.tolist(), strict=True)
         return {phrase: list(filter(None, ids)) for phrase, ids in rows}
 
     @property
     def max_length(self) -> int:
         """What phrases are padded to: at first, the longest in this split."""
-        return self._source._length
+        return self.source._length
 
     @property
     def max_phrases(self) -> int:
         """The most phrases that an image has, hard negatives aside."""
-        return self._source._most_phrases
+        return self.source._most_phrases
 
     @property
     def confusion_table(self) -> Mapping[str, Sequence[str]] | None:
         """The phrases from which each training phrase's hard negatives are drawn. Can be set."""
-        table = self._source.confusion_table
+        table = self.source.confusion_table
         return None if table is None else types.MappingProxyType(table)  # Edits would be lost.
 
     @confusion_table.setter
     def confusion_table(self, table: Mapping[str, Sequence[str]] | None) -> None:
         if table is not None:
             self._check_npa()
-        self._source = self._source._with_confusion_table(table)
+        self.source = self.source._with(
+            confusion_table=dict(table) if isinstance(table, Mapping) else table
+        )
 
     def _check_npa(self) -> None:
-        if not (self._npa and self._source._trains):
+        if not (self._npa and self.source._trains):
             raise ConfigError("Hard negatives are for the 'train' loader, with args.npa set.")
 
     def update_confusion_table(self, val_loader: DataLoader, score: confusion.Score) -> None:
@@ -146,7 +143,7 @@ class DataLoader:
             raise ConfigError("Hard negatives come from validation data. Give the 'val' loader.")
         allowed = val_loader._train_phrases
         self.confusion_table = confusion.confusion_table(
-            self._source,
+            self.source,
             val_loader.source,
             score,
             set(self.phrases) if allowed is None else allowed,
@@ -155,7 +152,7 @@ class DataLoader:
 
     def set_max_length(self, val: int) -> None:
         """Pads phrases to `val` words: usually the largest `max_length` of all splits."""
-        self._source = self._source._with_max_length(val)
+        self.source = self.source._with(max_length=val)
 
     def shuffle(self) -> None:
         """Starts an epoch: a new order of images and new random draws, both from the seed."""
@@ -167,7 +164,7 @@ class DataLoader:
         return -(-len(self) // self.batch_size)
 
     def num_batches_phrases(self) -> int:
-        return -(-len(self._source._phrases) // self.max_phrases)
+        return -(-len(self.source._phrases) // self.max_phrases)
 
     def get_batch(
         self, batch_id: int, plh: Mapping[str, Any] | None = None
@@ -177,11 +174,11 @@ class DataLoader:
         With `plh`, the feed is keyed by `plh[name]` and holds the names that `plh` has.
         """
         images = self._order[_block(batch_id, self.num_batches(), self.batch_size)]
-        feed: dict[str, Any] = self._source.read(
+        feed: dict[str, Any] = self.source.read(
             images, hashing.fold(self._seed, _DRAWS, self._shuffles, images)
         )
         counts = feed["num_phrases"].tolist()
-        slots = self._source._slots(self.max_phrases if self._fixed_shapes else max(counts))
+        slots = self.source._slots(self.max_phrases if self._fixed_shapes else max(counts))
         for name in ("phrases", "labels", "phrase_mask", "phrase_indices"):
             feed[name] = np.ascontiguousarray(feed[name][:, :slots])
         if missing := self.batch_size - len(images):
@@ -193,8 +190,8 @@ class DataLoader:
             image_mask=np.arange(self.batch_size) < len(images),
             phrase_count=np.float32(sum(counts) + 1e-6),
             phrases_per_image=slots,
-            boxes_per_image=self._source.max_boxes,
-            train_phase=self._source._trains,
+            boxes_per_image=self.source.max_boxes,
+            train_phase=self.source._trains,
         )
         if plh is None:
             return feed, feed["labels"], counts
@@ -205,22 +202,17 @@ class DataLoader:
     def get_phrase_batch(self, batch_id: int) -> tuple[np.ndarray, int, list[str]]:
         """Returns a block of all phrases: int32 [1, max_phrases, max_length], count and texts."""
         block = _block(batch_id, self.num_batches_phrases(), self.max_phrases)
-        phrases, numbers = self._source._phrases[block], np.arange(block.start, block.stop)
+        phrases, numbers = self.source._phrases[block], np.arange(block.start, block.stop)
         numbers[len(phrases) :] = -1
-        return self._source._token_ids(numbers[None]), len(phrases), phrases
+        return self.source._token_ids(numbers[None]), len(phrases), phrases
 
     def input_fn(self, **options: Any) -> InputFn:
         """Returns the examples as an InputFn of `(features, labels)` with static shapes.
 
         `options` are InputFn's. Later changes to this loader do not reach it.
         """
-        defaults = {
-            "batch_size": self.batch_size,
-            "training": self._source._trains,
-            "seed": self._seed,
-            "label": "labels",
-        }
-        return InputFn(self._source, **{**defaults, **options})
+        defaults = {"batch_size": self.batch_size, "training": self.source._trains}
+        return InputFn(self.source, **defaults | {"seed": self._seed, "label": "labels"} | options)
 
 
 def _block(batch_id: int, batches: int, size: int) -> slice:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from tfinputs import hashing
@@ -18,18 +20,16 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return owner, place, starts[owner] + place
 
 
-def drawn_order(row: np.ndarray, place: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-    """Returns the order in which each row's pairs are drawn, uniformly, without replacement."""
-    return np.lexsort((hashing.fold(seeds[row], PAIRS, place), row))
-
-
-def inverse_frequency_order(
-    row: np.ndarray, place: np.ndarray, seeds: np.ndarray, annotated: np.ndarray, counts: np.ndarray
+def drawn_order(
+    row: np.ndarray, place: np.ndarray, seeds: np.ndarray, annotated: np.ndarray, counts: Any
 ) -> np.ndarray:
-    """Like `drawn_order`, with annotated pairs first and then rare phrases before common ones.
+    """Returns the order in which each row's pairs are drawn, without replacement.
 
-    `counts` holds, for each pair, how often its phrase is annotated in the whole split.
+    Without `counts`, the draws are uniform. They hold, for each pair, how often its phrase is
+    annotated in the whole split: annotated pairs then come first, and rare phrases before common.
     """
+    if counts is None:
+        return np.lexsort((hashing.fold(seeds[row], PAIRS, place), row))
     counts = np.where(annotated, 0, counts)
     weights = 1 - counts / np.maximum(np.bincount(row, counts), 1)[row]
     last = weights == 0  # The only phrase of its image that is ever annotated.

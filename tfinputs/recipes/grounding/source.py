@@ -108,7 +108,9 @@ class PhraseRegions(Computed):
             _file=file,
             _phrases=list(map(text, index.phrases.tolist())),
             _annotations=np.bincount(index.pair_phrases, index.annotated, len(index.phrases)),
-            _most_phrases=min(most, self.max_phrases) if self._subsamples else most,
+            _most_phrases=min(most, self.max_phrases)
+            if self._trains and self.max_phrases > 0
+            else most,
         )
         self._check_images()
         self._set(_tokens=self._token_table())
@@ -118,25 +120,18 @@ class PhraseRegions(Computed):
     def _set(self, **values: Any) -> None:
         self.__dict__.update(values)
 
-    def _with_max_length(self, max_length: int) -> PhraseRegions:
-        twin = copy.copy(self)  # `dataclasses.replace` would load the index again.
-        twin._set(max_length=max_length)
-        twin._check_max_length()
-        return twin
-
-    def _with_confusion_table(self, table: Mapping[str, Sequence[str]] | None) -> PhraseRegions:
+    def _with(self, **values: Any) -> PhraseRegions:
+        """Returns a copy with other values. `dataclasses.replace` would load the index again."""
         twin = copy.copy(self)
-        twin._set(confusion_table=dict(table) if isinstance(table, Mapping) else table)
-        twin._set(_confusions=twin._confusion_arrays())
+        twin._set(**values)
+        twin._check_max_length()
+        if "confusion_table" in values:
+            twin._set(_confusions=twin._confusion_arrays())
         return twin
 
     @property
     def _trains(self) -> bool:
         return self.split == "train"
-
-    @property
-    def _subsamples(self) -> bool:
-        return self._trains and self.max_phrases > 0
 
     def _check_arguments(self) -> None:
         check_choice("split", self.split, ("train", "val", "test"))
@@ -298,13 +293,8 @@ class PhraseRegions(Computed):
         # In stored order, only an image's first phrases would ever get hard negatives.
         drawn = (counts > self._most_phrases)[row] | (self._confusions is not None)
         if drawn.any():
-            if self.ifs:
-                annotations = self._annotations[index.pair_phrases[pairs]]
-                order = sampling.inverse_frequency_order(
-                    row, slot, seeds, index.annotated[pairs], annotations
-                )
-            else:
-                order = sampling.drawn_order(row, slot, seeds)
+            annotations = self._annotations[index.pair_phrases[pairs]] if self.ifs else None
+            order = sampling.drawn_order(row, slot, seeds, index.annotated[pairs], annotations)
             pairs = np.where(drawn, pairs[order], pairs)
         kept = slot < self._most_phrases
         return row[kept], slot[kept], pairs[kept]
@@ -342,9 +332,7 @@ class PhraseRegions(Computed):
         index, (starts, entries) = self._file.index, self._confusions
         inside = np.repeat(np.isin(np.arange(len(self)), indices), np.diff(index.first_pairs))
         kept = ~np.isin(entries, np.setdiff1d(index.pair_phrases, index.pair_phrases[inside]))
-        twin = copy.copy(self)
-        twin._set(_confusions=(np.append(0, np.cumsum(kept))[starts], entries[kept]))
-        return twin
+        return self._with(_confusions=(np.append(0, np.cumsum(kept))[starts], entries[kept]))
 
     def numberings(self) -> dict[str, Any]:
         return {"phrases": self._word_ids}

@@ -3,7 +3,7 @@
 A dataset's name that starts with `t2t_` is a Tensor2Tensor problem; any other is TFDS's.
 """
 
-from tfinputs.recipes.streams.batching import Settings, input_fn, shuffle_and_batch_data
+from tfinputs.recipes.streams.batching import input_fn, shuffle_and_batch_data
 from tfinputs.recipes.streams.bundle import Inputs, inputs
 from tfinputs.recipes.streams.datasets import (
     FeatureInfo,
@@ -14,6 +14,7 @@ from tfinputs.recipes.streams.preprocessing import (
     bair_robot_pushing_hparams,
     bair_robot_pushing_preprocess,
 )
+from tfinputs.recipes.streams.settings import Settings
 from tfinputs.recipes.toolkit import prepare
 
 __all__ = [

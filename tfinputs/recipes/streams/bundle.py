@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import tfinputs
 from tfinputs import ConfigError
-from tfinputs.recipes.streams import batching
-from tfinputs.recipes.streams.datasets import download_and_prepare
-from tfinputs.recipes.streams.padding import WEIGHTS
-from tfinputs.recipes.toolkit import Path, check_int, choices, leave_gpus_alone, length_key, tf
+from tfinputs.recipes.streams import datasets
+from tfinputs.recipes.streams.batching import WEIGHTS, Batcher
+from tfinputs.recipes.streams.preprocessing import features_after
+from tfinputs.recipes.streams.settings import Settings, settings_from
+from tfinputs.recipes.toolkit import Path, check_int, choices, leave_gpus_alone, padding_of, tf
 
 Shape = tuple[int | None, ...]
 
@@ -53,7 +53,7 @@ class _Part:
     """How one feature becomes a member of the tuple."""
 
     def __init__(
-        self, name: str, like: tf.TensorSpec, squeeze: bool, n_chunks: int, bucket_lengths: Any
+        self, name: str, like: tf.Tensor, squeeze: bool, n_chunks: int, bucket_lengths: Any
     ) -> None:
         self.name, self._n_chunks = name, n_chunks
         shape: Shape = tuple(like.shape.as_list()[1:])
@@ -86,7 +86,11 @@ class _Part:
         array = batch[self.name].astype(self._dtype, copy=False)
         return array[..., 0] if self.squeezed else array
 
-    def delivered(self, array: np.ndarray) -> Any:
+    def delivered(self, array: np.ndarray, real: Any = np.True_) -> Any:
+        """Returns `array` in chunks, with zeros in the rows that are not `real`."""
+        if not real.all():
+            array = array.copy()
+            array[~real] = b"" if array.dtype == object else 0
         if not self._n_chunks:
             return array
         if extra := -array.shape[1] % self._n_chunks:  # A batch padded only to its longest row.
@@ -94,26 +98,16 @@ class _Part:
         return tuple(np.split(array, self._n_chunks, axis=1))
 
 
-def _without_padding_rows(array: np.ndarray, real: np.ndarray) -> np.ndarray:
-    if real.all():
-        return array
-    array = array.copy()
-    array[~real] = b"" if array.dtype == object else 0
-    return array
-
-
 class _Stream:
     """One stream for one number of devices."""
 
-    def __init__(self, prepared: batching.Prepared, n_devices: int, n_chunks: int) -> None:
-        self._settings = prepared.settings
-        self._input_fn = prepared.input_fn(n_devices)
-        self._padding = prepared.padding(n_devices)
-        self._spec = prepared.source.spec
-        # Only the types are wanted, so the dataset is built in a graph that never runs.
-        with tf.__internal__.FuncGraph("tfinputs_types").as_default():
-            features = self._input_fn(input_context=tf.distribute.InputContext()).element_spec
-        buckets: tfinputs.Buckets | None = self._input_fn.buckets
+    def __init__(
+        self, stream: datasets.Stream, settings: Settings, n_devices: int, n_chunks: int
+    ) -> None:
+        self._settings, self._batcher = settings, Batcher(stream, settings, n_devices)
+        input_fn = self._batcher.input_fn
+        features = features_after(stream.source, input_fn.ops, stream.training)
+        buckets = input_fn.buckets
 
         def part(name: str, squeeze: bool) -> _Part:
             if name not in features:
@@ -121,54 +115,39 @@ class _Stream:
             lengths = buckets.lengths if buckets and name in (buckets.keys or ()) else ()
             return _Part(name, features[name], squeeze, n_chunks, lengths)
 
-        assert prepared.input_key is not None
-        self.input, self.target = part(prepared.input_key, False), part(prepared.target_key, True)
+        self.input, self.target = part(str(stream.input_key), False), part(stream.target_key, True)
         self._mask = part(WEIGHTS, self.target.squeezed) if WEIGHTS in features else None
         if not self._settings.weights:
             remedy = (
                 "Give weights=True for a third array that is 0 there, or pad=True if your code "
                 "counts only the rows that batch.real marks."
             )
-            self._padding.refuse_if_countable(self._input_fn, features, self.target.name, remedy)
-        sizes = buckets.batch_sizes if buckets else [self._input_fn.batch_size]
+            self._batcher.refuse_countable_padding(features, remedy)
+        sizes = buckets.batch_sizes if buckets else [input_fn.batch_size]
         # In proportion to the examples that a step takes.
         self.step_size = sum(size or 0 for size in sizes or ())
 
-    def _position_weights(self, batch: Mapping[str, np.ndarray], shape: Any) -> np.ndarray:
-        """Returns 1 at the real positions of the target, and 0 at its padding."""
-        weights = np.ones(shape, np.float32)
-        lengths = batch.get(length_key(self.target.name))
-        if lengths is not None:
-            stored = self._spec.get(self.target.name)
-            axes = [i for i, n in enumerate(stored.shape if stored else (), 1) if n is None]
-            for axis, ends in zip(axes or [1], lengths.reshape(len(weights), -1).T, strict=False):
-                beyond = np.arange(weights.shape[axis]) >= ends[:, None]
-                np.moveaxis(weights, axis, 1)[beyond] = 0
-        return weights
-
-    def _as_tuple(self, batch: Mapping[str, np.ndarray]) -> Pair | Triple:
-        if "_mask" in batch and self._padding.is_trimmed:
-            batch = self._padding.trimmed(batch, np.count_nonzero(batch["_mask"]))
+    def _as_tuple(self, batch: dict[str, np.ndarray]) -> Pair | Triple:
+        batch = self._batcher.trimmed(batch, np.count_nonzero)
         target = self.target.whole(batch)
         real = batch["_mask"] if "_mask" in batch else np.ones(len(target), bool)
         # A padding row keeps a real input: one of zeros could give NaN, which no weight hides.
         members = [
             self.input.delivered(self.input.whole(batch)),
-            self.target.delivered(_without_padding_rows(target, real)),
+            self.target.delivered(target, real),
         ]
         if self._mask is not None:
-            members.append(
-                self._mask.delivered(_without_padding_rows(self._mask.whole(batch), real))
-            )
+            members.append(self._mask.delivered(self._mask.whole(batch), real))
         elif self._settings.weights:
-            weights = self._position_weights(batch, target.shape)
-            members.append(self.target.delivered(_without_padding_rows(weights, real)))
+            padding = padding_of(self.target.name, batch, self._batcher.input_fn.source.spec)
+            weights = np.logical_not(padding).astype(np.float32).reshape(target.shape)
+            members.append(self.target.delivered(weights, real))
         result = Pair(*members) if len(members) == 2 else Triple(*members)
         result.real = real
         return result
 
     def batches(self, skipped_steps: int = 0) -> Iterator[Pair | Triple]:
-        input_fn = self._input_fn
+        input_fn = self._batcher.input_fn
         if skipped_steps:
             start_step = (input_fn.start_step or 0) + skipped_steps
             input_fn = dataclasses.replace(input_fn, start_step=start_step)
@@ -215,18 +194,17 @@ def _inputs(
     n_chunks: int = 0,
     **settings: Any,
 ) -> Inputs:
-    chosen = batching.settings_from(settings)
+    chosen = settings_from(settings)
     check_int("n_chunks", n_chunks, least=0)
     usual = 1 if n_devices is None else check_int("n_devices", n_devices)
     leave_gpus_alone()  # Now, because preprocessing starts TensorFlow before any stream does.
-    folder = download_and_prepare(dataset_name, data_dir)
-    dataset = batching.Dataset(dataset_name, folder, input_name, chosen)
-
+    folder = datasets.download_and_prepare(dataset_name, data_dir)
+    streams = datasets.streams_of(dataset_name, folder, input_name, chosen)
     position = _TrainingPosition()
 
     @functools.cache
     def stream(which: str, devices: int) -> _Stream:
-        return _Stream(dataset.stream(which), devices, n_chunks)
+        return _Stream(streams(which), chosen, devices, n_chunks)
 
     def batches(which: str, n_devices: int = usual) -> Iterator[Any]:
         chosen = stream(which, n_devices)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import numbers
 import re
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import tfinputs
 from tfinputs import ConfigError, DataError
-from tfinputs.recipes.streams.preprocessing import Tensors, Transformed
+from tfinputs.recipes.streams.preprocessing import Tensors, Transformed, preprocessed
+from tfinputs.recipes.streams.settings import Settings
 from tfinputs.recipes.toolkit import (
     Path,
+    check_choice,
     choices,
     default_data_dir,
     length_key,
@@ -50,21 +50,17 @@ class FeatureInfo(NamedTuple):
         return self.n_classes
 
 
-class Window(NamedTuple):
-    """The arguments of `tfinputs.T2T` that make an example of a video."""
+class Stream(NamedTuple):
+    """One stream's examples after preprocessing. Without `input_key`, all features are wanted."""
 
-    input_frames: int
-    target_frames: int
-    too_short: str
+    source: tfinputs.Source
+    input_key: str | None
+    target_key: str
+    training: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class Splits:
-    """The examples to train and evaluate on, and the input's and target's names if declared."""
-
-    train: tfinputs.Source
-    eval: tfinputs.Source
-    keys: tuple[str, str] | None
+# The examples to train and to evaluate on, and the input's and target's names if declared.
+Splits = tuple[tfinputs.Source, tfinputs.Source, Any]
 
 
 def download_and_prepare(dataset_name: str, data_dir: Path | None = None) -> str:
@@ -92,14 +88,13 @@ def _tfds_splits(dataset_name: str, data_dir: Path | None, holdout: float) -> Sp
     keys = train.metadata["supervised_keys"]
     if not (keys and len(keys) >= 2 and all(isinstance(key, str) for key in keys[:2])):
         keys = None
-    keys = keys and (keys[0], keys[1])
     if holdout:
         cut = _training_size(len(train), holdout)
-        return Splits(split(split=f"train[:{cut}]"), split(split=f"train[{cut}:]"), keys)
+        return split(split=f"train[:{cut}]"), split(split=f"train[{cut}:]"), keys
     known = train.metadata["splits"]
     for name in ("validation", "test"):
         if name in known:
-            return Splits(train, split(split=name), keys)
+            return train, split(split=name), keys
     raise DataError(
         f"{dataset_name} has no 'validation' or 'test' split to evaluate on. "
         f"{choices('validation', known)} Give eval_holdout_size to hold out part of 'train'."
@@ -129,53 +124,82 @@ def _standardizes(problem: str, is_preprocessed: bool) -> bool:
     )
 
 
-def _t2t_splits(problem: str, data_dir: Path, holdout: float, window: Window) -> Splits:
-    def split(name: str) -> tfinputs.Source:
-        return tfinputs.T2T(problem, data_dir=data_dir, split=name, **window._asdict())
-
-    train = split("train")
+def _t2t_splits(problem: str, data_dir: Path, settings: Settings) -> Splits:
+    split = functools.partial(
+        tfinputs.T2T,
+        problem,
+        data_dir=data_dir,
+        input_frames=settings.video_num_input_frames,
+        target_frames=settings.video_num_target_frames,
+        too_short=settings.too_short,
+    )
+    train = split(split="train")
     keys = ("inputs" if "inputs" in train.spec else "targets", "targets")
-    if holdout:
-        cut = _training_size(len(train), holdout)
-        return Splits(train.select(slice(cut)), train.select(slice(cut, None)), keys)
-    return Splits(train, split("dev"), keys)
+    if settings.eval_holdout_size:
+        cut = _training_size(len(train), settings.eval_holdout_size)
+        return train.select(slice(cut)), train.select(slice(cut, None)), keys
+    return train, split(split="dev"), keys
 
 
-def open_splits(
-    dataset_name: str,
-    data_dir: Path | None,
-    holdout: float,
-    window: Window,
-    standardize: bool | None,
-    *,
-    is_preprocessed: bool = False,
-) -> Splits:
-    """Returns the splits. `is_preprocessed` says that the user brings their own preprocessing."""
-    if not isinstance(holdout, numbers.Real) or not 0 <= holdout < 1:
-        raise ConfigError(f"eval_holdout_size is {holdout!r}; give a fraction from 0 to below 1.")
+def _splits(dataset_name: str, data_dir: Path | None, settings: Settings) -> Splits:
     if (problem := problem_of(dataset_name)) is None:
-        splits = _tfds_splits(dataset_name, data_dir, holdout)
+        train, held, keys = _tfds_splits(dataset_name, data_dir, settings.eval_holdout_size)
     else:
         folder = data_dir or default_data_dir(dataset_name)
-        splits = _t2t_splits(problem, folder, holdout, window)
-    has_images = problem is not None and splits.train.metadata["kind"] == "image"
-    if standardize is None:
-        standardize = has_images and _standardizes(str(problem), is_preprocessed)
+        train, held, keys = _t2t_splits(problem, folder, settings)
+    has_images = problem is not None and train.metadata["kind"] == "image"
+    standardize = settings.standardize
+    if standardize is None and has_images:
+        standardize = _standardizes(str(problem), bool(settings.ops or settings.preprocess_fun))
     if not standardize:
-        return splits
-    if not has_images or len(splits.train.spec["inputs"].shape) != 3:
+        return train, held, keys
+    if not has_images or len(train.spec["inputs"].shape) != 3:
         raise ConfigError(
             "standardize is for Tensor2Tensor problems whose inputs are images, which "
             f"{dataset_name} is not. Leave it out, and give `ops` or `preprocess_fun`."
         )
-    train, held = (Transformed(side, _standardized_batch) for side in (splits.train, splits.eval))
-    return Splits(train, held, splits.keys)
+    return Transformed(train, _standardized_batch), Transformed(held, _standardized_batch), keys
 
 
-def permuted(source: tfinputs.Source, seed: int) -> tfinputs.Source:
-    """Returns the same examples in one fixed random order."""
-    keys = tfinputs.hashing.fold(seed, np.arange(len(source)))
-    return source.select(np.argsort(keys, kind="stable"))
+def prepared(
+    source: tfinputs.Source, input_name: str | None, target: str, training: bool, settings: Settings
+) -> Stream:
+    """Returns the examples of `source` in the order and the form that `settings` ask for."""
+    check_choice("target_name", target, source.spec)
+    if not training and settings.eval_shuffle_files:
+        keys = tfinputs.hashing.fold(settings.seed, np.arange(len(source)))
+        source = source.select(np.argsort(keys, kind="stable"))
+    target_key = target
+    if settings.preprocess_fun is not None:
+        if input_name == target:  # The function may make the two differ.
+            target_key = f"{target}_target"
+        source = preprocessed(source, settings.preprocess_fun, training, target, target_key)
+    if input_name is not None and not settings.ops:  # An op may yet make it.
+        check_choice("input_name", input_name, source.spec)
+    return Stream(source, input_name, target_key, training)
+
+
+def streams_of(
+    dataset_name: str, data_dir: Path | None, input_name: str | None, settings: Settings
+) -> Callable[[str], Stream]:
+    """Returns a function from "train", "train_eval" or "eval" to that stream, made only once."""
+    train, held, keys = _splits(dataset_name, data_dir, settings)
+    input_name, target = (
+        input_name or (keys and keys[0]),
+        settings.target_name or (keys and keys[1]),
+    )
+    if not input_name or not target:
+        raise ConfigError(
+            f"{dataset_name} does not say which features are its input and target "
+            f"(supervised_keys). Give input_name and target_name, of {list(train.spec)}."
+        )
+
+    @functools.cache
+    def stream(which: str) -> Stream:
+        source = held if which == "eval" else train
+        return prepared(source, input_name, target, which == "train", settings)
+
+    return stream
 
 
 def _largest_id(source: tfinputs.Source, name: str) -> int:
@@ -184,17 +208,17 @@ def _largest_id(source: tfinputs.Source, name: str) -> int:
     return max(int(batch[name].max(initial=0)) for batch in scan.numpy(shard=(0, 1)))
 
 
-def _n_classes(splits: Splits, name: str) -> int | None:
-    metadata = splits.train.metadata
+def _n_classes(train: tfinputs.Source, held: tfinputs.Source, name: str) -> int | None:
+    metadata = train.metadata
     if declared := metadata.get("n_classes", {}).get(name):
         return declared
     for kind in ("class_names", "vocabularies"):
         known = metadata.get(kind, {}).get(name)
         if size := len(known) if isinstance(known, Sized) else getattr(known, "vocab_size", None):
             return size
-    if "n_classes" in metadata and splits.train.spec[name].dtype == np.int64:
+    if "n_classes" in metadata and train.spec[name].dtype == np.int64:
         # A problem that others generated says this only in its code, so ask the data.
-        return 1 + max(_largest_id(source, name) for source in (splits.train, splits.eval))
+        return 1 + max(_largest_id(source, name) for source in (train, held))
     return None
 
 
@@ -252,15 +276,21 @@ def train_and_eval_dataset(
     Each dataset is one pass of single examples: shuffled by `seed` if its switch is on, else in
     stored order. The names are None if a TFDS dataset declares none. `Settings` explains the rest.
     """
-    window = Window(video_num_input_frames, video_num_target_frames, too_short)
-    splits = open_splits(dataset_name, data_dir, eval_holdout_size, window, standardize)
+    settings = Settings(
+        eval_holdout_size=eval_holdout_size,
+        video_num_input_frames=video_num_input_frames,
+        video_num_target_frames=video_num_target_frames,
+        too_short=too_short,
+        standardize=standardize,
+    )
+    train, held, keys = _splits(dataset_name, data_dir, settings)
     info = {
-        name: FeatureInfo(feature.shape, _n_classes(splits, name), feature.dtype)
-        for name, feature in splits.train.spec.items()
+        name: FeatureInfo(feature.shape, _n_classes(train, held, name), feature.dtype)
+        for name, feature in train.spec.items()
     }
     return (
-        _one_pass(splits.train, train_shuffle_files, seed, eval_holdout_size),
-        _one_pass(splits.eval, eval_shuffle_files, seed, eval_holdout_size),
+        _one_pass(train, train_shuffle_files, seed, eval_holdout_size),
+        _one_pass(held, eval_shuffle_files, seed, eval_holdout_size),
         info,
-        None if splits.keys is None else ([splits.keys[0]], [splits.keys[1]]),
+        keys and ([keys[0]], [keys[1]]),
     )

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 import tfinputs
 from tfinputs import ConfigError, Derived, Error
-from tfinputs.recipes.toolkit import DRY_RUN, PerProcess, tf, with_lengths
+from tfinputs.recipes.toolkit import PerProcess, tf, with_lengths
 
 Tensors = dict[str, Any]
 Preprocess = Callable[[Any, bool, Any], tuple[Any, Any]]
 
 
-def _signature(source: tfinputs.Source) -> Tensors:
-    """Returns the TensorSpecs of a dense batch."""
-    return {
-        name: tf.TensorSpec([None, *feature.shape], tf.as_dtype(feature.dtype))
-        for name, feature in with_lengths(source.spec).items()
-    }
+def features_after(source: tfinputs.Source, ops: Sequence[Any], training: bool = False) -> Tensors:
+    """Returns a batch after `ops`, as symbolic tensors: an InputFn traces its ops as it is made."""
+    seen: Tensors = {}
+    last = tfinputs.ops.Apply(lambda batch: seen.update(batch) or batch)
+    tfinputs.InputFn(source, training=training, ops=[*ops, last])
+    return seen
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,28 +34,26 @@ class Transformed(Derived):
 
     def _apply(self, batch: Tensors) -> Tensors:
         batch = dict(batch)
-        for name, like in _signature(self.source).items():
-            batch[name].set_shape(like.shape)
+        for name, feature in with_lengths(self.source.spec).items():
+            batch[name].set_shape([None, *feature.shape])
         rows = tf.shape(next(iter(batch.values())))[0]
         return self.op(batch, tf.zeros([rows], tf.int64))
 
     def _trace(self) -> Any:
+        signature = {
+            name: tf.TensorSpec([None, *feature.shape], tf.as_dtype(feature.dtype))
+            for name, feature in with_lengths(self.source.spec).items()
+        }
         function = tf.function(lambda batch: self._apply(batch), autograph=False)
-        return function.get_concrete_function(_signature(self.source))
+        return function.get_concrete_function(signature)
 
     @functools.cached_property
     def spec(self) -> dict[str, tfinputs.Feature]:
-        # A bare FuncGraph can capture a lookup table, and leaves TensorFlow's devices unstarted.
-        with tf.__internal__.FuncGraph(DRY_RUN).as_default():
-            batch = {
-                name: tf.raw_ops.Placeholder(dtype=like.dtype, shape=like.shape)
-                for name, like in _signature(self.source).items()
-            }
-            return {
-                name: tfinputs.Feature(value.shape.as_list()[1:], value.dtype)
-                for name, value in self._apply(batch).items()
-                if not name.startswith("_")
-            }
+        return {
+            name: tfinputs.Feature(value.shape.as_list()[1:], value.dtype)
+            for name, value in features_after(self.source, [self.op]).items()
+            if not name.startswith("_")
+        }
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> dict[str, np.ndarray]:
         return self.source.read(indices, seeds)

@@ -1,0 +1,160 @@
+"""trax's settings, and the batch sizes and buckets that follow from them."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tfinputs
+from tfinputs import ConfigError
+from tfinputs.recipes.toolkit import check_choice, check_int, choices
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What trax takes from gin, under the same names, and a few more.
+
+    Attributes:
+        eval_holdout_size: Above 0, evaluate on this last fraction of the training split.
+        train_shuffle_files: False trains in stored order.
+        eval_shuffle_files: True evaluates in one fixed random order.
+        preprocess_fun: `function(dataset, training, shapes)`, returning `(dataset, shapes)`. It may
+            `map` and `filter` pairs of (features, target).
+        shuffle_buffer_size: Used only for data that is streamed; all else is shuffled in full.
+        batch_size_per_device: Times `n_devices`, the training batch size.
+        batch_size: The training batch size of one process, in place of that.
+        eval_batch_size: The evaluation batch size of one process.
+        bucket_length: The middle one of the default buckets' lengths.
+        buckets: `(boundaries, batch_sizes)`. Rows are padded to a boundary less one.
+        buckets_include_inputs_in_length: No effect: the longer of input and target always counts.
+        batch_shuffle_size: No effect: the buckets' turns are mixed already.
+        max_eval_length: The last default bucket in evaluation. None: 32 times `bucket_length`.
+        video_num_input_frames: The frames of a video's input.
+        video_num_target_frames: The frames of its target, which follow those.
+        too_short: A video with fewer frames is an "error", or with "skip" is left out.
+        target_name: The target feature, in place of the one that the dataset declares.
+        overlong: An example beyond the last bucket is an "error", or with "drop" is left out.
+        ops: tfinputs ops for each batch, after `preprocess_fun`.
+        seed: Decides the order, and what `ops` draw. The same in all processes.
+        shard: (this process's number, how many there are), so that each gets its own examples.
+        start_step: The first step of the training stream. None: an Estimator's own, else 0.
+        repeat_eval: Makes the evaluation streams start again when they end.
+        weights: Makes every batch (input, target, weights), with 0 for all padding.
+        pad: Fills every evaluation batch to its full size, for code that leaves the padding out.
+        standardize: Whether each image of a Tensor2Tensor problem gets mean 0 and variance 1.
+            None: as the problem's name, or else `preprocess_fun` and `ops`, say.
+    """
+
+    eval_holdout_size: float = 0
+    train_shuffle_files: bool = True
+    eval_shuffle_files: bool = False
+    preprocess_fun: Callable[..., Any] | None = None
+    shuffle_buffer_size: int = 1024
+    batch_size_per_device: int = 32
+    batch_size: int | None = None
+    eval_batch_size: int = 32
+    bucket_length: int = 32
+    buckets: Sequence[Sequence[int]] | None = None
+    buckets_include_inputs_in_length: bool = False
+    batch_shuffle_size: int = 128
+    max_eval_length: int | None = None
+    video_num_input_frames: int = 1
+    video_num_target_frames: int = 15
+    too_short: str = "error"
+    target_name: str | None = None
+    overlong: str = "error"
+    ops: Sequence[Callable[..., Any]] = ()
+    seed: int = 0
+    shard: tuple[int, int] | None = None
+    start_step: int | None = None
+    repeat_eval: bool = False
+    weights: bool = False
+    pad: bool = False
+    standardize: bool | None = None
+
+    def __post_init__(self) -> None:
+        sizes = ["batch_size_per_device", "batch_size", "eval_batch_size"]
+        for name in (*sizes, "bucket_length", "max_eval_length"):
+            if getattr(self, name) is not None or getattr(Settings, name) is not None:
+                check_int(name, getattr(self, name))
+        if not isinstance(holdout := self.eval_holdout_size, numbers.Real) or not 0 <= holdout < 1:
+            raise ConfigError(
+                f"eval_holdout_size is {holdout!r}; give a fraction from 0 to below 1."
+            )
+        check_choice("overlong", self.overlong, ("error", "drop"))
+        shard = self.shard or (0, 1)
+        if not _is_pair(shard) or not 0 <= shard[0] < shard[1]:
+            raise ConfigError(
+                f"shard is {shard!r}; give (this process's number, how many there are)."
+            )
+        if self.buckets and not (
+            _is_pair(self.buckets)
+            and all(hasattr(part, "__len__") for part in self.buckets)
+            and 0 < len(self.buckets[0]) == len(self.buckets[1]) - 1
+        ):
+            raise ConfigError(
+                f"buckets is {self.buckets!r}; give (boundaries, batch_sizes), with one more "
+                "batch size than there are boundaries."
+            )
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, Sequence) and len(value) == 2
+
+
+def settings_from(keywords: Mapping[str, Any]) -> Settings:
+    known = [field.name for field in dataclasses.fields(Settings)]
+    for name in keywords:
+        if name not in known:
+            raise ConfigError(f"There is no setting {name!r}. {choices(name, known, most=30)}")
+    return Settings(**keywords)
+
+
+def _default_buckets(settings: Settings, size: int, training: bool) -> dict[int, int]:
+    """Returns the batch size for each length: the same number of tokens in every batch."""
+    middle = settings.bucket_length
+    sizes = {middle * quarters // 4: size * 4 // quarters for quarters in (1, 2, 4, 8, 16, 32)}
+    last, last_size = middle * 16, size // 16
+    if not training:
+        last = settings.max_eval_length or middle * 32
+        last_size = size // last
+    return {**{length: n for length, n in sizes.items() if 0 < length < last}, last: last_size}
+
+
+def batch_arguments(
+    spec: Mapping[str, tfinputs.Feature],
+    names: Sequence[str],
+    settings: Settings,
+    n_devices: int,
+    training: bool,
+) -> dict[str, Any]:
+    """Returns InputFn's arguments for the features `names`, of which the first is the target."""
+    processes = settings.shard[1] if settings.shard else 1
+
+    def for_devices(size: int) -> int:
+        return max(size // n_devices, 1) * n_devices
+
+    size = settings.batch_size or settings.batch_size_per_device * n_devices
+    size = for_devices(size if training else settings.eval_batch_size)
+    varying = [name for name in names if spec[name].shape[:1] == (None,)]
+    if settings.buckets:
+        lengths = [
+            check_int("A bucket's boundary", end, least=2) - 1 for end in settings.buckets[0]
+        ]
+        sizes = [check_int("A bucket's batch size", n) for n in settings.buckets[1]]
+        if not varying:  # Then all examples fall in one bucket, and there is nothing to pad.
+            length = (*spec[names[0]].shape, 0)[0] or 0
+            return {"batch_size": for_devices(sizes[sum(n < length for n in lengths)]) * processes}
+    elif settings.buckets is None and names[0] in varying:
+        default = _default_buckets(settings, size, training)
+        lengths, sizes = list(default), list(default.values())
+    else:
+        return {"batch_size": size * processes}
+    sizes = [for_devices(n) * processes for n in sizes[: len(lengths)]]
+    return {
+        "buckets": tfinputs.Buckets(
+            lengths, batch_sizes=sizes, keys=varying, overlong=settings.overlong
+        )
+    }
