@@ -1,15 +1,26 @@
-"""What an input function must know of the Estimator that calls it, and Estimator does not pass."""
+"""The dataset for a call of an input function: by Estimator, by a strategy, or by the user."""
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tfinputs._tf import tf
 from tfinputs.errors import ConfigError
-from tfinputs.share import Share
+from tfinputs.pipeline import EVAL, INFER, TRAIN
+from tfinputs.reading import Start
+from tfinputs.share import (
+    Share,
+    remote_worker,
+    require_one_process,
+    run_config,
+    share_for,
+    tpu_context,
+)
 from tfinputs.storage import store
 
 if TYPE_CHECKING:
@@ -18,7 +29,41 @@ if TYPE_CHECKING:
 _PACKAGE = "tensorflow_estimator.python.estimator"
 
 
-def calling_estimator() -> Any:
+def dataset(
+    fn: InputFn, params: Mapping[str, Any] | None, mode: str, config: Any, input_context: Any
+) -> tf.data.Dataset:
+    """Returns the caller's share of the batches of `fn`."""
+    estimator, on_tpu = _calling_estimator(), tpu_context(params) is not None
+    config = run_config(params, config) or getattr(estimator, "config", None)
+    share = share_for(fn._batch_size(params), params, config, input_context, training=mode == TRAIN)
+    if on_tpu and fn.buckets is not None:
+        raise ConfigError("TPUEstimator takes one shape. Use source.pack or ops.PadOrTrim.")
+    tpu = on_tpu if fn.tpu is None else fn.tpu
+    divided, pad = on_tpu or input_context is not None or share.count > 1, fn._pads(share, tpu)
+    if mode == TRAIN and not divided and fn.service is None:
+        require_one_process(
+            "Call it with input_context=tf.distribute.InputContext(world size, rank, world size) "
+            "as its shard, or with InputContext() if the same batches are meant.",
+            strategies=True,
+        )
+    # TensorFlow's own models ignore `_mask`.
+    if any(kind.__module__.startswith(f"{_PACKAGE}.canned") for kind in type(estimator).__mro__):
+        if mode == EVAL and pad and fn.pad is None:
+            _refuse_padding(estimator, *fn.pipeline.evaluation_rows(share))
+        if mode == INFER and fn.on_error == "skip":
+            raise ConfigError("Each row needs its own prediction. Predict with on_error='raise'.")
+    start: Start = fn._first_step(mode)
+    if mode == TRAIN and (model_dir := getattr(config, "model_dir", None)):
+        if fn.start_step is None:
+            # Asked again whenever Estimator recovers a session, if Python is there to ask.
+            latest = functools.partial(_checkpoint_step, str(model_dir))
+            start = latest() if remote_worker(params) else latest
+        fn = _checked(fn, share, str(model_dir))
+    fn._check_share(share, mode, params)
+    return fn.pipeline.dataset(share, mode, start_step=start, pad=pad, tpu=tpu, divided=divided)
+
+
+def _calling_estimator() -> Any:
     """Returns the Estimator whose method has called us, through any wrappers; else None.
 
     A wrapper such as `lambda: train()` hides the config, and with it the step to start at.
@@ -32,19 +77,14 @@ def calling_estimator() -> Any:
     return None
 
 
-def is_canned(estimator: Any) -> bool:
-    """Returns whether `estimator` has one of TensorFlow's own models, which ignore `_mask`."""
-    return any(kind.__module__.startswith(f"{_PACKAGE}.canned") for kind in type(estimator).__mro__)
-
-
-def checkpoint_step(model_dir: str) -> int:
+def _checkpoint_step(model_dir: str) -> int:
     """Returns the step of the newest checkpoint in `model_dir`, else 0."""
     # Not the graph's global step: under a distribution strategy the input graph has none.
     checkpoint = tf.train.latest_checkpoint(model_dir)
     return int(tf.train.load_variable(checkpoint, "global_step")) if checkpoint else 0
 
 
-def checked(fn: InputFn, share: Share, model_dir: str) -> InputFn:
+def _checked(fn: InputFn, share: Share, model_dir: str) -> InputFn:
     """Returns `fn`, checked against the state beside the checkpoint, which it writes if need be."""
     from tfinputs import resume
 
@@ -53,7 +93,7 @@ def checked(fn: InputFn, share: Share, model_dir: str) -> InputFn:
     path = os.path.join(model_dir, f"tfinputs-state-{len(turns)}.json")
     if not tf.compat.v1.executing_eagerly_outside_functions():
         turns.append(path)
-    step = checkpoint_step(model_dir)
+    step = _checkpoint_step(model_dir)
     # A remote fingerprint would download the whole dataset before each job.
     sizes = {"batch_size": share.global_batch, "hosts": share.count, "download": False}
     if step and fn.start_step is None and store.exists(path):
@@ -66,7 +106,7 @@ def checked(fn: InputFn, share: Share, model_dir: str) -> InputFn:
     return fn
 
 
-def refuse_padding(estimator: Any, delivered: int, real: int) -> None:
+def _refuse_padding(estimator: Any, delivered: int, real: int) -> None:
     if delivered != real:
         raise ConfigError(
             f"This evaluation must be padded from {real:,} to {delivered:,} rows, and "

@@ -17,7 +17,7 @@ from tfinputs.errors import ConfigError, DamageError, DataError, check_choice, c
 from tfinputs.jax_feed import Placement
 from tfinputs.order import Blocks
 from tfinputs.pipeline import EVAL, INFER, TRAIN, Pipeline
-from tfinputs.reading import Start, service
+from tfinputs.reading import service
 from tfinputs.share import (
     MOST_ROWS,
     Share,
@@ -25,9 +25,7 @@ from tfinputs.share import (
     is_input_context,
     remote_worker,
     require_one_process,
-    run_config,
     share_for,
-    tpu_context,
 )
 from tfinputs.sources.base import Source
 from tfinputs.spec import Batch
@@ -154,41 +152,7 @@ class InputFn:
             params, input_context = None, params
         if params is not None and not isinstance(params, Mapping):
             raise ConfigError(f"params is {params!r}; give a dict such as {{'batch_size': 256}}.")
-        estimator, on_tpu = estimator_feed.calling_estimator(), tpu_context(params) is not None
-        mode, config = self._mode(mode), run_config(params, config)
-        config = estimator.config if config is None and estimator is not None else config
-        share = share_for(
-            self._batch_size(params), params, config, input_context, training=mode == TRAIN
-        )
-        if on_tpu and self.buckets is not None:
-            raise ConfigError("TPUEstimator takes one shape. Use source.pack or ops.PadOrTrim.")
-        tpu = on_tpu if self.tpu is None else self.tpu
-        divided, pad = (
-            on_tpu or input_context is not None or share.count > 1,
-            self._pads(share, tpu),
-        )
-        if mode == TRAIN and not divided and self.service is None:
-            require_one_process(
-                "Call it with input_context=tf.distribute.InputContext(world size, rank, world "
-                "size) as its shard, or with InputContext() if the same batches are meant.",
-                strategies=True,
-            )
-        if mode == EVAL and pad and self.pad is None and estimator_feed.is_canned(estimator):
-            estimator_feed.refuse_padding(estimator, *self.pipeline.evaluation_rows(share))
-        if mode == INFER and self.on_error == "skip" and estimator_feed.is_canned(estimator):
-            raise ConfigError("Each row needs its own prediction. Predict with on_error='raise'.")
-        fn = self
-        start_step: Start = self._first_step(mode)
-        if mode == TRAIN and (model_dir := getattr(config, "model_dir", None)):
-            fn = estimator_feed.checked(self, share, str(model_dir))
-            if self.start_step is None:
-                # Asked again whenever Estimator recovers a session, if Python is there to ask.
-                latest = functools.partial(estimator_feed.checkpoint_step, str(model_dir))
-                start_step = latest() if remote_worker(params) else latest
-        fn._check_share(share, mode, params)
-        return fn.pipeline.dataset(
-            share, mode, start_step=start_step, pad=pad, tpu=tpu, divided=divided
-        )
+        return estimator_feed.dataset(self, params, self._mode(mode), config, input_context)
 
     def keras(
         self,
@@ -237,7 +201,7 @@ class InputFn:
         placement, size = Placement(sharding), self._batch_size(None)
         shares = [share_for(size, shard=(index, placement.count)) for index in placement.indices]
         if placement.count > 1:
-            self.pipeline.require_static_shapes(self._mode(mode) == TRAIN)
+            self.pipeline.transform(self._mode(mode) == TRAIN, False).require_static_shapes()
         return self._batches(shares, self._mode(mode), placement.assemble, pieces=placement.pieces)
 
     def _batches(

@@ -125,24 +125,6 @@ class Pipeline:
             self._traces[training, tpu] = self.transform(training, tpu).trace(rows)
         return self._traces[training, tpu]
 
-    def require_static_shapes(self, training: bool) -> None:
-        """Raises unless all slices of a global batch have one shape, whichever rows they hold."""
-        transform = self.transform(training, False)
-
-        def check(batch: Batch, seeds: Any) -> Batch:
-            for name, value in batch.items():
-                feature = self.source.spec.get(name) if name not in transform.bucket_keys else None
-                bucketed = transform.bucket_keys and not (feature and None in feature.shape)
-                if not value.shape[2 if bucketed else 1 :].is_fully_defined():
-                    raise ConfigError(
-                        f"The feature {name!r} has the shape {value.shape}, and each process would "
-                        "pad it to its own longest row. Fix the shape with ops.PadOrTrim, Buckets "
-                        "or source.pack."
-                    )
-            return batch
-
-        dataclasses.replace(transform, ops=[*transform.ops, check]).trace(8)
-
     def reader(
         self,
         source: Source,
@@ -258,7 +240,7 @@ class Pipeline:
                 buffer_size=self.buffer_rows,
             )
         allowance = Allowance.of(self.source, self.streams, share.rows_per_batch, traced.row_bytes)
-        threads, source = allowance.threads, transform.source
+        source = transform.source
         if self.streams:
             stream = self.stream(source, share, mode, start_step, pad)
         else:
@@ -268,7 +250,7 @@ class Pipeline:
                 if together is not None:
                     # One thread more than the readers use. Without it, splitting a ready group
                     # into batches queues behind the next reads, and the training loop waits.
-                    return with_options(together, threads + 1, 1, divided=divided)
+                    return with_options(together, allowance.calls() + 1, 1, divided=divided)
             stream = streamed.Stream(reader.dataset(), dict)
         batches = stream.batches.map(
             plain(lambda *read: element(stream.stored(*read))),
@@ -276,7 +258,8 @@ class Pipeline:
             deterministic=True,
         )
         batches = stop_at_first_error(batches).prefetch(2 * share.batches_per_step)
-        return with_options(batches, 2 * threads, allowance.threads_per_call, divided=divided)
+        each = allowance.threads_per_call(traced.computes)
+        return with_options(batches, allowance.calls() * (each + 1), each, divided=divided)
 
 
 def _without_padded_segments(stored: Batch) -> Batch:

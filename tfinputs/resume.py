@@ -241,7 +241,7 @@ def _parsed(text: str | bytes, where: str) -> tuple[int, dict[str, Any], int]:
     if len(text) > _LARGEST:
         raise refused(f"it is larger than {_LARGEST // 2**20} MiB")
     try:
-        body = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        body = json.loads(text.encode() if isinstance(text, str) else text)  # Bytes may have a BOM.
     except (ValueError, RecursionError) as error:
         raise refused(f"it is not JSON ({error})") from None
     if not isinstance(body, dict) or body.get("format") != _FORMAT:

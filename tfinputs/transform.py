@@ -39,6 +39,7 @@ class Traced(NamedTuple):
     row_bytes: int  # Of the output, with a string or an axis that varies counted as 1.
     row_wise: bool  # Whether several batches can go through it as one, and be split afterwards.
     assumes_range: bool  # Whether an op takes floats to run from 0 to 255 without being told.
+    computes: bool  # Whether it does more than simple passes over memory.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,11 +85,10 @@ class Transform:
             del batch[name]
         return batch, labels
 
-    def trace(self, rows: int) -> Traced:
-        """Traces the ops once, so that a mistake is an error now and not in the middle of a job."""
+    def _dry_run(self, rows: int) -> Any:
         # A bare FuncGraph, unlike tf.function, leaves TensorFlow's devices unstarted, so that a
         # strategy or a TPU can still be set up afterwards.
-        with tf.__internal__.FuncGraph(DRY_RUN).as_default(), ranges.recorded() as assumptions:
+        with tf.__internal__.FuncGraph(DRY_RUN).as_default():
             batch = {
                 name: tf.raw_ops.Placeholder(
                     dtype=tf.as_dtype(feature.dtype), shape=[rows, *feature.shape]
@@ -96,13 +96,19 @@ class Transform:
                 for name, feature in with_lengths(self.source.spec).items()
             }
             seeds = tf.raw_ops.Placeholder(dtype=tf.int64, shape=[rows])
-            results = tf.nest.flatten(self.after_decoding(batch, seeds, None))
+            return self.after_decoding(batch, seeds, None)
+
+    def trace(self, rows: int) -> Traced:
+        """Traces the ops once, so that a mistake is an error now and not in the middle of a job."""
+        with ranges.recorded() as assumptions:
+            results = tf.nest.flatten(self._dry_run(rows))
         return Traced(
             sum(map(_row_bytes, results)),
             not self.source.decodes
             and all(isinstance(op, BuiltIn) and op._row_wise for op in self.ops)
             and all(t.shape.is_fully_defined() and t.dtype != tf.string for t in results),
             bool(assumptions),
+            self.source.decodes or not all(map(_is_elementwise, self.ops)),
         )
 
     def _with_checked_labels(self, batch: Batch) -> Batch:
@@ -121,6 +127,22 @@ class Transform:
                 result[name] = checked(value, fits, note.doubt_in_pixels)
         return result
 
+    def _is_static(self, name: str, value: tf.Tensor) -> bool:
+        # Buckets vary the batch axis and one more, but only within a fixed set of shapes.
+        unbucketed = self.source.spec.get(name) if name not in self.bucket_keys else None
+        varies = unbucketed is not None and None in unbucketed.shape
+        return value.shape[2 if self.bucket_keys and not varies else 1 :].is_fully_defined()
+
+    def require_static_shapes(self) -> None:
+        """Raises unless all slices of a global batch have one shape, whichever rows they hold."""
+        for name, value in dataclasses.replace(self, label=None)._dry_run(8).items():
+            if not self._is_static(name, value):
+                raise ConfigError(
+                    f"The feature {name!r} has the shape {value.shape}, and each process would pad "
+                    "it to its own longest row. Fix the shape with ops.PadOrTrim, Buckets or "
+                    "source.pack."
+                )
+
     def for_tpu(self, name: str, value: tf.Tensor) -> tf.Tensor:
         """Returns a feature in a dtype that a TPU takes, or raises if it cannot take it."""
         if value.dtype == tf.string:
@@ -129,10 +151,7 @@ class Transform:
                 "ops.Select or the source's `features`, or decode it with ops.DecodeRaw or "
                 "ops.DecodeImage."
             )
-        # Buckets vary the batch axis and one more, but only within a fixed set of shapes.
-        unbucketed = self.source.spec.get(name) if name not in self.bucket_keys else None
-        varies = unbucketed is not None and None in unbucketed.shape
-        if not value.shape[2 if self.bucket_keys and not varies else 1 :].is_fully_defined():
+        if not self._is_static(name, value):
             raise ConfigError(
                 f"The feature {name!r} has the shape {value.shape}, but a TPU needs it static. "
                 "Fix it with ops.PadOrTrim, or ops.Resize for an image, or leave it out."
@@ -144,6 +163,10 @@ class Transform:
         if value.dtype == tf.uint8 and self.keep_uint8:
             return value
         return tf.cast(value, _TPU_CASTS.get(value.dtype.name, value.dtype))
+
+
+def _is_elementwise(op: Any) -> bool:
+    return isinstance(op, BuiltIn) and type(op)._fusable is not BuiltIn._fusable
 
 
 def _row_bytes(value: tf.Tensor) -> int:

@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from tfinputs._tf import tf
+import numpy as np
+
+from tfinputs._tf import call_python, plain, tf
 from tfinputs.errors import Error
-from tfinputs.reading import starting
 
 PEEK = 8  # Outside Keras, an iterator that takes no more batches than this is only having a look.
 
@@ -101,25 +102,23 @@ class Watched(tf.data.Dataset):
         use: Callable[[], None],
         renew: Callable[[], tf.data.Dataset] | None = None,
     ) -> None:
-        def at_first_batch() -> int:
-            if (call := _call_on_any_thread()) is not None:
+        def at_start_and_after_peek(turn: int) -> np.ndarray:
+            """Returns how many batches come before the next turn; -1 for all."""
+            call = _call_on_any_thread()
+            if turn and call is None:
+                use()
+            elif not turn and call is not None:
                 call.run(check)
                 if call.method == "fit" and not call.peeking:
                     call.run(lambda call: use())
-            return PEEK
+            return np.array(-1 if turn else PEEK, np.int64)
 
-        def after_peek() -> int:
-            if _call_on_any_thread() is None:
-                use()
-            return -1
-
-        def zeros(count: Callable[[], int]) -> tf.data.Dataset:
-            endless = tf.data.Dataset.range(1).repeat()
-            return starting(count, lambda count: [count], lambda given: endless.take(given[0]))
-
-        # The functions are part of the graph, so they also run when Keras, a strategy or the user
+        # That function is part of the graph, so it also runs when Keras, a strategy or the user
         # has wrapped this dataset in another. Choosing from one dataset costs no call per batch.
-        choices = zeros(at_first_batch).concatenate(zeros(after_peek))
+        zeros = tf.data.Dataset.from_tensor_slices(np.zeros(1024, np.int64)).repeat()
+        choices = tf.data.Dataset.range(2).flat_map(
+            plain(lambda turn: zeros.take(call_python(at_start_and_after_peek, [turn], tf.int64)))
+        )
         watched = tf.data.Dataset.choose_from_datasets([batches], choices)
         if (count := batches.cardinality()) != tf.data.UNKNOWN_CARDINALITY:
             watched = watched.apply(tf.data.experimental.assert_cardinality(count))

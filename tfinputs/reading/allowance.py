@@ -42,10 +42,13 @@ class Allowance:
         """Returns how many calls may run at once."""
         return min(self.threads, max(self.batches // batches_each, 2))
 
-    @property
-    def threads_per_call(self) -> int:
-        """The threads for one kernel. Where few batches fit, spare cores share the work of each."""
-        return self.threads // self.calls()
+    def threads_per_call(self, computes: bool) -> int:
+        """Returns the threads for one call. Where few batches fit, spare cores share their work.
+
+        Every thread of a pool costs memory, as glibc keeps the large buffers that it last freed.
+        So a call gets no more than it can use, which is few unless it `computes`.
+        """
+        return min(self.threads // self.calls(), 8 if computes else 2)
 
 
 def row_bytes(source: Source, streams: bool) -> int:
