@@ -112,6 +112,12 @@ def with_lengths(spec: Mapping[str, Feature]) -> Spec:
     return dense
 
 
+def row_bytes(spec: Mapping[str, Feature]) -> int | None:
+    """Returns the bytes of one example, or None if that varies."""
+    sizes = [feature.nbytes for feature in spec.values()]
+    return None if None in sizes else sum(filter(None, sizes))
+
+
 def check_name(name: object, owner: str) -> None:
     """Raises unless `name` may name a user's feature."""
     if not isinstance(name, str) or not name or name.startswith("_"):

@@ -14,7 +14,7 @@ import numpy as np
 from tfinputs._tf import call_on_cpu
 from tfinputs.errors import DamageError, DataError
 from tfinputs.sources.base import Origin, Source, Traits
-from tfinputs.spec import Arrays, Batch, Spec
+from tfinputs.spec import Arrays, Batch, Spec, row_bytes
 
 
 class Wrapper(Source):
@@ -164,10 +164,9 @@ class Decoded(Computed):
 
 def decoded_bytes(source: Source) -> int | None:
     """Returns the memory that all decoded rows take, if they may be kept and fit the budget."""
-    sizes = [feature.nbytes for feature in source.spec.values()]
-    if None in sizes or not source.traits.deterministic_decode:
+    if (row := row_bytes(source.spec)) is None or not source.traits.deterministic_decode:
         return None
-    size = len(source) * (sum(filter(None, sizes)) + 4)
+    size = len(source) * (row + 4)
     return size if size <= source.traits.resources.memory else None
 
 
