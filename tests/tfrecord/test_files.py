@@ -175,7 +175,7 @@ def test_compressed_files_are_unpacked_only_to_be_read_by_index_and_within_a_lim
     with pytest.raises(ConfigError, match=r'Resources\(disk=\).*read="streamed"'):
         evaluated(source, "auto")
     assert evaluated(source, "streamed")["id"].tolist() == [7] * 1000
-    assert [kind.name for kind in (tmp_path / "cache").iterdir()] == ["record-index-v2"]
+    assert [kind.name for kind in (tmp_path / "cache").iterdir()] == ["record-index-v3"]
 
 
 def test_a_compressed_file_is_shuffled_like_a_plain_one(tmp_path):
@@ -203,8 +203,8 @@ def test_only_some_large_remote_shards_are_looked_into(monkeypatch):
     monkeypatch.setattr(shards, "_PLAIN_BYTES", 8)
     for shard in range(9):
         numbered(f"ram://many/a-{shard}", [shard], "GZIP")
-    looks, identified = [], shards._identified
-    monkeypatch.setattr(shards, "_identified", lambda s: looks.append(s) or identified(s))
+    looks, identified = [], shards.identified
+    monkeypatch.setattr(shards, "identified", lambda s: looks.append(s) or identified(s))
     assert ids(TFRecords("ram://many")) == list(range(9))
     assert len(looks) == 3
 

@@ -128,7 +128,7 @@ def test_garbled_examples_are_refused_or_read_as_protobuf_reads_them(tmp_path):
     refused = 0
     for record in garbled:
         try:
-            batch = parse_numpy.parse(Payloads.of([record]), fields, str, closed=True)
+            batch = parse_numpy.ExampleParser(fields, closed=True).parse(Payloads.of([record]), str)
         except DataError:
             refused += 1
         else:

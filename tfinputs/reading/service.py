@@ -7,7 +7,9 @@ task in hand.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import itertools
 import socket
 import time
 import urllib.parse
@@ -20,7 +22,7 @@ from tfinputs._process import log
 from tfinputs._tf import plain, tf
 from tfinputs.errors import ConfigError
 from tfinputs.ops import draws
-from tfinputs.reading.streamed import Piece, batched, shuffled, training_pieces
+from tfinputs.reading.streamed import Piece, batched, mixed, training_pieces
 from tfinputs.share import Share
 from tfinputs.sources.base import Parts, Source
 from tfinputs.sources.python import Generator
@@ -42,11 +44,8 @@ def check(address: str, transform: Transform) -> None:
 def obstacle(transform: Transform) -> str | None:
     """Returns why the pipeline cannot run on another machine, and the remedy; None if it can."""
     source = transform.source
-    if (
-        source.stream_parts() is None
-        or isinstance(source, Generator)
-        or _calls_python(transform, 0)
-    ):
+    in_python = source.stream_parts() is None or isinstance(source, Generator)
+    if in_python or _calls_python(transform, 0):
         return (
             f"{source} is read by Python code, which other machines do not have. "
             f"Write it as TFRecords with {_CONVERT}, and read those."
@@ -81,88 +80,59 @@ def _calls_python(transform: Transform, ops: int) -> bool:
 
 
 def _host_and_port(address: Any) -> tuple[str, int]:
-    try:
+    with contextlib.suppress(TypeError, ValueError, AttributeError):
         parts = urllib.parse.urlsplit(address if "://" in address else f"grpc://{address}")
         if parts.hostname and parts.port and not parts.path and address.split() == [address]:
             return parts.hostname, parts.port
-    except (TypeError, ValueError, AttributeError):
-        pass
     raise ConfigError(f"service is {address!r}; give the dispatcher's 'grpc://HOST:PORT'.")
 
 
 def _wait_for(address: str) -> None:
-    deadline, warned = time.monotonic() + _PATIENCE, False
-    while True:
+    deadline = time.monotonic() + _PATIENCE
+    for attempt in itertools.count():
         try:
-            socket.create_connection(_host_and_port(address), timeout=5).close()
-            return
+            return socket.create_connection(_host_and_port(address), timeout=5).close()
         except OSError as error:
             if time.monotonic() >= deadline:
                 raise ConfigError(
                     f"No tf.data service dispatcher answered at {address} in {_PATIENCE:.0f} s "
                     f"({error}). Start it, or correct `service`."
                 ) from None
-            if not warned:
-                log.warning("Waiting for the tf.data service dispatcher at %s.", address)
-                warned = True
-            time.sleep(0.5)
+        if not attempt:
+            log.warning("Waiting for the tf.data service dispatcher at %s.", address)
+        time.sleep(0.5)
 
 
 def rows(
-    parts: Parts,
-    pieces: Sequence[Piece],
-    *,
-    seed: int,
-    start_step: int,
-    shuffle: bool,
-    cycle_length: int,
-    buffer_size: int,
+    parts: Parts, pieces: Sequence[Piece], *, seed: int, start_step: int, **mixing: Any
 ) -> tf.data.Dataset:
     """Returns the (unparsed row, seed) pairs of all tasks. A worker gets those of its own."""
-    count = len(pieces)
-    tasks_per_epoch = -(-count // cycle_length)
+    groups = -(-len(pieces) // mixing["cycle_length"])
+    mixing |= {"groups": groups, "threads": mixing["cycle_length"]}  # Workers' cores are unknown.
     # Nobody knows which rows an earlier run got, so a resumed one begins epochs of its own.
     order_key = int(hashing.fold(seed, plan.ORDER, start_step)[0])
     seeds_key = int(hashing.fold(seed, plan.TRAINING_SEEDS, start_step)[0])
 
-    def seeded_chunks(epoch: tf.Tensor, piece: tf.Tensor) -> tf.data.Dataset:
-        part, skip, take = tf.unstack(tf.gather(tf.constant(pieces, tf.int64), piece))
-        key = draws.fold(draws.fold(tf.constant(seeds_key, tf.int64), epoch), part)
-
-        def numbered(first: tf.Tensor, chunk: Any) -> Any:
-            end = first + tf.shape(tf.nest.flatten(chunk)[0], tf.int64)[0]
-            return end, (chunk, draws.fold(key, tf.range(first, end)))
-
-        return parts.rows(part, skip, take).scan(skip, plain(numbered))
-
     def one_task(task: tf.Tensor) -> tf.data.Dataset:
-        epoch, group = task // tasks_per_epoch, task % tasks_per_epoch
-        chunks = plain(lambda piece: seeded_chunks(epoch, piece))
-        if not shuffle:
-            ends = [(group + side) * count // tasks_per_epoch for side in (0, 1)]
-            return tf.data.Dataset.range(*ends).flat_map(chunks).unbatch()
-        key = draws.fold(tf.constant(order_key, tf.int64), epoch)
-        permuted = tf.argsort(draws.fold(key, tf.range(count, dtype=tf.int64)), stable=True)
-        own = tf.data.Dataset.from_tensor_slices(
-            tf.cast(permuted, tf.int64)[group::tasks_per_epoch]
-        )
-        mixed = own.interleave(
-            chunks,
-            min(cycle_length, count),
-            parts.block_length,
-            num_parallel_calls=tf.data.AUTOTUNE,
-        ).unbatch()
-        return shuffled(mixed, buffer_size, draws.fold(key, count + group))
+        epoch, group = task // groups, task % groups
+
+        def seeded_chunks(part: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> tf.data.Dataset:
+            key = draws.fold(draws.fold(tf.constant(seeds_key, tf.int64), epoch), part)
+
+            def numbered(first: tf.Tensor, chunk: Any) -> Any:
+                end = first + tf.shape(tf.nest.flatten(chunk)[0], tf.int64)[0]
+                return end, (chunk, draws.fold(key, tf.range(first, end)))
+
+            return parts.rows(part, skip, take).scan(skip, plain(numbered))
+
+        order = draws.fold(tf.constant(order_key, tf.int64), epoch)
+        return mixed(pieces, seeded_chunks, parts.block_length, order, group=group, **mixing)
 
     return tf.data.Dataset.range(2**62).flat_map(plain(one_task))
 
 
 def training(
-    address: str,
-    source: Source,
-    share: Share,
-    transform: Callable[[Batch], Any],
-    **order: Any,
+    address: str, source: Source, share: Share, transform: Callable[[Batch], Any], **order: Any
 ) -> tf.data.Dataset:
     """Returns this caller's batches from a job of its own. `order` is for `rows`."""
     parts = source.stream_parts()

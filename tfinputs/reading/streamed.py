@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,10 +21,6 @@ from tfinputs.transform import SEEDS
 Piece = tuple[int, int, int]  # A part, the rows to skip, and the rows to take (-1: all).
 
 _UNEVEN_BYTES = 1.02  # How far hosts' bytes may differ when whole files are dealt to them.
-
-
-def _all_counts(parts: Parts) -> list[int]:
-    return parts.counts(range(len(parts.sizes)))
 
 
 def _range_of(counts: Sequence[int], share: Share) -> list[Piece]:
@@ -49,7 +45,7 @@ def training_pieces(parts: Parts, share: Share, unevenness: float = 0.0) -> list
     own = [(part, 0, -1) for part in range(share.index, len(parts.sizes), share.count)]
     if share.count == 1 and not parts.declared:
         return own
-    counts = _all_counts(parts)
+    counts = parts.counts(range(len(parts.sizes)))
     sizes, rows = (
         [sum(values[host :: share.count]) for host in range(share.count)]
         for values in (parts.sizes, counts)
@@ -65,36 +61,51 @@ def training_pieces(parts: Parts, share: Share, unevenness: float = 0.0) -> list
     return _range_of(counts, share)
 
 
-def shuffled(dataset: tf.data.Dataset, buffer_size: int, seed: tf.Tensor) -> tf.data.Dataset:
+def _shuffled(dataset: tf.data.Dataset, buffer_size: int, seed: tf.Tensor) -> tf.data.Dataset:
     """Like `Dataset.shuffle`, whose order would also depend on `tf.random.set_seed`."""
-    flat = tf.nest.flatten(dataset.element_spec)
     variant = tf.raw_ops.ShuffleDataset(
         input_dataset=tf.data.experimental.to_variant(dataset),
         buffer_size=buffer_size,
         seed=seed,
         seed2=1,  # Two zeros would mean "unseeded".
         reshuffle_each_iteration=False,
-        output_types=[spec.dtype for spec in flat],
-        output_shapes=[spec.shape for spec in flat],
+        **dataset._flat_structure,
     )
     return tf.data.experimental.from_variant(variant, dataset.element_spec)
 
 
-def interleaved(
-    files: tf.data.Dataset, read: Any, cycle_length: int, block_length: int, calls: int
+def mixed(
+    pieces: Sequence[Piece],
+    read: Callable[..., tf.data.Dataset],
+    block_length: int,
+    seed: tf.Tensor,
+    *,
+    shuffle: bool,
+    cycle_length: int,
+    buffer_size: int,
+    threads: int,
+    group: Any = 0,
+    groups: int = 1,
 ) -> tf.data.Dataset:
-    """Like `Dataset.interleave`, which opens three times as many files and reads further ahead."""
+    """Returns the rows of one epoch, or of one of its `groups` of pieces. `read` gives chunks."""
+    files = _as_dataset(pieces)
+    if not shuffle:
+        start, stop = ((group + side) * len(pieces) // groups for side in (0, 1))
+        return files.take(stop).skip(start).flat_map(plain(read)).unbatch()
+    cycle_length = min(cycle_length, len(pieces))
+    # `Dataset.interleave` would open three times as many files, and read further ahead.
     module = importlib.import_module("tensorflow.python.data.ops.interleave_op")
-    return module._ParallelInterleaveDataset(
-        files,
-        read,
+    chunks = module._ParallelInterleaveDataset(
+        _shuffled(files, len(pieces), seed).shard(groups, group),
+        plain(read),
         cycle_length,
         block_length,
-        calls,
+        min(cycle_length, 4 * threads),  # Remote reads mostly wait.
         buffer_output_elements=2,
         prefetch_input_elements=0,
         deterministic=True,
     )
+    return _shuffled(chunks.unbatch(), buffer_size, seed + 1 + group)
 
 
 def batched(rows: tf.data.Dataset, size: int, *, whole: bool = True) -> tf.data.Dataset:
@@ -107,12 +118,11 @@ def _as_dataset(pieces: Sequence[Piece]) -> tf.data.Dataset:
     return tf.data.Dataset.from_tensor_slices(tuple(np.array(pieces, np.int64).reshape(-1, 3).T))
 
 
-class Stream:
+class Stream(NamedTuple):
     """Batches as they were read, and `stored`, which turns one into what `decode` takes."""
 
-    def __init__(self, batches: tf.data.Dataset, stored: Callable[..., Batch]) -> None:
-        self.batches = batches
-        self.stored = stored
+    batches: tf.data.Dataset
+    stored: Callable[..., Batch]
 
 
 def training(
@@ -122,24 +132,14 @@ def training(
     *,
     seed: int,
     start_step: Start,
-    shuffle: bool,
-    cycle_length: int,
-    buffer_size: int,
-    threads: int,
+    **mixing: Any,
 ) -> Stream:
-    """Returns the rows of `pieces`, shuffled anew each epoch, for ever."""
+    """Returns the rows of `pieces`, shuffled anew each epoch, for ever. `mixing` is for `mixed`."""
     key = int(hashing.fold(seed, plan.ORDER, share.index)[0])
-    cycle_length = min(cycle_length, len(pieces))
 
     def one_epoch(epoch: tf.Tensor) -> tf.data.Dataset:
-        files = _as_dataset(pieces)
-        if not shuffle:
-            return files.flat_map(plain(parts.rows)).unbatch()
         epoch_seed = draws.fold(tf.constant(key, tf.int64), epoch)
-        files = shuffled(files, len(pieces), epoch_seed)
-        calls = min(cycle_length, 4 * threads)  # Remote reads mostly wait.
-        chunks = interleaved(files, plain(parts.rows), cycle_length, parts.block_length, calls)
-        return shuffled(chunks.unbatch(), buffer_size, epoch_seed + 1)
+        return mixed(pieces, parts.rows, parts.block_length, epoch_seed, **mixing)
 
     def place(step: int) -> list[int]:
         """Returns the epoch of a step, the rows of that epoch before it, and its first batch."""
@@ -169,7 +169,7 @@ def evaluation(
     parts: Parts, share: Share, *, seed: int, start_step: int, pad: bool, masked: bool
 ) -> Stream:
     """Returns this caller's range of rows once; with `pad`, in as many steps as every other's."""
-    counts = _all_counts(parts)
+    counts = parts.counts(range(len(parts.sizes)))
     total, pieces = sum(counts), _range_of(counts, share)
     low, real = total * share.index // share.count, sum(take for _, _, take in pieces)
     rows = _as_dataset(pieces).flat_map(plain(parts.rows)).prefetch(2).unbatch()

@@ -14,15 +14,14 @@ import numpy as np
 from tfinputs.dense.arrays import unstack
 from tfinputs.errors import DataError
 from tfinputs.sources.t2t.vocabulary import Vocabulary
-from tfinputs.sources.tfrecord import parse_numpy, schema_inference
-from tfinputs.sources.tfrecord.records import Payloads, Records
+from tfinputs.sources.tfrecord import schema_inference
+from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.tfrecord.schema import Field
 from tfinputs.spec import Feature, Spec
 
 IMAGE, LABEL, FRAME_NUMBER = "image/encoded", "image/class/label", "frame_number"
 ROLES = ("inputs", "targets")
 
-_SAMPLE = 256, 2**22  # Records and bytes.
 _PIXEL_VALUES = 256
 # Problems whose number of classes is only in their code. `tfinputs prepare` notes that of others.
 _CLASSES = {
@@ -45,17 +44,13 @@ class Contents:
 
 def _values(records: Records, fields: Sequence[Field]) -> dict[str, list[Any]]:
     """Returns the values of `fields` in sample records. Faults are left for the job to report."""
-    samples = schema_inference.samples_of(records, *_SAMPLE)
-    places = samples.places.__getitem__
+    samples, batches = schema_inference.samples_of(records, 256), []
     try:
-        batches = [parse_numpy.parse(samples.payloads, fields, places, closed=False)]
+        batches.append(samples.parsed(fields))
     except DataError:
-        batches = []
-        for record in samples.payloads.as_bytes():
+        for one in np.eye(len(samples.places), dtype=bool):
             with contextlib.suppress(DataError):
-                batches.append(
-                    parse_numpy.parse(Payloads.of([record]), fields, places, closed=False)
-                )
+                batches.append(samples.only(one).parsed(fields))
     return {
         field.name: [row for batch in batches for row in unstack(field.name, field.feature, batch)]
         for field in fields

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import json
 import os
 import re
-import shlex
-from typing import Any
+from typing import Any, NamedTuple
 
 from tfinputs.errors import ConfigError, DataError, choices
+from tfinputs.sources.tfds.prepared import prepare_command
 from tfinputs.storage import store
 from tfinputs.storage.paths import Path, absolute
 
@@ -23,8 +22,7 @@ _SHARD = re.compile(
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class ProblemName:
+class ProblemName(NamedTuple):
     """A problem's name without its `_rev` and `_copy`, and which of those it had."""
 
     base: str
@@ -42,11 +40,6 @@ def parse_name(problem: object) -> ProblemName:
             "'translate_ende_wmt32k', and its folder as data_dir."
         )
     return ProblemName(found[1], "_rev" in found[2], "_copy" in found[2])
-
-
-def prepare_command(dataset_name: str, data_dir: str) -> str:
-    flags = [f"--dataset_name={shlex.quote(dataset_name)}", f"--data_dir={shlex.quote(data_dir)}"]
-    return f"`tfinputs prepare {' '.join(flags)}`"
 
 
 class Folder:
@@ -148,5 +141,5 @@ def find(problem: str, data_dir: Path) -> tuple[Folder, str, ProblemName]:
     raise DataError(
         f"The problem {problem!r} is not prepared in {top.path}. "
         + (f"{choices(name.base, others)} To generate it, run" if others else "Run")
-        + f" {command}."
+        + f" `{command}`."
     )

@@ -48,7 +48,9 @@ def generate(
     finished = top / _finished_name(base)
     description = top / f"{base}{folder.DESCRIPTION_SUFFIX}"
     if not finished.is_dir():
-        own = _written_before(description)
+        # What is left of an earlier generation, which wrote the description, is ours to replace.
+        noted = folder.Folder(top).description(base)
+        own = [path for path in top.iterdir() if noted and _is_shard(path.name, noted["stem"])]
         for path in sorted(top.iterdir()):
             if _is_shard(path.name, base) and path not in own:
                 raise _not_ours(path, "which is part of the problem, but not all of it")
@@ -78,14 +80,6 @@ def generate(
 
 def _is_shard(name: str, stem: str) -> bool:
     return bool(re.fullmatch(rf"{re.escape(stem)}-(train|dev|test)-\d+-of-\d+", name))
-
-
-def _written_before(description: pathlib.Path) -> list[pathlib.Path]:
-    """Returns what is left of the shards of an earlier generation, which wrote `description`."""
-    base = description.name.removesuffix(folder.DESCRIPTION_SUFFIX)
-    noted = folder.Folder(description.parent).description(base)
-    stem = noted.get("stem", base)
-    return [path for path in description.parent.iterdir() if noted and _is_shard(path.name, stem)]
 
 
 def _not_ours(path: pathlib.Path, what: str) -> DataError:

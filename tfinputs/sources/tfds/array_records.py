@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,26 +24,6 @@ _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
 _BUFFER_BYTES = 2**12
 
 
-class _IdleReaders:
-    """Readers that no thread is using, by file; as many as the limit on open files allows."""
-
-    def __init__(self) -> None:
-        limit = open_file_limit()
-        self._capacity = 4096 if limit < 0 else min(limit // 8, 4096)
-        self._readers: collections.OrderedDict[int, Any] = collections.OrderedDict()
-        self._lock = threading.Lock()
-
-    def take(self, file: int) -> Any:
-        with self._lock:
-            return self._readers.pop(file, None)
-
-    def give(self, file: int, reader: Any) -> None:
-        with self._lock:
-            self._readers[file] = reader
-            if len(self._readers) > self._capacity:
-                self._readers.popitem(last=False)
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class ArrayRecords(RecordContainer):
     """Like `Records`, for `files` that hold `counts` records. They cannot be streamed."""
@@ -53,9 +31,8 @@ class ArrayRecords(RecordContainer):
     files: Sequence[str]
     counts: Sequence[int]
     _pinned: Files | None = dataclasses.field(init=False, repr=False)
-    _idle: PerProcess[_IdleReaders] = dataclasses.field(
-        default_factory=PerProcess, init=False, repr=False
-    )
+    # By file, the readers that no thread is using.
+    _idle: PerProcess[dict] = dataclasses.field(default_factory=PerProcess, init=False, repr=False)
 
     def __post_init__(self) -> None:
         remote = not store.of(*self.files).is_local
@@ -78,9 +55,9 @@ class ArrayRecords(RecordContainer):
         return reader
 
     def _read_file(self, file: int, numbers: list[int]) -> list[bytes]:
-        idle, place = self._idle.get(_IdleReaders), self.files[file]
+        idle, place = self._idle.get(dict), self.files[file]
         try:
-            reader = idle.take(file) or self._open(file)
+            reader = idle.pop(file, None) or self._open(file)
             place += f", record {numbers[0]}" if len(numbers) == 1 else ""
             records = reader.read(numbers) if numbers else []
         except RuntimeError as error:  # The reader stays failed, so it is not given back.
@@ -93,7 +70,8 @@ class ArrayRecords(RecordContainer):
         finally:
             if self._pinned is not None:
                 self._pinned.check_unchanged(file)
-        idle.give(file, reader)
+        if len(idle) < (4096 if (limit := open_file_limit()) < 0 else min(limit // 8, 4096)):
+            idle[file] = reader
         return records
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:

@@ -22,7 +22,7 @@ from tfinputs.dense.tensors import Padded, Shape, decode_raw
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.sources.inference import as_strings
 from tfinputs.sources.tfds import padded
-from tfinputs.sources.tfds.prepared import first_line
+from tfinputs.sources.tfds.prepared import first_line, tfds
 from tfinputs.sources.tfrecord.schema import Field
 from tfinputs.sources.tfrecord.streaming import PLACE
 from tfinputs.spec import STRING, Batch, Feature, Spec
@@ -72,8 +72,6 @@ class Leaf:
 
     @functools.cached_property
     def kind(self) -> str:
-        import tensorflow_datasets as tfds
-
         features, connector = tfds.features, self.connector
         if self._takes_sequences:
             return CUSTOM
@@ -96,8 +94,6 @@ class Leaf:
     @functools.cached_property
     def _takes_sequences(self) -> bool:
         """Whether the decoder takes a whole sequence at once, for example to cut a clip."""
-        import tensorflow_datasets as tfds
-
         if len(self.outer) != 1:
             return False
         usual = (tfds.decode.Decoder, tfds.features.FeatureConnector, tfds.features.Tensor)
@@ -151,18 +147,15 @@ class Leaf:
 
     def skipped(self) -> Leaf:
         """Returns this leaf as it is stored."""
-        import tensorflow_datasets as tfds
-
         return dataclasses.replace(self, decoder=tfds.decode.SkipDecoding())
 
-    def _level_key(self, key: str, level: int) -> str:
-        return f"{key}/ragged_row_lengths_{level}"
+    def _level_keys(self, key: str) -> list[str]:
+        """Returns the keys of the lengths of sequences within sequences, the outermost first."""
+        return [f"{key}/ragged_row_lengths_{level}" for level in range(len(self.outer) - 1)]
 
-    @functools.cached_property
+    @property
     def _levels(self) -> list[str]:
-        """The keys that hold the lengths of sequences within sequences, the outermost first."""
-        key = next(iter(self.stored))
-        return [self._level_key(key, level) for level in range(len(self.outer) - 1)]
+        return self._level_keys(next(iter(self.stored)))
 
     @functools.cached_property
     def spec(self) -> Spec:
@@ -176,15 +169,12 @@ class Leaf:
                 )
         outer = () if self._takes_sequences else self.outer
         spec = {key: Feature((*outer, *f.shape), f.dtype) for key, f in self._decoded.items()}
-        for level in range(len(self._levels)):
-            shape = self.outer[: level + 1]
-            spec[self._level_key(self.name, level)] = Feature(shape, np.int32)
+        for depth, key in enumerate(self._level_keys(self.name), 1):
+            spec[key] = Feature(self.outer[:depth], np.int32)
         return spec
 
     @property
     def _is_text(self) -> bool:
-        import tensorflow_datasets as tfds
-
         text = isinstance(self.connector, tfds.features.Text) and not self.connector.encoder
         return text and not self.outer
 
@@ -254,7 +244,7 @@ class Leaf:
                 return padded.from_flat(values, counts, feature.shape, self.name)
             shapes = items[f"{self.name}/shape"].values
             return padded.from_shapes(values, counts, shapes, feature.shape, self.name)
-        wanted = math.prod(size or 0 for size in feature.shape) * dtype.size
+        wanted = feature.nbytes
         message = f"A record's {self.name!r} does not have the {wanted} bytes of {feature!r}."
         strings = padded.require(tf.equal(sizes, wanted), strings, message)
         values = tf.reshape(decode_raw(strings, dtype), [tf.size(strings), *feature.shape])
@@ -275,10 +265,8 @@ class Leaf:
         if self.kind == IMAGE:
             shape, dtype = self._decoded[self.name].shape, self._decoded[self.name].dtype
             if dtype.kind == "u" and len(shape) == 3 and shape[-1] in (1, 3, 4):
-                decoder, files = (
-                    Decoder(self.name, shape[-1], dtype.name, "colors"),
-                    items[self.name].values,
-                )
+                decoder = Decoder(self.name, shape[-1], dtype.name, "colors")
+                files = items[self.name].values
                 places = tf.broadcast_to(places, tf.shape(files))
                 return {self.name: images.decode_files(decoder, files, shape, places, self._misfit)}
         return padded.map_items(self._decode_one, items, self._decoded, self.name)
@@ -300,9 +288,8 @@ class Leaf:
             return self._decode_items({key: self._nested(items[key], levels) for key in items})
         decoded = self._decode_items(items, "A record" if self.outer else parsed[PLACE])
         features = {key: self._nested(value, levels) for key, value in decoded.items()}
-        for level, lengths in enumerate(levels[1:]):
-            key = self._level_key(self.name, level)
-            features[key] = self._nested(Padded(lengths, ()), levels[: level + 1])
+        for depth, key in enumerate(self._level_keys(self.name), 1):
+            features[key] = self._nested(Padded(levels[depth], ()), levels[:depth])
         return features
 
 
@@ -337,6 +324,8 @@ class _Optional(Leaf):
     A missing float is NaN. No other type has such a value, so it comes with a boolean "x/present".
     """
 
+    field = None
+
     @functools.cached_property
     def spec(self) -> Spec:
         spec = {
@@ -346,10 +335,6 @@ class _Optional(Leaf):
         if any(f.dtype.kind in "iuO" for f in spec.values()):
             spec[f"{self.name}/present"] = Feature((), np.bool_)
         return spec
-
-    @functools.cached_property
-    def field(self) -> None:
-        return None
 
     def parse_spec(self) -> dict[str, Any]:
         listed = tf.as_dtype(_list_dtype(self.stored[self.name].dtype))
@@ -377,8 +362,6 @@ class _Optional(Leaf):
 def _walk(
     connector: Any, name: str, outer: Shape, flattened: Mapping[str, Shape]
 ) -> Iterator[Leaf]:
-    import tensorflow_datasets as tfds
-
     if name in flattened:
         yield _Flattened(name, connector, shape=tuple(flattened[name]))
     elif isinstance(connector, tfds.features.Sequence):  # Videos and nested datasets too.
@@ -396,8 +379,6 @@ def leaves_of(
     features: Any, decoders: Any, owner: str, flattened: Mapping[str, Shape]
 ) -> list[Leaf]:
     """Returns the leaves of a dataset's features, with `decoders` as `tfds.load` takes them."""
-    import tensorflow_datasets as tfds
-
     if type(features).decode_example is not tfds.features.FeaturesDict.decode_example:
         raise DataError(
             f"{owner} decodes whole examples with its own {type(features).__name__}, which cannot "

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import importlib
 import json
 import os
 import re
@@ -34,6 +35,14 @@ _NAME = re.compile(r"[A-Za-z]\w*(/[\w.,=+-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?", re.AS
 _SUFFIXES = (".h5", ".hdf5", ".mat", ".npy", ".npz", ".tfrecord", ".tfrecords", ".gz", ".toml")
 _MOST_NUMBERED_CLASSES = 1_000_000  # More classes without names do not get their numbers as names.
 _settings = threading.RLock()
+
+
+class _Lazy:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module("tensorflow_datasets"), name)
+
+
+tfds: Any = _Lazy()  # Imported on first use, so that commands start quickly.
 
 
 class NotPreparedError(DataError):
@@ -75,8 +84,7 @@ def default_data_dir() -> str:
 @contextlib.contextmanager
 def offline() -> Iterator[None]:
     """Keeps builders from looking in TFDS's bucket, and then restores the user's setting."""
-    from tensorflow_datasets.core.utils import gcs_utils
-
+    gcs_utils = tfds.core.utils.gcs_utils
     with _settings:
         before, gcs_utils._is_gcs_disabled = gcs_utils._is_gcs_disabled, True
         try:
@@ -92,10 +100,8 @@ def looks_like_name(text: str) -> bool:
 
 def parse_name(text: str) -> tuple[str, str | None, str | None]:
     """Returns the dataset, config and version in `name[/config][:version]`."""
-    from tensorflow_datasets.core import naming
-
     try:
-        name, arguments = naming.parse_builder_name_kwargs(text)
+        name, arguments = tfds.core.naming.parse_builder_name_kwargs(text)
     except (ValueError, AttributeError):  # The second is how TFDS fails here on Python 3.10.
         raise ConfigError(
             f"{text!r} is neither a folder nor a TFDS name. Give a prepared dataset's folder, or "
@@ -114,11 +120,9 @@ def parse_name(text: str) -> tuple[str, str | None, str | None]:
 
 def builder_class(name: str) -> Any:
     """Returns the class of a dataset that TFDS ships or the user has imported, else None."""
-    from tensorflow_datasets.core import registered
-
     try:
-        return registered.imported_builder_cls(name)
-    except registered.DatasetNotFoundError:
+        return tfds.core.registered.imported_builder_cls(name)
+    except tfds.core.registered.DatasetNotFoundError:
         return None
     except (ImportError, TypeError, AssertionError) as error:  # The last two: an abstract class.
         raise DataError(f"TFDS cannot load the code of {name!r}: {first_line(error)}") from error
@@ -126,9 +130,7 @@ def builder_class(name: str) -> Any:
 
 def unknown_dataset(name: str, also: Any = ()) -> ConfigError:
     """Returns the error for a name that is neither one of TFDS's nor one of `also`."""
-    from tensorflow_datasets.core import registered
-
-    known = {*registered.list_imported_builders(), *also}
+    known = {*tfds.core.registered.list_imported_builders(), *also}
     return ConfigError(
         f"There is no folder or TFDS dataset named {name!r}. {choices(name, known, most=3)}"
     )
@@ -148,10 +150,8 @@ def _versions(folder: str) -> list[str]:
 def variants(folder: str) -> dict[str, list[str]]:
     """Returns the prepared versions of each config in a dataset's folder; "" is no config."""
     # In a bucket each look is a round trip, and a folder of shards must not cost one for each.
-    configs = [
-        "",
-        *(name for name in store.list_folder(folder, denied_ok=True) if not _SHARD.search(name)),
-    ]
+    names = store.list_folder(folder, denied_ok=True)
+    configs = ["", *(name for name in names if not _SHARD.search(name))]
     found = {config: _versions(os.path.join(folder, config)) for config in configs}
     return {config: versions for config, versions in found.items() if versions}
 
@@ -172,10 +172,12 @@ def _full_name(name: str, config: str | None, version: str | None) -> str:
     return name + (f"/{config}" if config else "") + (f":{version}" if version else "")
 
 
+def prepare_command(name: str, data_dir: str) -> str:
+    return f"tfinputs prepare --dataset_name={shlex.quote(name)} --data_dir={shlex.quote(data_dir)}"
+
+
 def _not_prepared(text: str, data_dir: str, held: str = "") -> NotPreparedError:
-    command = shlex.join(
-        ["tfinputs", "prepare", f"--dataset_name={text}", f"--data_dir={data_dir}"]
-    )
+    command = prepare_command(text, data_dir)
     return NotPreparedError(f"{text} is not prepared in {data_dir}{held}. Run: {command}")
 
 
@@ -185,9 +187,8 @@ def _missing(text: str, data_dir: str) -> Error:
     found = variants(os.path.join(data_dir, name))
     known = builder_class(name)
     if known is None and not found:
-        folders = set(store.list_folder(data_dir, denied_ok=True)) - {
-            "downloads"
-        }  # That one may hold a million files.
+        # "downloads" may hold a million files.
+        folders = set(store.list_folder(data_dir, denied_ok=True)) - {"downloads"}
         return unknown_dataset(name, [f for f in folders if variants(os.path.join(data_dir, f))])
     configs = {*found, *(known.builder_configs if known else ())} - {""}
     if config and config not in configs:
@@ -201,10 +202,8 @@ def _missing(text: str, data_dir: str) -> Error:
 def _data_dirs(data_dir: Path | None) -> list[str]:
     if data_dir:
         return [absolute(data_dir)]
-    from tensorflow_datasets.core import constants
-    from tensorflow_datasets.core.utils import file_utils
-
-    added = set(map(absolute, file_utils.list_data_dirs())) - {absolute(constants.DATA_DIR)}
+    added = set(map(absolute, tfds.core.utils.file_utils.list_data_dirs()))
+    added -= {absolute(tfds.core.constants.DATA_DIR)}
     return [default_data_dir(), *sorted(added)]  # The user's, from `tfds.core.add_data_dir`.
 
 
@@ -272,8 +271,6 @@ def _feature_classes(node: Any) -> Iterator[str]:
 
 def _refuse_foreign_code(folder: str, description: Any) -> None:
     """Raises where TFDS would import, and so run, a module that a data file names."""
-    import tensorflow_datasets as tfds
-
     for name in _feature_classes(description):
         imported = name in tfds.features.FeatureConnector._registered_features
         if not imported and not name.startswith("tensorflow_datasets."):
@@ -311,12 +308,8 @@ def class_names(folder: str, feature: str, label: Any) -> list[str]:
     names = label._int2str
     if not names or len(names) != label.num_classes:
         pattern = re.escape(feature).replace("/", "[-.]") + r"\.labels\.txt"
-        files = [
-            name
-            for name in store.list_folder(folder, denied_ok=True)
-            if re.fullmatch(pattern, name)
-        ]
-        if not files:
+        listed = store.list_folder(folder, denied_ok=True)
+        if not (files := [name for name in listed if re.fullmatch(pattern, name)]):
             return list(label.names) if label.num_classes <= _MOST_NUMBERED_CLASSES else []
         path = os.path.join(folder, files[0])
         lines = re.split(r"[\r\n]", decode(store.read_bytes(path), path, DataError))
@@ -330,8 +323,6 @@ def class_names(folder: str, feature: str, label: Any) -> list[str]:
 
 
 def _open(folder: str) -> Any:
-    import tensorflow_datasets as tfds
-
     moved = read_json(os.path.join(folder, INFO)).get(MOVED)
     if isinstance(moved, str) and re.fullmatch(r"\w+", moved):
         folder = os.path.join(folder, UNFINISHED, moved)
@@ -368,8 +359,6 @@ def find_builder(dataset: Any, data_dir: Path | None = None) -> Any:
     """
     if isinstance(dataset, (str, os.PathLike)):
         return _open(find_folder(dataset, data_dir))
-    import tensorflow_datasets as tfds
-
     if not isinstance(dataset, tfds.core.DatasetBuilder):
         raise ConfigError(f"TFDS was given {dataset!r:.80}; give a name, a folder or a builder.")
     folder = absolute(dataset.info.data_dir)

@@ -19,6 +19,7 @@ from tfinputs.sources.base import Origin, Parts, Source, Traits
 from tfinputs.sources.subset import grouped
 from tfinputs.sources.tfds import leaves, prepared
 from tfinputs.sources.tfds.leaves import Leaf
+from tfinputs.sources.tfds.prepared import tfds
 from tfinputs.sources.tfds.split import Split
 from tfinputs.sources.tfrecord import streaming
 from tfinputs.sources.tfrecord.parse_numpy import ExampleParser
@@ -90,8 +91,6 @@ def _renamed(keys: Any, names: Mapping[str, str]) -> Any:
 
 
 def _metadata(info: Any, picks: Picks, notes: Mapping[str, Any]) -> dict[str, Any]:
-    import tensorflow_datasets as tfds
-
     kept = dict(notes.get("metadata", {}))
     class_names, vocabularies = {}, {}
     for name, (leaf, key) in picks.items():
@@ -149,9 +148,7 @@ class TFDS(Source):
 
     _split: Split = dataclasses.field(init=False, repr=False)
     _picks: Picks = dataclasses.field(init=False, repr=False)
-    _metadata: dict[str, Any] = dataclasses.field(init=False, repr=False)
     _name: str = dataclasses.field(init=False, repr=False)
-    _spec: Spec = dataclasses.field(init=False, repr=False)
     # If all features are plain numbers, this parses them in `read`. Otherwise `decode` does.
     _parser: ExampleParser | None = dataclasses.field(init=False, repr=False)
 
@@ -165,11 +162,8 @@ class TFDS(Source):
         name = f"TFDS({info.full_name}, {self.split})"
         found = leaves.leaves_of(info.features, self.decoders, name, notes.get("flattened", {}))
         picks = _picks(found, self.features, name)
-        vars(self).update(
-            _name=name,
-            _split=Split.of(info, self.split, self.resources),
-            _metadata=_metadata(info, picks, notes),
-        )
+        split = Split.of(info, self.split, self.resources)
+        vars(self).update(_name=name, _split=split, metadata=_metadata(info, picks, notes))
         self._pick(picks)
 
     def _pick(self, picks: Picks) -> None:
@@ -177,9 +171,7 @@ class TFDS(Source):
         spec = {name: leaf.spec[key] for name, (leaf, key) in picks.items()}
         fields = [leaf.field for leaf in self._leaves if leaf.field is not None]
         plain = len(fields) == len(self._leaves) and isinstance(self._split.records, Records)
-        vars(self).update(
-            _spec=spec, _parser=ExampleParser(fields, closed=False) if plain else None
-        )
+        vars(self).update(spec=spec, _parser=ExampleParser(fields, closed=False) if plain else None)
 
     def _with(self, picks: Picks) -> TFDS:
         """Returns this source with other features of the same records."""
@@ -193,14 +185,6 @@ class TFDS(Source):
 
     def __len__(self) -> int:
         return len(self._split)
-
-    @property
-    def spec(self) -> Spec:
-        return self._spec
-
-    @property
-    def metadata(self) -> Mapping[str, Any]:
-        return self._metadata
 
     @property
     def stored_spec(self) -> Spec:

@@ -12,12 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from tfinputs._tf import tf
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.resources import Resources
 from tfinputs.sources.base import Parts
 from tfinputs.sources.tfds.array_records import ArrayRecords
-from tfinputs.sources.tfds.prepared import first_line
+from tfinputs.sources.tfds.prepared import first_line, tfds
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.spec import Batch
 from tfinputs.storage import store
@@ -25,8 +24,6 @@ from tfinputs.storage.paths import absolute
 
 
 def _instructions(info: Any, split: Any) -> list[Any]:
-    import tensorflow_datasets as tfds
-
     if not isinstance(split, (str, tfds.core.splits.AbstractSplit)):
         raise ConfigError(f"split is {split!r}; give one, such as 'train[:90%]' or 'train+test'.")
     for piece in split.split("+") if isinstance(split, str) else ():
@@ -56,11 +53,8 @@ def _refuse_repeats(runs: Sequence[Any], what: str) -> None:
 
 
 def _refuse_missing(files: Sequence[str], what: str) -> None:
-    folders = {
-        folder: set(store.list_folder(folder, denied_ok=True))
-        for folder in set(map(os.path.dirname, files))
-    }
-    unlisted = [f for f in files if os.path.basename(f) not in folders[os.path.dirname(f)]]
+    listing = functools.cache(lambda folder: set(store.list_folder(folder, denied_ok=True)))
+    unlisted = [f for f in files if os.path.basename(f) not in listing(os.path.dirname(f))]
     if unlisted and not store.exists(unlisted[0]):  # A folder may be readable and yet not listable.
         raise DataError(
             f"{what} lacks {len(unlisted):,} of its {len(files):,} shards, first {unlisted[0]}. "
@@ -126,36 +120,4 @@ class Split:
     def parts(self, parse: Callable[[Batch], Batch]) -> Parts | None:
         if not isinstance(self.records, Records):
             return None
-        return _Runs(self, self.records.parts(parse))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Runs(Parts):
-    split: Split
-    files: Parts
-
-    @property
-    def sizes(self) -> Sequence[int]:
-        files, _, takes = self.split.runs()
-        sizes = self.files.sizes
-        runs = zip(files, takes, self.files.counts(files), strict=True)
-        return [sizes[file] * take // count for file, take, count in runs]
-
-    @property
-    def declared(self) -> bool:
-        return True
-
-    @property
-    def block_length(self) -> int:
-        return self.files.block_length
-
-    def counts(self, parts: Sequence[int]) -> list[int]:
-        return self.split.takes[list(parts)].tolist()
-
-    def rows(self, part: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> tf.data.Dataset:
-        file, before, count = tf.unstack(tf.gather(np.array(self.split.runs()).T, part))
-        skip, take = tf.cast(skip, tf.int64), tf.cast(take, tf.int64)
-        return self.files.rows(file, before + skip, tf.where(take < 0, count - skip, take))
-
-    def parse(self, rows: Any) -> Batch:
-        return self.files.parse(rows)
+        return dataclasses.replace(self.records.parts(parse), runs=np.array(self.runs()).T)

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfinputs.sources.base import Source
-from tfinputs.sources.tfrecord.shards import describe
 from tfinputs.sources.tfrecord.streaming import RECORD
 from tfinputs.spec import STRING, Feature, Spec
 
@@ -42,4 +41,5 @@ class RecordContainer(Source):
         return f"{self.files[int(file)]}, record {number}"
 
     def __str__(self) -> str:
-        return describe(self.files)
+        more = len(self.files) - 1
+        return f"{self.files[0]} and {more:,} more" if more else self.files[0]

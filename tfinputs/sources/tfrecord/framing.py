@@ -7,12 +7,11 @@ the payload's checksum. Numbers are little-endian, and a checksum is a masked CR
 from __future__ import annotations
 
 import array
-import dataclasses
 import enum
 import functools
 import hashlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -46,8 +45,7 @@ class Fault(enum.IntEnum):
     UNCOUNTED = 4  # Bytes between two intact frames, which held an unknown number of records.
 
 
-@dataclasses.dataclass(frozen=True)
-class Frames:
+class Frames(NamedTuple):
     """The frames of one file. They tile it: bytes that are no frame count as damaged ones."""
 
     ends: np.ndarray

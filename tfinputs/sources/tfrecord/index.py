@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -15,7 +16,7 @@ from tfinputs.sources.tfrecord.shards import Shard
 from tfinputs.spec import Arrays
 from tfinputs.storage import cache
 
-_KIND = "record-index-v2"
+_KIND = "record-index-v3"
 # A file this large also has an entry of its own, so that a new neighbour does not cost its scan.
 _OWN_ENTRY_BYTES = 2**26
 _INTACT = 255  # Stands in for a `Fault` where there is none.
@@ -43,7 +44,7 @@ class RecordIndex:
     def counts(self) -> np.ndarray:
         return np.diff(self.firsts)
 
-    @property
+    @functools.cached_property
     def bases(self) -> np.ndarray:
         """Where each file starts, and where the last one ends."""
         return self.bounds[self.firsts]
@@ -58,7 +59,7 @@ class RecordIndex:
         """Returns the error for a row: one with a fault in the index, unless `cause` is given."""
         file = int(self.files_of(np.array(row)))
         cause = cause or _CAUSES[Fault(self.faults[np.searchsorted(self.damaged, row)])]
-        offset = self.bounds[row] - self.bounds[self.firsts[file]]
+        offset = self.bounds[row] - self.bases[file]
         unpacked = ", unpacked" if shards[file].compression else ""
         return DamageError(
             f"{shards[file].path}, record {row - self.firsts[file]} (offset {offset}{unpacked}) is "
@@ -67,8 +68,8 @@ class RecordIndex:
 
 
 def _with_count(shard: Shard, frames: Frames, count: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each frame's end and fault, with damaged ones added where lost to make up `count`."""
-    found = len(frames.ends)
+    """Returns each frame's size and fault, with damaged ones added to make up `count`."""
+    found, sizes = len(frames.ends), np.diff(frames.ends, prepend=0)
     faults = np.full(found, _INTACT, np.uint8)
     faults[list(frames.faults)] = list(frames.faults.values())
     gaps = [record for record, fault in frames.faults.items() if fault == Fault.UNCOUNTED]
@@ -82,7 +83,7 @@ def _with_count(shard: Shard, frames: Frames, count: int | None) -> tuple[np.nda
             f"{'unpacked ' * bool(shard.compression)}bytes as a new file."
         )
     if count is None or count == found:
-        return frames.ends, faults
+        return sizes, faults
     if count < found:
         raise DataError(
             f"{shard.path} holds {found:,} records, but its metadata says {count:,}. They do not "
@@ -92,45 +93,19 @@ def _with_count(shard: Shard, frames: Frames, count: int | None) -> tuple[np.nda
     # records between them have no certain numbers, and are given up too.
     places = [*gaps, found - 1] if found - 1 in frames.faults or not gaps else gaps
     at, lost = places[-1] + 1, count - found
-    ends = np.insert(frames.ends, at, np.full(lost, frames.ends[at - 1] if at else 0))
     between = faults[places[0] + 1 : at]
     between[between == _INTACT] = Fault.UNCOUNTED
     fault = Fault.UNCOUNTED if gaps else Fault.MISSING
-    return ends, np.insert(faults, at, np.full(lost, fault, np.uint8))
+    return np.insert(sizes, [at] * lost, 0), np.insert(faults, [at] * lost, fault)
 
 
 def _of_one(shard: Shard, count: int | None) -> Arrays:
     frames = shard.frames()
     if frames.faults:  # A failing disk or network may give wrong bytes only once.
         frames = shard.frames()
-    ends, faults = _with_count(shard, frames, count)
-    damaged = np.flatnonzero(faults != _INTACT)
-    return vars(
-        RecordIndex(
-            bounds=np.concatenate([[0], ends]),
-            firsts=np.array([0, len(ends)]),
-            digests=np.array([frames.digest]),
-            damaged=damaged,
-            faults=faults[damaged],
-        )
-    )
-
-
-def _joined(parts: Sequence[RecordIndex]) -> Arrays:
-    firsts = np.cumsum([0, *(part.firsts[-1] for part in parts)])
-    bounds = np.zeros(firsts[-1] + 1, np.int64)
-    for first, part in zip(firsts, parts, strict=False):
-        bounds[first : first + len(part.bounds)] = bounds[first] + part.bounds
-    damaged = [first + part.damaged for first, part in zip(firsts, parts, strict=False)]
-    return vars(
-        RecordIndex(
-            bounds=bounds,
-            firsts=firsts,
-            digests=np.concatenate([part.digests for part in parts]),
-            damaged=np.concatenate(damaged),
-            faults=np.concatenate([part.faults for part in parts]),
-        )
-    )
+    sizes, faults = _with_count(shard, frames, count)
+    counts, digests = np.array([[len(sizes)], [frames.digest]])
+    return {"sizes": sizes, "faults": faults, "counts": counts, "digests": digests}
 
 
 class _Damaged(Exception):
@@ -143,31 +118,34 @@ def index_of(
     """Returns the index of `shards`, which hold `counts` records if those are given."""
     declared = [None] * len(shards) if counts is None else list(counts)
 
-    def cached(files: Sequence[int], build: Callable[[], Arrays]) -> RecordIndex:
+    def cached(files: Sequence[int], build: Callable[[], Arrays]) -> Arrays:
         if not all(shards[file].is_versioned for file in files):  # A change would not show.
-            return RecordIndex(**build())
-        key = [[*shards[file].identity, declared[file]] for file in files]
+            return build()
 
         def undamaged() -> Arrays:
-            if len((arrays := build())["damaged"]):
+            if ((arrays := build())["faults"] != _INTACT).any():
                 raise _Damaged(arrays)
             return arrays
 
+        key = [[*shards[file].identity, declared[file]] for file in files]
         try:
-            return RecordIndex(**cache.cached_arrays(resources, _KIND, key, undamaged))
+            return cache.cached_arrays(resources, _KIND, key, undamaged)
         except _Damaged as damaged:
-            return RecordIndex(**damaged.args[0])
+            return damaged.args[0]
 
     def build() -> Arrays:
-        def one(file: int) -> RecordIndex:
-            if shards[file].size >= _OWN_ENTRY_BYTES and len(shards) > 1:
-                index = cached([file], lambda: _of_one(shards[file], declared[file]))
-            else:
-                index = RecordIndex(**_of_one(shards[file], declared[file]))
+        def one(file: int) -> Arrays:
+            scan = functools.partial(_of_one, shards[file], declared[file])
+            has_own_entry = shards[file].size >= _OWN_ENTRY_BYTES and len(shards) > 1
+            arrays = cached([file], scan) if has_own_entry else scan()
             bar.update(shards[file].size)
-            return index
+            return arrays
 
         with progress("Indexing records", sum(shard.size for shard in shards), "B") as bar:
-            return _joined(parallel_map(one, range(len(shards)), thread_count(resources)))
+            parts = parallel_map(one, range(len(shards)), thread_count(resources))
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
-    return cached(range(len(shards)), build)
+    found = cached(range(len(shards)), build)
+    bounds, firsts = (np.cumsum(np.append(0, found[name])) for name in ("sizes", "counts"))
+    damaged = np.flatnonzero(found["faults"] != _INTACT)
+    return RecordIndex(bounds, firsts, found["digests"], damaged, found["faults"][damaged])

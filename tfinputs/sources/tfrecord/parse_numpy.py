@@ -240,8 +240,3 @@ class ExampleParser:
             for start in range(0, len(group), most):
                 batch.update(together(group[start : start + most]))
         return batch
-
-
-def parse(payloads: Payloads, fields: Sequence[Field], where: Where, *, closed: bool) -> Arrays:
-    """Returns one batch of an `ExampleParser`."""
-    return ExampleParser(fields, closed=closed).parse(payloads, where)

@@ -28,17 +28,13 @@ def _refuse(wrong: tf.Tensor, message: Callable[[tf.Tensor], Sequence[Any]]) -> 
     return check(tf.size(first) < 1, *message(first))
 
 
-def _lengths(splits: tf.Tensor) -> tf.Tensor:
-    return splits[1:] - splits[:-1]
-
-
 def _owner(splits: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
     return tf.searchsorted(splits, positions, side="right") - 1
 
 
 def _check_steps(field: Field, parsed: tf.RaggedTensor, places: tf.Tensor) -> list[Any]:
     splits = parsed.row_splits
-    steps, widths = _lengths(splits), _lengths(parsed.values.row_splits)
+    steps, widths = parsed.row_lengths(), parsed.values.row_lengths()
 
     def misfit(row: tf.Tensor, step: tf.Tensor) -> Sequence[Any]:
         width = tf.gather(tf.pad(widths, [[0, 1]]), step)  # The last row may have no step.
@@ -82,14 +78,14 @@ def _marked(field: Field, dense: tf.Tensor, lacking: tf.Tensor) -> tf.Tensor:
 def _ragged(field: Field, parsed: tf.RaggedTensor) -> Batch:
     """Returns a feature list whose steps differ in length."""
     assert field.step_lengths
-    widths = tf.cast(_lengths(parsed.values.row_splits), tf.int32)
+    widths = tf.cast(parsed.values.row_lengths(), tf.int32)
     lengths = parsed.with_values(widths).to_tensor()
     widest = tf.maximum(tf.reduce_max(lengths, axis=1), 0)
     lacking = parsed.with_values(tf.equal(widths, 0)).to_tensor()
     batch = {field.name: _marked(field, parsed.to_tensor(), lacking), field.step_lengths: lengths}
     if not field.varies:
         return {**batch, length_key(field.name): widest}
-    steps = tf.cast(_lengths(parsed.row_splits), tf.int32)
+    steps = tf.cast(parsed.row_lengths(), tf.int32)
     both = tf.stack([steps, widest], axis=1)
     return {**batch, length_key(field.name): both, length_key(field.step_lengths): steps}
 
@@ -102,7 +98,7 @@ def _dense(field: Field, parsed: tf.RaggedTensor, places: tf.Tensor) -> Batch:
     if field.is_raw:
         sizes = tf.cast(tf.strings.length(values), tf.int64)
         splits = tf.gather(tf.pad(tf.cumsum(sizes), [[1, 0]]), splits)
-    totals = _lengths(splits)  # The values, or the raw bytes, of each row.
+    totals = splits[1:] - splits[:-1]  # The values, or the raw bytes, of each row.
 
     def misfit(row: tf.Tensor) -> Sequence[Any]:
         return field.count_misfit(tf.gather(places, row), tf.gather(totals, row))
@@ -176,9 +172,8 @@ def parse(records: tf.Tensor, fields: Sequence[Field], places: tf.Tensor, *, clo
     # TensorFlow's error for a record of another kind has no place, and is often not even text.
     tags = tf.strings.substr(records, 0, 1)[:, None]
     foreign = tf.reduce_all(tf.not_equal(tags, [b"", b"\x0a", b"\x12"]), axis=1)
-    with tf.control_dependencies(
-        [_refuse(foreign, lambda row: schema.no_example(tf.gather(places, row)))]
-    ):
+    is_example = _refuse(foreign, lambda row: schema.no_example(tf.gather(places, row)))
+    with tf.control_dependencies([is_example]):
         records = tf.identity(records)
     with tf.control_dependencies(_check_keys(records, fields, places) if closed else []):
         records = tf.identity(records)

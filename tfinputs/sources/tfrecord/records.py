@@ -7,7 +7,7 @@ import functools
 import hashlib
 import pathlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -30,8 +30,7 @@ _MOST_LACKING = 2**21
 _MOST_INFLATION = 1032  # Of deflate.
 
 
-@dataclasses.dataclass(frozen=True)
-class Payloads:
+class Payloads(NamedTuple):
     """Records in one buffer, in order: number i is `data[starts[i]:ends[i]]`."""
 
     data: np.ndarray
@@ -50,12 +49,11 @@ class Payloads:
         strings[:] = [view[start:end].tobytes() for start, end in spans]
         return strings
 
-    def corrupt(self, rows: np.ndarray) -> np.ndarray:
-        """Returns those of `rows` that do not match the checksum that follows them."""
-        data, ends = self.data, self.ends[rows]
-        spans = zip(self.starts[rows].tolist(), ends.tolist(), strict=True)
+    def corrupt(self) -> np.ndarray:
+        """Returns whether each record differs from the checksum that follows it."""
+        data, spans = self.data, zip(self.starts.tolist(), self.ends.tolist(), strict=True)
         crcs = np.array([google_crc32c.value(data[start:end]) for start, end in spans], np.int64)
-        return rows[framing.masked(crcs) != framing.words(data, "<u4")[ends]]
+        return framing.masked(crcs) != framing.words(data, "<u4")[self.ends]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -133,10 +131,10 @@ class Records(RecordContainer):
             return Payloads(data, starts, ends)
         # A second read finds the record at fault, or shows that the fault was a passing one.
         payloads = Payloads(self._gather(indices, sizes), starts, ends)
-        if len(corrupt := payloads.corrupt(np.arange(len(indices)))):
+        if (corrupt := payloads.corrupt()).any():
             copy = "" if self._in_place else f" (in the cached copy {self._readable().paths[0]})"
             cause = f"it does not match its checksum{copy}"
-            raise index.error(self.shards, int(indices[corrupt[0]]), cause)
+            raise index.error(self.shards, int(indices[corrupt][0]), cause)
         return payloads
 
     def checked(self, indices: Any) -> np.ndarray:
@@ -153,22 +151,19 @@ class Records(RecordContainer):
         if len(files.paths) == 1:
             return files.gather(0, offsets, sizes)
         numbers = index.files_of(indices)
-        return files.gather(numbers, offsets - index.bounds[index.firsts[numbers]], sizes)
+        return files.gather(numbers, offsets - index.bases[numbers], sizes)
 
-    def _check_room(self, size: int) -> None:
-        if size > self.resources.disk:
+    def _unpack(self) -> Files:
+        """Returns all the files, unpacked and joined, as one in the cache folder."""
+        size = sum(shard.size for shard in self.shards if not shard.empty)
+        if size > self.resources.disk or (size := self.index.bounds[-1]) > self.resources.disk:
             raise ConfigError(
                 f"To read {self} by index takes a local, unpacked copy of at least "
                 f"{size:,} bytes, and Resources.disk is {self.resources.disk:,}. Give the source "
                 'a larger Resources(disk=), or give InputFn read="streamed", which copies nothing '
                 "but shuffles only within a buffer."
             )
-
-    def _unpack(self) -> Files:
-        """Returns all the files, unpacked and joined, as one in the cache folder."""
-        self._check_room(sum(shard.size for shard in self.shards if not shard.empty))
         bases = self.index.bases.tolist()
-        self._check_room(bases[-1])
 
         def write(path: pathlib.Path) -> None:
             def one(file: int) -> None:

@@ -146,13 +146,12 @@ def _fixed(sizes: np.ndarray) -> int | None:
     return int(sizes[0]) if len(sizes) and sizes[0] and (sizes == sizes[0]).all() else None
 
 
-def stored_kind(name: str, column: wire.Values, places: Sequence[str]) -> int:
-    """Returns the kind of a feature's values in the samples, or NO_KIND if it has none."""
+def inferred(name: str, column: wire.Values, in_list: bool, places: Sequence[str]) -> Field:
+    """Returns the narrowest field that the samples, which came from `places`, all fit."""
     steps = column.piece_steps
     kinds = column.step_kinds[steps]
-    if not len(kinds):
-        return int(column.step_kinds.max(initial=wire.NO_KIND))
-    if len(others := steps[kinds != kinds[0]]):
+    kind = int(kinds[0] if len(kinds) else column.step_kinds.max(initial=0)) or wire.BYTES
+    if len(others := steps[kinds != kind]):
         first, second = (
             f"{wire.KIND_NAMES[column.step_kinds[step]]} in {places[column.step_rows[step]]}"
             for step in (steps[0], others[0])
@@ -161,17 +160,11 @@ def stored_kind(name: str, column: wire.Values, places: Sequence[str]) -> int:
             f"The feature {name!r} is {first}, but {second}. Make them agree, or leave it out of "
             "`features`."
         )
-    return int(kinds[0])
-
-
-def inferred(name: str, column: wire.Values, in_list: bool, places: Sequence[str]) -> Field:
-    """Returns the narrowest field that the samples, which came from `places`, all fit."""
-    kind = stored_kind(name, column, places) or wire.BYTES
     widths = column.widths(column.values(kind)[1])
     if in_list:
-        steps = _fixed(np.bincount(column.step_rows, minlength=len(places)))
+        length = _fixed(np.bincount(column.step_rows, minlength=len(places)))
         width = _fixed(widths) if len(widths) else 1
-        shape = (steps,) if width == 1 else (steps, width)
+        shape = (length,) if width == 1 else (length, width)
     else:
         count = _fixed(widths) if len(widths) == len(places) else None
         shape = () if count == 1 else (count,)  # type: ignore[assignment]

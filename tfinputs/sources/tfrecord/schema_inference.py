@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,9 +24,7 @@ from tfinputs.spec import Arrays, Feature
 
 Wanted = Mapping[str, Feature | str | None]
 
-# Records and bytes to look at: first for the schema, then for a wanted name that those lack.
-_SAMPLE = 2048, 2**22
-_SEARCH = 100_000, 2**26
+_SEARCH = 100_000, 2**26  # Records and bytes to look at for a wanted name that the samples lack.
 _MOST_BYTES = 2**26  # Large records may overrun a sample's bytes up to this, to be enough.
 _BAD_SAMPLES = 16
 _STREAMED_FILES = 8
@@ -37,10 +38,15 @@ class Samples:
     payloads: Payloads
     places: Sequence[str]
 
-    def __getitem__(self, rows: np.ndarray) -> Samples:
-        data = self.payloads
-        places = [self.places[row] for row in rows.tolist()]
-        return Samples(Payloads(data.data, data.starts[rows], data.ends[rows]), places)
+    def only(self, kept: np.ndarray) -> Samples:
+        """Returns those records for which `kept` is true."""
+        data, starts, ends = self.payloads
+        places = list(itertools.compress(self.places, kept))
+        return Samples(Payloads(data, starts[kept], ends[kept]), places)
+
+    def parsed(self, fields: Sequence[Field]) -> Arrays:
+        parser = parse_numpy.ExampleParser(fields, closed=False)
+        return parser.parse(self.payloads, self.places.__getitem__)
 
 
 def _spread(size: int, count: int) -> np.ndarray:
@@ -62,11 +68,7 @@ def _by_index(records: Records, count: int, size: int) -> Samples:
         damaged = damaged_rows(records, indices, hashing.fold(0, indices))
         indices = np.delete(indices, list(damaged))
         payloads = records.payloads(indices)
-    files, numbers = (part.tolist() for part in records.locate(indices))
-    paths = records.files
-    return Samples(
-        payloads, [f"{paths[f]}, record {n}" for f, n in zip(files, numbers, strict=True)]
-    )
+    return Samples(payloads, list(map(records.where, indices)))
 
 
 def _from_starts(records: Records, count: int, size: int) -> Samples:
@@ -85,15 +87,14 @@ def _from_starts(records: Records, count: int, size: int) -> Samples:
         starts, ends = bounds[numbers] + framing.HEADER, bounds[numbers + 1] - framing.FOOTER
         payloads = Payloads(np.frombuffer(block, np.uint8), starts, ends)
         samples = Samples(payloads, [f"{shard.path}, record {number}" for number in numbers])
-        rows = np.arange(len(numbers))
-        return samples[np.setdiff1d(rows, payloads.corrupt(rows))]
+        return samples.only(~payloads.corrupt())
 
     parts = parallel_map(of_one, [shards[i] for i in chosen], len(chosen))
     payloads = Payloads.of([record for part in parts for record in part.payloads.as_bytes()])
     return Samples(payloads, [place for part in parts for place in part.places])
 
 
-def samples_of(records: Records, count: int, size: int) -> Samples:
+def samples_of(records: Records, count: int = 2048, size: int = 2**22) -> Samples:
     """Returns about `count` intact records, or fewer if they would take far over `size` bytes."""
     in_place = all(shard.seekable for shard in records.shards)
     samples = (_by_index if in_place else _from_starts)(records, count, size)
@@ -117,10 +118,7 @@ def _fields(
     if not names:
         raise DataError(f"The records of {owner} have no features. Check what wrote them.")
     values_of, fields = entries.by_key(numbers), []
-    counts, list_counts = (
-        np.bincount(numbers + 1)[1:],
-        np.bincount(numbers + 1, entries.in_list)[1:],
-    )
+    counts, list_counts = (np.bincount(numbers + 1, each)[1:] for each in (None, entries.in_list))
     for name, feature in (wanted or dict.fromkeys(names)).items():
         stored_as = feature if isinstance(feature, str) else None
         key = name if stored_as is None else stored_as
@@ -163,42 +161,30 @@ def _fields(
 
 
 def _fitting(samples: Samples, wanted: Wanted | None, owner: str) -> list[Field]:
-    """Returns the fields, having tried them on the samples so that a wrong one fails now."""
-    payloads, places = samples.payloads, samples.places
-    fields = parse_numpy.with_entries(
-        payloads, places.__getitem__, lambda entries: _fields(entries, places, wanted, owner)
-    )
-    if declared := [field for field in fields if not field.inferred]:
-        parse_numpy.parse(payloads, declared, places.__getitem__, closed=False)
-    return fields
+    """Returns the fields, having tried them on the samples so that a wrong one fails now.
 
-
-def _fitting_most(samples: Samples, wanted: Wanted | None, owner: str) -> list[Field]:
-    """Like `_fitting`, but leaves a few records that are no Examples to the job to report."""
+    A few records that are no Examples are left for the job to report.
+    """
     errors: list[parse_numpy.NotAnExample] = []
-    while len(errors) <= _BAD_SAMPLES and samples.places:
+    while len(errors) <= _BAD_SAMPLES and (places := samples.places):
         try:
-            return _fitting(samples, wanted, owner)
+            use = functools.partial(_fields, places=places, wanted=wanted, owner=owner)
+            fields = parse_numpy.with_entries(samples.payloads, places.__getitem__, use)
+            if declared := [field for field in fields if not field.inferred]:
+                samples.parsed(declared)
+            return fields
         except parse_numpy.NotAnExample as error:
             errors.append(error)
-            samples = samples[np.delete(np.arange(len(samples.places)), error.row)]
+            samples = samples.only(np.arange(len(places)) != error.row)
     raise DataError(str(errors[0]))
 
 
-def parsed(records: Records, fields: Sequence[Field]) -> tuple[Arrays, Sequence[str]]:
-    """Returns the samples as a dense batch, and the file and record of each."""
-    samples = samples_of(records, *_SAMPLE)
-    places = samples.places
-    return parse_numpy.parse(samples.payloads, fields, places.__getitem__, closed=False), places
-
-
-def declaration(
-    records: Records, indices: np.ndarray, fields: Sequence[Field], wanted: Wanted | None
-) -> str | None:
-    """Returns a `features` argument that also fits the records `indices`, if `fields` do not."""
-    known = {field.name: field.feature for field in fields}
+def declaration(records: Records, indices: np.ndarray, features: Any) -> str | None:
+    """Returns a `features` argument that also fits the records `indices`, if this one does not."""
+    wanted = schema.wanted(features)
+    known = {field.name: field.feature for field in fields_of(records, wanted)}
     try:
-        samples = samples_of(records, *_SAMPLE).payloads.as_bytes()
+        samples = samples_of(records).payloads.as_bytes()
         both = [*samples, *records.payloads(indices).as_bytes()]
         wider = _fitting(Samples(Payloads.of(both), [""] * len(both)), wanted, "")
     except (DataError, _Missing):
@@ -218,8 +204,8 @@ def declaration(
 def fields_of(records: Records, wanted: Wanted | None) -> list[Field]:
     """Returns how each of the `wanted` features (None: all) is stored in `records`."""
     with contextlib.suppress(_Missing):
-        return _fitting_most(samples_of(records, *_SAMPLE), wanted, str(records))
+        return _fitting(samples_of(records), wanted, str(records))
     try:
-        return _fitting_most(samples_of(records, *_SEARCH), wanted, str(records))
+        return _fitting(samples_of(records, *_SEARCH), wanted, str(records))
     except _Missing as missing:
         raise ConfigError(str(missing)) from None

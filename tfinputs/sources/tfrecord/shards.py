@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import os
 import re
@@ -81,7 +82,8 @@ class Shard:
             yield from _inflated(stored, self.compression) if self.compression else stored
 
     def _read(self, file: IO[bytes], offset: int, size: int) -> bytes:
-        """Reads on from `offset`, where `file` stands. An early end is an outage, not damage."""
+        """Reads up to `size` bytes. An end before the file's own is an outage, not damage."""
+        file.seek(offset)
         size = max(min(size, self.size - offset), 0)
         data = file.read(size)
         if len(data) < size:
@@ -97,30 +99,19 @@ class Shard:
         return _Forward(self.pieces()).read(0, size)
 
     def frames(self) -> framing.Frames:
+        stream = _Forward(self.pieces())
         if self.seekable:
             with store.open(self.path) as file:
-
-                def read(offset: int, size: int) -> bytes:
-                    file.seek(offset)
-                    return self._read(file, offset, size)
-
+                read = functools.partial(self._read, file)
                 frames = framing.scan(read, lambda: self.size, self.path)
         else:
-            stream = _Forward(self.pieces())
             frames = framing.scan(stream.read, lambda: stream.end, self.path)
-            if stream.broken:
-                frames = _ending_broken(frames)
         self.check_unchanged()
+        if stream.broken:  # A last, damaged frame stands for all that cannot be unpacked.
+            if len(frames.ends) - 1 not in frames.faults:
+                frames = frames._replace(ends=np.append(frames.ends, frames.ends.max(initial=0)))
+            frames.faults[len(frames.ends) - 1] = framing.Fault.STREAM
         return frames
-
-
-def _ending_broken(frames: framing.Frames) -> framing.Frames:
-    """Returns `frames` with a last, damaged one that stands for all that cannot be unpacked."""
-    ends = frames.ends.tolist()
-    if len(ends) - 1 not in frames.faults:
-        ends.append(ends[-1] if ends else 0)
-    faults = {**frames.faults, len(ends) - 1: framing.Fault.STREAM}
-    return dataclasses.replace(frames, ends=np.array(ends), faults=faults)
 
 
 class _Forward:
@@ -172,9 +163,8 @@ def _inflated(stored: Iterator[bytes], compression: str) -> Iterator[bytes]:
         raise BrokenStream
 
 
-def _first_frame_shows(shard: Shard, block: bytes) -> bool:
+def _first_frame_shows(shard: Shard, head: bytes) -> bool:
     """Returns whether the first header is one byte away from that of a frame that fits the file."""
-    head = block[: framing.HEADER]
     if len(head) < framing.HEADER:
         return False
     lengths = {
@@ -189,66 +179,57 @@ def _first_frame_shows(shard: Shard, block: bytes) -> bool:
     )
 
 
-def _starts_with_frames(shard: Shard) -> bool:
-    """Returns whether a file whose first header is corrupt is still one of records."""
+def _starts_with_frames(shard: Shard, head: bytes) -> bool:
+    """Returns whether a file is one of records, even if its first header `head` is corrupt."""
+    if framing.is_header(head):
+        framing.check_length(framing.claimed_length(head), shard.path, 0, 0)
+        return True
     block = shard.start(framing.SEARCH_BYTES)
-    if not shard.compression and _first_frame_shows(shard, block):
+    if not shard.compression and _first_frame_shows(shard, head):
         return True
     found = [*framing.header_positions(block), len(block)]
     # Frames further in prove little by themselves: a tar archive of shards has them too.
-    return any(framing.half_matches(block, position) for position in found) or (
-        len(found) > 1 and not any(block[: framing.HEADER])
-    )
+    return any(framing.half_matches(head, at) for at in found) or (len(found) > 1 and not any(head))
 
 
-def _identified(shard: Shard) -> Shard | None:
+def identified(shard: Shard) -> Shard | None:
     """Returns `shard` with what its first bytes say, or None if it does not hold records."""
     if not shard.size:
         return dataclasses.replace(shard, empty=True)
     with store.open(shard.path) as file:
         head = file.read(framing.HEADER)
-    if not framing.is_header(head):  # Asked first, since a length can look like either magic.
-        is_zlib = head[:1] and head[0] & 0x8F == 8 and int.from_bytes(head[:2], "big") % 31 == 0
-        if compression := "GZIP" if head[:2] == b"\x1f\x8b" else "ZLIB" if is_zlib else "":
-            packed = dataclasses.replace(shard, compression=compression)
-            stream = _Forward(packed.pieces())
-            inner = stream.read(0, framing.HEADER)
-            if not inner and not stream.broken:
-                return dataclasses.replace(packed, empty=True)
-            if framing.is_header(inner):
-                framing.check_length(framing.claimed_length(inner), shard.path, 0, 0)
-                return packed
-            cut_early = stream.broken and len(inner) < framing.HEADER and compression == "GZIP"
-            if cut_early or _starts_with_frames(packed):
-                return packed
-        return shard if _starts_with_frames(shard) else None
-    framing.check_length(framing.claimed_length(head), shard.path, 0, 0)
-    return shard
+    # A header is looked for first, since a length can look like either magic number.
+    is_zlib = head[:1] and head[0] & 0x8F == 8 and int.from_bytes(head[:2], "big") % 31 == 0
+    compression = "GZIP" if head[:2] == b"\x1f\x8b" else "ZLIB" if is_zlib else ""
+    if compression and not framing.is_header(head):
+        packed = dataclasses.replace(shard, compression=compression)
+        stream = _Forward(packed.pieces())
+        inner = stream.read(0, framing.HEADER)
+        if not inner and not stream.broken:
+            return dataclasses.replace(packed, empty=True)
+        cut_early = stream.broken and len(inner) < framing.HEADER and compression == "GZIP"
+        if cut_early or _starts_with_frames(packed, inner):
+            return packed
+    return shard if _starts_with_frames(shard, head) else None
 
 
-def _identified_remotely(shards: Sequence[Shard], threads: int) -> list[Shard | None]:
-    """Like `_identified` of each, but looks into only three of a family if those agree.
+def _identified_remotely(shards: Sequence[Shard]) -> list[Shard | None]:
+    """Like `identified` of each, but looks into only three of a family if those agree.
 
     The least read from a bucket fetches megabytes. A wrong guess is an error when it is read.
     """
-    families = collections.defaultdict(list)
+    families, threads = collections.defaultdict(list), shards[0].files.store.concurrency
     for shard in shards:
         if shard.size > _PLAIN_BYTES:
             families[listing.family(shard.path)].append(shard)
     known: dict[Shard, Shard | None] = {}
     for members in families.values():
         probes = list({members[0], members[len(members) // 2], members[-1]})
-        found = parallel_map(_identified, probes, threads)
+        found = parallel_map(identified, probes, threads)
         kinds = {probe.compression if probe else None for probe in found}
         if len(kinds) == 1 and (kind := kinds.pop()) is not None:
             known.update({m: dataclasses.replace(m, compression=kind) for m in members})
-    return parallel_map(lambda s: known.get(s) or _identified(s), shards, threads)
-
-
-def holds_records(path: str) -> bool:
-    """Returns whether a file starts like a TFRecord file with at least one record."""
-    shard = _identified(Shard(Files([path]), 0))
-    return shard is not None and not shard.empty
+    return parallel_map(lambda s: known.get(s) or identified(s), shards, threads)
 
 
 def _check_no_packed_copy(shards: Sequence[Shard]) -> None:
@@ -271,11 +252,8 @@ def find(paths: Paths) -> list[Shard]:
     names = [n for n in dict.fromkeys(listed.files) if os.path.isfile(n) or not os.path.exists(n)]
     files = Files(names)
     pinned = [Shard(files, number) for number in range(len(names))]
-    if files.store.is_local:
-        identified = list(map(_identified, pinned))
-    else:
-        identified = _identified_remotely(pinned, files.store.concurrency)
-    found = {name: shard for name, shard in zip(names, identified, strict=True) if shard}
+    shards = map(identified, pinned) if files.store.is_local else _identified_remotely(pinned)
+    found = {name: shard for name, shard in zip(names, shards, strict=True) if shard}
     families = {listing.family(name) for name, shard in found.items() if not shard.empty}
 
     def is_kept(name: str) -> bool:
@@ -302,8 +280,3 @@ def find(paths: Paths) -> list[Shard]:
     kept = [found[name] for name in chosen if is_kept(name)]
     files = files.only([shard.number for shard in kept])
     return [dataclasses.replace(shard, files=files, number=i) for i, shard in enumerate(kept)]
-
-
-def describe(paths: Sequence[str]) -> str:
-    """Returns a short name for a list of files."""
-    return paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1:,} more"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,25 +13,20 @@ from tfinputs.dense import images
 from tfinputs.errors import DamageError, DataError
 from tfinputs.resources import Resources
 from tfinputs.sources.base import Parts, Source, Traits
-from tfinputs.sources.tfrecord import (
-    parse_numpy,
-    parse_tf,
-    schema,
-    schema_inference,
-    shards,
-    streaming,
-)
+from tfinputs.sources.tfrecord import parse_numpy, parse_tf, schema, schema_inference, streaming
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.tfrecord.schema import Field
+from tfinputs.sources.tfrecord.shards import Shard, identified
 from tfinputs.sources.tfrecord.streaming import PLACE, RECORD
 from tfinputs.spec import STRING, Arrays, Batch, Feature, Spec
+from tfinputs.storage.files import Files
 from tfinputs.storage.paths import Path, Paths
 
 
 def recognises(path: Path) -> bool:
     """Returns whether `path` is a TFRecord file, plain, gzip or zlib, that is not empty."""
     try:
-        return shards.holds_records(os.fspath(path))
+        return (shard := identified(Shard(Files([path]), 0))) is not None and not shard.empty
     except DataError:
         return False
 
@@ -60,8 +54,6 @@ class TFRecords(Source):
     # Whether all features were asked for, so that one which the samples lacked must not be lost.
     _closed: bool = dataclasses.field(init=False, repr=False)
     _parser: parse_numpy.ExampleParser = dataclasses.field(init=False, repr=False)
-    _spec: Spec = dataclasses.field(init=False, repr=False)
-    _stored_spec: Spec = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         wanted = schema.wanted(self.features)
@@ -76,15 +68,11 @@ class TFRecords(Source):
         )
         if any(field.feature.encoding == "image" for field in fields):
             stored[PLACE] = Feature((), np.int64)  # So that `decode` can name a record at fault.
-        vars(self).update(_fields=tuple(fields), _closed=closed, _spec=spec, _stored_spec=stored)
+        vars(self).update(_fields=tuple(fields), _closed=closed, spec=spec, stored_spec=stored)
         vars(self).update(_parser=parse_numpy.ExampleParser(fields, closed=closed))
 
     def __len__(self) -> int:
         return len(self._records)
-
-    @property
-    def spec(self) -> Spec:
-        return self._spec
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -93,10 +81,6 @@ class TFRecords(Source):
         optional = [field.name for field in marked if field.inferred and not field.in_list]
         return {"optional": optional} if optional else {}
 
-    @property
-    def stored_spec(self) -> Spec:
-        return self._stored_spec
-
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         indices = self._records.checked(indices)
         try:
@@ -104,17 +88,12 @@ class TFRecords(Source):
         except DamageError:
             raise
         except DataError as error:
-            raise self._with_declaration(error, indices) from None
+            fitting = schema_inference.declaration(self._records, indices, self.features)
+            advice = f" These records fit:\n    {fitting}" if fitting else ""
+            raise DataError(f"{error}{advice}") from None
         if self.decodes:
             batch[PLACE] = streaming.place(*self._records.locate(indices))
         return batch
-
-    def _with_declaration(self, error: DataError, indices: np.ndarray) -> DataError:
-        """Returns `error` with the `features` that would read these records too, if any would."""
-        wanted = schema.wanted(self.features)
-        fields = schema_inference.fields_of(self._records, wanted)  # Ours may have been narrowed.
-        fitting = schema_inference.declaration(self._records, indices, fields, wanted)
-        return DataError(f"{error} These records fit:\n    {fitting}") if fitting else error
 
     def decode(self, batch: Batch) -> Batch:
         if not self.decodes:
@@ -132,11 +111,12 @@ class TFRecords(Source):
 
     def samples(self) -> tuple[Arrays, Sequence[str]]:
         """Returns some rows as `read` would, and their places, without unpacking any file."""
-        return schema_inference.parsed(self._records, self._fields)
+        samples = schema_inference.samples_of(self._records)
+        return samples.parsed(self._fields), samples.places
 
     @property
     def decodes(self) -> bool:
-        return PLACE in self._stored_spec
+        return PLACE in self.stored_spec
 
     def __str__(self) -> str:
         return str(self._records)
@@ -163,11 +143,7 @@ class TFRecords(Source):
         return self._with(kept) if kept else self
 
     def with_raw(self, name: str, feature: Feature) -> Source | None:
-        if (
-            self.spec.get(name) != Feature((), STRING)
-            or None in feature.shape
-            or 0 in feature.shape
-        ):
+        if self.spec.get(name) != Feature((), STRING) or not all(feature.shape):
             return None
         (field,) = (field for field in self._fields if field.name == name)
         memory = Feature(feature.shape, feature.dtype, encoding="raw")

@@ -70,10 +70,16 @@ class RecordParts(Parts):
     declared_counts: Sequence[int] | None
     scanned_counts: Callable[[], Sequence[int]]
     parser: Callable[[Batch], Batch]
+    # If parts are not whole files: each part's file, the records before it, and its own records.
+    runs: np.ndarray | None = None
 
     @property
     def sizes(self) -> Sequence[int]:
-        return [0 if shard.empty else shard.size for shard in self.shards]
+        sizes = [0 if shard.empty else shard.size for shard in self.shards]
+        if self.runs is None:
+            return sizes
+        counts = self._file_counts()
+        return [sizes[file] * take // counts[file] for file, _, take in self.runs.tolist()]
 
     @property
     def declared(self) -> bool:
@@ -81,7 +87,6 @@ class RecordParts(Parts):
 
     @property
     def compressed(self) -> bool:
-        """Whether reading by index would first unpack the files, which one pass need not do."""
         return any(shard.compression for shard in self.shards)
 
     @functools.cached_property
@@ -93,23 +98,24 @@ class RecordParts(Parts):
         )
 
     def counts(self, parts: Sequence[int]) -> list[int]:
-        counts = self.declared_counts or self.scanned_counts()
-        return [counts[part] for part in parts]
+        counts = self.runs[:, 2] if self.runs is not None else self._file_counts()
+        return [int(counts[part]) for part in parts]
 
-    def _known_counts(self) -> list[int]:
-        """Returns the records in each file, or -1 where its size says when it is complete."""
-        shards = self.shards
-        if self.declared or self.compressed:
-            return self.counts(range(len(shards)))
-        return [-1] * len(shards)
+    def _file_counts(self) -> Sequence[int]:
+        return self.declared_counts or self.scanned_counts()
 
     def rows(self, part: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> tf.data.Dataset:
         shards = self.shards
         part, skip, take = (tf.cast(number, tf.int64) for number in (part, skip, take))
+        if self.runs is not None:
+            part, before, length = tf.unstack(tf.gather(self.runs, part))
+            skip, take = before + skip, tf.where(take < 0, length - skip, take)
+        # A count of -1 means that the file's size says when it is complete.
+        counts = self._file_counts() if self.declared or self.compressed else [-1] * len(shards)
         path = tf.gather([os.fsencode(shard.path) for shard in shards], part)
         compression = tf.gather([shard.compression for shard in shards], part)
         size = tf.gather(np.array([shard.size for shard in shards], np.int64), part)
-        count = tf.gather(np.array(self._known_counts(), np.int64), part)
+        count = tf.gather(np.array(counts, np.int64), part)
         stop = tf.where(take < 0, count, skip + take)  # -1: wherever the bytes end.
 
         def step(state: Any, chunk: tf.Tensor) -> Any:
