@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from tfinputs import order
+from tfinputs import order, schedules
 from tfinputs._tf import tf
 from tfinputs.pipeline import Pipeline
 from tfinputs.share import Share
@@ -33,6 +33,7 @@ REQUIRED = ("order_version", "read", "training", "seed", "batch_size", "shuffle"
 
 # What messages call an entry, where its key does not say it.
 _WORDS = {
+    "batch_changes": "the batch size from later steps on",
     "bucket_members": "the bucket of each example in the data",
     "data": "the fingerprint of the data",
     "examples": "the number of examples",
@@ -42,6 +43,7 @@ _WORDS = {
     "order_version": "the version of the order",
     "read": "the way of reading",
     "rows": "the checksum of the data's rows",
+    "weight_changes": "the weights from later examples on",
 }
 
 
@@ -83,15 +85,36 @@ def describe(
             found["shuffle_buffer_size"] = pipeline.buffer_rows
     elif version > 1:
         found["rows"] = contents.checksum(source)
-        if training and (groups := source.weighted_groups()) is not None:
-            found["groups"] = _members_digest(groups[0])
+        if training and pipeline.weights:
+            found["groups"] = _members_digest(pipeline.weights[0][0])
         if pipeline.buckets is not None:
             found["bucket_members"] = _members_digest(pipeline.bucketed.members)
+    if training and pipeline.batch_changes:
+        found["batch_changes"] = plain(list(pipeline.batch_changes.items()))
+    if training and len(pipeline.weights) > 1:
+        found["weight_changes"] = [
+            [position, _short(plain(weights)), _members_digest(groups)]
+            for position, (groups, weights) in pipeline.weights.items()
+            if position
+        ]
     return found
 
 
-def changes(then: Mapping[str, Any], now: Mapping[str, Any], pipeline: Pipeline) -> list[str]:
-    """Returns a clause for each difference between a state's description and today's."""
+def _up_to(described: Mapping[str, Any], step: int) -> dict[str, Any]:
+    """Returns a description with only those entries of its schedules that came before `step`."""
+    sizes = [change for change in described.get("batch_changes", ()) if change[0] < step]
+    weights = described.get("weight_changes", [])
+    if weights:
+        examples = schedules.examples_before({0: described["batch_size"], **dict(sizes)}, step)
+        weights = [change for change in weights if change[0] < examples]
+    return {**described, "batch_changes": sizes, "weight_changes": weights}
+
+
+def changes(
+    then: Mapping[str, Any], now: Mapping[str, Any], pipeline: Pipeline, step: int
+) -> list[str]:
+    """Returns a clause for each difference, before `step`, between a state and today's pipeline."""
+    then, now = _up_to(then, step), _up_to(now, step)
     # An entry that only one of the two has would merely repeat that the way of reading changed.
     now = {key: value for key, value in now.items() if key in then}
     if len(then["ops"]) == len(now["ops"]):

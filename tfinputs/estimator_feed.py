@@ -38,6 +38,11 @@ def dataset(
     share = share_for(fn._batch_size(params), params, config, input_context, training=mode == TRAIN)
     if on_tpu and fn.buckets is not None:
         raise ConfigError("TPUEstimator takes one shape. Use source.pack or ops.PadOrTrim.")
+    if on_tpu and mode == TRAIN and fn.pipeline.batch_changes:
+        raise ConfigError(
+            "TPUEstimator takes one batch size for each job. Give it a single number, or follow "
+            "the schedule with TPUStrategy or JAX."
+        )
     tpu = on_tpu if fn.tpu is None else fn.tpu
     divided, pad = on_tpu or input_context is not None or share.count > 1, fn._pads(share, tpu)
     if mode == TRAIN and not divided and fn.service is None:
@@ -95,14 +100,20 @@ def _checked(fn: InputFn, share: Share, model_dir: str) -> InputFn:
         turns.append(path)
     step = _checkpoint_step(model_dir)
     # A remote fingerprint would download the whole dataset before each job.
-    sizes = {"batch_size": share.global_batch, "hosts": share.count, "download": False}
+    sizes: dict[str, Any] = {
+        "batch_size": share.global_batch,
+        "hosts": share.count,
+        "download": False,
+    }
     if step and fn.start_step is None and store.exists(path):
         state = resume.ResumeState.load(path)
         state.step = step
-        remedy = f"delete {path}"
-        return resume.resumed(fn, state, allow_changes=False, remedy=remedy, **sizes)  # type: ignore[arg-type]
-    if share.index == 0:
-        resume.state_of(fn, step, **sizes).save(path)  # type: ignore[arg-type]
+        saved, remedy = state.to_json(), f"delete {path}"
+        fn = resume.resumed(fn, state, allow_changes=False, remedy=remedy, **sizes)
+        if share.index == 0 and state.to_json() != saved:  # A schedule's future has changed.
+            state.save(path)
+    elif share.index == 0:
+        resume.state_of(fn, step, **sizes).save(path)
     return fn
 
 

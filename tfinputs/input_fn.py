@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tfinputs import estimator_feed, keras_feed, plan
+from tfinputs import estimator_feed, keras_feed, plan, schedules
 from tfinputs._process import log
 from tfinputs._tf import tf
 from tfinputs.batches import Batches, by_device
@@ -27,6 +27,7 @@ from tfinputs.share import (
     require_one_process,
     share_for,
 )
+from tfinputs.sources import mixture
 from tfinputs.sources.base import Source
 from tfinputs.spec import Batch
 
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
 
 # The limits keep every position in the stream, the step times the batch size, within int64.
 _RANGES = {
-    "batch_size": (1, MOST_ROWS),
     "start_step": (0, 2**35),
     "seed": (-(2**63), None),
     "cycle_length": (1, 2**20),
@@ -51,7 +51,8 @@ class InputFn:
 
     Attributes:
         source: The examples.
-        batch_size: The global batch size. None: the caller's `params["batch_size"]`.
+        batch_size: The global batch size. None: the caller's `params["batch_size"]`. A dict is a
+            schedule: each size holds from that training step on, and evaluation uses the first.
         training: True: endless and shuffled. False: once, in stored order. None: the caller's
             `mode` decides. A `mode` of "eval" or "infer" always evaluates.
         seed: Decides the order and every random draw. It must be the same on all hosts.
@@ -78,7 +79,7 @@ class InputFn:
 
     source: Source
     _: dataclasses.KW_ONLY
-    batch_size: int | None = None
+    batch_size: int | Mapping[int, int] | None = None
     training: bool | None = None
     seed: int = 0
     label: str | Sequence[str] | None = None
@@ -110,7 +111,7 @@ class InputFn:
                 damaged = pipeline.bucketed.damaged.tolist()
                 (set() if pipeline.skipped is None else pipeline.skipped).update(damaged)
         # A wrong op is an error now, and not in the middle of a job.
-        pipeline.traced(self.training is not False, bool(self.tpu), self.batch_size or 8)
+        pipeline.traced(self.training is not False, bool(self.tpu), self._batch_sizes.get(0, 8))
         if self.service is not None:
             service.check(self.service, pipeline.transform(True, bool(self.tpu)))
         log.info("Reading %s %s.", str(self.source), pipeline.read)
@@ -121,6 +122,13 @@ class InputFn:
                 f"source is a {type(self.source).__name__}, not a tfinputs.Source. Wrap a path in "
                 "tfinputs.open, arrays in tfinputs.Arrays, and an object in tfinputs.Indexable."
             )
+        size = functools.partial(check_int, "batch_size", most=MOST_ROWS)
+        if isinstance(self.batch_size, Mapping):
+            object.__setattr__(
+                self, "batch_size", schedules.checked("batch_size", self.batch_size, size)
+            )
+        elif self.batch_size is not None:
+            object.__setattr__(self, "batch_size", size(self.batch_size))
         for name, (least, most) in _RANGES.items():
             if (value := getattr(self, name)) is not None or name in ("seed", "cycle_length"):
                 object.__setattr__(self, name, check_int(name, value, least=least, most=most))
@@ -133,10 +141,17 @@ class InputFn:
             raise ConfigError(f"buckets is {self.buckets!r}; give tfinputs.Buckets or None.")
         if self.buckets and self.buckets.batch_sizes and self.batch_size:
             raise ConfigError("Buckets.batch_sizes takes the place of batch_size. Leave one out.")
+        if (
+            self.buckets
+            and max(len(self._batch_sizes), len(mixture.weights_by_position(self.source))) > 1
+        ):
+            raise ConfigError("Buckets cannot follow a schedule. Use source.pack in their place.")
         if isinstance(self.shuffle, Blocks):
-            if self.buckets is not None or self.source.weighted_groups() is not None:
-                raise ConfigError("Buckets and mixtures have no block order. Use shuffle=True.")
-            plan.check_lanes(self.shuffle, self.batch_size or self.shuffle.lanes, 1)
+            parts = mixture.within(self.source)
+            if self.buckets or any(isinstance(part, mixture.Balanced) for part in parts):
+                raise ConfigError("Buckets and `balance` have no block order. Use shuffle=True.")
+            for rows in self._batch_sizes.values():
+                plan.check_lanes(self.shuffle, rows, 1)
         for name in ("ops", "tpu_ops"):
             if not isinstance(ops := getattr(self, name), Sequence) or not all(map(callable, ops)):
                 raise ConfigError(f"{name} is {ops!r}; give a list of ops, from tfinputs.ops.")
@@ -214,7 +229,7 @@ class InputFn:
                     "Unpadded batches cannot be split by device. Use mode='eval' without "
                     "pad=False, and keep the rows that `_mask` marks."
                 )
-            for size in self.pipeline.batch_sizes(shares[0]):
+            for size in (*self.pipeline.batch_sizes(shares[0]), *self._batch_sizes.values()):
                 share_for(size, shard=(0, pieces))
         self._check_hosts(shares[0], mode)
         tpu = bool(self.tpu)
@@ -243,10 +258,10 @@ class InputFn:
     def steps(self, batch_size: int | None = None) -> int:
         """Returns the global steps of one pass over the data, counting a last partial one.
 
-        Pass `batch_size` if it comes from `params`.
+        Pass `batch_size` if it comes from `params`. A schedule counts only with `training=True`.
         """
         params = {"batch_size": batch_size}
-        return self.pipeline.steps(share_for(self._batch_size(params), params))
+        return self.pipeline.steps(share_for(self._batch_size(params), params), bool(self.training))
 
     def state(
         self, step: int, *, batch_size: int | None = None, hosts: int | None = None
@@ -299,6 +314,7 @@ class InputFn:
             seed=self.seed,
             shuffle=self.shuffle,
             buckets=self.buckets,
+            batch_changes={step: size for step, size in self._batch_sizes.items() if step},
             streams=self._streams,
             cycle_length=self.cycle_length,
             shuffle_buffer_size=self.shuffle_buffer_size,
@@ -314,6 +330,7 @@ class InputFn:
             "buckets": self.buckets is not None,
             "on_error='skip'": self.on_error == "skip",
             "a block order": isinstance(self.shuffle, Blocks),
+            "a schedule of batch sizes": len(self._batch_sizes) > 1,
         }
         return [name for name, wanted in needs.items() if wanted]
 
@@ -332,10 +349,16 @@ class InputFn:
             )
         return True
 
+    @property
+    def _batch_sizes(self) -> Mapping[int, int]:
+        """The batch size by the step from which on it holds. Empty if the caller gives it."""
+        given = self.batch_size
+        return {0: given} if isinstance(given, int) else given or {}
+
     def _batch_size(self, params: Mapping[str, Any] | None) -> int | None:
         if self.buckets and self.buckets.batch_sizes:  # They overrule any other.
             return None if (params or {}).get("batch_size") else self.buckets.batch_sizes[0]
-        return self.batch_size
+        return self._batch_sizes.get(0)
 
     def _mode(self, mode: str | None) -> str:
         if mode is None:

@@ -6,10 +6,11 @@ order kept for the resume states that name it.
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from tfinputs import hashing
 from tfinputs.errors import check_int
 
 VERSION = 1
+
+Groups = tuple[Sequence[Any], Sequence[float]]  # Groups of indices, and the weight of each.
 
 _ROUNDS = 8
 _SMALL = 64  # On a grid this small, a Feistel network is measurably uneven.
@@ -104,7 +107,7 @@ class Blocks:
             )
 
 
-def block_epochs(positions: np.ndarray, size: int, key: Any, blocks: Blocks) -> np.ndarray:
+def block_epochs(positions: np.ndarray, size: Any, key: Any, blocks: Blocks) -> np.ndarray:
     """Like `epochs` for a block order, in which the lanes take turns, position by position."""
     epoch, offset = np.divmod(positions, size)
     key = hashing.fold(key, epoch)
@@ -123,7 +126,7 @@ def block_epochs(positions: np.ndarray, size: int, key: Any, blocks: Blocks) -> 
     seam = hashing.randint(key, whole + 1, 2) * blocks.size
     in_short = (place >= seam) & (place < seam + rest)
     block, row = np.divmod(np.where(place < seam, place, place - rest), blocks.size)
-    block = permute(np.where(in_short, 0, block), max(whole, 1), hashing.fold(key, 3))
+    block = permute(np.where(in_short, 0, block), np.maximum(whole, 1), hashing.fold(key, 3))
     return np.where(in_short, whole * blocks.size + place - seam, block * blocks.size + row)
 
 
@@ -148,6 +151,12 @@ class Schedule:
             choice[these], before[these] = table[:, offsets[these]]
         return choice, before
 
+    def counts(self, total: int) -> np.ndarray:
+        """Returns how often each choice is made in the first `total` positions."""
+        start = total - total % self._period
+        choices = _period_table(self._sums, self._key, start, self._period)[0, : total - start]
+        return _apportion(start, self._sums) + np.bincount(choices, minlength=len(self._sums) - 1)
+
 
 def _apportion(total: int, sums: Sequence[int]) -> list[int]:
     """Splits `total` by cumulative weights. No share ever shrinks as `total` grows."""
@@ -171,31 +180,95 @@ def _period_table(sums: tuple[int, ...], key: int, start: int, length: int) -> n
     return np.stack([choice, before[choice] + rank])[:, order]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Phase:
+    """A stretch of the stream that has one set of weights."""
+
+    start: int
+    groups: np.ndarray  # The numbers of the groups that it draws from.
+    before: np.ndarray  # How often each of them was drawn in earlier phases.
+    schedule: Schedule
+
+    def at(self, turns: np.ndarray) -> tuple[Any, np.ndarray]:
+        """Returns the group at each turn of the stream, and how often it was drawn before."""
+        if len(self.groups) == 1:
+            return self.groups[0], turns - (self.start - self.before[0])
+        choice, before = self.schedule.at(turns - self.start)
+        return self.groups[choice], self.before[choice] + before
+
+
 class Draws:
-    """An endless stream from groups of indices, by weight. Each group runs its own epochs."""
+    """An endless stream from groups of indices, by weight. Each group runs its own epochs.
+
+    Args:
+        groups: Non-empty and disjoint: consecutive `range`s, which cost no memory, or arrays.
+        shuffle: With `Blocks`, each group has its own, and all lanes take one group at a turn.
+        changes: Other groups and weights, by the position from which they hold. A group goes on
+            where it was.
+    """
 
     def __init__(
-        self, groups: Sequence[Any], weights: Sequence[float], key: Any, shuffle: bool
+        self,
+        groups: Sequence[Any],
+        weights: Sequence[float],
+        key: Any,
+        shuffle: bool | Blocks,
+        changes: Mapping[int, Groups] | None = None,
     ) -> None:
-        """Takes non-empty groups: consecutive `range`s, which cost no memory, or arrays."""
-        self._sizes = np.array([len(group) for group in groups])
+        self._shuffle, self._lanes = shuffle, getattr(shuffle, "lanes", 1)
+        self._phases: list[_Phase] = []
+        # Groups are numbered as they first appear, so no later change can alter an earlier draw.
+        number_of: dict[int, int] = {}
+        known: list[Any] = []
+        drawn = np.zeros(0, np.int64)
+        for position, phase in {0: (groups, weights), **(changes or {})}.items():
+            start = -(-position // self._lanes)
+            if self._phases:
+                last = self._phases[-1]
+                drawn[last.groups] += last.schedule.counts(start - last.start)
+            for group in phase[0]:
+                if number_of.setdefault(int(group[0]), len(known)) == len(known):
+                    known.append(group)
+            drawn = np.pad(drawn, (0, len(known) - len(drawn)))
+            numbers = np.array([number_of[int(group[0])] for group in phase[0]])
+            schedule = Schedule(phase[1], hashing.fold(key, 1 + len(self._phases)))
+            self._phases.append(_Phase(start, numbers, drawn[numbers], schedule))
+        self._first_turns = [phase.start for phase in self._phases]
+        self._sizes = np.array([len(group) for group in known])
         self._members: np.ndarray | None = None
-        if all(isinstance(group, range) for group in groups):
-            self._starts = np.array([group.start for group in groups])
+        if all(isinstance(group, range) for group in known):
+            self._starts = np.array([group.start for group in known])
         else:
-            self._members = np.concatenate([as_array(group) for group in groups])
+            self._members = np.concatenate([as_array(group) for group in known])
             self._starts = np.cumsum(self._sizes) - self._sizes
-        self._keys = hashing.fold(key, 0, np.arange(len(groups)))
-        self._schedule = Schedule(weights, hashing.fold(key, 1)) if len(groups) > 1 else None
-        self._shuffle = shuffle
+        self._keys = hashing.fold(key, 0, np.arange(len(known)))
 
     def at(self, positions: np.ndarray) -> np.ndarray:
         """Returns the index at each position."""
-        group: Any = 0
-        if self._schedule is not None:
-            group, positions = self._schedule.at(positions)
-        size = self._sizes[group]
-        inside = epochs(positions, size, self._keys[group]) if self._shuffle else positions % size
+        if len(self._phases) == 1:
+            return self._in_phase(self._phases[0], positions)
+        numbers = np.searchsorted(self._first_turns, positions // self._lanes, "right") - 1
+        indices = np.empty_like(positions)
+        for number in np.unique(numbers):
+            these = numbers == number
+            indices[these] = self._in_phase(self._phases[number], positions[these])
+        return indices
+
+    def like(self, position: int, offsets: np.ndarray) -> np.ndarray:
+        """Returns an index for each offset, drawn by the weights that hold at `position`."""
+        phase = self._phases[bisect.bisect(self._first_turns, position // self._lanes) - 1]
+        return self._in_phase(phase, phase.start * self._lanes + offsets)
+
+    def _in_phase(self, phase: _Phase, positions: np.ndarray) -> np.ndarray:
+        if isinstance(self._shuffle, Blocks):
+            turns, lanes = np.divmod(positions, self._lanes)
+            group, before = phase.at(turns)
+            size, key = self._sizes[group], self._keys[group]
+            inside = block_epochs(before * self._lanes + lanes, size, key, self._shuffle)
+        else:
+            group, before = phase.at(positions)
+            size, key = self._sizes[group], self._keys[group]
+            inside = epochs(before, size, key) if self._shuffle else before % size
         inside += self._starts[group]
         return inside if self._members is None else self._members[inside].astype(np.int64)
 

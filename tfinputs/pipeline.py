@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tfinputs import plan, value_ranges
+from tfinputs import plan, schedules, value_ranges
 from tfinputs._process import Cancellation
 from tfinputs._tf import plain, prepare_process, tf
 from tfinputs.buckets import Bucketed, BucketPlan, Buckets, padded_keys
 from tfinputs.errors import ConfigError, Error
-from tfinputs.order import Blocks
+from tfinputs.order import Blocks, Groups
 from tfinputs.push_down import push_down
 from tfinputs.reading import Start, indexed, service, stop_at_first_error, streamed, with_options
 from tfinputs.reading.allowance import Allowance, shuffle_buffer_rows
 from tfinputs.resources import thread_count
 from tfinputs.share import Share
-from tfinputs.sources import keeping
+from tfinputs.sources import keeping, mixture
 from tfinputs.sources.base import Source
 from tfinputs.sources.wrapper import decoding_in_read
 from tfinputs.spec import MASK, Batch
@@ -35,6 +35,7 @@ class Pipeline:
     """The checked arguments of an `InputFn`, and what is worked out from them only once.
 
     Attributes:
+        batch_changes: The global batch size of training from later steps on.
         streams: Whether reading is streamed, and not indexed.
         tpu_ops: Run after `ops`, and only for a TPU.
         unevenness: By how much streamed hosts may differ in their number of rows.
@@ -51,6 +52,7 @@ class Pipeline:
     seed: int
     shuffle: bool | Blocks
     buckets: Buckets | None
+    batch_changes: Mapping[int, int]
     streams: bool
     cycle_length: int
     shuffle_buffer_size: int | None
@@ -71,6 +73,15 @@ class Pipeline:
     def bucketed(self) -> Bucketed:
         assert self.buckets is not None
         return Bucketed(self.buckets, self.source, self.skipped is not None)
+
+    @functools.cached_property
+    def weights(self) -> dict[int, Groups]:
+        """The groups that training draws from, by the example from which on they hold."""
+        return mixture.weights_by_position(self.source)
+
+    def batch_schedule(self, share: Share) -> dict[int, int]:
+        """Returns the global batch size of training, by the step from which on it holds."""
+        return {0: share.global_batch, **self.batch_changes}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "errors": []}  # Their causes may not pickle.
@@ -96,11 +107,12 @@ class Pipeline:
         """Returns the global batch size of each bucket, or the only one."""
         return (self.buckets and self.buckets.batch_sizes) or [share.global_batch]
 
-    def steps(self, share: Share) -> int:
+    def steps(self, share: Share, training: bool = False) -> int:
         """Returns the global steps of one pass over the data."""
         if self.buckets is not None:
             return BucketPlan(share, self.bucketed, self.seed, False, False).epoch_steps
-        return -(-len(self.source) // share.global_batch)
+        sizes = self.batch_schedule(share) if training else {0: share.global_batch}
+        return schedules.steps_for(sizes, len(self.source))
 
     def evaluation_rows(self, share: Share) -> tuple[int, int]:
         """Returns how many rows a padded evaluation delivers in all, and how many are real."""
@@ -143,7 +155,12 @@ class Pipeline:
             rows = BucketPlan(share, self.bucketed, self.seed, mode == TRAIN, bool(self.shuffle))
         elif mode == TRAIN:
             rows = plan.Training(
-                share, len(source), source.weighted_groups(), self.seed, self.shuffle
+                share,
+                len(source),
+                self.seed,
+                self.shuffle,
+                weights=self.weights,
+                sizes=self.batch_schedule(share),
             )
         else:
             rows = plan.Evaluation(share, len(source), self.seed)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import abc
+import bisect
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from tfinputs import hashing, order
+from tfinputs import hashing, order, schedules
 from tfinputs.errors import ConfigError
 from tfinputs.share import Share
 
@@ -36,6 +38,7 @@ class Plan(abc.ABC):
 
     share: Share
     steps: int | None = None  # None: endless.
+    batch_rows: int | None = None  # None: batches differ in size, and are planned one at a time.
 
     @abc.abstractmethod
     def rows(self, first: int, count: int) -> Rows:
@@ -62,32 +65,58 @@ def check_lanes(blocks: order.Blocks, global_batch: int, hosts: int) -> None:
 
 
 class Training(Plan):
-    """The endless stream, cut into global batches."""
+    """The endless stream, cut into global batches.
+
+    Args:
+        weights: The groups to draw from, by the number of examples from which on they hold.
+            Empty for a source without weights.
+        sizes: The global batch size, by the step from which on it holds.
+    """
 
     def __init__(
-        self, share: Share, size: int, groups: Any, seed: int, shuffle: bool | order.Blocks
+        self,
+        share: Share,
+        size: int,
+        seed: int,
+        shuffle: bool | order.Blocks,
+        *,
+        weights: Mapping[int, order.Groups],
+        sizes: Mapping[int, int],
     ) -> None:
-        self.share, self._size, self._seed = share, size, seed
-        self._key = hashing.fold(seed, ORDER)
+        self.share, self._size, self._seed, self._sizes = share, size, seed, sizes
+        self.batch_rows = share.rows_per_batch if len(sizes) == 1 else None
+        self._key, self._weighted = hashing.fold(seed, ORDER), bool(weights)
         self._blocks = shuffle if isinstance(shuffle, order.Blocks) else None
-        members, weights = groups or ([range(size)], [1.0])
-        self._draws = order.Draws(members, weights, self._key, bool(shuffle))
-        if self._blocks is not None:
-            check_lanes(self._blocks, share.global_batch, share.count)
+        self._steps, self._shares = list(sizes), list(map(share.resized, sizes.values()))
+        groups = weights.get(0, ([range(size)], [1.0]))
+        self._draws = order.Draws(
+            *groups, self._key, shuffle if weights else bool(shuffle), weights
+        )
+        for global_batch in sizes.values() if self._blocks else ():
+            check_lanes(self._blocks, global_batch, share.count)  # type: ignore[arg-type]
+
+    def _start_of(self, batch: int) -> tuple[Share, int]:
+        """Returns the share at a batch's step, and that step's first position in the stream."""
+        step = batch // self.share.batches_per_step
+        share = self._shares[bisect.bisect(self._steps, step) - 1]
+        return share, schedules.examples_before(self._sizes, step)
 
     def rows(self, first: int, count: int) -> Rows:
-        step, slot = slots(self.share, first, count)
-        start = step * self.share.global_batch
+        share, position = self._start_of(first)
+        step, slot = slots(share, first, count)
+        start = position + (step - step[0]) * share.global_batch
         seeds = hashing.fold(self._seed, TRAINING_SEEDS, start + slot)
         if self._blocks is None:
             return Rows(self._draws.at(start + slot), seeds)
         # A lane's rows stand together in the batch, so that a host's slice is whole lanes.
-        lane, turn = np.divmod(slot, self.share.global_batch // self._blocks.lanes)
+        lane, turn = np.divmod(slot, share.global_batch // self._blocks.lanes)
         positions = start + turn * self._blocks.lanes + lane
+        if self._weighted:
+            return Rows(self._draws.at(positions), seeds)
         return Rows(order.block_epochs(positions, self._size, self._key, self._blocks), seeds)
 
     def substitutes(self, first: int, seeds: np.ndarray) -> np.ndarray:
-        return self._draws.at(hashing.randint(seeds, self._size))
+        return self._draws.like(self._start_of(first)[1], hashing.randint(seeds, self._size))
 
 
 class Evaluation(Plan):
@@ -95,7 +124,7 @@ class Evaluation(Plan):
 
     def __init__(self, share: Share, size: int, seed: int) -> None:
         self.share, self._size, self._seed = share, size, seed
-        self.steps = -(-size // share.global_batch)
+        self.steps, self.batch_rows = -(-size // share.global_batch), share.rows_per_batch
 
     def rows(self, first: int, count: int) -> Rows:
         step, slot = slots(self.share, first, count)

@@ -189,7 +189,7 @@ def resumed(
             if f"{name}/present" not in then["features"] and features.pop(f"{name}/present", None):
                 features[name] = then["features"][name]
         now["features"] = features
-    if changes := description.changes(then, now, fn.pipeline):
+    if changes := description.changes(then, now, fn.pipeline, state.step):
         listed = "; ".join(changes[:_CHANGES_SHOWN])
         if len(changes) > _CHANGES_SHOWN:
             listed += f"; and {len(changes) - _CHANGES_SHOWN} more"
@@ -208,11 +208,10 @@ def resumed(
         log.warning("Resuming at step %d with other batches: %s.", state.step, listed)
     if allow_changes:
         object.__setattr__(fn, "_resumed", dataclasses.replace(origin, hosts=None))
-    if changes or state._version < _VERSION:
-        # Or a checkpoint's member would be refused, or checked less well, at every restart.
-        kept = {"hosts": then["hosts"]} if "hosts" in then else {}
-        state._pipeline = {**kept, **_describe(fn, batch_size, hosts, _VERSION, download)}
-        state._version = _VERSION
+    # Or a checkpoint's member would be refused, or checked less well, at every restart.
+    kept = {"hosts": then["hosts"]} if "hosts" in then else {}
+    state._pipeline = {**kept, **_describe(fn, batch_size, hosts, _VERSION, download)}
+    state._version = _VERSION
     state._pipeline, state._hosts = state._described(), fn.pipeline.hosts
     return fn
 

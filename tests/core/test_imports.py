@@ -8,7 +8,7 @@ from tests.helpers import ROOT
 # A module or folder may import only from the lines above its own.
 LAYERS = [
     "errors hashing _process _quiet",
-    "spec resources _tf _workers",
+    "spec resources schedules _tf _workers",
     "order share storage dense",
     "plan sources ops",
     "buckets push_down transform",

@@ -9,7 +9,9 @@ from tfinputs.share import share_for
 
 
 def training(size, batch, *, seed=0, shuffle=True, shard=None):
-    return plan.Training(share_for(batch, shard=shard), size, None, seed, shuffle)
+    return plan.Training(
+        share_for(batch, shard=shard), size, seed, shuffle, weights={}, sizes={0: batch}
+    )
 
 
 def test_the_hash_is_splitmix64():

@@ -12,8 +12,9 @@ import numpy as np
 from tfinputs import hashing
 from tfinputs._process import Cancellation, log, retrying
 from tfinputs._tf import call_python, plain, tf
+from tfinputs.buckets import BucketPlan
 from tfinputs.errors import DamageError, DataError, Error
-from tfinputs.plan import Evaluation, Plan, Rows, Training
+from tfinputs.plan import Evaluation, Plan, Rows
 from tfinputs.reading import Start, starting, stop_at_first_error
 from tfinputs.reading.allowance import Allowance
 from tfinputs.sources.base import Source
@@ -80,14 +81,13 @@ class Reader:
         self._skipped, self._errors = skipped, errors
         self._trim = plan.steps is not None and not pad
         self._drop_damaged = drop_damaged and skipped is not None
-        bucketed = not isinstance(plan, (Training, Evaluation))
         # The size of every batch but a short last one, if there is such a size.
-        self._rows = None if bucketed or self._drop_damaged else plan.share.rows_per_batch
+        self._rows = None if self._drop_damaged else plan.batch_rows
         self._stored = with_lengths(source.stored_spec)
         self._outputs: Spec = {**self._stored, SEEDS: Feature((), np.int64)}
         if masked:
             self._outputs[MASK] = Feature((), bool)
-        if bucketed:
+        if isinstance(plan, BucketPlan):
             self._outputs[BUCKET_LENGTH] = Feature((), np.int32)
         self._planned: dict[int, Rows] = {}
         self._planning = threading.Lock()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tfinputs import order, schedules
 from tfinputs.dense import missing
 from tfinputs.dense.arrays import join
 from tfinputs.errors import ConfigError, DataError
@@ -29,7 +31,8 @@ class Mixture(Wrapper):
     """Several sources with the same features, as one.
 
     Training draws from them in the proportions of `weights`, and each goes through its own
-    epochs. Without weights, and in evaluation, they simply follow one another.
+    epochs. Without weights, and in evaluation, they simply follow one another. A dict of weights is
+    a schedule: each entry holds from that many training examples on.
 
     Sources whose class names or vocabularies disagree are refused. `class_names` settles that: it
     gives a feature's classes in the order wanted, and each source's labels are renumbered by name.
@@ -38,7 +41,7 @@ class Mixture(Wrapper):
 
     sources: Sequence[Source]
     _: dataclasses.KW_ONLY
-    weights: Sequence[float] | None = None
+    weights: Sequence[float] | Mapping[int, Sequence[float]] | None = None
     class_names: Mapping[str, Sequence[str]] | None = None
 
     _united: numbering.United = dataclasses.field(init=False, repr=False, compare=False)
@@ -62,15 +65,25 @@ class Mixture(Wrapper):
         if self.weights is None:
             for source in sources:
                 require_unweighted(source, "join, without weights,")
-            return
-        weights = tuple(self.weights)
+        elif isinstance(self.weights, Mapping):
+            checked = schedules.checked("Mixture.weights", self.weights, self._checked)
+            object.__setattr__(self, "weights", checked)
+        else:
+            object.__setattr__(self, "weights", self._checked(self.weights))
+
+    def _checked(self, given: Any) -> tuple[float, ...]:
+        weights = tuple(given) if np.iterable(given) else (given,)
         valid = all(isinstance(w, numbers.Real) and 0 <= w < math.inf for w in weights)
-        if len(weights) != len(sources) or not valid or not any(weights):
+        if len(weights) != len(self.sources) or not valid or not any(weights):
             raise ConfigError(
-                f"Mixture.weights is {weights}; give {len(sources)} numbers, one for each source, "
-                "none negative and not all 0."
+                f"Mixture.weights is {weights}; give {len(self.sources)} numbers, one for each "
+                "source, none negative and not all 0."
             )
-        object.__setattr__(self, "weights", tuple(map(float, weights)))
+        return tuple(map(float, weights))
+
+    @property
+    def _first_weights(self) -> Sequence[float] | None:
+        return self.weights[0] if isinstance(self.weights, Mapping) else self.weights
 
     @functools.cached_property
     def spec(self) -> Spec:
@@ -114,7 +127,8 @@ class Mixture(Wrapper):
         vars(self).pop("spec", None)  # The children may have fewer features.
 
     def fingerprint(self) -> str:
-        mixed = f"mix({[source.fingerprint() for source in self.sources]}, {self.weights})"
+        # Later weights are left to the resume state, which compares only those that were used.
+        mixed = f"mix({[source.fingerprint() for source in self.sources]}, {self._first_weights})"
         if len(mixed) > _LONGEST_FINGERPRINT:  # Each level of nesting doubles the escaped quotes.
             mixed = hashlib.sha256(mixed.encode()).hexdigest()
         return mixed + self._united.digest
@@ -150,11 +164,11 @@ class Mixture(Wrapper):
         return self, {}
 
     def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
-        if self.weights is None:
+        if (first := self._first_weights) is None:
             return None
         groups: list[Any] = []
         weights = []
-        for source, start, weight in zip(self.sources, self._starts, self.weights, strict=False):
+        for source, start, weight in zip(self.sources, self._starts, first, strict=False):
             inner = source.weighted_groups() or ([range(len(source))], [1.0])
             for group, part in zip(*inner, strict=True) if weight else ():
                 if isinstance(group, range):
@@ -194,3 +208,30 @@ class Balanced(subset.Selection):
 
     def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
         return self._classes, [1.0] * len(self._classes)
+
+
+def within(source: Source) -> Iterator[Source]:
+    """Yields `source` and all the sources that it wraps."""
+    yield source
+    for child in source.children if isinstance(source, Wrapper) else ():
+        yield from within(child)
+
+
+def weights_by_position(source: Source) -> dict[int, order.Groups]:
+    """Returns `weighted_groups` from each training example on at which a schedule changes them."""
+    if (first := source.weighted_groups()) is None:
+        return {}
+    mixtures = [part for part in within(source) if isinstance(part, Mixture)]
+    changes = {n for m in mixtures if isinstance(m.weights, Mapping) for n in m.weights} - {0}
+    later = {n: _at(source, n).weighted_groups() or first for n in sorted(changes)}
+    return {0: first, **later}
+
+
+def _at(source: Source, position: int) -> Source:
+    """Returns `source` with the weights that hold at `position` in place of each schedule."""
+    if isinstance(source, Wrapper):
+        source = source.over(*(_at(child, position) for child in source.children))
+    if isinstance(source, Mixture) and isinstance(schedule := source.weights, Mapping):
+        source = copy.copy(source)
+        vars(source)["weights"] = schedule[max(n for n in schedule if n <= position)]
+    return source
