@@ -46,47 +46,58 @@ def _checksums(rows: np.ndarray, numbers: np.ndarray) -> np.ndarray:
 
 
 class RowCache:
-    """`count` rows of `row_bytes`, built on the first read. `key` is as for `cache.entry_path`."""
+    """`count` rows of `row_bytes`, built on the first read. `key` is as for `cache.entry_path`.
+
+    If `count` is None, the producer shows its own progress, and the last row has the index -1.
+    """
 
     def __init__(
-        self, resources: Resources, key: Any, count: int, row_bytes: int, *, name: str
+        self, resources: Resources, key: Any, count: int | None, row_bytes: int, *, name: str
     ) -> None:
         self._resources, self._name = resources, name
         self._key, self._count, self._row_bytes = [key, count, row_bytes], count, row_bytes
         self._copy: PerProcess[tuple[Files, np.ndarray, threading.Lock]] = PerProcess()
 
     def _write(self, produce: Producer, path: pathlib.Path) -> None:
-        sums, done = np.full(self._count, _ABSENT, "<u4"), 0
-        total = self._count * self._row_bytes
+        sums, done = [], 0
+        total = (self._count or 0) * self._row_bytes
         # By `write`: through a memory map, a full disk would be a bus error.
         with path.open("wb") as file, progress(f"Decoding {self._name}", total, "B") as bar:
             for rows in produce():
-                count = rows if isinstance(rows, int) else len(rows)
-                if not isinstance(rows, int):
-                    sums[done : done + count] = _checksums(rows, done + np.arange(count))
+                if isinstance(rows, int):
+                    sums.append(np.full(rows, _ABSENT, "<u4"))
+                else:
+                    sums.append(_checksums(rows, done + np.arange(len(rows))))
                     file.write(rows.data)
-                done += count
+                done += len(sums[-1])
                 file.seek(done * self._row_bytes)
-                bar.update(count * self._row_bytes)
+                if total:
+                    bar.update(len(sums[-1]) * self._row_bytes)
                 del rows  # Before the next are decoded.
-            assert done == self._count
-            file.write(sums.data)
+            assert self._count in (None, done)
+            file.writelines(part.data for part in sums)
 
     def _open(self, produce: Producer) -> tuple[Files, np.ndarray, threading.Lock]:
-        write, end = functools.partial(self._write, produce), self._count * self._row_bytes
-        size = end + 4 * self._count
+        write = functools.partial(self._write, produce)
+        size = self._count and self._count * (self._row_bytes + 4)
         files = Files([cache.cached_file(self._resources, _KIND, self._key, write, size=size)])
-        return files, files.read(0, end, size - end).view("<u4"), threading.Lock()
+        count = files.sizes[0] // (self._row_bytes + 4)
+        return (
+            files,
+            files.read(0, count * self._row_bytes, 4 * count).view("<u4"),
+            threading.Lock(),
+        )
 
     def read(self, indices: np.ndarray, produce: Producer) -> tuple[np.ndarray, np.ndarray]:
         """Returns uint8 rows, and a mask of those that `produce` could not give."""
         for _ in range(2):
             files, sums, lock = (copy := self._copy).get(lambda: self._open(produce))
-            with contextlib.suppress(DataError):
-                rows = files.gather(0, indices * self._row_bytes, self._row_bytes)
-                rows, expected = rows.reshape(len(indices), self._row_bytes), sums[indices]
-                absent = expected == _ABSENT
-                if (absent | (_checksums(rows, indices) == expected)).all():
+            at = indices if self._count else np.where(indices < 0, len(sums) - 1, indices)
+            with contextlib.suppress(DataError, IndexError):
+                expected = sums[at]
+                rows = files.gather(0, at * self._row_bytes, self._row_bytes)
+                rows, absent = rows.reshape(len(at), self._row_bytes), expected == _ABSENT
+                if (absent | (_checksums(rows, at) == expected)).all():
                     return rows, absent
             with lock:
                 if self._copy is copy:  # Else another thread was first.
