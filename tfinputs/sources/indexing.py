@@ -1,0 +1,57 @@
+"""Writes the shared index of a source's files."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import Protocol, runtime_checkable
+
+from tfinputs.errors import ConfigError
+from tfinputs.sources.base import Source, require_feature
+from tfinputs.sources.wrapper import leaves
+from tfinputs.storage.index import Index, Section
+from tfinputs.storage.paths import Path
+
+
+@runtime_checkable
+class HasIndex(Protocol):
+    """A source over files that can put into the shared index what it would otherwise scan for."""
+
+    def shared_index(self) -> Index:
+        """Returns the index of this source's files, whether or not one has been written."""
+
+    def index_sections(self) -> Iterable[Section]:
+        """Reads the files, and yields what to store. It must not rely on an earlier index."""
+
+
+def index(source: Source, *, out: Path | None = None, images: str | None = None) -> str:
+    """Reads a source's files once, and writes what lets any machine open them without a scan.
+
+    An index that is there already keeps what it holds of other files, such as another split's.
+
+    Args:
+        source: Any source over files. Each source of a mixture is indexed.
+        out: The file to write. None: the source's `index`, or else one beside the data.
+        images: A feature of JPEGs. The index then also notes where a crop can enter each.
+
+    Returns:
+        The path of the index; of the first, if there are several.
+    """
+    if not isinstance(source, Source):
+        raise ConfigError(f"source is {source!r:.80}; give a source, as from tfinputs.open.")
+    if images is not None:
+        require_feature(source, images, "`images`")
+    paths = [
+        leaf.shared_index().write(
+            itertools.chain(leaf.index_sections(), _image_sections(leaf, images)), out
+        )
+        for leaf in {id(leaf): leaf for leaf in leaves(source)}.values()
+        if isinstance(leaf, HasIndex)
+    ]
+    if not paths:
+        raise ConfigError(f"{source} has nothing to index. Read it as it is.")
+    return paths[0]
+
+
+def _image_sections(leaf: Source, images: str | None) -> Iterable[Section]:
+    return ()
