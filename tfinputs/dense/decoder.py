@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import struct
 import zlib
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked, first
@@ -85,18 +84,16 @@ class Decoder:
             )
         return kinds
 
-    def sides(self, file: tf.Tensor, kind: tf.Tensor) -> tf.Tensor:
+    def sides(self, file: tf.Tensor, kind: Any) -> tf.Tensor:
         """Returns a file's height and width. Only rare formats are decoded for it."""
 
         def other() -> tf.Tensor:
-            # A PNG's fifth and sixth words are its width and height.
-            return tf.cond(
-                _has(file, 0, _PNG_START),
-                lambda: tf.reverse(_big_endian(file, 0, 6), [0])[:2],
-                lambda: tf.shape(_any(file, 3))[:2],
-            )
+            png = _has(file, 0, _PNG_START)
+            return tf.cond(png, lambda: png_sides(file), lambda: tf.shape(_any(file, 3))[:2])
 
-        return tf.cond(tf.equal(kind, JPEG), lambda: tf.io.extract_jpeg_shape(file)[:2], other)
+        if isinstance(kind, int) and kind == JPEG:
+            return tf.io.extract_jpeg_shape(file)[:2]
+        return tf.cond(tf.equal(kind, JPEG), lambda: self.sides(file, JPEG), other)
 
     def pixels(
         self, file: tf.Tensor, kind: Any, subject: Sequence[Any], box: tf.Tensor | None = None
@@ -104,18 +101,22 @@ class Decoder:
         """Returns one file's pixels: all, or those in the box (top, left, height, width)."""
 
         def cut(image: tf.Tensor) -> tf.Tensor:
-            if box is None:
-                return image
-            top, left, height, width = tf.unstack(box)
-            return tf.slice(image, [top, left, 0], [height, width, self.channels])
+            return (
+                image if box is None else tf.slice(image, [box[0], box[1], 0], [box[2], box[3], -1])
+            )
 
-        branches = {
-            JPEG: lambda: tf.cast(self._jpeg(file, box), self.result_dtype),
-            PNG: lambda: cut(_any(file, self.channels, self.result_dtype)),
-            _OTHER: lambda: tf.cast(cut(self._other(file, subject)), self.result_dtype),
-        }
-        image = branches[kind]() if isinstance(kind, int) else tf.switch_case(kind, branches)
-        return _shaped(image, self.channels)
+        branches = [
+            lambda: tf.cast(self._jpeg(file, box), self.result_dtype),
+            lambda: cut(_any(file, self.channels, self.result_dtype)),
+            lambda: tf.cast(cut(self._other(file, subject)), self.result_dtype),
+        ]
+        if isinstance(kind, int):
+            image = branches[kind]()
+        else:  # A cond is inlined, whereas a case is a call, which costs 10 microseconds.
+            rest = functools.partial(tf.switch_case, kind - 1, branches[1:])
+            image = tf.cond(tf.equal(kind, JPEG), branches[JPEG], rest)
+        image.set_shape([None, None, self.channels])
+        return image
 
     def _jpeg(self, file: tf.Tensor, box: tf.Tensor | None) -> tf.Tensor:
         def decoded(channels: int) -> tf.Tensor:
@@ -177,16 +178,22 @@ def _has(files: tf.Tensor, start: Any, text: bytes) -> tf.Tensor:
     return tf.equal(tf.strings.substr(files, start, len(text)), text)
 
 
-def _big_endian(file: tf.Tensor, start: Any, count: int) -> tf.Tensor:
-    words = tf.reshape(bytes_at(file, start, 4 * count), [count, 4])
-    return tf.bitcast(tf.reverse(words, [1]), tf.int32)
+def _big_endian(files: tf.Tensor, start: Any, size: int) -> tf.Tensor:
+    """Returns the int32 words in `size` bytes of each file."""
+    words = tf.strings.substr(files, start, size)
+    return tf.io.decode_raw(words, tf.int32, little_endian=False, fixed_length=size)
+
+
+def png_sides(files: tf.Tensor) -> tf.Tensor:
+    """Returns the height and width of each PNG, which are its sixth and fifth words."""
+    return _big_endian(files, 0, 24)[..., :3:-1]
 
 
 def _marked_png(file: tf.Tensor) -> tf.Tensor:
     """Returns a palette PNG with the marker palette as the only chunk before its pixels."""
     (start,) = tf.while_loop(
         lambda at: ~_has(file, at + 4, b"IDAT"),
-        lambda at: [at + 12 + tf.clip_by_value(_big_endian(file, at, 1)[0], 0, 2**30)],
+        lambda at: [at + 12 + tf.clip_by_value(_big_endian(file, at, 4)[0], 0, 2**30)],
         [_PNG_CHUNKS],
     )
     header, pixels = tf.strings.substr(file, 0, _PNG_CHUNKS), tf.strings.substr(file, start, -1)
@@ -195,7 +202,7 @@ def _marked_png(file: tf.Tensor) -> tf.Tensor:
 
 def _marked_gif(file: tf.Tensor) -> tf.Tensor:
     """Returns a GIF with the marker palette as its global one, whose size byte 10 gives."""
-    sizes = np.array([6 << flags % 8 if flags >= 128 else 0 for flags in range(256)], np.int32)
+    sizes = [6 << flags % 8 if flags >= 128 else 0 for flags in range(256)]
     size = tf.gather(sizes, tf.cast(bytes_at(file, 10, 1)[0], tf.int32))
     header, rest = tf.strings.substr(file, 0, 13), tf.strings.substr(file, 13 + size, -1)
     return tf.strings.join([header, tf.strings.substr(_MARKER, 0, size), rest])
@@ -206,11 +213,7 @@ def _any(file: tf.Tensor, channels: int, dtype: Any = "uint8") -> tf.Tensor:
     image = tf.raw_ops.DecodeImage(
         contents=file, channels=channels, dtype=dtype, expand_animations=False
     )
-    return _shaped(image, channels or None)
-
-
-def _shaped(image: tf.Tensor, channels: int | None) -> tf.Tensor:
-    image.set_shape([None, None, channels])
+    image.set_shape([None, None, channels or None])
     return image
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfinputs._tf import tf
 from tfinputs.dense import png
-from tfinputs.dense.decoder import JPEG, PNG, Decoder
+from tfinputs.dense.decoder import JPEG, PNG, Decoder, png_sides
 from tfinputs.dense.graph import checked, row_count
 from tfinputs.dense.rows import map_rows
 from tfinputs.dense.tensors import Padded
@@ -47,29 +47,29 @@ def decode_files(
     """Returns a vector of files as images of `shape`: (height, width), or with channels too."""
     result = tf.TensorSpec(shape, decoder.result_dtype)
     if tf.executing_eagerly() and result.dtype == tf.uint8 and all(shape):
-        height, width = result.shape[:2]
-        pixels = png.decode(files.numpy(), height, width, decoder.channels)
+        pixels = png.decode(files.numpy(), *result.shape[:2], decoder.channels)
         if pixels is not None:
             return Padded(tf.constant(pixels.reshape(-1, *shape)), shape)
     subject = f": the feature {decoder.name!r}"
-    columns = files, decoder.kinds(files, [places, subject]), places
+    kinds = decoder.kinds(files, [places, subject])
 
-    def one(file: tf.Tensor, kind: Any, place: tf.Tensor) -> tf.Tensor:
+    def unchecked(file: tf.Tensor, kind: Any = PNG, place: Any = "") -> tf.Tensor:
         image = decoder.pixels(file, kind, [place, subject])
-        sizes = tf.unstack(tf.shape(image), 3)
-        fits = [tf.equal(size, want) for size, want in zip(sizes, shape, strict=False) if want]
-        found = "the shape (", sizes[0], ", ", sizes[1], ", ", sizes[2], ")"
-        image = checked(image, tf.reduce_all([True, *fits]), *misfit(place, *found))
         return image if len(shape) == 3 else image[:, :, 0]
 
+    def one(file: tf.Tensor, kind: Any, place: tf.Tensor) -> tf.Tensor:
+        # By the header, as a small file can claim a size that would take all memory to decode.
+        sides = tf.unstack(decoder.sides(file, kind), 2)
+        fits = [tf.equal(side, want) for side, want in zip(sides, shape, strict=False) if want]
+        found = "the shape (", sides[0], ", ", sides[1], f", {decoder.channels})"
+        file = checked(file, tf.reduce_all([True, *fits]), *misfit(place, *found))
+        return unchecked(file, kind, place)
+
     if tf.executing_eagerly() or None in shape:
+        rows = map_rows(lambda i: [one(files[i], kinds[i], places[i])], row_count(files), [result])
+        return rows[0]
 
-        def at(row: tf.Tensor) -> list[tf.Tensor]:
-            return [one(*(tf.gather(column, row) for column in columns))]
-
-        return map_rows(at, row_count(files), [result])[0]
-
-    def each(function: Callable[..., tf.Tensor]) -> tf.Tensor:
+    def each(function: Callable[..., tf.Tensor], *columns: tf.Tensor) -> tf.Tensor:
         # One kernel for the batch, since a step of a loop costs as much as a small image does. It
         # runs on all cores, but a row in progress holds no more than its share of the result.
         signature = [tf.TensorSpec((), column.dtype) for column in columns]
@@ -81,14 +81,16 @@ def decode_files(
             f=tf.function(function, autograph=False).get_concrete_function(*signature),
         )[0]
 
-    # Files are mostly of one kind, and a branch for each would add much to a small image's cost.
+    # Files are mostly of one kind, and a branch or a check for each would add much to a small
+    # image's cost. So the sizes of PNGs are compared all at once.
     branches = [
         lambda: tf.zeros([0, *shape], result.dtype),  # The kernel cannot run on no files.
-        lambda: each(lambda file, kind, place: one(file, JPEG, place)),
-        lambda: each(lambda file, kind, place: one(file, PNG, place)),
-        lambda: each(one),
+        lambda: each(lambda file, place: one(file, JPEG, place), files, places),
+        lambda: each(unchecked, files),
+        lambda: each(one, files, kinds, places),
     ]
-    fits = [tf.reduce_all(tf.equal(columns[1], kind)) for kind in (JPEG, PNG)]
-    branch = tf.where([tf.size(files) < 1, *fits, True])[0, 0]
+    jpegs = tf.reduce_all(tf.equal(kinds, JPEG))
+    pngs = tf.reduce_all(tf.equal(kinds, PNG)[:, None] & tf.equal(png_sides(files), shape[:2]))
+    branch = tf.where([tf.size(files) < 1, jpegs, pngs, True])[0, 0]
     pixels = tf.switch_case(tf.cast(branch, tf.int32), branches)
     return Padded(tf.ensure_shape(pixels, [files.shape[0], *shape]), shape)

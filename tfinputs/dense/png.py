@@ -39,15 +39,13 @@ def decode(images: Sequence[bytes], height: int, width: int, channels: int) -> n
     """Returns the uint8 pixels, or None unless all are plain 8-bit PNGs of just this shape."""
     from PIL import Image
 
-    if channels not in _KINDS or not len(images):
-        return None
     colour, mode = _KINDS[channels]
     header = _START + struct.pack(">2I5B", width, height, 8, colour, 0, 0, 0)
     zeros = bytes(1 + width * channels)  # A row starts with the number of its filter.
     size = height * len(zeros)
     try:
         rows = [deflate.zlib_decompress(_stream(image, header), size) for image in images]
-        if any(len(image) != size for image in rows):
+        if {len(image) for image in rows} != {size}:
             return None
         stored = zlib.compress(zeros.join([b"", *rows]), 0)
         tall = Image.frombytes(mode, (width, (height + 1) * len(rows)), stored, "zip", mode)

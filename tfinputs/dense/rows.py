@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +22,7 @@ def stack_rows(
     All results have `shape`, whose sizes are ints or scalar tensors.
     """
     (array,) = _loop(lambda row: [function(row)], rows, [dtype])
-    return _stacked(array, rows, shape)
+    return _stacked(array, rows, dtype, shape)
 
 
 def map_rows(
@@ -33,8 +32,7 @@ def map_rows(
 
     `results` has a `Feature` or a `tf.TensorSpec` for each. None marks an axis that varies.
     """
-    shapes = [tuple(result.shape) for result in results]
-    varying = [place for place, shape in enumerate(shapes) if None in shape]
+    varying = [place for place, result in enumerate(results) if None in tuple(result.shape)]
 
     def measured(row: tf.Tensor) -> list[tf.Tensor]:
         values = function(row)
@@ -43,32 +41,14 @@ def map_rows(
     dtypes = [result.dtype for result in results] + [tf.int32] * len(varying)
     arrays = _loop(measured, rows, dtypes)
     measures = dict(zip(varying, arrays[len(results) :], strict=True))
-    return [
-        _padded(arrays[place], measures[place], rows, shape)
-        if place in measures
-        else Padded(_stacked(arrays[place], rows, shape), shape)
-        for place, shape in enumerate(shapes)
-    ]
+    return [_padded(arrays[i], measures.get(i), rows, result) for i, result in enumerate(results)]
 
 
-@dataclasses.dataclass
-class _EagerArray:
-    """An eager TensorArray is slow, and logs a stack for each row when a later one fails."""
-
-    dtype: tf.DType
-    rows: list[tf.Tensor]
-
-    def read(self, row: int) -> tf.Tensor:
-        return self.rows[row]
-
-    def stack(self) -> tf.Tensor:
-        return tf.stack(self.rows)
-
-
-def _loop(function: Callable[..., Any], rows: Any, dtypes: Sequence[Any]) -> list[tf.TensorArray]:
-    if tf.executing_eagerly():
+def _loop(function: Callable[..., Any], rows: Any, dtypes: Sequence[Any]) -> list[Any]:
+    """Returns a TensorArray for each result, or in eager mode a list."""
+    if tf.executing_eagerly():  # An eager TensorArray is slow, and logs a stack when a row fails.
         done = [function(row) for row in range(int(rows))]
-        return [_EagerArray(dtype, [row[i] for row in done]) for i, dtype in enumerate(dtypes)]
+        return [[row[place] for row in done] for place in range(len(dtypes))]
 
     def step(row: tf.Tensor, arrays: list[tf.TensorArray]) -> tuple[tf.Tensor, list[Any]]:
         results = zip(arrays, function(row), strict=True)
@@ -82,26 +62,27 @@ def _loop(function: Callable[..., Any], rows: Any, dtypes: Sequence[Any]) -> lis
     )[1]
 
 
-def _stacked(array: tf.TensorArray, rows: Any, shape: Sequence[Any]) -> tf.Tensor:
+def _stacked(array: Any, rows: Any, dtype: Any, shape: Sequence[Any]) -> tf.Tensor:
+    stack = (lambda: tf.stack(array)) if tf.executing_eagerly() else array.stack
     if in_dry_run() or (isinstance(rows, int) and rows):
-        result = array.stack()
+        result = stack()
     else:  # TensorFlow cannot stack no rows, as it takes their shape from the first.
-        result = tf.cond(
-            tf.greater(rows, 0), array.stack, lambda: tf.zeros([0, *shape], array.dtype)
-        )
+        result = tf.cond(tf.greater(rows, 0), stack, lambda: tf.zeros([0, *shape], dtype))
     result.set_shape([size if isinstance(size, int) else None for size in (rows, *shape)])
     return result
 
 
-def _padded(
-    array: tf.TensorArray, measures: tf.TensorArray, rows: Any, shape: tuple[int | None, ...]
-) -> Padded:
+def _padded(array: Any, measures: Any, rows: Any, result: Any) -> Padded:
+    """Returns a loop's rows as the `result` of `map_rows`. `measures` has the shape of each."""
+    shape, read = tuple(result.shape), array.__getitem__ if tf.executing_eagerly() else array.read
+    if measures is None:
+        return Padded(_stacked(array, rows, result.dtype, shape), shape)
     axes = [axis for axis, size in enumerate(shape) if size is None]
-    sizes = tf.gather(_stacked(measures, rows, [len(shape)]), axes, axis=1)
+    sizes = tf.gather(_stacked(measures, rows, tf.int32, [len(shape)]), axes, axis=1)
     longest = dict(zip(axes, tf.unstack(tf.maximum(tf.reduce_max(sizes, 0), 0)), strict=True))
 
     def pad(row: tf.Tensor) -> tf.Tensor:
-        return padded_to(tf.ensure_shape(array.read(row), shape), longest)
+        return padded_to(tf.ensure_shape(read(row), shape), longest)
 
     largest = [longest.get(axis, size) for axis, size in enumerate(shape)]
-    return Padded(stack_rows(pad, rows, array.dtype, largest), shape, sizes)
+    return Padded(stack_rows(pad, rows, result.dtype, largest), shape, sizes)

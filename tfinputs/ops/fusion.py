@@ -26,14 +26,13 @@ _LEAST_PASSES = 3
 def _suits(value: tf.Tensor) -> bool:
     # A row shape that varies would be compiled anew for every batch.
     large = (value.shape[1:].num_elements() or 0) >= _LEAST_VALUES
-    return large and value.dtype != tf.string and tf.test.is_built_with_xla() and not in_dry_run()
+    compiles = tf.test.is_built_with_xla() and not (in_dry_run() or tf.executing_eagerly())
+    return large and value.dtype != tf.string and compiles
 
 
 def compiled_for(value: tf.Tensor, function: Callable[..., Any]) -> Callable[..., Any]:
     """Returns `function`, compiled if the rows of `value` are large and of a fixed shape."""
-    if not _suits(value) or tf.executing_eagerly():
-        return function
-    return tf.function(function, jit_compile=True, autograph=False)
+    return tf.function(function, jit_compile=True, autograph=False) if _suits(value) else function
 
 
 def admits(op: BuiltIn, batch: Batch) -> bool:
@@ -54,7 +53,7 @@ def fused(steps: Sequence[Step], result: Batch) -> Batch:
     for op, _, given in steps:
         for key in op._fusable(given):
             passes[key] = passes.get(key, 0) + op._passes(steps[0][2][key])
-    if max(passes.values(), default=0) < _LEAST_PASSES or tf.executing_eagerly():
+    if max(passes.values(), default=0) < _LEAST_PASSES:
         return result
     start = steps[0][2]
 
@@ -65,5 +64,5 @@ def fused(steps: Sequence[Step], result: Batch) -> Batch:
         return dict(features)
 
     inputs = {key: start[key] for key in passes}
-    function = compiled_for(inputs[max(passes, key=passes.__getitem__)], apply)
+    function = tf.function(apply, jit_compile=True, autograph=False)
     return noted(result | function(inputs, [drawn for _, drawn, _ in steps]), notes_of(result))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tfinputs._tf import tf
@@ -11,7 +11,7 @@ from tfinputs.errors import ConfigError, Error
 from tfinputs.ops import draws, functions, fusion
 from tfinputs.ops.base import BuiltIn, Nothing
 from tfinputs.ops.modes import TrainingOnly
-from tfinputs.ops.notes import Note, noted
+from tfinputs.ops.notes import Note, noted, notes_of
 from tfinputs.spec import Batch, Spec, length_key, varying_axes
 
 
@@ -26,9 +26,30 @@ def with_padded_axes(batch: Batch, spec: Spec) -> Batch:
     return noted(batch, notes)
 
 
-def run_ops(ops: Sequence[Any], batch: Batch, seeds: tf.Tensor, *, training: bool) -> Batch:
-    """Returns `batch` after `ops`. Each op gets seeds of its own, from its place in the list."""
+def run_ops(
+    ops: Sequence[Any],
+    batch: Batch,
+    seeds: tf.Tensor,
+    *,
+    training: bool,
+    done: Callable[[str, Batch], Batch | None] | None = None,
+) -> Batch:
+    """Returns `batch` after `ops`. Each op gets seeds of its own, from its place in the list.
+
+    `done(name, batch)` is called after each op, or once after a run of ops that work as one. It
+    may return the same features as other tensors, such as ones that wait for a clock.
+    """
     waiting: list[fusion.Step] = []
+
+    def reported(ops: Sequence[Any], batch: Batch) -> Batch:
+        if done is None or not ops:
+            return batch
+        names = [type(o).__name__ if isinstance(o, BuiltIn) else functions.name_of(o) for o in ops]
+        return noted(done(" + ".join(names), batch) or batch, notes_of(batch))
+
+    def finished(batch: Batch) -> Batch:
+        return reported([op for op, _, _ in waiting], fusion.fused(waiting, batch))
+
     for place, op in enumerate(ops):
         if isinstance(op, type):
             raise ConfigError(f"The op {op.__name__} is a class. Call it with its arguments.")
@@ -43,8 +64,8 @@ def run_ops(ops: Sequence[Any], batch: Batch, seeds: tf.Tensor, *, training: boo
             waiting.append((op, drawn := op._draw(own), batch))
             batch = op._apply(batch, drawn)
         else:
-            batch, waiting = _run(op, fusion.fused(waiting, batch), own), []
-    return fusion.fused(waiting, batch)
+            batch, waiting = reported([op], _run(op, finished(batch), own)), []
+    return finished(batch)
 
 
 def _run(op: Any, batch: Batch, seeds: tf.Tensor) -> Batch:
