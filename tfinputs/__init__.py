@@ -31,6 +31,7 @@ if TYPE_CHECKING:  # Only for type checkers and editors, which cannot follow `__
     from tfinputs.sources.base import Source as Source
     from tfinputs.sources.base import Traits as Traits
     from tfinputs.sources.hdf5.source import HDF5 as HDF5
+    from tfinputs.sources.indexing import index as index
     from tfinputs.sources.mixture import Mixture as Mixture
     from tfinputs.sources.python import Generator as Generator
     from tfinputs.sources.python import Indexable as Indexable
@@ -54,6 +55,7 @@ _NAMES = {
     "resources": ["Resources"],
     "resume": ["ResumeState"],
     "sources.base": ["Origin", "Parts", "Source", "Traits"],
+    "sources.indexing": ["index"],
     "sources.mixture": ["Mixture"],
     "sources.python": ["Generator", "Indexable"],
     "sources.wrapper": ["Derived"],

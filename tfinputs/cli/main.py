@@ -27,6 +27,7 @@ COMMANDS = {
     "check": "Say whether a job would work and be right.",
     "bench": "Measure speed and memory, and find the slowest stage.",
     "prepare": "Download and prepare a TFDS dataset or a Tensor2Tensor problem.",
+    "index": "Write the index by which any machine counts and shuffles data without a scan.",
     "convert": "Write any source as shuffled TFRecord shards.",
 }
 _HELP = ("--help", "-help", "-h", "--helpfull")
