@@ -7,6 +7,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import pytest
 
+from tests.stores.conftest import bucket, minio, minio_server  # noqa: F401
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_folders(tmp_path_factory):
