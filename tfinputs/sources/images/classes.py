@@ -1,0 +1,94 @@
+"""Numbers the class folders, so that a held-out split agrees with the training split beside it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+from tfinputs.errors import ConfigError, DataError, choices
+from tfinputs.sources.images.catalogue import Catalogue, subfolders, unpacked
+from tfinputs.storage import store
+
+_TRAIN = re.compile(r"(?<![a-z])train(ing|val)?(set|data)?(?![a-z])", re.IGNORECASE)
+_HELD_OUT = re.compile(
+    r"(?<![a-z])(test(ing)?|val(id(ation)?)?|eval(uation)?|dev|h[eo]ld_?out)(set|data)?(?![a-z])",
+    re.IGNORECASE,
+)
+
+
+def _is_twin(train: str, held_out: str) -> bool:
+    """Returns whether two names are those of splits, as "seg_train" and "seg_test" are."""
+    form = _TRAIN.sub("*", train)
+    return bool(form != train and _HELD_OUT.search(held_out)) and (
+        form.lower() == _HELD_OUT.sub("*", held_out).lower()
+    )
+
+
+def _training_splits(folder: str, depth: int = 2) -> Iterator[str]:
+    """Yields the folders that are to training what `folder` is to a held-out split."""
+    parent, name = os.path.split(folder)
+    others = list(_training_splits(parent, depth - 1)) if depth > 1 else []
+    if not _HELD_OUT.search(name):  # As in test/images and train/images.
+        yield from filter(store.is_folder, (os.path.join(other, name) for other in others))
+        return
+    for base in (parent, *others):
+        names = store.list_folder(base, denied_ok=True)
+        twins = [other for other in names if _is_twin(other, name)]
+        for twin in twins or filter(_TRAIN.fullmatch, names):
+            if store.is_folder(path := os.path.join(base, twin)):
+                yield path
+
+
+def _check_is_one_split(found: Catalogue) -> None:
+    """Raises if the subfolders are not classes, but splits or a wrapper round the classes."""
+    root, used = found.root, [f for f, n in zip(found.folders, found.counts, strict=True) if n]
+    inner = next(
+        (a for a in filter(_TRAIN.search, used) if any(_is_twin(a, b) for b in used)), None
+    )
+    if inner is None and len(used) == 1:
+        parts = [name.split("/") for name in unpacked(found.names)]
+        if min(map(len, parts)) > 2 and len({path[1] for path in parts}) > 1:
+            inner = used[0]
+    if inner is not None:
+        raise DataError(
+            f"The subfolders of {root} seem to be splits or to hold the classes, not to be "
+            f"classes. Name one, such as {os.path.join(root, inner)!r}. If they are the classes, "
+            "list them in class_names."
+        )
+
+
+def class_names(found: Catalogue, given: Sequence[str] | None) -> list[str]:
+    """Returns the name of each label: none for a folder that holds only images."""
+    used = [name for name, count in zip(found.folders, found.counts, strict=True) if count]
+    if used and found.counts.sum() < len(found):
+        loose = next(name for name in unpacked(found.names) if "/" not in name)
+        raise DataError(
+            f"{os.path.join(found.root, loose)} is in no class, while other images are in class "
+            "folders. Move it into one, or out of the way."
+        )
+    if given is not None:
+        is_list = isinstance(given, Sequence) and not isinstance(given, str)
+        if not (is_list and all(isinstance(n, str) for n in given) and len({*given}) == len(given)):
+            raise ConfigError(f"class_names is {given!r:.80}; give a list of distinct names.")
+        if not used:
+            raise ConfigError(f"{found.root} has no class folders. Leave class_names out.")
+        if unknown := sorted(set(used) - set(given)):
+            raise ConfigError(
+                f"class_names lacks {unknown[0]!r}, a folder of images in {found.root}. "
+                f"{choices(unknown[0], given)} List every class."
+            )
+        return list(given)
+    if not used:
+        return []
+    _check_is_one_split(found)
+    for train in _training_splits(found.root):
+        if names := subfolders(train):
+            if unknown := sorted(set(used) - set(names)):
+                raise DataError(
+                    f"The class {unknown[0]!r} of {found.root} is not among those of {train}, so "
+                    f"their labels would disagree. {choices(unknown[0], names, most=8)} Rename the "
+                    "folder, or give class_names: all classes, in the order of their labels."
+                )
+            return names
+    return found.folders
