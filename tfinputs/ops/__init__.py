@@ -10,6 +10,7 @@ from tfinputs.ops.noise import AddNoise, RandomInteger, RandomNormal
 from tfinputs.ops.raw import DecodeRaw
 from tfinputs.ops.resizing import DecodeImage, RandomResizedCrop, Resize, ResizeShortSide
 from tfinputs.ops.shapes import PadOrTrim, Rename, Reshape, Select, Transpose
+from tfinputs.ops.tables import Hash, Lookup, Stack
 from tfinputs.ops.values import Cast, CheckRange, Normalize, OneHot, Rescale
 
 __all__ = [
@@ -22,6 +23,8 @@ __all__ = [
     "ColorJitter",
     "DecodeImage",
     "DecodeRaw",
+    "Hash",
+    "Lookup",
     "Normalize",
     "OneHot",
     "Op",
@@ -37,6 +40,7 @@ __all__ = [
     "Resize",
     "ResizeShortSide",
     "Select",
+    "Stack",
     "TrainingOnly",
     "Transpose",
     "integers",
