@@ -15,6 +15,7 @@ from tfinputs.storage.foreign import foreign
 _MOST_LOOKED_AT = 64
 
 
+@paths.listed_once()
 def open(target: paths.Paths, **arguments: Any) -> Source:
     """Returns the source for `target`, made with `arguments`.
 
@@ -34,6 +35,7 @@ def argument_names(kind: str) -> list[str]:
     return [name for name in inspect.signature(source_class(kind)).parameters if name[0] != "_"]
 
 
+@paths.listed_once()
 def identify(target: paths.Paths, *, named: bool = False) -> tuple[str, dict[str, Any]]:
     """Returns the name of the source's class, and the arguments that `target` stands for.
 
@@ -88,7 +90,7 @@ def _format_of(listed: listing.Listing, target: Any) -> str:
 
 def _has_content(file: str) -> bool:
     if not store.of(file).is_local:
-        return True
+        return store.stat(file).size > 0
     if not os.path.exists(file):
         raise DataError(f"{file} is a link to nothing. Fetch its data, or remove the link.")
     if not os.path.isfile(file):  # Opening a pipe would wait for ever.
@@ -110,11 +112,6 @@ def _unknown(listed: listing.Listing, target: Any) -> DataError:
         return DataError(f"{what} empty. Copy or write the data again.")
     if one and files[0].lower().endswith(".toml"):
         return DataError(f"{files[0]} is a config, not data. Use tfinputs.load_config.")
-    if not store.of(files[0]).is_local:
-        return DataError(
-            f"{target} is not TFRecord, the one format that is read remotely. Copy or mount HDF5 "
-            "and NumPy files."
-        )
     what = f"{files[0]} is not" if one else f"No file of {target} is"
     *others, last = (entry.title for entry in FORMATS.values() if entry.reads != "folder")
     return DataError(

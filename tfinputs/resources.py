@@ -25,6 +25,8 @@ class Resources:
         threads: Threads that read and decode. None: one for each core this process may use,
             within its container's quota.
         processes: Worker processes for the Python code of `map` and `Indexable`. 0: none.
+        requests: Requests to an object store in flight, among all sources with equal
+            `Resources`. None: from 32 to 256, as its latency calls for.
         cache_dir: Where indexes and decoded copies go. None: `tfinputs` in `$XDG_CACHE_HOME`.
     """
 
@@ -32,13 +34,15 @@ class Resources:
     disk: int = 32 * 2**30
     threads: int | None = None
     processes: int = 0
+    requests: int | None = None
     cache_dir: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         check_int("Resources.memory", self.memory, least=0)
         check_int("Resources.disk", self.disk, least=0)
-        if self.threads is not None:
-            check_int("Resources.threads", self.threads, most=_MOST_WORKERS)
+        for name in ("threads", "requests"):
+            if getattr(self, name) is not None:
+                check_int(f"Resources.{name}", getattr(self, name), most=_MOST_WORKERS)
         check_int("Resources.processes", self.processes, least=0, most=_MOST_WORKERS)
 
 

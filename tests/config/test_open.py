@@ -151,9 +151,6 @@ def test_remote_files(tmp_path):
     folder = f"ram://{tmp_path.name}"
     tf.io.gfile.makedirs(folder)
     tf.io.gfile.copy(write_records(tmp_path / "a", EXAMPLES), f"{folder}/part-0")
-    tf.io.gfile.copy(write_hdf5(tmp_path / "b", x=np.arange(3)), f"{folder}/b.h5")
     assert len(tfinputs.open(f"{folder}/part-*")) == 3
-    with pytest.raises(tfinputs.DataError, match="Copy or mount HDF5"):
-        tfinputs.open(f"{folder}/b.h5")
     assert tfinputs_command("check", f"{folder}/part-*", "--batch_size=2").status == 0
     tf.io.gfile.rmtree(folder)

@@ -42,7 +42,11 @@ def environment(endpoint):
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "AWS_EC2_METADATA_DISABLED": "true",
         "STORAGE_EMULATOR_HOST": endpoint,
+        "AWS_METADATA_ENDPOINT": endpoint,
         "NO_GCE_CHECK": "true",
+        "GCE_METADATA_HOST": endpoint.removeprefix("http://"),
+        "GCE_METADATA_IP": endpoint.removeprefix("http://"),
+        "CLOUDSDK_CONFIG": os.devnull,
         "no_proxy": "127.0.0.1",
     }
 

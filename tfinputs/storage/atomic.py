@@ -30,10 +30,8 @@ def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise WriteError(
-            f"Cannot write {path}: {error.strerror or error}. Check the path, its permissions and "
-            "the free space."
-        ) from None
+        remedy = getattr(error, "remedy", "Check the path, its permissions and the free space.")
+        raise WriteError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from None
 
 
 @contextlib.contextmanager

@@ -13,8 +13,9 @@ import numpy as np
 
 from tfinputs._process import PerProcess
 from tfinputs.errors import DamageError, DataError
+from tfinputs.resources import Resources
 from tfinputs.storage import store
-from tfinputs.storage.paths import Path, absolute
+from tfinputs.storage.paths import Path, absolute, urls
 from tfinputs.storage.ranges import Gather, Ranges
 
 MAX_SUMMED_BYTES = 2**30  # Of all of a source's files, which pickling reads once to sum them.
@@ -41,9 +42,15 @@ class Files:
     machine's copies of the files, whatever their mtimes.
     """
 
-    def __init__(self, paths: Sequence[Path], pinned: list[store.Stat] | None = None) -> None:
-        named = list(map(absolute, paths))
-        self.identities = identities = pinned or store.of(*named).stat_all(named)
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        pinned: list[store.Stat] | None = None,
+        *,
+        resources: Resources | None = None,
+    ) -> None:
+        self.identities = identities = pinned or store.stat_all(list(map(absolute, paths)))
+        self.resources = resources or Resources()  # Bounds the requests to an object store.
         self.paths = [identity.path for identity in identities]
         self.sizes = [identity.size for identity in identities]
         self.store = store.of(*self.paths)
@@ -54,7 +61,7 @@ class Files:
 
     def only(self, files: Sequence[int]) -> Files:
         """Returns some of the files, pinned as they are here."""
-        return Files([], [self.identities[file] for file in files])
+        return Files([], [self.identities[file] for file in files], resources=self.resources)
 
     def __getstate__(self) -> dict[str, Any]:
         local = {i: f for i, f in enumerate(self.identities) if store.of(f.path).is_local}
@@ -62,7 +69,13 @@ class Files:
             for file in local.keys() - self._checksums.keys():
                 with contextlib.suppress(DataError):  # Reading it will say what is wrong.
                     self._checksums[file] = _checksum(local[file])
-        return {**self.__dict__, "_versions": {}}
+        signed = {path: urls[path] for path in self.paths if path in urls}
+        return {**self.__dict__, "_versions": {}, "_urls": signed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for path, url in state.pop("_urls").items():
+            urls.setdefault(path, url)
+        self.__dict__.update(state)
 
     def check_unchanged(self, file: int, descriptor: int | None = None) -> None:
         """Raises if the file at the path, or the one open as `descriptor`, is not as pinned."""
@@ -112,11 +125,11 @@ class Files:
             first = np.flatnonzero(np.concatenate([[True], ~follows]))
             files, offsets, starts = files[first], offsets[first], starts[first]
             sizes = np.add.reduceat(sizes, first)
-        fill = self._gather.get(lambda: self.store.gather(self.paths))
+        fill = self._gather.get(lambda: store.gather(self.identities, self.resources))
         try:
             done = fill(Ranges(files, offsets, sizes, starts), out, self._check)
         except OSError as error:
-            raise store.unreadable(error.filename, error.strerror) from None
+            raise store.unreadable(error.filename, error) from None
         if (done < sizes).any():
             i = np.argmax(done < sizes)
             path, size = self.identities[files[i]][:2]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.storage import store
-from tfinputs.storage.paths import Paths, absolute, is_remote, normalized
+from tfinputs.storage.paths import Paths, absolute, is_remote, listed_once, normalized
 
 
 class Match(NamedTuple):
@@ -28,9 +28,10 @@ def natural_key(path: str) -> tuple[list[str | int], str]:
 
 
 def escape(path: str) -> str:
-    return path if is_remote(path) else glob.escape(path)
+    return glob.escape(path)
 
 
+@listed_once()
 def files_matching(pattern: str) -> list[str]:
     found = sorted(store.glob(pattern), key=natural_key)
     return [absolute(file) for file in found if not store.is_folder(file)]
@@ -55,9 +56,13 @@ def not_found(path: str) -> DataError:
     return DataError(f"{path} does not exist. {choices(name, os.listdir(folder), most=8)}")
 
 
+@listed_once()
 def match(path: str) -> Match:
     """Returns the files of one path. A folder, or a glob that matches folders, may have none."""
     path = normalized(path)
+    # A question to a bucket is a round trip, and hardly any object has a star in its name.
+    if is_remote(path) and "*" in path and (files := files_matching(path)):
+        return Match(path, path, files)
     if store.is_folder(path):
         pattern = os.path.join(escape(path), "*")
         return Match(path, pattern, files_matching(pattern))

@@ -12,79 +12,21 @@ import errno
 import glob as globbing
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import IO, NamedTuple, Protocol
+from typing import IO
 
 import numpy as np
 
 from tfinputs._process import parallel_map
 from tfinputs._tf import tf
 from tfinputs.errors import DataError
+from tfinputs.resources import Resources
 from tfinputs.storage import atomic, ranges
+from tfinputs.storage.interface import Stat as Stat
+from tfinputs.storage.interface import Store as Store
+from tfinputs.storage.objects import ObjectStore
 from tfinputs.storage.paths import Path, is_remote, normalized
-
-
-class Stat(NamedTuple):
-    """A file at one moment. Caches of its contents are keyed by this."""
-
-    path: str
-    size: int
-    version: int | str  # Moves at each write: an mtime or an ETag. 0 if the store has neither.
-    # A local file's ctime, since `cp -p` and rsync keep the mtime. Reads do not compare it,
-    # because a chmod or a new link moves it too.
-    changed: int = 0
-
-
-class Store(Protocol):
-    """One kind of file system. Its methods take normalized paths, and run under `os_errors`."""
-
-    is_local: bool = False  # Whether small reads are cheap, and libraries can open its paths.
-    concurrency: int = 16  # How many requests are worth making at once.
-
-    def stat(self, path: str) -> Stat: ...
-    def exists(self, path: str) -> bool: ...
-    def is_folder(self, path: str, /) -> bool: ...
-    def list_folder(self, folder: str, /) -> list[str]: ...
-    def glob(self, pattern: str) -> list[str]: ...
-    def open(self, path: str) -> IO[bytes]: ...
-    def copy_into(self, folder: str, files: list[str], like: Path | None) -> None: ...
-    def remove(self, path: str) -> None: ...
-
-    def os_errors(self) -> AbstractContextManager[None]:
-        """Returns a context in which the errors of this store's library become OSError."""
-        return contextlib.nullcontext()
-
-    @contextlib.contextmanager
-    def writing(self, path: str, follow_link: bool) -> Iterator[str]:
-        """Yields a local file to write, and then uploads it. An object appears only when whole."""
-        with tempfile.TemporaryDirectory() as folder:
-            yield (partial := os.path.join(folder, os.path.basename(path)))
-            copy_into(os.path.dirname(path), [partial])
-
-    def stat_all(self, paths: Sequence[str]) -> list[Stat]:
-        """Like `stat` of each path. A store whose listings hold sizes can use one listing."""
-        return parallel_map(stat, paths, self.concurrency)
-
-    def gather(self, paths: Sequence[str]) -> ranges.Gather:
-        """Returns the function that reads ranges of these files. It may keep the files open."""
-
-        def fill(wanted: ranges.Ranges, out: np.ndarray, check: ranges.Check) -> np.ndarray:
-            def one(row: tuple[int, int, int, int]) -> int:
-                file, offset, size, start = row
-                with open(paths[file]) as opened:
-                    opened.seek(offset)
-                    data = opened.read(size)
-                out[start : start + len(data)] = np.frombuffer(data, np.uint8)
-                return len(data)
-
-            done = parallel_map(one, np.transpose(wanted).tolist(), self.concurrency)
-            for file in np.unique(wanted.files).tolist():
-                check(file, *stat(paths[file])[1:3])
-            return np.array(done)
-
-        return fill
 
 
 class LocalStore(Store):
@@ -95,7 +37,9 @@ class LocalStore(Store):
 
     exists = staticmethod(os.path.exists)
     is_folder = staticmethod(os.path.isdir)
-    list_folder = staticmethod(os.listdir)
+
+    def list_folder(self, folder: str) -> list[str]:
+        return os.listdir(folder) if os.path.isdir(folder) else []
 
     def stat(self, path: str) -> Stat:
         status = os.stat(path)
@@ -137,12 +81,12 @@ class LocalStore(Store):
     def remove(self, path: str) -> None:
         (shutil.rmtree if os.path.isdir(path) else os.remove)(path)
 
-    def gather(self, paths: Sequence[str]) -> ranges.Gather:
-        return ranges.OpenFiles(paths).fill
+    def gather(self, files: Sequence[Stat], resources: Resources) -> ranges.Gather:
+        return ranges.OpenFiles([file.path for file in files]).fill
 
 
 class GFileStore(Store):
-    """Whatever `tf.io.gfile` can reach."""
+    """Any other scheme that `tf.io.gfile` can reach."""
 
     @contextlib.contextmanager
     def os_errors(self) -> Iterator[None]:
@@ -162,7 +106,8 @@ class GFileStore(Store):
         return tf.io.gfile.isdir(path)
 
     def list_folder(self, folder: str) -> list[str]:
-        return [name.rstrip("/") for name in tf.io.gfile.listdir(folder)]
+        names = tf.io.gfile.listdir(folder) if tf.io.gfile.isdir(folder) else []
+        return [name.rstrip("/") for name in names]
 
     def glob(self, pattern: str) -> list[str]:
         with contextlib.suppress(tf.errors.NotFoundError):
@@ -180,13 +125,34 @@ class GFileStore(Store):
     def remove(self, path: str) -> None:
         (tf.io.gfile.rmtree if tf.io.gfile.isdir(path) else tf.io.gfile.remove)(path)
 
+    def gather(self, files: Sequence[Stat], resources: Resources) -> ranges.Gather:
+        def fill(wanted: ranges.Ranges, out: np.ndarray, check: ranges.Check) -> np.ndarray:
+            def one(row: tuple[int, int, int, int]) -> int:
+                file, offset, size, start = row
+                with open(files[file].path) as opened:
+                    opened.seek(offset)
+                    data = opened.read(size)
+                out[start : start + len(data)] = np.frombuffer(data, np.uint8)
+                return len(data)
 
-_LOCAL, _REMOTE = LocalStore(), GFileStore()
+            done = parallel_map(one, np.transpose(wanted).tolist(), self.concurrency)
+            for file in np.unique(wanted.files).tolist():
+                check(file, *stat(files[file].path)[1:3])
+            return np.array(done)
+
+        return fill
+
+
+_LOCAL, _OBJECTS, _OTHERS = _STORES = LocalStore(), ObjectStore(), GFileStore()
+
+
+def _number(path: str) -> int:
+    return 1 if path.startswith(("s3://", "gs://", "https://", "http://")) else 2 * is_remote(path)
 
 
 def of(*paths: Path) -> Store:
-    """Returns the store of these paths: the remote one, if only some are local."""
-    return _REMOTE if any(is_remote(normalized(path)) for path in paths) else _LOCAL
+    """Returns the store of these paths: a remote one, if only some are local."""
+    return _STORES[max((_number(normalized(path)) for path in paths), default=0)]
 
 
 def is_io_error(error: BaseException | None) -> bool:
@@ -194,9 +160,10 @@ def is_io_error(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, errno.EOVERFLOW)
 
 
-def unreadable(path: str, why: str | None, verb: str = "read") -> DataError:
+def unreadable(path: str, why: OSError | str | None, verb: str = "read") -> DataError:
     """Returns the error for a failure that may pass, and so is never skipped or cached."""
-    return DataError(f"Cannot {verb} {path}: {why}. Check the path, its permissions and its disk.")
+    remedy = getattr(why, "remedy", "Check the path, its permissions and its disk.")
+    return DataError(f"Cannot {verb} {path}: {getattr(why, 'strerror', None) or why}. {remedy}")
 
 
 @contextlib.contextmanager
@@ -206,7 +173,7 @@ def _reaching(path: Path, verb: str = "read") -> Iterator[tuple[Store, str]]:
         with of(path).os_errors():
             yield of(path), path
     except OSError as error:
-        raise unreadable(error.filename or path, error.strerror or str(error), verb) from None
+        raise unreadable(error.filename or path, error, verb) from None
 
 
 def stat(path: Path) -> Stat:
@@ -214,9 +181,40 @@ def stat(path: Path) -> Stat:
         return store.stat(path)
 
 
-def exists(path: Path) -> bool:
+def stat_all(paths: Sequence[str]) -> list[Stat]:
+    """Like `stat` of each normalized path, with few requests."""
+    found: dict[str, Stat] = {}
+    for number in set(map(_number, paths)):
+        own = [path for path in paths if _number(path) == number]
+        with _reaching(own[0]) as (store, _):
+            found.update(zip(own, store.stat_all(own), strict=True))
+    return [found[path] for path in paths]
+
+
+def gather(files: Sequence[Stat], resources: Resources) -> ranges.Gather:
+    """Returns the function that reads ranges of these files, each from its own store."""
+    numbers = np.array([_number(file.path) for file in files])
+    fills = {number: _STORES[number].gather(files, resources) for number in set(numbers.tolist())}
+
+    def fill(wanted: ranges.Ranges, out: np.ndarray, check: ranges.Check) -> np.ndarray:
+        done = np.zeros_like(wanted.sizes)
+        for number, one in fills.items():
+            if (own := numbers[wanted.files] == number).any():
+                done[own] = one(ranges.Ranges(*(column[own] for column in wanted)), out, check)
+        return done
+
+    return fills[numbers[0]] if len(fills) == 1 else fill
+
+
+def exists(path: Path, *, denied_ok: bool = False) -> bool:
+    """`denied_ok` is for optional files: a bucket that may not be listed says 403 for 404."""
     with _reaching(path) as (store, path):
-        return store.exists(path)
+        try:
+            return store.exists(path)
+        except OSError as error:
+            if denied_ok and error.errno == errno.EACCES:
+                return False
+            raise
 
 
 def is_folder(path: Path) -> bool:
@@ -228,7 +226,7 @@ def list_folder(folder: Path, *, denied_ok: bool = False) -> list[str]:
     """Returns the sorted names in a folder; none if it is no folder, or closed and `denied_ok`."""
     ignored = (FileNotFoundError, PermissionError) if denied_ok else (FileNotFoundError,)
     with _reaching(folder, "list") as (store, folder), contextlib.suppress(*ignored):
-        return sorted(store.list_folder(folder)) if store.is_folder(folder) else []
+        return sorted(store.list_folder(folder))
     return []
 
 
