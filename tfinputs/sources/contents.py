@@ -40,6 +40,7 @@ def checksum(source: Source) -> str:
     """Returns text that changes with any row, however the files are laid out or compressed."""
     # The fingerprints of record files cover every row, and computed rows may not repeat.
     sampled = [leaf for leaf in leaves(source) if leaf.traits.stored and not leaf.stream_parts()]
+    sampled = [leaf for leaf in sampled if not hasattr(leaf, "fingerprints_every_row")]
     sums = {_of_feature(leaf, name) for leaf in sampled for name in leaf.stored_spec}
     return hashlib.sha256(b"".join(sorted(sums))).hexdigest()[:16]
 
