@@ -205,6 +205,15 @@ class Source(abc.ABC):
 
         return packed.Packed(self, lengths=lengths, overlong=overlong)
 
+    def vocabulary(self, key: str | Sequence[str], *, size: int | None = None) -> Any:
+        """Returns the `size` commonest values of a feature, commonest first, for `ops.Lookup`.
+
+        For a list of names, it returns a dict of such lists. Reads the data once, now.
+        """
+        from tfinputs.sources import vocabulary
+
+        return vocabulary.vocabulary(self, key, size)
+
     # The members below are optional. They make a source faster, or let it do more.
 
     @_overridable
