@@ -31,6 +31,7 @@ if TYPE_CHECKING:  # Only for type checkers and editors, which cannot follow `__
     from tfinputs.sources.base import Source as Source
     from tfinputs.sources.base import Traits as Traits
     from tfinputs.sources.hdf5.source import HDF5 as HDF5
+    from tfinputs.sources.images.source import ImageFolder as ImageFolder
     from tfinputs.sources.indexing import index as index
     from tfinputs.sources.mixture import Mixture as Mixture
     from tfinputs.sources.python import Generator as Generator

@@ -48,6 +48,7 @@ FORMATS = {
     "TFRecords": Format("tfinputs.sources.tfrecord.source", "files", "TFRecord"),
     "TFDS": Format("tfinputs.sources.tfds.source", "folder", "TFDS"),
     "T2T": Format("tfinputs.sources.t2t.source", "folder", "Tensor2Tensor"),
+    "ImageFolder": Format("tfinputs.sources.images.source", "folder", "image"),
 }
 
 
