@@ -13,14 +13,15 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from tfinputs.errors import ConfigError, DataError, Error, choices
+from tfinputs.errors import ConfigError, DataError, Error, check_choice, choices
 from tfinputs.sources.t2t import generation
 from tfinputs.sources.tfds import prepared
 from tfinputs.storage import atomic, store
-from tfinputs.storage.paths import Path, normalized
+from tfinputs.storage.paths import Path, is_remote, normalized
 
 # With TFDS's own ten, and its pauses that double, learning that we are offline takes minutes.
 _RETRIES = 4
+_FILE_FORMATS = ("tfrecord", "array_record")  # Those that we read. Tensor2Tensor has the first.
 
 
 def problem_of(dataset_name: str) -> str | None:
@@ -43,6 +44,7 @@ def prepare(
     data_dir: Path | None = None,
     download_dir: Path | None = None,
     manual_dir: Path | None = None,
+    file_format: str | None = None,
     t2t_python: Path | None = None,
     t2t_usr_dir: Path | None = None,
 ) -> str:
@@ -57,17 +59,20 @@ def prepare(
         download_dir: None: `download` in `data_dir`, or in the default folder.
         manual_dir: Files that a TFDS dataset asks you to download yourself. None: `manual` in
             `download_dir`.
+        file_format: How TFDS stores the examples: "tfrecord" or "array_record". None: as it likes.
         t2t_python: A Python that has tensor2tensor. None: `$TFINPUTS_T2T_PYTHON`, else this one.
         t2t_usr_dir: A package of your own problems.
     """
     problem = problem_of(dataset_name)
+    if file_format is not None:
+        check_choice("file_format", file_format, _FILE_FORMATS[: 2 if problem is None else 1])
     folder = normalized(data_dir) if data_dir else default_data_dir(dataset_name)
     root = os.path.dirname(folder) if problem is not None and not data_dir else folder
     downloads = normalized(download_dir or os.path.join(root, "download"))
     try:
         if problem is None:
             manual = normalized(manual_dir) if manual_dir else None
-            _prepare_tfds(dataset_name, folder, downloads, manual)
+            _prepare_tfds(dataset_name, folder, downloads, manual, file_format)
         elif not generation.is_generated(problem, folder):
             if manual_dir:
                 raise ConfigError(
@@ -95,19 +100,31 @@ def _locked(folder: str, name: str) -> contextlib.AbstractContextManager[bool]:
     return atomic.locked(os.path.join(folder, f".{name}.lock"), notice=notice)
 
 
-def _is_prepared(dataset_name: str, folder: str) -> bool:
-    with contextlib.suppress(prepared.NotPreparedError):
-        return bool(prepared.find_folder(dataset_name, folder))
-    return False
+def _is_prepared(dataset_name: str, folder: str, file_format: str | None) -> bool:
+    try:
+        found = prepared.find_folder(dataset_name, folder)
+    except prepared.NotPreparedError:
+        return False
+    stored = prepared.read_json(os.path.join(found, prepared.INFO)).get("fileFormat", "tfrecord")
+    if file_format not in (None, stored):
+        raise ConfigError(
+            f"{found} holds {dataset_name} as {stored} already. For {file_format}, give another "
+            "data_dir."
+        )
+    return True
 
 
-def _prepare_tfds(dataset_name: str, folder: str, downloads: str, manual: str | None) -> None:
+def _prepare_tfds(
+    dataset_name: str, folder: str, downloads: str, manual: str | None, file_format: str | None
+) -> None:
     import tensorflow_datasets as tfds
 
     name, config, version = prepared.parse_name(dataset_name)
     # This also refuses an unknown name or config, and asks no server.
-    if _is_prepared(dataset_name, folder):
+    if _is_prepared(dataset_name, folder, file_format):
         return
+    if any(is_remote(path) and not path.startswith("gs://") for path in (folder, downloads)):
+        raise ConfigError(f"TFDS cannot write to {folder}. Prepare it in a local folder, and copy.")
     try:
         with prepared.offline():
             builder = prepared.builder_class(name)(data_dir=folder, config=config, version=version)
@@ -118,13 +135,15 @@ def _prepare_tfds(dataset_name: str, folder: str, downloads: str, manual: str | 
             f"TFDS cannot prepare {dataset_name}: {prepared.first_line(error)} {hint}"
         ) from None
     with _locked(folder, name) as locked:
-        if _is_prepared(dataset_name, folder):
+        if _is_prepared(dataset_name, folder, file_format):
             return
         _clear_leftovers(os.fspath(builder.data_dir), locked)
         settings = tfds.download.DownloadConfig(manual_dir=manual, try_download_gcs=False)
         try:
             with _quiet_tfds():
-                builder.download_and_prepare(download_dir=downloads, download_config=settings)
+                builder.download_and_prepare(
+                    download_dir=downloads, download_config=settings, file_format=file_format
+                )
         except Exception as error:  # A builder is anyone's code.
             raise _explained(dataset_name, builder, error) from error
 

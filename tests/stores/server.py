@@ -1,8 +1,8 @@
 """A folder as a bucket on loopback, with added delay, faults and counts.
 
-One port speaks S3, the XML protocol of GCS and plain HTTP, as far as clients of data use them. It
-checks no signature; the tests on MinIO do. It needs only the standard library, so that
-`in_own_process` starts quickly.
+One port speaks S3, GCS and plain HTTP, as far as clients of data use them. It checks no signature;
+the tests on MinIO do. As a proxy it answers by itself, and forwards nothing. It needs only the
+standard library, so that `in_own_process` starts quickly.
 """
 
 import asyncio
@@ -47,13 +47,15 @@ def environment(endpoint):
         "GCE_METADATA_HOST": endpoint.removeprefix("http://"),
         "GCE_METADATA_IP": endpoint.removeprefix("http://"),
         "CLOUDSDK_CONFIG": os.devnull,
+        "https_proxy": endpoint,  # TensorFlow's own client of gs:// has no other setting.
+        "GOOGLE_AUTH_TOKEN_FOR_TESTING": "made-up-token",
         "no_proxy": "127.0.0.1",
     }
 
 
 @dataclasses.dataclass
 class Request:
-    method: str  # HTTP's, or "LIST" or "COPY".
+    method: str  # HTTP's, or "LIST", "COPY" or "DESCRIBE".
     key: str  # The object, or the prefix of a list.
     query: dict
     headers: dict  # By their names in lower case.
@@ -82,6 +84,7 @@ class Server(_Address):
         failing, slow: The shares of requests that fail in some passing way, and that take 2 s.
         fault: Takes a `Request`, and returns None, a status, seconds to wait (a float), "reset",
             "short" (half the body), "whole" (Range is ignored), or (status, headers, body).
+        tls: An `ssl.SSLContext` with which to answer as a proxy. None refuses such requests.
         log: The requests since `reset`.
         in_series: The longest chain of them in which each began after the last was answered.
         most_at_once: The most that were unanswered at one time.
@@ -90,7 +93,7 @@ class Server(_Address):
     def __init__(self, folder, *, delay=0.0, page=1000, md5=True, failing=0.0, slow=0.0):
         self.folder = pathlib.Path(folder)
         self.delay, self.page, self.md5, self.failing, self.slow = delay, page, md5, failing, slow
-        self.fault = lambda request: None
+        self.fault, self.tls = lambda request: None, None
         self._random, self._parts, self._open, self._connections = random.Random(0), {}, 0, set()
         self.reset()
 
@@ -127,17 +130,21 @@ class Server(_Address):
         self._thread.join()
         self.loop.close()
 
-    def _receive(self, transport, method, target, headers, body):
+    def _receive(self, connection, method, target, headers, body):
         path, _, query = target.partition("?")
         query = dict(urllib.parse.parse_qsl(query, keep_blank_values=True)) if query else {}
+        if described := path.startswith("/storage/v1/b/"):  # GCS's JSON, for one object.
+            path = path.removeprefix("/storage/v1/b/").replace("/o/", "/", 1)
         bucket, _, key = urllib.parse.unquote(path).lstrip("/").partition("/")
         if bucket == "_control":
             counts = json.dumps(self.counts()).encode()
             if method == "POST":
                 vars(self).update(json.loads(body))
                 self.reset()
-            return transport.write(_head(200, {}, len(counts)) + counts)
-        if "list-type" in query:
+            return connection.transport.write(_head(200, {}, len(counts)) + counts)
+        if described:
+            method = "DESCRIBE"
+        elif "list-type" in query:
             method, key = "LIST", query.get("prefix", "")
         elif headers.keys() & {"x-amz-copy-source", "x-goog-copy-source"}:
             method = "COPY"
@@ -153,9 +160,10 @@ class Server(_Address):
         elif fault is None and bucket != BUCKET:
             fault = _refusal(404, "NoSuchBucket")
         wait = self.delay + (fault if isinstance(fault, float) else 0)
-        self.loop.call_later(wait, self._send, transport, request, fault, self.log, self.in_series)
+        self.loop.call_later(wait, self._send, connection, request, fault, self.log, self.in_series)
 
-    def _send(self, transport, request, fault, log, before):
+    def _send(self, connection, request, fault, log, before):
+        transport = connection.transport
         self._open -= 1
         if log is self.log:
             self.in_series = max(self.in_series, before + 1)
@@ -197,6 +205,11 @@ class Server(_Address):
         return code, {**headers, "Accept-Ranges": "bytes", "size": end - start}, body
 
     _get = _head
+
+    def _describe(self, request):
+        size = self._head(request)[1]["size"]
+        facts = {"size": str(size), "generation": "1", "updated": "2020-01-01T00:00:00.000Z"}
+        return 200, {}, json.dumps(facts).encode()
 
     def _list(self, request):
         query, found = request.query, {}
@@ -288,7 +301,16 @@ class _Connection(asyncio.Protocol):
         headers = {name.lower(): v for name, _, v in (line.partition(": ") for line in lines)}
         if len(self.data) >= end + 4 + int(headers.get("content-length", 0)):
             body, self.data = bytes(self.data[end + 4 :]), bytearray()
-            self.server._receive(self.transport, *first.split()[:2], headers, body)
+            if first.startswith("CONNECT") and self.server.tls:
+                self.transport.pause_reading()
+                self.transport.write(b"HTTP/1.1 200 -\r\n\r\n")
+                self.handshake = self.server.loop.create_task(self._encrypt())
+            else:
+                self.server._receive(self, *first.split()[:2], headers, body)
+
+    async def _encrypt(self):
+        start = self.server.loop.start_tls
+        self.transport = await start(self.transport, self, self.server.tls, server_side=True)
 
 
 _date = functools.lru_cache(4096)(functools.partial(email.utils.formatdate, usegmt=True))

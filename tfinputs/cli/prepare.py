@@ -27,6 +27,7 @@ _FOLDERS = {
 FLAGS = [
     Flag("dataset_name", "string", "A TFDS name, as name[/config][:version], or t2t_PROBLEM."),
     *(Flag(name, "string", text) for name, text in _FOLDERS.items()),
+    Flag("file_format", "string", "How TFDS stores it: tfrecord (the default) or array_record."),
     Flag("imports", "list", "Modules that define TFDS datasets of your own.", []),
 ]
 
@@ -50,5 +51,6 @@ def run(flags: Values, arguments: Sequence[str]) -> int:
     if len(names) != 1:
         raise ConfigError("Name one dataset, as in --dataset_name=mnist.")
     _import(flags.imports)
-    output.show(prepare(names[0], **{name: flags[name].value for name in _FOLDERS}))
+    given = {name: flags[name].value for name in (*_FOLDERS, "file_format")}
+    output.show(prepare(names[0], **given))
     return 0
