@@ -51,8 +51,9 @@ def dataset(
             "as its shard, or with InputContext() if the same batches are meant.",
             strategies=True,
         )
-    # TensorFlow's own models ignore `_mask`.
-    if any(kind.__module__.startswith(f"{_PACKAGE}.canned") for kind in type(estimator).__mro__):
+    # TensorFlow's own models ignore `_mask`, and their feature columns take no ragged tensors.
+    canned = any(c.__module__.startswith(f"{_PACKAGE}.canned") for c in type(estimator).__mro__)
+    if canned:
         if mode == EVAL and pad and fn.pad is None:
             _refuse_padding(estimator, *fn.pipeline.evaluation_rows(share))
         if mode == INFER and fn.on_error == "skip":
@@ -65,7 +66,15 @@ def dataset(
             start = latest() if remote_worker(params) else latest
         fn = _checked(fn, share, str(model_dir))
     fn._check_share(share, mode, params)
-    return fn.pipeline.dataset(share, mode, start_step=start, pad=pad, tpu=tpu, divided=divided)
+    return fn.pipeline.dataset(
+        share,
+        mode,
+        start_step=start,
+        pad=pad,
+        tpu=tpu,
+        divided=divided,
+        lists="sparse" if canned else "ragged",
+    )
 
 
 def _calling_estimator() -> Any:

@@ -65,6 +65,8 @@ class InputFn:
         pad: Whether evaluation is padded to whole steps, with `_mask` marking the real rows. None:
             only where shapes or step counts must be equal, as on several replicas or a TPU.
         keep_uint8: With `tpu`, leaves uint8 as it is: a quarter of the bytes of int32.
+        ragged: Lists to deliver as `tf.RaggedTensor`s, or sparse tensors for a canned Estimator.
+            `numpy` and `jax` have neither, and keep them padded.
         start_step: The first step of training. None: that of Estimator's checkpoint, else 0.
         shuffle: False keeps stored order in training too; `Blocks` reads whole blocks.
         buckets: Batches examples of similar length together.
@@ -88,6 +90,7 @@ class InputFn:
     tpu_ops: Sequence[Callable[[Batch, Any], Batch]] = ()
     pad: bool | None = None
     keep_uint8: bool = False
+    ragged: Sequence[str] = ()
     start_step: int | None = None
     shuffle: bool | Blocks = True
     buckets: Buckets | None = None
@@ -156,6 +159,10 @@ class InputFn:
             if not isinstance(ops := getattr(self, name), Sequence) or not all(map(callable, ops)):
                 raise ConfigError(f"{name} is {ops!r}; give a list of ops, from tfinputs.ops.")
             object.__setattr__(self, name, tuple(ops))
+        ragged = [self.ragged] if isinstance(self.ragged, str) else self.ragged
+        if not isinstance(ragged, Sequence) or not all(isinstance(name, str) for name in ragged):
+            raise ConfigError(f"ragged is {ragged!r:.80}; give a list of the features' names.")
+        object.__setattr__(self, "ragged", tuple(dict.fromkeys(ragged)))
         check_choice("on_error", self.on_error, ("raise", "skip"))
         check_choice("read", self.read, ("auto", "indexed", "streamed"))
 
@@ -174,6 +181,7 @@ class InputFn:
         x: str | Sequence[str] | None = None,
         y: str | Sequence[str] | None = None,
         *,
+        weight: str | None = None,
         model: Any = None,
         mode: str | None = None,
         input_context: Any = None,
@@ -181,10 +189,13 @@ class InputFn:
         """Returns a dataset for `fit`, `evaluate` or `predict`.
 
         `x` and `y` are a feature's name, or several for a dict. By default `y` is the label and
-        `x` the other features. With `model`, each `fit` goes on after the batches that the model
-        has taken. An evaluation that must be padded needs `model` too.
+        `x` the other features. `weight` names the sample weights. With `model`, each `fit` goes
+        on after the batches that the model has taken. An evaluation that must be padded needs
+        `model` too.
         """
-        return keras_feed.dataset(self, x, y, model=model, mode=mode, input_context=input_context)
+        return keras_feed.dataset(
+            self, x, y, weight, model=model, mode=mode, input_context=input_context
+        )
 
     def numpy(
         self,
@@ -311,6 +322,7 @@ class InputFn:
             ops=self.ops,
             label=self.label,
             keep_uint8=self.keep_uint8,
+            ragged=self.ragged,
             seed=self.seed,
             shuffle=self.shuffle,
             buckets=self.buckets,

@@ -20,6 +20,7 @@ from tfinputs.resources import thread_count
 from tfinputs.share import Share
 from tfinputs.sources import keeping, mixture
 from tfinputs.sources.base import Source
+from tfinputs.sources.tfrecord import unparsed
 from tfinputs.sources.wrapper import decoding_in_read
 from tfinputs.spec import MASK, Batch
 from tfinputs.transform import Traced, Transform
@@ -49,6 +50,7 @@ class Pipeline:
     ops: Sequence[Any]
     label: str | Sequence[str] | None
     keep_uint8: bool
+    ragged: Sequence[str]
     seed: int
     shuffle: bool | Blocks
     buckets: Buckets | None
@@ -134,7 +136,9 @@ class Pipeline:
     def traced(self, training: bool, tpu: bool, rows: int) -> Traced:
         """Returns what a dry run of the transform shows, or raises for a wrong op."""
         if (training, tpu) not in self._traces:
-            self._traces[training, tpu] = self.transform(training, tpu).trace(rows)
+            self._traces[training, tpu] = dataclasses.replace(
+                self.transform(training, tpu), ragged=self.ragged
+            ).trace(rows)
         return self._traces[training, tpu]
 
     def reader(
@@ -221,6 +225,7 @@ class Pipeline:
         divided: bool,
         convert: Callable[[Any], Any] = lambda element: element,
         cancellation: Cancellation | None = None,
+        lists: str = "padded",
     ) -> tf.data.Dataset:
         """Returns the caller's `share` of the batches.
 
@@ -234,16 +239,19 @@ class Pipeline:
             divided: Whether `share` is already one worker's, so that no strategy may shard it.
             convert: A last function of each element. It must treat each row by itself.
             cancellation: Ends the reads under way.
+            lists: The form of the `ragged` features: "padded", "ragged" or "sparse".
         """
         prepare_process()
-        transform, pad = self.transform(mode == TRAIN, tpu), pad and mode == EVAL
+        dense, pad = self.transform(mode == TRAIN, tpu), pad and mode == EVAL
+        ragged = () if lists == "padded" else self.ragged
+        transform = dataclasses.replace(dense, ragged=ragged, sparse=lists == "sparse")
 
         def element(stored: Batch) -> Any:
             return convert(transform(_without_padded_segments(stored) if pad else stored))
 
         traced = self.traced(mode == TRAIN, tpu, share.rows_per_batch)
         if traced.assumes_range:
-            value_ranges.check(transform, streamed=self.streams)
+            value_ranges.check(dense, streamed=self.streams)
         if self.service is not None and mode == TRAIN:
             return service.training(
                 self.service,
@@ -261,14 +269,17 @@ class Pipeline:
         if self.streams:
             stream = self.stream(source, share, mode, start_step, pad)
         else:
+            source, parse = unparsed.split(source) if self.skipped is None else (source, dict)
             reader = self.reader(source, share, mode, start_step, pad, cancellation, allowance)
             if mode == TRAIN and traced.row_wise:
-                together = reader.transformed_together(element, traced.row_bytes)
+                together = reader.transformed_together(
+                    lambda read: element(parse(read)), traced.row_bytes
+                )
                 if together is not None:
                     # One thread more than the readers use. Without it, splitting a ready group
                     # into batches queues behind the next reads, and the training loop waits.
                     return with_options(together, allowance.calls() + 1, 1, divided=divided)
-            stream = streamed.Stream(reader.dataset(), dict)
+            stream = streamed.Stream(reader.dataset(), parse)
         batches = stream.batches.map(
             plain(lambda *read: element(stream.stored(*read))),
             num_parallel_calls=allowance.calls(),

@@ -24,13 +24,15 @@ class Feature:
 
     `encoding` is for a `TFRecords` schema, where it says that the stored bytes are the array's
     memory ("raw") or a JPEG or PNG ("image"). `missing` marks a varying number that an example
-    may lack: in a batch, a row of length 0 holds it in place of zeros.
+    may lack: in a batch, a row of length 0 holds it in place of zeros. `default` is instead the
+    value of a feature of fixed shape wherever a record or a table lacks it.
     """
 
     shape: tuple[int | None, ...]
     dtype: np.dtype
     encoding: str | None = None
     missing: float | None = dataclasses.field(default=None, compare=False)
+    default: Any = dataclasses.field(default=None, compare=False)
 
     def __init__(
         self,
@@ -39,6 +41,7 @@ class Feature:
         *,
         encoding: str | None = None,
         missing: float | None = None,
+        default: Any = None,
     ) -> None:
         if not isinstance(shape, Sequence) or isinstance(shape, str):
             raise ConfigError(f"A feature's shape is {shape!r}; give a tuple, () for a scalar.")
@@ -52,6 +55,29 @@ class Feature:
         object.__setattr__(self, "dtype", as_dtype(dtype))
         object.__setattr__(self, "encoding", encoding)
         object.__setattr__(self, "missing", missing)
+        object.__setattr__(self, "default", None if default is None else self._checked(default))
+
+    def _checked(self, default: Any) -> Any:
+        """Returns `default` as plain data, or raises unless it is a value of this feature."""
+        given = np.asarray(default)
+        if None in self.shape or self.encoding:
+            fault = "only a feature of fixed shape without an encoding has one"
+        elif given.shape not in ((), self.shape):
+            fault = "it must be one value, or have that shape"
+        elif given.dtype.kind not in ("SU" if self.dtype == STRING else "biuf") or (
+            self.dtype.kind in "biu" and not _is_exact(given, self.dtype)
+        ):
+            fault = "it must be a value of that dtype"
+        else:
+            return given.tolist()
+        shown = Feature(self.shape, self.dtype, encoding=self.encoding)
+        raise ConfigError(f"{shown!r} has the default {default!r:.80}, but {fault}.")
+
+    def defaults(self, rows: int) -> np.ndarray:
+        """Returns a batch of `rows` examples that all hold the default."""
+        value = np.asarray(self.default)
+        value = np.char.encode(value, "utf-8") if value.dtype.kind == "U" else value
+        return np.broadcast_to(value, (rows, *self.shape)).astype(self.dtype)  # type: ignore[arg-type]
 
     @property
     def nbytes(self) -> int | None:
@@ -62,7 +88,13 @@ class Feature:
 
     def __repr__(self) -> str:
         encoding = f", encoding={self.encoding!r}" if self.encoding else ""
-        return f"Feature({self.shape}, {dtype_name(self.dtype)!r}{encoding})"
+        default = "" if self.default is None else f", default={self.default!r}"
+        return f"Feature({self.shape}, {dtype_name(self.dtype)!r}{encoding}{default})"
+
+
+def _is_exact(values: np.ndarray, dtype: np.dtype) -> bool:
+    with np.errstate(invalid="ignore"):
+        return values.astype(dtype).tolist() == values.tolist()
 
 
 Spec = dict[str, Feature]

@@ -15,6 +15,7 @@ from tfinputs.ops import captures, layout, ranges
 from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.notes import notes_of
 from tfinputs.ops.run import run_ops, with_padded_axes
+from tfinputs.ragged import with_lists
 from tfinputs.sources.base import Source
 from tfinputs.spec import MASK, Batch, with_lengths
 
@@ -53,6 +54,8 @@ class Transform:
     tpu: bool
     keep_uint8: bool
     bucket_keys: Sequence[str]
+    ragged: Sequence[str] = ()
+    sparse: bool = False  # Whether the `ragged` features become sparse tensors instead.
 
     def __call__(self, stored: Batch) -> Any:
         stored = dict(stored)
@@ -76,6 +79,9 @@ class Transform:
         captures.copy_into_graph()
         if self.tpu:
             batch = {name: self.for_tpu(name, value) for name, value in batch.items()}
+        if self.tpu and self.ragged:
+            raise ConfigError("A TPU takes no ragged tensors. Use ops.PadOrTrim in their place.")
+        batch = with_lists(batch, self.ragged, sparse=self.sparse)
         if mask is not None:
             batch[MASK] = mask
         if self.label is None:

@@ -10,7 +10,7 @@ LAYERS = [
     "errors hashing _process _quiet",
     "spec resources schedules _tf _workers",
     "order share storage dense",
-    "plan sources ops",
+    "plan ragged sources ops",
     "buckets push_down transform",
     "reading value_ranges",
     "pipeline",

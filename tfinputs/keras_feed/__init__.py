@@ -33,7 +33,14 @@ _USED: weakref.WeakSet[Pipeline] = weakref.WeakSet()
 
 
 def dataset(
-    fn: InputFn, x: Keys, y: Keys, *, model: Any, mode: str | None, input_context: Any
+    fn: InputFn,
+    x: Keys,
+    y: Keys,
+    weight: str | None,
+    *,
+    model: Any,
+    mode: str | None,
+    input_context: Any,
 ) -> tf.data.Dataset:
     """Returns the batches of `fn` as Keras takes them. See `InputFn.keras`."""
     if tf.keras.backend.backend() != "tensorflow":
@@ -43,7 +50,9 @@ def dataset(
     mode = fn._mode(mode)
     if mode == INFER and fn.on_error == "skip":
         raise ConfigError(_NO_SKIPPED_PREDICTIONS)
-    feed = _Feed(fn, x, y or fn.label, mode, model)
+    if weight is not None and not (isinstance(weight, str) and (y or fn.label)):
+        raise ConfigError(f"weight is {weight!r}; give one feature's name, and a `label` or y=.")
+    feed = _Feed(fn, x, y or fn.label, None if mode == INFER else weight, mode, model)
     batch_size = fn._batch_size(None)
     distribution = getattr(tf.keras, "distribution", None)  # Keras 2 has none.
     distribution = distribution and distribution.distribution()
@@ -86,6 +95,7 @@ class _Feed:
     fn: InputFn
     x: Keys
     y: Keys
+    weight: str | None
     mode: str
     model: Any
     shapes: dict[str, Any] = dataclasses.field(default_factory=dict)  # Known once they are traced.
@@ -98,6 +108,7 @@ class _Feed:
         fn._check_share(share, mode)
         pad = mode == EVAL and (fn._pads(share, bool(fn.tpu)) or (several and fn.pad is None))
         weight = self._weight(share) if pad else None
+        tokens = self._tokens_per_row() if mode == EVAL and self.weight else None
         build = functools.partial(
             pipeline.dataset,
             share,
@@ -105,7 +116,8 @@ class _Feed:
             pad=pad,
             tpu=bool(fn.tpu),
             divided=divided,
-            convert=self._converter(weight),
+            convert=self._converter(weight, tokens),
+            lists="ragged",
         )
         first = fn._first_step(mode)
         counted = None
@@ -119,7 +131,8 @@ class _Feed:
         zero_padded, remedy = self._zero_padded_labels(), _remedy(fn)
         once = mode == TRAIN and counted is None and fn.start_step is None
         served = counted is not None and fn.service is not None
-        steps = 0 if weight is None else pipeline.steps(share)
+        steps = 0 if weight is None and tokens is None else pipeline.steps(share)
+        is_even = tokens is None or self.shapes[str(self.weight)][1:].is_fully_defined()
         skips = mode == EVAL and fn.on_error == "skip"
 
         # TensorFlow may keep these functions for ever, so they hold neither the model nor the data.
@@ -137,11 +150,13 @@ class _Feed:
                 return
             if weight is not None:
                 padding.check_rows(call.model, labels, remedy)
-                if call.steps is not None and 0 < call.steps < steps:
-                    raise ConfigError(
-                        f"The weights of this padded evaluation fit all its {steps} steps, not "
-                        f"{call.steps}. Give steps={steps}, or evaluate a smaller source."
-                    )
+            if tokens is not None:
+                padding.check_tokens(call.model, is_even)
+            if call.steps is not None and 0 < call.steps < steps:
+                raise ConfigError(
+                    f"The weights of this padded evaluation fit all its {steps} steps, not "
+                    f"{call.steps}. Give steps={steps}, or evaluate a smaller source."
+                )
             for name, zero_is_class in zero_padded.items():
                 padding.check_label(call.model, name, zero_is_class)
             if call.method == "fit" and once and key() in _USED:
@@ -195,8 +210,26 @@ class _Feed:
             )
         return delivered / real
 
-    def _converter(self, weight: float | None) -> Callable[[Any], Any]:
-        """Returns the function from an element to x, (x, y) or, with `weight`, (x, y, weights)."""
+    def _tokens_per_row(self) -> float | None:
+        """Returns the mean number of real places in a row, if the weights only mark padding."""
+        rows = real = places = 0
+        sample = self._sample(EVAL, lambda features: pick(features, str(self.weight), "weight"))
+        for weights in sample.as_numpy_iterator():
+            if weights.ndim < 2 or ((weights != 0) & (weights != 1)).any():
+                return None
+            rows, real, places = (
+                rows + len(weights),
+                real + (weights == 1).sum(),
+                places + weights.size,
+            )
+        is_even = sample.element_spec.shape[1:].is_fully_defined()
+        return None if not real or (is_even and real == places) else real / rows
+
+    def _converter(self, weight: float | None, tokens: float | None) -> Callable[[Any], Any]:
+        """Returns the function from an element to x, (x, y) or (x, y, weights).
+
+        Keras divides its loss by all places. With `tokens`, the real ones weigh as much as all.
+        """
         from tfinputs.keras_feed import padding
 
         def convert(element: Any) -> Any:
@@ -206,13 +239,19 @@ class _Feed:
             if self.mode == INFER or self.y is None:
                 return inputs
             targets = pick(features, self.y, "y")
-            if weight is None:
+            if weight is None and self.weight is None:
                 return inputs, targets
-            rows = tf.cast(features[MASK], tf.float32) * weight
-            weights = tf.nest.map_structure(
-                lambda label: padding.row_weights(rows, label, self.model), targets
-            )
-            return inputs, targets, weights
+            weights = 1.0 if weight is None else tf.cast(features[MASK], tf.float32) * weight
+            if self.weight is not None:
+                given = tf.cast(pick(features, self.weight, "weight"), tf.float32)
+                if tokens is not None:
+                    given *= tf.cast(tf.reduce_prod(tf.shape(given)[1:]), tf.float32) / tokens
+                weights = given * tf.reshape(weights, [-1] + [1] * (given.shape.rank - 1))
+                weights.set_shape(given.shape)
+                if given.shape.rank > 1 or weight is None:
+                    return inputs, targets, tf.nest.map_structure(lambda _: weights, targets)
+            spread = functools.partial(padding.row_weights, weights, model=self.model)
+            return inputs, targets, tf.nest.map_structure(spread, targets)
 
         return convert
 
@@ -220,7 +259,7 @@ class _Feed:
         """Returns `x`, or else the names of the features that are neither labels nor ours."""
         if self.x is not None:
             return self.x
-        labels = names(self.fn.label or ())
+        labels = [*names(self.fn.label or ()), self.weight]
         found = [name for name in features if not name.startswith("_") and name not in labels]
         found = [name for name in found if name not in names(self.y or ())] or found
         return found[0] if len(found) == 1 else found
@@ -240,13 +279,17 @@ class _Feed:
     def _zero_padded_labels(self) -> dict[str, bool]:
         """Returns the labels that are padded with zeros, each with whether 0 is also a class.
 
-        A label whose lengths are given to Keras is left to the model.
+        A label whose lengths or weights are given to Keras is left to the model.
         """
         from tfinputs.keras_feed import padding
 
         given = [*names(self.x or ()), *names(self.y or ())]
-        found = {}
-        for name in () if self.mode == INFER else names(self.y or ()):
+        found: dict[str, bool] = {}
+        if self.mode == INFER or (self.weight and self.shapes[self.weight].rank > 1):
+            return found
+        for name in names(self.y or ()):
+            if name in self.fn.ragged:
+                continue
             if length_key(name) in self.shapes:
                 unmasked = length_key(name) not in given
             else:  # An op has made it, and any lengths may be its own.

@@ -47,6 +47,24 @@ def check_rows(model: Any, labels: Sequence[tf.TensorSpec], remedy: str) -> None
         )
 
 
+def check_tokens(model: Any, is_even: bool) -> None:
+    """Raises unless `model.evaluate` gives means over the places whose weight is 1."""
+    reductions = {getattr(loss, "reduction", "mean") for loss in _losses(model)}
+    if plain := _metrics(model, weighted=False):
+        fault = f"gives no weights to metrics=. Compile {_name(plain[0])} as weighted_metrics="
+    elif odd := sorted(map(str, reductions - {*_MEAN_REDUCTIONS, "sum", "none", None})):
+        fault = f"averages reduction={odd[0]!r} over batches. Leave `reduction` out"
+    elif _masks_outputs(model) or any(_ignored_class(x) is not None for x in _losses(model)):
+        fault = "averages a masked loss over batches. Leave mask_zero and ignore_class out"
+    elif not is_even and _metrics(model, weighted=True):
+        fault = "counts each batch's own padding. Fix the length with source.pack or ops.PadOrTrim"
+    else:
+        return
+    raise ConfigError(
+        f"This evaluation would not be the mean over the places of weight 1, since Keras {fault}."
+    )
+
+
 def _spoiled(model: Any, labels: Sequence[tf.TensorSpec]) -> Iterator[str]:
     """Yields each reason why the weights of padding rows would not give the exact numbers."""
     for metric in _metrics(model, weighted=True):

@@ -130,9 +130,9 @@ def _dense(field: Field, column: wire.Values, rows: int, where: Where, *, last: 
         widths, steps = column.widths(counts), np.bincount(column.step_rows, minlength=rows)
         _check_steps(field, column, widths, steps, where)
     else:
-        wrong = totals % field.unit if field.varies else totals != field.unit
-        if wrong.any():
-            row = (wrong != 0).argmax()
+        wrong = totals % field.unit > 0 if field.varies else totals != field.unit
+        if (wrong := wrong & (totals > 0) if field.has_default else wrong).any():
+            row = wrong.argmax()
             raise schema.error(field.count_misfit(where(row), totals[row]))
 
     if values is not None:
@@ -148,6 +148,10 @@ def _dense(field: Field, column: wire.Values, rows: int, where: Where, *, last: 
 
     if field.step_lengths:
         return _ragged(field, values, widths, steps)
+    if field.has_default:
+        dense = field.feature.defaults(rows)
+        dense[totals > 0] = values.reshape(-1, *stored.shape)
+        return {field.name: dense}
     if not field.varies:
         return {field.name: values.reshape(rows, *stored.shape)}
     lengths = totals // field.unit
@@ -176,7 +180,7 @@ class ExampleParser:
         alike, alone = collections.defaultdict(list), []
         for field in fields:
             if field.is_column:
-                alike[field.stored].append(field)
+                alike[field.stored, repr(field.feature.default)].append(field)
             else:
                 alone.append(field)
         # The largest raw feature comes last, so that it may take over the records' memory.
@@ -206,7 +210,15 @@ class ExampleParser:
                 return batch(values_of)
         return with_entries(payloads, where, lambda entries: batch(self._by_key(entries, where)))
 
+    def check_keys(self, payloads: Payloads, where: Where) -> None:
+        """Raises if the parser is closed, and a record has a feature that it does not know."""
+        if self._closed:
+            with_entries(payloads, where, lambda entries: self._numbered(entries, where))
+
     def _by_key(self, entries: wire.Entries, where: Where) -> wire.ByKey:
+        return entries.by_key(self._numbered(entries, where))
+
+    def _numbered(self, entries: wire.Entries, where: Where) -> np.ndarray:
         found = entries.numbered(self._keys)
         unknown = (found < 0) & self._closed
         misplaced = (found >= 0) & (self._in_list[found] != entries.in_list)
@@ -215,7 +227,7 @@ class ExampleParser:
                 entry = min(wrong.nonzero()[0].tolist(), key=entries.rows.__getitem__)
                 name = entries.key(entry).decode(errors="replace")
                 raise schema.error(message(where(entries.rows[entry]), name))
-        return entries.by_key(found)
+        return found
 
     def _batch(self, rows: int, where: Where, values_of: wire.ByKey) -> Arrays:
         def dense(field: Field, count: int, where: Where) -> Arrays:

@@ -61,8 +61,9 @@ def _check_range(field: Field, values: tf.Tensor, splits: tf.Tensor, places: tf.
     )
 
 
-def _numbers_in(strings: tf.Tensor, sizes: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+def _numbers_in(strings: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     """Returns the numbers whose memory is `strings`, end to end."""
+    sizes = tf.strings.length(strings)
     alike = tf.equal(tf.reduce_min(sizes), tf.reduce_max(sizes))  # If so, joining is a wasted copy.
     strings = tf.cond(alike, lambda: strings, lambda: tf.strings.reduce_join(strings)[None])
     return decode_raw(strings, dtype)
@@ -90,38 +91,66 @@ def _ragged(field: Field, parsed: tf.RaggedTensor) -> Batch:
     return {**batch, length_key(field.name): both, length_key(field.step_lengths): steps}
 
 
-def _dense(field: Field, parsed: tf.RaggedTensor, places: tf.Tensor) -> Batch:
-    values, splits = parsed.flat_values, parsed.row_splits
-    shape, dtype = field.stored.shape, tf.as_dtype(field.stored.dtype)
+def _counted(fields: Sequence[Field], splits: Sequence[tf.Tensor], places: tf.Tensor) -> Any:
+    """Returns each field's number of items in each row, once all are checked in a few ops."""
+    stacked = tf.stack(splits)
+    totals = stacked[:, 1:] - stacked[:, :-1]
+    units = np.array([[field.unit] for field in fields], np.int64)
+    varies = np.array([[field.varies] for field in fields])
+    required = np.array([[not field.varies and not field.has_default] for field in fields])
+    counts = totals // units
+    wrong = (
+        tf.not_equal(counts * units, totals) | (~varies & (counts > 1)) | (required & (counts < 1))
+    )
+
+    def misfit(first: tf.Tensor) -> Sequence[Any]:
+        which, row = first // tf.size(places, tf.int64), first % tf.size(places, tf.int64)
+        found = tf.gather(places, row), tf.gather(tf.reshape(totals, [-1]), first)
+        messages = [field.count_misfit(*found) for field in fields]
+        # Each message is its place, a text, its count and another text.
+        cut = [next(i for i, part in enumerate(m) if part is found[1]) for m in messages]
+        before = ["".join(m[1:i]) for m, i in zip(messages, cut, strict=True)]
+        after = ["".join(m[i + 1 :]) for m, i in zip(messages, cut, strict=True)]
+        return found[0], tf.gather(before, which), found[1], tf.gather(after, which)
+
+    with tf.control_dependencies([_refuse(tf.reshape(wrong, [-1]), misfit)]):
+        return tf.unstack(tf.cast(counts, tf.int32), len(fields))
+
+
+def _splits(field: Field, parsed: tf.RaggedTensor) -> tf.Tensor:
+    """Returns where each row starts among the field's values or, if it is raw, its bytes."""
+    splits = parsed.row_splits
     if field.in_list:
         splits = tf.gather(parsed.values.row_splits, splits)
     if field.is_raw:
-        sizes = tf.cast(tf.strings.length(values), tf.int64)
+        sizes = tf.cast(tf.strings.length(parsed.flat_values), tf.int64)
         splits = tf.gather(tf.pad(tf.cumsum(sizes), [[1, 0]]), splits)
-    totals = splits[1:] - splits[:-1]  # The values, or the raw bytes, of each row.
+    return splits
 
-    def misfit(row: tf.Tensor) -> Sequence[Any]:
-        return field.count_misfit(tf.gather(places, row), tf.gather(totals, row))
 
-    if field.in_list and not field.is_raw:
-        checks = _check_steps(field, parsed, places)
-    elif field.varies:
-        checks = [_refuse(totals % field.unit > 0, misfit)]
-    else:
-        checks = [_refuse(tf.not_equal(totals, field.unit), misfit)]
+def _dense(
+    field: Field, parsed: tf.RaggedTensor, splits: tf.Tensor, lengths: Any, places: tf.Tensor
+) -> Batch:
+    """Returns one feature. Its `lengths` come from `_counted`, but for a feature list's."""
+    values, shape, dtype = parsed.flat_values, field.stored.shape, tf.as_dtype(field.stored.dtype)
+    checks = _check_steps(field, parsed, places) if lengths is None else [lengths]
     if field.kind == wire.INT64 and dtype != tf.int64:
         checks.append(_check_range(field, values, splits, places))
-
     with tf.control_dependencies(checks):
         values = tf.identity(values)
-    values = _numbers_in(values, sizes, dtype) if field.is_raw else tf.cast(values, dtype)
+    values = _numbers_in(values, dtype) if field.is_raw else tf.cast(values, dtype)
     if field.step_lengths:
         return _ragged(field, parsed.with_flat_values(values))
+    if field.has_default:
+        values = tf.concat([field.feature.defaults(1), tf.reshape(values, [-1, *shape])], 0)
+        return {field.name: tf.gather(values, tf.cumsum(lengths) * lengths)}
     if not field.varies:
         return {field.name: tf.reshape(values, [-1, *shape])}
-    values = tf.reshape(values, [-1, *shape[1:]])
-    rows = tf.RaggedTensor.from_row_splits(values, splits // field.unit, validate=False)
-    lengths = tf.cast(totals // field.unit, tf.int32)
+    if field.unit > 1 or len(shape) > 1:
+        values, splits = tf.reshape(values, [-1, *shape[1:]]), splits // field.unit
+    if lengths is None:
+        lengths = tf.cast(splits[1:] - splits[:-1], tf.int32)
+    rows = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
     dense = _marked(field, rows.to_tensor(), tf.equal(lengths, 0))
     return {field.name: dense, length_key(field.name): lengths}
 
@@ -159,6 +188,7 @@ def _check_keys(records: tf.Tensor, fields: Sequence[Field], places: tf.Tensor) 
 def parse(records: tf.Tensor, fields: Sequence[Field], places: tf.Tensor, *, closed: bool) -> Batch:
     """Returns `fields` as a dense batch. `places` name the records, for errors."""
     columns = [f for f in fields if f.is_column and f.stored.dtype in schema.DTYPES.values()]
+    columns = [field for field in columns if not field.has_default]
     renamed = {field.key for field in fields if field.stored_as}  # Those may be parsed twice.
     fixed = {f.name: f for f in columns if len(columns) > _MOST_CHECKED and f.key not in renamed}
     plain: dict[str, Any] = {}
@@ -180,10 +210,17 @@ def parse(records: tf.Tensor, fields: Sequence[Field], places: tf.Tensor, *, clo
     parsed = tf.io.parse_example(records, plain, example_names=places) if plain else {}
     if lists:
         parsed |= tf.io.parse_sequence_example(records, None, lists, example_names=places)[1]
+    splits = {f.name: _splits(f, parsed[f.key]) for f in fields if f.name not in fixed}
+    flat = [f for f in fields if f.name in splits and (f.is_raw or not f.in_list)]
+    counted = _counted(flat, [splits[f.name] for f in flat], places) if flat else ()
+    lengths = {field.name: each for field, each in zip(flat, counted, strict=True)}
     batch = {}
     for field in fields:
-        value = parsed[field.key]
-        batch.update({field.name: value} if field.name in fixed else _dense(field, value, places))
+        if field.name in fixed:
+            batch[field.name] = parsed[field.key]
+        else:
+            own = splits[field.name], lengths.get(field.name)
+            batch |= _dense(field, parsed[field.key], *own, places)
         for name, feature in field.spec(stored=True).items():
             batch[name].set_shape([records.shape[0], *feature.shape])
     return batch

@@ -55,6 +55,10 @@ class Field:
         return Feature(self.feature.shape, self.feature.dtype)
 
     @functools.cached_property
+    def has_default(self) -> bool:
+        return self.feature.default is not None
+
+    @functools.cached_property
     def varies(self) -> bool:
         """Whether the first axis varies."""
         return self.stored.shape[:1] == (None,)
@@ -99,7 +103,7 @@ class Field:
         return (
             *(where, f": the feature {self.key!r} has ", *found),
             f", but {expected} was {origin}. Declare it in `features` as it is stored, with None "
-            f"for an axis that varies or a value that may be missing{such}.",
+            f"for an axis that varies, or a default for a value that may be missing{such}.",
         )
 
     def count_misfit(self, where: Any, count: Any) -> tuple[Any, ...]:
@@ -243,6 +247,8 @@ def check_declaration(field: Field) -> None:
         fault = "its values are stored flat, so only the first axis can be None"
     elif 0 in shape:
         fault = "no axis can be 0"
+    elif field.in_list and field.has_default:
+        fault = "it is a feature list, which has no default"
     elif field.in_list and not shape:
         fault = "it is a feature list, so its first axis counts the steps"
     else:

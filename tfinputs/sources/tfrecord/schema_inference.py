@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import difflib
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -123,6 +124,12 @@ def _fields(
         stored_as = feature if isinstance(feature, str) else None
         key = name if stored_as is None else stored_as
         if key not in names:
+            # With a default it may be absent throughout, unless it looks like a slip of the pen.
+            unread = names.keys() - (wanted or {}).keys()
+            is_optional = isinstance(feature, Feature) and feature.default is not None
+            if is_optional and not difflib.get_close_matches(key, unread, cutoff=0.8):
+                fields.append(Field(name, cast(Feature, feature), False, inferred=False))
+                continue
             raise _Missing(f"{owner} has no feature {key!r}. {choices(key, names)}")
         if name.startswith("_"):
             raise DataError(

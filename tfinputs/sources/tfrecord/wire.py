@@ -212,6 +212,8 @@ class Entries:
             wanted = np.array([keys[i] for i in positions], f"S{size}")
             entries = (sizes == size).nonzero()[0]
             stored = words(self._data, f"S{size}")[self._keys.starts[entries]]
+            if size <= 8:  # Numbers compare several times faster than strings do.
+                wanted, stored = (k.astype("S8").view(">u8").astype("u8") for k in (wanted, stored))
             # Records mostly have their keys in one order, so each run of a key is looked up once.
             is_first = np.ones(len(entries), bool)
             is_first[1:] = stored[1:] != stored[:-1]
