@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import difflib
 import numbers
+import re
 from collections.abc import Iterable
 
 import numpy as np
 
+_SECRETS = re.compile(r"(https?://[^\s?]+)\?\S*[^\s'\".,:;)\]]|(://)[^\s/?]*:[^\s/?]*@")
+
+
+def without_secrets(text: str) -> str:
+    """Returns `text` without the queries and passwords of the URLs in it."""
+    return _SECRETS.sub(r"\1\2", text)
+
 
 class Error(Exception):
     """The base of every error that tfinputs raises."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_secrets(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class ConfigError(Error, ValueError):
