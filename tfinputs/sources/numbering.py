@@ -67,6 +67,13 @@ def renamed(source: Source, former: Mapping[str, str]) -> Mapping[str, Any]:
     return with_tables(metadata, tables)
 
 
+def side_by_side(one: Source, other: Source) -> Mapping[str, Any]:
+    """Returns the metadata of two joined sources. Where both have an entry, `one` decides."""
+    both = one.metadata, other.metadata
+    tables = {key: {**table_of(both[1], key), **table_of(both[0], key)} for key in _TABLES}
+    return with_tables(collections.ChainMap(*both), tables)  # type: ignore[arg-type]
+
+
 @dataclasses.dataclass(frozen=True)
 class United:
     """One numbering for several sources.

@@ -18,17 +18,21 @@ class PartTable:
         files: The paths of the files.
         file_numbers: For each part, its place in `files`. None: each file is one part.
         names: For each part, its path inside its file, as text or bytes. None: they have none.
+        skips: For each part, how many of its first rows the source leaves out. None: none.
     """
 
     starts: np.ndarray
     files: Sequence[str] = ("",)
     file_numbers: np.ndarray | None = None
     names: Sequence[str] | np.ndarray | None = None
+    skips: np.ndarray | None = None
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the part of each row, and its number there."""
         parts = self.starts.searchsorted(indices, "right") - 1
-        return parts, indices - self.starts[parts]
+        return parts, indices - self.starts[parts] + (
+            0 if self.skips is None else self.skips[parts]
+        )
 
     def file_of(self, part: int) -> str:
         return os.fspath(self.files[part if self.file_numbers is None else self.file_numbers[part]])

@@ -96,6 +96,14 @@ class Subset(Selection):
         whole = self.source.cache_identity()
         return None if whole is None else [whole, self._digests]
 
+    def unrolled(self) -> Source:
+        if (steps := self.source.unrolled()) is self.source:
+            return self
+        starts, episodes = steps.part_table().starts, self._at(np.arange(len(self)))
+        sizes = np.diff(starts)[episodes]
+        shifts = starts[episodes] - (np.cumsum(sizes) - sizes)
+        return steps.select(np.repeat(shifts, sizes) + np.arange(sizes.sum()))
+
     def with_encoded_images(self) -> tuple[Source, Spec]:
         source, images = self.source.with_encoded_images()
         return self.over(source), images

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tfinputs._tf import call_on_cpu
-from tfinputs.errors import DamageError, DataError
+from tfinputs.errors import ConfigError, DamageError, DataError
 from tfinputs.sources.base import Origin, Source, Traits
 from tfinputs.spec import Arrays, Batch, Spec, row_bytes
 
@@ -37,6 +37,22 @@ class Wrapper(Source):
     @abc.abstractmethod
     def child_rows(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Yields a child's number, positions in `indices`, and the child's row that each uses."""
+
+    def anchors(self, indices: np.ndarray) -> Iterator[tuple[Source, np.ndarray, np.ndarray]]:
+        """Yields a source, positions in `indices`, and the one row of it that stands for each."""
+        for child, positions, rows in self.child_rows(indices):
+            if (np.diff(positions) <= 0).any():
+                positions, firsts = np.unique(positions, return_index=True)
+                rows = rows[firsts]
+            yield self.children[child], positions, rows
+
+    def unrolled(self) -> Source:
+        if any(child.unrolled() is not child for child in self.children):
+            raise ConfigError(
+                f"Each example of {self} is a whole episode, whose steps only its dataset can "
+                "cut. Call windows on the dataset or on a partition of it, and then the rest."
+            )
+        return self
 
     def over(self, *children: Source) -> Source:
         """Returns this source over others with the same rows, keeping what it has worked out."""

@@ -1,0 +1,272 @@
+"""`join`: the features of two sources side by side, matched by position or by a key."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs.errors import ConfigError, DataError, choices
+from tfinputs.sources import arrays, base, numbering, origins, scan, subset
+from tfinputs.sources.base import Origin, Source, Traits
+from tfinputs.sources.damage import raise_damage
+from tfinputs.sources.formats import source_class
+from tfinputs.sources.mapped import require_unweighted
+from tfinputs.sources.wrapper import Derived
+from tfinputs.spec import STRING, Arrays, Batch, Feature, Spec, with_lengths
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Joined(Derived):
+    """Each example of `source` with the features `names` of the same example of `other`.
+
+    Attributes:
+        by_key: Whether `other` is a table that was looked up. Examples that share one of its
+            rows, such as their class's weight, may lie on both sides of a partition.
+    """
+
+    other: Source
+    names: tuple[str, ...]
+    by_key: bool = False
+
+    def __post_init__(self) -> None:
+        if twice := [
+            n for n in self.names if n in self.source.spec or n in self.source.stored_spec
+        ]:
+            raise ConfigError(
+                f"{self.source} and {self.other} both have {twice}. Rename or leave out one "
+                "side's with its `features`, or match the examples by it with on=."
+            )
+        base.check_nesting(self)
+
+    @property
+    def children(self) -> tuple[Source, ...]:
+        return self.source, self.other
+
+    def _set_children(self, children: Sequence[Source]) -> None:
+        vars(self).update(source=children[0], other=children[1])
+
+    def child_rows(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        return ((child, np.arange(len(indices)), indices) for child in (0, 1))
+
+    def anchors(self, indices: np.ndarray) -> Iterator[tuple[Source, np.ndarray, np.ndarray]]:
+        yield self.source, np.arange(len(indices)), indices
+
+    def row_origins(self, indices: np.ndarray) -> list[Origin]:
+        return self.source.row_origins(indices) if self.by_key else super().row_origins(indices)
+
+    @property
+    def _added(self) -> Spec:
+        spec = self.other.spec
+        return {name: spec[name] for name in self.names}
+
+    @property
+    def spec(self) -> Spec:
+        return {**self.source.spec, **self._added}
+
+    @property
+    def stored_spec(self) -> Spec:
+        return {**self.source.stored_spec, **self._added}
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return numbering.side_by_side(self.source, self.other)
+
+    def numberings(self) -> dict[str, Any]:
+        return {**self.other.numberings(), **self.source.numberings()}
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        added = base.load(self.other, indices, seeds)
+        return self.source.read(indices, seeds) | {n: added[n] for n in with_lengths(self._added)}
+
+    def decode(self, batch: Batch) -> Batch:
+        own = dict(batch)
+        added = {name: own.pop(name) for name in with_lengths(self._added)}
+        return {**self.source.decode(own), **added}
+
+    @property
+    def decodes(self) -> bool:
+        return self.source.decodes
+
+    @property
+    def traits(self) -> Traits:
+        own, other = self.source.traits, self.other.traits
+        return dataclasses.replace(
+            own,
+            stored=own.stored and other.stored and not self.other.decodes,
+            in_memory=own.in_memory and other.in_memory,
+            streamed=False,
+        )
+
+    def narrowed(self, names: Sequence[str]) -> Source:
+        theirs = tuple(name for name in self.names if name in names)
+        ours = [name for name in names if name not in theirs]
+        if not theirs:
+            return self.source.narrowed(ours)
+        other = self.other.narrowed(theirs)
+        if not ours and other.spec.keys() <= set(self.names):
+            return other
+        source = self.source.narrowed(ours or list(self.source.spec)[:1])
+        return dataclasses.replace(self, source=source, other=other, names=theirs)
+
+    def with_raw(self, name: str, feature: Feature) -> Source | None:
+        raw = None if name in self.names else self.source.with_raw(name, feature)
+        return None if raw is None else self.over(raw, self.other)
+
+    def with_encoded_images(self) -> tuple[Source, Spec]:
+        source, images = self.source.with_encoded_images()
+        return self.over(source, self.other), images
+
+    def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
+        return self.source.weighted_groups()
+
+    def fingerprint(self) -> str:
+        return f"{self.source.fingerprint()}.join({self.other.fingerprint()})"
+
+    def cache_identity(self) -> Any:
+        both = [child.cache_identity() for child in self.children]
+        return None if None in both else ["join", both, self.names]
+
+    def __str__(self) -> str:
+        return str(self.source)
+
+
+def with_origin(source: Source) -> Source:
+    other = origins.Origins(source)
+    return Joined(source, other=other, names=tuple(other.spec), by_key=True)
+
+
+def join(source: Source, other: Any, on: Any) -> Source:
+    """See `Source.join`."""
+    keys = _keys(source, on)
+    if isinstance(other, (str, os.PathLike)):
+        other = _table(source, other, keys)
+    elif isinstance(other, Mapping):
+        other = arrays.Arrays(other, resources=source.traits.resources)
+    elif not isinstance(other, Source):
+        raise ConfigError(
+            f"join was given a {type(other).__name__}; give a source, a dict of columns, or the "
+            "path of a CSV file."
+        )
+    require_unweighted(other, "join")
+    if not keys:
+        if len(other) != len(source):
+            raise DataError(
+                f"{source} has {len(source):,} examples and {other} has {len(other):,}, so they "
+                "cannot be joined by position. Name a feature that both have, as in on='id'."
+            )
+        return Joined(source, other=other, names=tuple(other.spec))
+    keys = {ours: _column_named(other, theirs) for ours, theirs in keys.items()}
+    if not (names := tuple(name for name in other.spec if name not in keys.values())):
+        raise DataError(f"{other} has no columns but {list(other.spec)}, so nothing to add.")
+    source, rows = _matched(source, other, keys)
+    return Joined(source, other=other.narrowed(names).select(rows), names=names, by_key=True)
+
+
+def _keys(source: Source, on: Any) -> dict[str, str]:
+    """Returns the other side's name for each of the source's key features."""
+    given = [] if on is None else [on] if isinstance(on, str) else on
+    pairs = None
+    if isinstance(given, (Mapping, list, tuple)):
+        pairs = list(given.items()) if isinstance(given, Mapping) else [(n, n) for n in given]
+    if pairs is None or not all(isinstance(name, str) for pair in pairs for name in pair):
+        raise ConfigError(
+            f"join's `on` is {on!r:.80}; give a feature's name, several, or a dict from this "
+            "source's names to the other's."
+        )
+    for ours, _ in pairs:
+        if ours.startswith("origin/") and ours not in source.spec:
+            raise ConfigError(f"{source} has no {ours!r} yet. Call with_origin() before join.")
+        base.require_feature(source, ours, "join")
+    return dict(pairs)
+
+
+def _table(source: Source, path: Any, keys: Mapping[str, str]) -> Source:
+    """Opens a CSV file. Keys that are text in `source` stay text, as 1.10 is not 1.1."""
+    resources, opened = source.traits.resources, source_class("Table")
+    table = opened(path, resources=resources)
+    texts = [_column_named(table, keys[n]) for n in keys if source.spec[n].dtype == STRING]
+    if all(table.spec[name].dtype == STRING for name in texts):
+        return table
+    features = {**table.spec, **dict.fromkeys(texts, Feature((), STRING))}
+    return opened(path, features=features, resources=resources)
+
+
+def _column_named(other: Source, name: str) -> str:
+    found = [name] if name in other.spec else [n for n in other.spec if n.lower() == name.lower()]
+    if len(found) != 1:
+        raise ConfigError(
+            f"{other} has no column {name!r} to join by. {choices(name, other.spec)} Name it as "
+            f"in on={{{name!r}: 'its column'}}."
+        )
+    return found[0]
+
+
+def _comparable(ours: list[Any], theirs: np.ndarray, name: str, dtype: np.dtype) -> Any:
+    """Returns both sides' keys in one form."""
+    if dtype != STRING:
+        if dtype.kind == "f" and theirs.dtype.kind == "f":
+            theirs = theirs.astype(dtype)
+        return ours, [_number(key) for key in theirs.tolist()]
+    texts = [key if isinstance(key, bytes) else str(key).encode() for key in theirs.tolist()]
+    if name not in (origins.FILE, origins.PART):
+        return ours, texts
+    # Tables name a file or a group with or without its folder and its ending.
+    known = set(texts)
+    forms = [bytes, os.path.basename, lambda key: os.path.splitext(key)[0]]
+    forms.append(lambda key: os.path.splitext(os.path.basename(key))[0])
+    distinct = set(ours)
+    # A form that makes two of them equal would give one the other's row.
+    forms = [form for form in forms if len(set(map(form, distinct))) == len(distinct)]
+    form = max(forms, key=lambda form: sum(form(key) in known for key in distinct))
+    if not any(form(key) in known for key in distinct):
+        return ours, [text.replace(b"\\", b"/").rpartition(b"/")[2] for text in texts]
+    return list(map(form, ours)), texts
+
+
+def _number(key: Any) -> Any:
+    if isinstance(key, bytes):
+        for kind in (int, float):
+            with contextlib.suppress(ValueError):
+                return kind(key)
+    return key
+
+
+def _shown(key: tuple[Any, ...]) -> str:
+    return ", ".join(repr(k.decode(errors="replace") if isinstance(k, bytes) else k) for k in key)
+
+
+def _matched(source: Source, other: Source, keys: Mapping[str, str]) -> tuple[Source, np.ndarray]:
+    """Returns `source`, marked where its keys are damaged, and the row of `other` for each."""
+    columns, damaged = [], np.zeros(0, np.int64)
+    for name, column in keys.items():
+        ours, theirs = scan.column(source, name, "join"), scan.column(other, column, "join")
+        if len(theirs.damaged):
+            raise_damage(other, theirs.damaged)
+        values, dtype = ours.values.tolist(), source.spec[name].dtype
+        for index in ours.damaged.tolist() if dtype == STRING else ():
+            values[index] = b""
+        columns.append(_comparable(values, theirs.values, name, dtype))
+        damaged = np.union1d(damaged, ours.damaged)
+    wanted, offered = (list(zip(*side, strict=True)) for side in zip(*columns, strict=True))
+    row_of, what = {key: row for row, key in enumerate(offered)}, list(keys.values())
+    if len(row_of) < len(offered):
+        key, count = collections.Counter(offered).most_common(1)[0]
+        raise DataError(
+            f"{other} has the key {_shown(key)} {count:,} times in {what}, first in row "
+            f"{offered.index(key):,}. Keep one row for each key, or join by more columns."
+        )
+    rows = np.fromiter((row_of.get(key, -1) for key in wanted), np.int64, len(wanted))
+    rows[damaged] = 0
+    if len(missing := np.flatnonzero(rows < 0)):
+        raise DataError(
+            f"{other} has no key {_shown(wanted[missing[0]])} in {what}, for "
+            f"{origins.describe(source, int(missing[0]))}; {len(missing):,} examples have no row. "
+            f"Its keys look like {_shown(offered[0])}. Add the rows, or filter those examples out."
+        )
+    return subset.with_damage(source, damaged, "join"), rows
