@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,21 @@ from tfinputs.dense import images
 from tfinputs.errors import DamageError, DataError
 from tfinputs.resources import Resources
 from tfinputs.sources.base import Parts, Source, Traits
-from tfinputs.sources.tfrecord import parse_numpy, parse_tf, schema, schema_inference, streaming
+from tfinputs.sources.tfrecord import (
+    parse_numpy,
+    parse_tf,
+    schema,
+    schema_inference,
+    streaming,
+    witnesses,
+)
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.tfrecord.schema import Field
 from tfinputs.sources.tfrecord.shards import Shard, identified
 from tfinputs.sources.tfrecord.streaming import PLACE, RECORD
 from tfinputs.spec import STRING, Arrays, Batch, Feature, Spec
 from tfinputs.storage.files import Files
+from tfinputs.storage.index import Index, Section
 from tfinputs.storage.paths import Path, Paths
 
 
@@ -36,17 +44,19 @@ class TFRecords(Source):
     """The Examples or SequenceExamples in TFRecord files. Every record's checksum is verified.
 
     Attributes:
-        paths: A file, glob, folder or `name@N`, or a list of those; local, or any path that
-            TensorFlow reads. Compression is told by content.
+        paths: A file, glob, folder or `name@N`, or a list of those; local, or on `s3://`, `gs://`
+            or `https://`. Compression is told by content.
         features: None reads all, with a schema inferred from samples. A list of names reads those.
             A dict declares each as a `Feature`, or leaves it to inference: with None, or with
             its name in the records if that is another.
+        index: What `tfinputs.index` wrote. None: the one beside the files, if there is one.
         resources: Limits on memory, threads and the cache.
     """
 
     paths: Paths
     _: dataclasses.KW_ONLY
     features: Sequence[str] | Mapping[str, Feature | str | None] | None = None
+    index: Path | None = None
     resources: Resources = dataclasses.field(default_factory=Resources)
 
     _records: Records = dataclasses.field(init=False, repr=False)
@@ -57,9 +67,11 @@ class TFRecords(Source):
 
     def __post_init__(self) -> None:
         wanted = schema.wanted(self.features)
-        records = Records(self.paths, resources=self.resources)
+        records = self.paths  # Other sources pass what they have opened already.
+        if not isinstance(records, Records):
+            records = Records(self.paths, index_path=self.index, resources=self.resources)
         vars(self).update(_records=records)
-        self._set_fields(schema_inference.fields_of(records, wanted), closed=wanted is None)
+        self._set_fields(witnesses.fields_of(records, wanted), closed=wanted is None)
 
     def _set_fields(self, fields: Sequence[Field], *, closed: bool) -> None:
         spec, stored = (
@@ -107,6 +119,7 @@ class TFRecords(Source):
 
     def fingerprint(self) -> str:
         renamed = sorted((field.name, field.key) for field in self._fields if field.stored_as)
+        renamed += [(f.name, repr(f.feature)) for f in self._fields if f.has_default]
         return self._records.fingerprint() + "".join(f" {name}={key}" for name, key in renamed)
 
     def samples(self) -> tuple[Arrays, Sequence[str]]:
@@ -123,6 +136,16 @@ class TFRecords(Source):
 
     def check_intact(self) -> None:
         self._records.check_intact()
+
+    def check_full_shuffle(self) -> None:
+        self._records.check_full_shuffle()
+
+    def shared_index(self) -> Index:
+        return self._records.shared_index()
+
+    def index_sections(self) -> Iterator[Section]:
+        yield from self._records.index_sections()
+        yield from witnesses.sections(self._records)
 
     @property
     def traits(self) -> Traits:
@@ -179,3 +202,11 @@ class TFRecords(Source):
         if any(field.inferred for field in self._fields):
             notes.append("The schema is inferred from samples; `features` can declare it.")
         return {**self._records.storage_layout(), "notes": notes}
+
+
+class ShuffledRecords(TFRecords):
+    """Records that were shuffled when written, so that a stream from a bucket mixes them well."""
+
+    @property
+    def traits(self) -> Traits:
+        return dataclasses.replace(super().traits, streamed=self._records.remote is not None)
