@@ -18,7 +18,9 @@ def prepare(data_dir, name, features, splits, *, version="1.0.0", shards=1, stor
 
         def _info(self):
             return tfds.core.DatasetInfo(
-                builder=self, features=F.FeaturesDict(features), disable_shuffling=True, **info
+                builder=self,
+                features=F.FeaturesDict(features),
+                **{"disable_shuffling": True, **info},
             )
 
         def _split_generators(self, dl_manager):

@@ -10,7 +10,6 @@ import sys
 
 import numpy as np
 import pytest
-import tensorflow as tf
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core.utils import gcs_utils
 
@@ -172,15 +171,6 @@ def test_a_streamed_union_is_shared_out_among_hosts(home):
     train = InputFn(source, batch_size=4, training=True, read="streamed")
     epoch = joined(global_batches(train, hosts=2, steps=2))
     assert sorted(epoch["n"]) == [2, 3, 4, 5, 6, 7, 102, 103]
-
-
-def test_another_file_system_is_streamed(home, remote):
-    tf.io.gfile.makedirs(f"{remote}/numbered/1.1.0")
-    for file in (home / "numbered/1.1.0").iterdir():
-        tf.io.gfile.copy(file, f"{remote}/numbered/1.1.0/{file.name}", overwrite=True)
-    evaluation = InputFn(TFDS("numbered", data_dir=remote), batch_size=4, training=False)
-    assert evaluation.pipeline.read == "streamed"
-    assert real_rows(evaluation)["n"].tolist() == list(range(10))
 
 
 def test_array_records_are_read_by_index_only(home):

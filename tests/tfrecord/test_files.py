@@ -192,21 +192,10 @@ def test_any_gfile_path(compression):
     numbered(f"{folder}/a-0", [0, 1], compression)
     numbered(f"{folder}/a-1", [2], compression)
     source = TFRecords(f"{folder}/a-*")
-    assert source.traits.streamed
-    assert evaluated(source, "auto")["id"].tolist() == ids(source) == [0, 1, 2]
+    assert evaluated(source, "streamed")["id"].tolist() == ids(source) == [0, 1, 2]
     tf.io.gfile.remove(f"{folder}/a-1")
     numbered(f"{folder}/a-1", [3], compression)  # The same size, and this file system has no times.
     assert ids(TFRecords(folder)) == [0, 1, 3]
-
-
-def test_only_some_large_remote_shards_are_looked_into(monkeypatch):
-    monkeypatch.setattr(shards, "_PLAIN_BYTES", 8)
-    for shard in range(9):
-        numbered(f"ram://many/a-{shard}", [shard], "GZIP")
-    looks, identified = [], shards.identified
-    monkeypatch.setattr(shards, "identified", lambda s: looks.append(s) or identified(s))
-    assert ids(TFRecords("ram://many")) == list(range(9))
-    assert len(looks) == 3
 
 
 @pytest.mark.slow

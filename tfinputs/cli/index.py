@@ -13,6 +13,7 @@ from tfinputs.cli import output, target
 from tfinputs.cli.flags import Flag, Values
 from tfinputs.sources.indexing import index
 from tfinputs.storage import store
+from tfinputs.storage.index import rebuilding
 
 FLAGS = [
     *target.FLAGS,
@@ -22,7 +23,11 @@ FLAGS = [
 
 
 def run(flags: Values, arguments: Sequence[str]) -> int:
-    source = target.from_flags(flags, arguments).source
+    outer = rebuilding.set(True)
+    try:
+        source = target.from_flags(flags, arguments).source
+    finally:
+        rebuilding.reset(outer)
     path = index(source, out=flags.out, images=flags.images)
     size = output.size(store.stat(path).size)
     output.show(f"Indexed {len(source):,} examples in {path}: {size}.")

@@ -1,9 +1,10 @@
-"""The default `Source.fingerprint`. Resume states hold it, so it must never change."""
+"""Fingerprints of sources. Resume states hold them, so they must never change."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import functools
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +23,30 @@ if TYPE_CHECKING:
 
 RUN_ROWS = 64
 _RUNS = 16
+
+# Which record files stand for themselves by their sizes: None, "all" or "declared remote".
+_by_sizes: contextvars.ContextVar[str | None] = contextvars.ContextVar("by_sizes", default=None)
+
+
+def takes_sizes(*, declared_remote: bool) -> bool:
+    """Returns whether record files are to give their sizes, in place of their checksums."""
+    return _by_sizes.get() == "all" or (declared_remote and _by_sizes.get() is not None)
+
+
+def by_sizes(source: Source, which: str = "all") -> str:
+    """Returns the fingerprint for a stream whose checksums it would take a download to learn."""
+    context = contextvars.copy_context()
+    context.run(_by_sizes.set, which)
+    return context.run(source.fingerprint)
+
+
+def matches(source: Source, saved: Any, download: bool) -> bool:
+    """Returns whether a state's fingerprint is of `source`, in any form that a state can have."""
+    return (
+        saved == by_sizes(source)
+        or saved == by_sizes(source, "declared remote")  # As version 0.1.0 read TFDS by index.
+        or (download and saved == source.fingerprint())
+    )
 
 
 def of_source(source: Source) -> str:

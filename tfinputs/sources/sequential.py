@@ -1,4 +1,4 @@
-"""One pass over a streamed source, a part at a time, for work that needs each row only once."""
+"""What reading a source by index would cost, and one pass over its stream in place of that."""
 
 from __future__ import annotations
 
@@ -6,12 +6,40 @@ from typing import Any
 
 from tfinputs._tf import plain, tf
 from tfinputs.sources.base import Parts, Source
+from tfinputs.sources.tfrecord.streaming import RecordParts
+from tfinputs.sources.wrapper import leaves
 
 
 def sequential_parts(source: Source) -> Parts | None:
-    """Returns the parts of `source` if reading it by index would first need a copy of them."""
+    """Returns the parts of `source` if reading it by index would take a copy, or many requests."""
+    if (parts := source.stream_parts()) is None:
+        return None
+    is_remote = isinstance(parts, RecordParts) and parts.remote
+    return parts if is_remote or parts.compressed or source.traits.streamed else None
+
+
+def needs_download(source: Source) -> bool:
+    """Returns whether `source` streams remote files whose records only a scan would find."""
     parts = source.stream_parts()
-    return parts if parts is not None and (parts.compressed or source.traits.streamed) else None
+    return isinstance(parts, RecordParts) and parts.needs_download
+
+
+def count(source: Source, streams: bool) -> int:
+    """Returns `len(source)`, which for a stream may take a download of any size."""
+    parts = source.stream_parts() if streams and needs_download(source) else None
+    return sum(parts.counts(range(len(parts.sizes)))) if parts else len(source)
+
+
+def check_indexed(source: Source, full_shuffle: bool, *, skipping: bool) -> None:
+    """Raises for what stands against reading remote records by index.
+
+    It waits until they are read, as a resumed job may turn out to stream them.
+    """
+    if needs_download(source) and not skipping:
+        source.check_intact()
+    for leaf in leaves(source) if full_shuffle else ():
+        if hasattr(leaf, "check_full_shuffle"):
+            leaf.check_full_shuffle()
 
 
 def whole_part(parts: Parts, part: Any) -> tf.data.Dataset:

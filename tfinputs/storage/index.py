@@ -13,6 +13,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
+import copy
 import functools
 import hashlib
 import itertools
@@ -48,6 +50,9 @@ _PROBES, _PROBE_BYTES = 8, 512  # Of each file, evenly spaced from its start to 
 # of local ones are read whole, and this many remote ones are probed at their end.
 _SUMMED_BYTES, _PROBED_OBJECTS = 2**28, 12
 _REBUILD = "Run `tfinputs index` on the data again"
+
+# While it is set, sources open as if they had no index, so that a bad one can be replaced.
+rebuilding = contextvars.ContextVar("rebuilding", default=False)
 
 
 class Section(NamedTuple):
@@ -92,8 +97,8 @@ class _Unusable(DataError):
 class _Opened:
     """An index file's directory."""
 
-    def __init__(self, path: str) -> None:
-        self.file = Files([path])
+    def __init__(self, path: str, resources: Resources | None = None) -> None:
+        self.file = Files([path], resources=resources)
         head = self.file.read(0, 0, min(self.file.sizes[0], _FIRST_BYTES)).tobytes()
         if not MAGIC.startswith(head[: len(MAGIC)]):
             raise ConfigError(f"{self} is not an index of tfinputs. Name another file.")
@@ -111,6 +116,9 @@ class _Opened:
             directory = json.loads(self.inflated(head[_HEADER.size : self.start], crc))
             self.entries = {row[0]: _Entry(*row) for row in directory["files"]}
             self.sections = {(row[0], row[1]): _Stored(*row) for row in directory["sections"]}
+            inside = (0 <= s.offset <= s.offset + s.size <= total for s in self.sections.values())
+            if not all(inside) or any(len(e.probes) != _PROBES for e in self.entries.values()):
+                raise ValueError
 
     def __str__(self) -> str:
         return self.file.paths[0]
@@ -196,12 +204,21 @@ class Index:
         self, files: Files, given: Path | None, resources: Resources, folder: Path | None = None
     ) -> None:
         self.files, self.resources = files, resources
+        if not isinstance(given, (str, os.PathLike, type(None))):
+            raise ConfigError(f"index is {given!r:.80}; give the path of one, or None.")
         self.given = None if given is None else absolute(given)
         # Not `commonpath`, which would drop a slash of "gs://".
         common = os.path.dirname(os.path.commonprefix(files.paths))  # noqa: RUF071
         self.folder = common if folder is None else absolute(folder)
         self._opened: PerProcess[_Opened | None] = PerProcess()
         self._names: PerProcess[list[str | None]] = PerProcess()
+
+    def only(self, numbers: Sequence[int]) -> Index:
+        """Returns the index of some of the files, with what has been read of it."""
+        twin, names = copy.copy(self), self._names.get(self._matched)
+        twin.files, twin._names = self.files.only(numbers), PerProcess()
+        twin._names.get(lambda: [names[number] for number in numbers])
+        return twin
 
     def _path(self, given: str | None) -> str:
         if given is None:
@@ -215,8 +232,15 @@ class Index:
     def _open(self) -> _Opened | None:
         path = self._path(self.given)
         try:
-            return _Opened(path)
+            if rebuilding.get():
+                return None
+            return _Opened(path, self.resources)
         except (ConfigError, DataError) as error:
+            if self.given is not None and not store.exists(path):
+                raise DataError(
+                    f"There is no index at {path}. Write it with `tfinputs index TARGET "
+                    f"--out={path}`, or leave `index` out."
+                ) from None
             if self.given is not None:
                 raise
             if isinstance(error, (ConfigError, _Unusable)):
@@ -273,7 +297,7 @@ class Index:
         if self.given is not None and len(changed) == len(entries):
             raise DataError(
                 f"The index {opened} was made for other data than {paths[0]}, or that has changed "
-                f"since. {_REBUILD}, or leave `index` out."
+                f"since. {_REBUILD} with --out={opened}, or leave `index` out."
             )
         if changed:
             log.warning("%s Going on without it there.", self.stale(paths[min(changed)]))
@@ -375,6 +399,12 @@ class Index:
                 _merge(_existing(path), list(entries.values()), added, spool, target)
         self._opened, self._names = PerProcess(), PerProcess()
         return path
+
+
+def names_in(folder: str) -> list[str]:
+    """Returns the files that a folder's index knows there, for a folder that cannot be listed."""
+    is_there = store.exists(path := os.path.join(folder, NAME), denied_ok=True)
+    return sorted(name for name in _Opened(path).entries if "/" not in name) if is_there else []
 
 
 def _existing(path: str) -> _Opened | None:

@@ -14,7 +14,7 @@ import numpy as np
 from tfinputs.dense.arrays import unstack
 from tfinputs.errors import DataError
 from tfinputs.sources.t2t.vocabulary import Vocabulary
-from tfinputs.sources.tfrecord import schema_inference
+from tfinputs.sources.tfrecord import schema_inference, witnesses
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.tfrecord.schema import Field
 from tfinputs.spec import Feature, Spec
@@ -77,7 +77,7 @@ def _image_feature(images: Sequence[bytes], owner: str) -> Feature:
 def of(records: Records, description: Mapping[str, Any]) -> Contents:
     """Returns what `records` hold. `description` has what the problem's code said of each role."""
     owner = str(records)
-    fields = {field.name: field for field in schema_inference.fields_of(records, None)}
+    fields = {field.name: field for field in witnesses.fields_of(records, None)}
     found = {name: field.feature for name, field in fields.items()}
     if IMAGE in found:
         kind = "video" if FRAME_NUMBER in found else "image"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.sources.tfds.prepared import prepare_command
-from tfinputs.storage import store
+from tfinputs.storage import index, store
 from tfinputs.storage.paths import Path, absolute
 
 PREFIX = "t2t_"  # What tells a problem from a TFDS dataset, where both may be named.
@@ -50,6 +50,8 @@ class Folder:
             raise ConfigError(f"data_dir is {path!r}; give the folder that holds the shards.")
         self.path = absolute(path)
         self.names = store.list_folder(self.path)
+        self._is_web = self.path.startswith(("http://", "https://"))  # It lists nothing.
+        self.names = index.names_in(self.path) if self._is_web else self.names
         self._shards: dict[str, dict[str, list[re.Match[str]]]] = {}
         for shard in filter(None, map(_SHARD.fullmatch, self.names)):
             splits = self._shards.setdefault(shard["stem"], collections.defaultdict(list))
@@ -74,7 +76,7 @@ class Folder:
     def description(self, problem: str) -> dict[str, Any]:
         """Returns what `tfinputs prepare` noted about a problem; nothing if others generated it."""
         name = problem + DESCRIPTION_SUFFIX
-        if name not in self.names:
+        if not (store.exists(self.join(name)) if self._is_web else name in self.names):
             return {}
         try:
             description = json.loads(store.read_bytes(self.join(name)))
@@ -135,6 +137,11 @@ def find(problem: str, data_dir: Path) -> tuple[Folder, str, ProblemName]:
     for folder in [top, *(Folder(top.join(sub)) for sub in inside if sub in top.names)]:
         if stem := folder.stem(name.base):
             return folder, stem, name
+    if top._is_web:
+        raise DataError(
+            f"A web server lists no files, and no index in {top.path} has shards of {problem!r}. "
+            "Run `tfinputs index` on each split, and upload the index too."
+        )
     others = {*top.stems, *(sub[len(PREFIX) :] for sub in top.names if sub.startswith(PREFIX))}
     others -= {problem, name.base}
     command = prepare_command(PREFIX + problem.removeprefix(PREFIX), top.path)

@@ -19,10 +19,10 @@ from tfinputs.sources.t2t import contents, folder, matching, video
 from tfinputs.sources.t2t.contents import FRAME_NUMBER, IMAGE, LABEL, ROLES, Contents
 from tfinputs.sources.tfds import prepared
 from tfinputs.sources.tfrecord.records import Records
-from tfinputs.sources.tfrecord.source import TFRecords
+from tfinputs.sources.tfrecord.source import ShuffledRecords, TFRecords
 from tfinputs.sources.wrapper import Derived
 from tfinputs.spec import Arrays, Batch, Spec, length_key
-from tfinputs.storage.paths import Path
+from tfinputs.storage.paths import Path, listed_once
 
 __all__ = ["T2T"]
 
@@ -115,6 +115,7 @@ class T2T(Derived):
         input_frames: The frames in a video's inputs, from frame 0.
         target_frames: The frames in its targets, which follow those.
         too_short: A video with too few frames for both is an "error", or left out ("skip").
+        index: What `tfinputs.index` wrote. None: the one beside the shards, if there is one.
         resources: Limits on memory, threads and the cache.
     """
 
@@ -127,6 +128,7 @@ class T2T(Derived):
     input_frames: int = 1
     target_frames: int = 15
     too_short: str = "error"
+    index: Path | None = None
     resources: Resources = dataclasses.field(default_factory=Resources)
 
     _records: Records = dataclasses.field(init=False, repr=False)
@@ -135,13 +137,14 @@ class T2T(Derived):
     _unread: list[str] = dataclasses.field(init=False, repr=False)
     _metadata: dict[str, Any] = dataclasses.field(init=False, repr=False)
 
+    @listed_once()
     def __post_init__(self) -> None:
         check_int("input_frames", self.input_frames)
         check_int("target_frames", self.target_frames)
         check_choice("too_short", self.too_short, ("error", "skip"))
         listing, stem, name = folder.find(self.problem, self.data_dir)
         files = listing.shards(stem, self.split)
-        records = Records(files, resources=self.resources)
+        records = Records(files, index_path=self.index, resources=self.resources)
         description = listing.description(name.base).get("features", {})
         held = contents.of(records, description)
         if (name.reverse or name.copy) and "inputs" not in held.roles:
@@ -166,10 +169,10 @@ class T2T(Derived):
 
         stored: Source
         if held.kind == "video":
-            stored, metadata["short_videos"] = self._windows(files, held)
+            stored, metadata["short_videos"] = self._windows(records, held)
         else:
             declared = {key: held.stored[key] for key in names.values()}
-            stored = TFRecords(files, features=declared, resources=self.resources)
+            stored = ShuffledRecords(records, features=declared, resources=self.resources)
         vars(self).update(
             _records=records,
             source=stored.narrowed(list(names.values())),
@@ -197,14 +200,14 @@ class T2T(Derived):
             check_choice("A key of vocabulary", role, ROLES)
         return self.vocabulary or {}
 
-    def _windows(self, files: list[str], held: Contents) -> tuple[Source, int]:
+    def _windows(self, records: Records, held: Contents) -> tuple[Source, int]:
         if None in held.stored[IMAGE].shape:
             raise DataError(
                 f"The frames of {self} differ in size, so they make no windows. Read "
                 "them one by one with tfinputs.TFRecords."
             )
         fixed = {key: feature for key, feature in held.stored.items() if None not in feature.shape}
-        frames = TFRecords(files, features=fixed, resources=self.resources)
+        frames = TFRecords(records, features=fixed, resources=self.resources)
         return video.windows(frames, self.input_frames, self.target_frames, self.too_short)
 
     def _renamed(self, batch: Mapping[str, T]) -> dict[str, T]:
@@ -268,6 +271,8 @@ class T2T(Derived):
         layout = self._records.storage_layout()
         notes = [f"`features` can also name {', '.join(self._unread)}."] if self._unread else []
         notes += dict.fromkeys(self._metadata["vocabularies"].doubts.values())
+        if self.traits.streamed:
+            layout["plan"] = f"stream; with read='indexed', {layout['plan']}"
         if self._metadata["kind"] == "video":
             layout["plan"] = "gather each window's frames at indexed offsets"
             notes.append(f"{len(self._records):,} frames, one to a record.")

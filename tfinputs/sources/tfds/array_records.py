@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 
 from tfinputs._process import PerProcess
-from tfinputs.errors import DamageError, DataError, Error
+from tfinputs.errors import ConfigError, DamageError, DataError, Error
+from tfinputs.resources import Resources
 from tfinputs.sources.base import check_indices
 from tfinputs.sources.subset import grouped
 from tfinputs.sources.tfds.prepared import first_line
 from tfinputs.sources.tfrecord.container import RecordContainer
+from tfinputs.sources.tfrecord.remote import fetched, is_native
+from tfinputs.sources.tfrecord.shards import Shard
 from tfinputs.sources.tfrecord.streaming import RECORD
 from tfinputs.spec import STRING, Arrays
-from tfinputs.storage import store
 from tfinputs.storage.files import Files
+from tfinputs.storage.paths import is_remote
 from tfinputs.storage.ranges import open_file_limit
 
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
@@ -30,13 +33,27 @@ class ArrayRecords(RecordContainer):
 
     files: Sequence[str]
     counts: Sequence[int]
-    _pinned: Files | None = dataclasses.field(init=False, repr=False)
+    resources: Resources
+    _pinned: Files = dataclasses.field(init=False, repr=False)
+    _local: PerProcess[Sequence[str]] = dataclasses.field(
+        default_factory=PerProcess, init=False, repr=False
+    )
     # By file, the readers that no thread is using.
     _idle: PerProcess[dict] = dataclasses.field(default_factory=PerProcess, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        remote = not store.of(*self.files).is_local
-        object.__setattr__(self, "_pinned", None if remote else Files(self.files))
+        object.__setattr__(self, "_pinned", Files(self.files, resources=self.resources))
+
+    def _reachable(self) -> Sequence[str]:
+        """Returns paths that ArrayRecord's reader can open. Of all stores it knows only GCS."""
+        if all(is_native(path) for path in self.files if is_remote(path)):
+            return self.files
+        if (size := sum(self._pinned.sizes)) > self.resources.disk:
+            raise ConfigError(
+                f"ArrayRecord is read from a local copy, and {self} has {size:,} bytes. Give the "
+                "source a larger Resources(disk=), or prepare it with file_format='tfrecord'."
+            )
+        return fetched([Shard(self._pinned, i) for i in range(len(self.files))], self.resources)
 
     def _open(self, file: int) -> Any:
         try:
@@ -44,7 +61,8 @@ class ArrayRecords(RecordContainer):
         except ImportError:
             raise Error("To read ArrayRecord files, run `pip install array-record`.") from None
         path, count = self.files[file], self.counts[file]
-        reader = ArrayRecordReader(path, _RANDOM_ACCESS, file_reader_buffer_size=_BUFFER_BYTES)
+        local = self._local.get(self._reachable)[file]
+        reader = ArrayRecordReader(local, _RANDOM_ACCESS, file_reader_buffer_size=_BUFFER_BYTES)
         if not reader.ok():
             reader.close()  # Only this raises the reason.
         if reader.num_records() != count:
@@ -68,7 +86,7 @@ class ArrayRecords(RecordContainer):
                 "on_error='skip' to InputFn."
             ) from None
         finally:
-            if self._pinned is not None:
+            if self._pinned.store.is_local:
                 self._pinned.check_unchanged(file)
         if len(idle) < (4096 if (limit := open_file_limit()) < 0 else min(limit // 8, 4096)):
             idle[file] = reader
@@ -86,12 +104,12 @@ class ArrayRecords(RecordContainer):
             self._read_file(file, [])
 
     def cache_identity(self) -> Any:
-        return self._pinned and ["ArrayRecords", self._pinned.identities]
+        return ["ArrayRecords", self._pinned.identities]
 
     def storage_layout(self) -> dict[str, Any]:
         return {
             "files": list(self.files),
-            **({"bytes": sum(self._pinned.sizes)} if self._pinned else {}),
+            "bytes": sum(self._pinned.sizes),
             "storage": "ArrayRecord",
             "plan": "read records through each file's own index",
         }

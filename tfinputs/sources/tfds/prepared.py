@@ -7,25 +7,33 @@ imports hundreds of dataset modules to open one folder.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import fnmatch
 import importlib
+import itertools
 import json
 import os
 import re
 import shlex
+import tempfile
 import threading
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from tfinputs._process import parallel_map
 from tfinputs.errors import ConfigError, DataError, Error, choices
 from tfinputs.storage import store
-from tfinputs.storage.paths import Path, absolute
+from tfinputs.storage.files import Files
+from tfinputs.storage.paths import Path, absolute, is_remote, listed_once
 from tfinputs.storage.text import decode
 
 INFO = "dataset_info.json"
 FEATURES = "features.json"
 NOTES = "tfinputs.json"  # What `convert` writes beside TFDS's metadata.
 NOTES_VERSION = 1
+METADATA = "metadata.json"  # What a builder noted itself.
 UNFINISHED = ".unfinished"  # The folder in which `convert` keeps its work until all is done.
 MOVED = "tfinputsMovedTo"  # In INFO while `convert` replaces files: where the whole dataset lies.
 
@@ -33,6 +41,8 @@ _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 _SHARD = re.compile(r"[0-9]-of-[0-9]|\.tfrec|^part-[0-9]")
 _NAME = re.compile(r"[A-Za-z]\w*(/[\w.,=+-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?", re.ASCII)
 _SUFFIXES = (".h5", ".hdf5", ".mat", ".npy", ".npz", ".tfrecord", ".tfrecords", ".gz", ".toml")
+_DESCRIBING = re.compile(r".*\.(json|txt|subwords|tokens|metadata)")
+_MOST_DESCRIBING_BYTES = 2**28
 _MOST_NUMBERED_CLASSES = 1_000_000  # More classes without names do not get their numbers as names.
 _settings = threading.RLock()
 
@@ -51,7 +61,7 @@ class NotPreparedError(DataError):
 
 def read_json(path: str) -> dict[str, Any]:
     """Returns the JSON object in a file, or an empty one if there is no such file."""
-    if not store.exists(path):
+    if not store.exists(path, denied_ok=path.endswith((NOTES, METADATA))):
         return {}
     try:
         content = json.loads(store.read_bytes(path))
@@ -65,7 +75,7 @@ def read_json(path: str) -> dict[str, Any]:
 def conversion_notes(folder: str) -> dict[str, Any]:
     """Returns what `convert` noted in a folder: nothing, if it did not write it."""
     path = os.path.join(folder, NOTES)
-    if not store.exists(path):
+    if not store.exists(path, denied_ok=True):
         return {}
     notes = read_json(path)
     if notes.get("version") != NOTES_VERSION:
@@ -303,12 +313,23 @@ def _from_code(folder: str, info: dict[str, Any]) -> Any:
     return builder
 
 
+def _names(folder: str, *expected: str) -> list[str]:
+    """Returns the names in a folder; if it cannot be listed, those of `expected` that are there."""
+
+    def is_there(name: str) -> bool:
+        return store.exists(os.path.join(folder, name), denied_ok=True)
+
+    if names := store.list_folder(folder, denied_ok=True):
+        return names
+    return list(itertools.compress(expected, parallel_map(is_there, expected, len(expected))))
+
+
 def class_names(folder: str, feature: str, label: Any) -> list[str]:
     """Returns the names of a ClassLabel's classes. TFDS passes over any fault in their file."""
     names = label._int2str
     if not names or len(names) != label.num_classes:
         pattern = re.escape(feature).replace("/", "[-.]") + r"\.labels\.txt"
-        listed = store.list_folder(folder, denied_ok=True)
+        listed = _names(folder, f"{feature.replace('/', '-')}.labels.txt")
         if not (files := [name for name in listed if re.fullmatch(pattern, name)]):
             return list(label.names) if label.num_classes <= _MOST_NUMBERED_CLASSES else []
         path = os.path.join(folder, files[0])
@@ -322,10 +343,36 @@ def class_names(folder: str, feature: str, label: Any) -> list[str]:
     return [names[0].removeprefix("\ufeff"), *names[1:]]
 
 
+@contextlib.contextmanager
+def _mirrored(folder: str) -> Iterator[str]:
+    """Yields a local folder with a remote one's metadata. TFDS has no client for most stores."""
+    names = list(filter(_DESCRIBING.fullmatch, _names(folder, INFO, FEATURES, NOTES)))
+    files = Files([os.path.join(folder, name) for name in names if name != METADATA])
+    files = files.only([i for i, size in enumerate(files.sizes) if size <= _MOST_DESCRIBING_BYTES])
+    data = files.gather(np.arange(len(files.paths)), np.zeros(len(files.paths)), files.sizes)
+    with tempfile.TemporaryDirectory() as root:
+        # TFDS's code looks for name/config/version.
+        os.makedirs(local := os.path.join(root, *re.findall(r"[\w-][^/]*", folder)[-3:]))
+        for path, content in zip(files.paths, np.split(data, np.cumsum(files.sizes)), strict=False):
+            content.tofile(os.path.join(local, os.path.basename(path)))
+        try:
+            yield local
+        except Error as error:
+            raise type(error)(str(error).replace(local, folder)) from error.__cause__
+
+
 def _open(folder: str) -> Any:
-    moved = read_json(os.path.join(folder, INFO)).get(MOVED)
-    if isinstance(moved, str) and re.fullmatch(r"\w+", moved):
-        folder = os.path.join(folder, UNFINISHED, moved)
+    with _mirrored(folder) if is_remote(folder) else contextlib.nullcontext(folder) as local:
+        moved = read_json(os.path.join(local, INFO)).get(MOVED)
+        if isinstance(moved, str) and re.fullmatch(r"\w+", moved):
+            return _open(os.path.join(folder, UNFINISHED, moved))
+        builder = _open_local(local)
+    if local != folder:
+        builder.info._identity = dataclasses.replace(builder.info._identity, data_dir=folder)
+    return builder
+
+
+def _open_local(folder: str) -> Any:
     conversion_notes(folder)  # A newer format is the true cause of whatever else would fail.
     info, features = (read_json(os.path.join(folder, name)) for name in (INFO, FEATURES))
     if not all(isinstance(info.get(key), str) for key in ("name", "version")):
@@ -352,6 +399,16 @@ def _open(folder: str) -> Any:
         ) from error
 
 
+def shard_path(info: Any, filename: str) -> str:
+    """Returns where a shard lies, given the name that TFDS has for it."""
+    folder, path = absolute(info.data_dir), absolute(filename)
+    if is_remote(path) or not is_remote(folder):
+        return path
+    mirror = next(iter(info.splits.values())).filename_template.data_dir
+    return os.path.join(folder, os.path.relpath(path, mirror))
+
+
+@listed_once()
 def find_builder(dataset: Any, data_dir: Path | None = None) -> Any:
     """Returns the prepared builder that a name, a folder or a builder means.
 

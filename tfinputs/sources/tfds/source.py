@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,9 @@ from tfinputs.errors import ConfigError, choices
 from tfinputs.resources import Resources
 from tfinputs.sources import base
 from tfinputs.sources.base import Origin, Parts, Source, Traits
+from tfinputs.sources.parts import PartTable
 from tfinputs.sources.subset import grouped
-from tfinputs.sources.tfds import leaves, prepared
+from tfinputs.sources.tfds import leaves, prepared, steps
 from tfinputs.sources.tfds.leaves import Leaf
 from tfinputs.sources.tfds.prepared import tfds
 from tfinputs.sources.tfds.split import Split
@@ -27,7 +28,8 @@ from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.tfrecord.streaming import PLACE, RECORD
 from tfinputs.sources.wrapper import decoded_bytes
 from tfinputs.spec import Arrays, Batch, Feature, Spec, check_name
-from tfinputs.storage.paths import Path, absolute
+from tfinputs.storage.index import Index, Section
+from tfinputs.storage.paths import Path, absolute, is_remote, listed_once
 
 __all__ = ["TFDS"]
 
@@ -92,9 +94,12 @@ def _renamed(keys: Any, names: Mapping[str, str]) -> Any:
 
 def _metadata(info: Any, picks: Picks, notes: Mapping[str, Any]) -> dict[str, Any]:
     kept = dict(notes.get("metadata", {}))
-    class_names, vocabularies = {}, {}
+    class_names, vocabularies, sample_rates = {}, {}, {}
     for name, (leaf, key) in picks.items():
         connector = leaf.connector
+        is_audio = isinstance(connector, tfds.features.Audio) and key == leaf.name
+        if rate := connector.sample_rate if is_audio else kept.get("sample_rates", {}).get(key):
+            sample_rates[name] = rate
         if key in kept.get("class_names", ()):
             names = kept["class_names"][key]
             has_gaps = isinstance(names, dict)  # Then JSON has turned the numbers into text.
@@ -108,6 +113,9 @@ def _metadata(info: Any, picks: Picks, notes: Mapping[str, Any]) -> dict[str, An
         elif isinstance(connector, tfds.features.Text) and connector.encoder:
             vocabularies[name] = connector.encoder
     new_names = {key: name for name, (_, key) in picks.items()}
+    kept.pop("sample_rates", None)
+    own = prepared.read_json(os.path.join(absolute(info.data_dir), prepared.METADATA))
+    optional = {"vocabularies": vocabularies, "sample_rates": sample_rates, "builder": own}
     return {
         **kept,
         "name": info.name,
@@ -118,7 +126,7 @@ def _metadata(info: Any, picks: Picks, notes: Mapping[str, Any]) -> dict[str, An
         "splits": {name: split.num_examples for name, split in info.splits.items()},
         "supervised_keys": _renamed(info.supervised_keys, new_names),
         "class_names": class_names,
-        **({"vocabularies": vocabularies} if vocabularies else {}),
+        **{key: value for key, value in optional.items() if value},
     }
 
 
@@ -135,6 +143,7 @@ class TFDS(Source):
         data_dir: Where a name is looked up. None: `$TFDS_DATA_DIR`, else ~/tensorflow_datasets.
         features: The features or groups to read, or a dict that also renames them. None: all.
         decoders: As for `tfds.load`; and "skip" stands for `tfds.decode.SkipDecoding()`.
+        index: What `tfinputs.index` wrote. None: the one beside the shards, if there is one.
         resources: Limits on memory, threads and the cache.
     """
 
@@ -144,14 +153,17 @@ class TFDS(Source):
     data_dir: Path | None = None
     features: Sequence[str] | Mapping[str, str] | None = None
     decoders: Mapping[str, Any] | None = None
+    index: Path | None = None
     resources: Resources = dataclasses.field(default_factory=Resources)
 
     _split: Split = dataclasses.field(init=False, repr=False)
     _picks: Picks = dataclasses.field(init=False, repr=False)
+    _streams: bool = dataclasses.field(init=False, repr=False)
     _name: str = dataclasses.field(init=False, repr=False)
     # If all features are plain numbers, this parses them in `read`. Otherwise `decode` does.
     _parser: ExampleParser | None = dataclasses.field(init=False, repr=False)
 
+    @listed_once()
     def __post_init__(self) -> None:
         if not isinstance(self.resources, Resources):
             raise ConfigError(f"resources is {self.resources!r}; give a tfinputs.Resources.")
@@ -162,7 +174,10 @@ class TFDS(Source):
         name = f"TFDS({info.full_name}, {self.split})"
         found = leaves.leaves_of(info.features, self.decoders, name, notes.get("flattened", {}))
         picks = _picks(found, self.features, name)
-        split = Split.of(info, self.split, self.resources)
+        split = Split.of(info, self.split, self.index, self.resources)
+        # A stream mixes only neighbours, so the records must have been shuffled when written.
+        is_shuffled = not info.disable_shuffling and isinstance(split.records, Records)
+        vars(self).update(_streams=is_shuffled and is_remote(split.records.files[0]))
         vars(self).update(_name=name, _split=split, metadata=_metadata(info, picks, notes))
         self._pick(picks)
 
@@ -221,12 +236,28 @@ class TFDS(Source):
     def check_intact(self) -> None:
         self._split.records.check_intact()
 
+    def check_full_shuffle(self) -> None:
+        if isinstance(self._split.records, Records):
+            self._split.records.check_full_shuffle()
+
+    def shared_index(self) -> Index:
+        return self._tfrecords.shared_index()
+
+    def index_sections(self) -> Iterator[Section]:
+        return self._tfrecords.index_sections()
+
+    @property
+    def _tfrecords(self) -> Records:
+        if not isinstance(self._split.records, Records):
+            raise ConfigError(f"{self} is ArrayRecord, which has its own index. Read it as it is.")
+        return self._split.records
+
     @property
     def traits(self) -> Traits:
         custom = any(leaf.kind == leaves.CUSTOM for leaf in self._leaves)  # It may be random.
         return Traits(
             stored=True,
-            streamed=self._split.records.traits.streamed,
+            streamed=self._streams,
             deterministic_decode=not custom,
             resources=self.resources,
         )
@@ -248,6 +279,14 @@ class TFDS(Source):
         groups = zip(*grouped(files), strict=False)
         return [Origin(records.files[file], places, numbers[places]) for file, places in groups]
 
+    def part_table(self) -> PartTable:
+        split = self._split
+        starts = np.cumsum([0, *split.takes])
+        return PartTable(starts, split.records.files, split.files, skips=split.skips)
+
+    def unrolled(self) -> Source:
+        return steps.of(self)
+
     def narrowed(self, names: Sequence[str]) -> Source:
         return self._with({name: self._picks[name] for name in names}) if names else self
 
@@ -264,7 +303,9 @@ class TFDS(Source):
     def storage_layout(self) -> dict[str, Any]:
         layout = self._split.records.storage_layout()
         layout["storage"] = f"TFDS, {layout['storage']}"
-        if (size := decoded_bytes(self)) and not self.traits.streamed:
+        if self._streams:
+            layout["plan"] = f"stream; with read='indexed', {layout['plan']}"
+        elif size := decoded_bytes(self):
             layout["plan"] += "; training decodes each once and keeps it in memory"
             layout["memory"] = layout.get("memory", 0) + size
         layout["notes"] = [

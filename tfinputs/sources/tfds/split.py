@@ -16,11 +16,11 @@ from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.resources import Resources
 from tfinputs.sources.base import Parts
 from tfinputs.sources.tfds.array_records import ArrayRecords
-from tfinputs.sources.tfds.prepared import first_line, tfds
+from tfinputs.sources.tfds.prepared import first_line, shard_path, tfds
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.spec import Batch
 from tfinputs.storage import store
-from tfinputs.storage.paths import absolute
+from tfinputs.storage.paths import Path
 
 
 def _instructions(info: Any, split: Any) -> list[Any]:
@@ -72,7 +72,7 @@ class Split:
     takes: np.ndarray
 
     @classmethod
-    def of(cls, info: Any, split: Any, resources: Resources) -> Split:
+    def of(cls, info: Any, split: Any, index: Path | None, resources: Resources) -> Split:
         """Returns the runs that TFDS itself would read, in its order."""
         runs = _instructions(info, split)
         what = f"The split {split!r} of {info.full_name}"
@@ -81,22 +81,25 @@ class Split:
                 f"{what} has no examples, by its metadata. Give a larger slice, or prepare the "
                 "data again."
             )
+        runs = [dataclasses.replace(run, filename=shard_path(info, run.filename)) for run in runs]
         _refuse_repeats(runs, what)
-        counts = {absolute(run.filename): run.examples_in_shard for run in runs}
+        counts = {run.filename: run.examples_in_shard for run in runs}
         _refuse_missing(list(counts), what)
         storage = info.file_format.value if info.file_format else "tfrecord"
         records: Records | ArrayRecords
         if storage == "tfrecord":
-            records = Records(list(counts), counts=list(counts.values()), resources=resources)
+            records = Records(
+                list(counts), counts=list(counts.values()), index_path=index, resources=resources
+            )
         elif storage == "array_record":
-            records = ArrayRecords(list(counts), list(counts.values()))
+            records = ArrayRecords(list(counts), list(counts.values()), resources)
         else:
             raise DataError(
                 f"{info.full_name} is stored as {storage}, which is not supported. Prepare it with "
                 "file_format='tfrecord' or 'array_record'."
             )
         numbers = {path: number for number, path in enumerate(counts)}
-        table = [(numbers[absolute(run.filename)], run.skip, run.take) for run in runs]
+        table = [(numbers[run.filename], run.skip, run.take) for run in runs]
         return cls(records, *np.array(table, np.int64).T)
 
     @functools.cached_property

@@ -91,6 +91,18 @@ def is_header(head: bytes) -> bool:
     return head[:HEADER] == header(claimed_length(head))
 
 
+def intact_records(block: bytes) -> tuple[list[bytes], int]:
+    """Returns the records that `block` starts with, as far as they are intact, and their end."""
+    records, at = [], 0
+    while is_header(head := block[at : at + HEADER]):
+        end = at + HEADER + claimed_length(head)
+        if checksum(record := block[at + HEADER : end]) != block[end : end + FOOTER]:
+            break
+        records.append(record)
+        at = end + FOOTER
+    return records, at
+
+
 def words(data: Any, dtype: str) -> np.ndarray:
     """Returns a view whose item i is the number that starts at byte i of `data`."""
     count = max(len(data) - np.dtype(dtype).itemsize + 1, 0)

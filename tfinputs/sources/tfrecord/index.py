@@ -1,10 +1,11 @@
-"""Where every record lies: found once, and kept in the cache folder."""
+"""Where every record lies: from the shared index, or else found once and kept in the cache."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from tfinputs.storage import cache
 _KIND = "record-index-v3"
 # A file this large also has an entry of its own, so that a new neighbour does not cost its scan.
 _OWN_ENTRY_BYTES = 2**26
+_REMOTE_SCANS = 16  # At a time. They mostly wait, so the cores do not limit them.
 _INTACT = 255  # Stands in for a `Fault` where there is none.
 
 _CAUSES = {
@@ -99,13 +101,35 @@ def _with_count(shard: Shard, frames: Frames, count: int | None) -> tuple[np.nda
     return np.insert(sizes, [at] * lost, 0), np.insert(faults, [at] * lost, fault)
 
 
-def _of_one(shard: Shard, count: int | None) -> Arrays:
-    frames = shard.frames()
-    if frames.faults:  # A failing disk or network may give wrong bytes only once.
-        frames = shard.frames()
+def checked_frames(shard: Shard, copy: Shard | None = None) -> Frames:
+    """Scans a file, or a local `copy` of it."""
+    frames = (copy or shard).frames()
+    # A failing disk or network may give wrong bytes only once.
+    return shard.frames() if frames.faults else frames
+
+
+def scan_threads(shards: Sequence[Shard], resources: Resources) -> int:
+    waits = not all(shard.is_local for shard in shards)
+    return max(thread_count(resources), _REMOTE_SCANS * waits)
+
+
+def _of_one(shard: Shard, frames: Frames, count: int | None) -> Arrays:
     sizes, faults = _with_count(shard, frames, count)
     counts, digests = np.array([[len(sizes)], [frames.digest]])
     return {"sizes": sizes, "faults": faults, "counts": counts, "digests": digests}
+
+
+def _joined(parts: Sequence[Arrays]) -> Arrays:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _by_file(joined: Arrays) -> Iterator[Arrays]:
+    for file, (start, end) in enumerate(
+        itertools.pairwise(np.append(0, joined["counts"]).cumsum())
+    ):
+        yield {name: joined[name][start:end] for name in ("sizes", "faults")} | {
+            name: joined[name][file : file + 1] for name in ("counts", "digests")
+        }
 
 
 class _Damaged(Exception):
@@ -113,9 +137,15 @@ class _Damaged(Exception):
 
 
 def index_of(
-    shards: Sequence[Shard], counts: Sequence[int] | None, resources: Resources
+    shards: Sequence[Shard],
+    counts: Sequence[int] | None,
+    resources: Resources,
+    scanner: Callable[[], Callable[[Shard], Frames]],
 ) -> RecordIndex:
-    """Returns the index of `shards`, which hold `counts` records if those are given."""
+    """Returns the index of `shards`, which hold `counts` records if those are given.
+
+    If some must be scanned, `scanner` is called once, and returns the function that does it.
+    """
     declared = [None] * len(shards) if counts is None else list(counts)
 
     def cached(files: Sequence[int], build: Callable[[], Arrays]) -> Arrays:
@@ -134,18 +164,30 @@ def index_of(
             return damaged.args[0]
 
     def build() -> Arrays:
+        scan = scanner()
+
         def one(file: int) -> Arrays:
-            scan = functools.partial(_of_one, shards[file], declared[file])
-            has_own_entry = shards[file].size >= _OWN_ENTRY_BYTES and len(shards) > 1
-            arrays = cached([file], scan) if has_own_entry else scan()
+            def scanned() -> Arrays:
+                return _of_one(shards[file], scan(shards[file]), declared[file])
+
+            has_own_entry = shards[file].size >= _OWN_ENTRY_BYTES and len(unknown) > 1
+            arrays = cached([file], scanned) if has_own_entry else scanned()
             bar.update(shards[file].size)
             return arrays
 
-        with progress("Indexing records", sum(shard.size for shard in shards), "B") as bar:
-            parts = parallel_map(one, range(len(shards)), thread_count(resources))
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        with progress("Indexing records", sum(shards[file].size for file in unknown), "B") as bar:
+            return _joined(parallel_map(one, unknown, scan_threads(shards, resources)))
 
-    found = cached(range(len(shards)), build)
+    unknown = [file for file, shard in enumerate(shards) if shard.indexed is None]
+    found = cached(unknown, build) if unknown else {}
+    if len(unknown) < len(shards):
+        others = _by_file(found)
+        found = _joined(
+            [
+                next(others) if s.indexed is None else _of_one(s, s.indexed_frames(), count)
+                for s, count in zip(shards, declared, strict=True)
+            ]
+        )
     bounds, firsts = (np.cumsum(np.append(0, found[name])) for name in ("sizes", "counts"))
     damaged = np.flatnonzero(found["faults"] != _INTACT)
     return RecordIndex(bounds, firsts, found["digests"], damaged, found["faults"][damaged])

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import google_crc32c
@@ -14,20 +14,24 @@ import numpy as np
 
 from tfinputs._process import PerProcess, check_cancelled, parallel_map, progress
 from tfinputs.errors import ConfigError, DataError, check_int
-from tfinputs.resources import Resources, thread_count
+from tfinputs.resources import Resources
+from tfinputs.sources import fingerprint
 from tfinputs.sources.base import Traits, check_indices
 from tfinputs.sources.tfrecord import framing, shards
 from tfinputs.sources.tfrecord.container import RecordContainer
-from tfinputs.sources.tfrecord.index import RecordIndex, index_of
+from tfinputs.sources.tfrecord.index import RecordIndex, checked_frames, index_of, scan_threads
+from tfinputs.sources.tfrecord.remote import Remote
 from tfinputs.sources.tfrecord.streaming import RECORD, RecordParts
 from tfinputs.spec import STRING, Arrays, Batch
 from tfinputs.storage import cache
 from tfinputs.storage.files import Files
-from tfinputs.storage.paths import Paths
+from tfinputs.storage.index import Index, Section
+from tfinputs.storage.paths import Path, Paths
 
 # Each record that a cut file lacks is a damaged row of the index, so their number needs a limit.
 _MOST_LACKING = 2**21
 _MOST_INFLATION = 1032  # Of deflate.
+_SAMPLED_BYTES = 2**24  # What sampling the starts of remote files would download anyway.
 
 
 class Payloads(NamedTuple):
@@ -66,17 +70,24 @@ class Records(RecordContainer):
         paths: A file, glob, folder or `name@N`, or a list of those.
         counts: The records in each file, where metadata gives them. Then `len` and streaming
             need no scan, and records that a file lacks are damaged rows.
+        index_path: The shared index. None: the one beside the files, if there is one.
         resources: Limits on threads and on the cache.
     """
 
     paths: Paths
     _: dataclasses.KW_ONLY
     counts: Sequence[int] | None = None
+    index_path: Path | None = None
     resources: Resources = dataclasses.field(default_factory=Resources)
 
     shards: list[shards.Shard] = dataclasses.field(init=False, repr=False)
+    remote: Remote | None = dataclasses.field(init=False, repr=False)
+    _shared: Index = dataclasses.field(init=False, repr=False)
     _in_place: Files | None = dataclasses.field(init=False, repr=False)
     _index: PerProcess[RecordIndex] = dataclasses.field(
+        default_factory=PerProcess, init=False, repr=False
+    )
+    _samples: PerProcess[dict[int, bytes]] = dataclasses.field(
         default_factory=PerProcess, init=False, repr=False
     )
     _copy: PerProcess[Files] = dataclasses.field(default_factory=PerProcess, init=False, repr=False)
@@ -84,9 +95,10 @@ class Records(RecordContainer):
     def __post_init__(self) -> None:
         if not isinstance(self.resources, Resources):
             raise ConfigError(f"resources is {self.resources!r}; give a tfinputs.Resources.")
-        found = shards.find(self.paths)
-        in_place = found[0].files if found and all(shard.seekable for shard in found) else None
-        vars(self).update(shards=found, files=[shard.path for shard in found], _in_place=in_place)
+        found, shared = shards.find(self.paths, self.index_path, self.resources)
+        in_place = None if any(shard.compression for shard in found) else shared.files
+        vars(self).update(files=shared.files.paths, _shared=shared, _in_place=in_place)
+        self._set_shards(found)
         if self.counts is not None:
             counts = tuple(check_int("A count of records", n, least=0) for n in self.counts)
             if len(counts) != len(self.shards):
@@ -106,9 +118,49 @@ class Records(RecordContainer):
                 f"There are no records in {self}: every file is empty. Check what wrote them."
             )
 
+    def _set_shards(self, found: list[shards.Shard]) -> None:
+        is_local = all(shard.is_local for shard in found)
+        remote = None if is_local else Remote(found, self.resources, str(self))
+        vars(self).update(shards=found, remote=remote)
+
     @property
     def index(self) -> RecordIndex:
-        return self._index.get(lambda: index_of(self.shards, self.counts, self.resources))
+        return self._indexed(limited=True)
+
+    def _indexed(self, *, limited: bool) -> RecordIndex:
+        """Returns the index. Streams are not `limited`: they count data of any size."""
+
+        def scanner() -> Callable[[shards.Shard], framing.Frames]:
+            return self.remote.scanner(limited=limited) if self.remote else checked_frames
+
+        return self._index.get(lambda: index_of(self.shards, self.counts, self.resources, scanner))
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether any record can be read without first unpacking or downloading much."""
+        unindexed = self.remote.unindexed_bytes if self.remote else 0
+        return self._in_place is not None and unindexed <= _SAMPLED_BYTES
+
+    def shared_index(self) -> Index:
+        return self._shared
+
+    def index_sections(self) -> Iterator[Section]:
+        def one(shard: shards.Shard) -> shards.Shard:
+            section = shard.section(checked_frames(shard))
+            bar.update(shard.size)
+            return shard.with_section(section)
+
+        with progress("Indexing records", sum(shard.size for shard in self.shards), "B") as bar:
+            self._set_shards(
+                parallel_map(one, self.shards, scan_threads(self.shards, self.resources))
+            )
+        for shard in self.shards:
+            assert shard.indexed is not None
+            yield Section(shards.SECTION, shard.indexed, shard.number)
+
+    def check_full_shuffle(self) -> None:
+        if self.remote:
+            self.remote.check_full_shuffle(len(self))
 
     @functools.cached_property
     def firsts(self) -> np.ndarray:
@@ -126,16 +178,31 @@ class Records(RecordContainer):
         sizes = index.sizes(indices)
         ends = np.cumsum(sizes)
         starts, ends = ends - sizes + framing.HEADER, ends - framing.FOOTER
-        data = self._gather(indices, sizes)
+        files = self._readable()
+        copies = self._in_place and self.remote and self.remote.copies_for(indices, sizes.sum())
+        data = self._gather(copies or files, indices, sizes)
         if not len(indices) or framing.all_intact(data, starts, ends):
             return Payloads(data, starts, ends)
         # A second read finds the record at fault, or shows that the fault was a passing one.
-        payloads = Payloads(self._gather(indices, sizes), starts, ends)
-        if (corrupt := payloads.corrupt()).any():
-            copy = "" if self._in_place else f" (in the cached copy {self._readable().paths[0]})"
-            cause = f"it does not match its checksum{copy}"
-            raise index.error(self.shards, int(indices[corrupt][0]), cause)
-        return payloads
+        payloads = Payloads(self._gather(files, indices, sizes), starts, ends)
+        if not (corrupt := payloads.corrupt().nonzero()[0]).size:
+            return payloads
+        row, start, end = (int(column[corrupt[0]]) for column in (indices, starts, ends))
+        shard = self.shards[int(index.files_of(np.array(row)))]
+        head = payloads.data[start - framing.HEADER : start].tobytes()
+        if shard.indexed is not None and head != framing.header(end - start):
+            raise self._shared.stale(shard.path)  # No record of that size starts here.
+        copy = "" if self._in_place else f" (in the cached copy {files.paths[0]})"
+        raise index.error(self.shards, row, f"it does not match its checksum{copy}")
+
+    def sampled(self, indices: np.ndarray) -> Payloads:
+        """Like `payloads`, but remote samples are requested only once, however many ask."""
+        if not self.remote or self.index.sizes(indices).sum() > _SAMPLED_BYTES:
+            return self.payloads(indices)
+        known = self._samples.get(dict)
+        new = np.setdiff1d(indices, list(known))
+        known.update(zip(new.tolist(), self.payloads(new).as_bytes(), strict=True))
+        return Payloads.of([known[index] for index in indices.tolist()])
 
     def checked(self, indices: Any) -> np.ndarray:
         """Returns `indices` as int64, once they are known to be in range and the files readable."""
@@ -145,8 +212,8 @@ class Records(RecordContainer):
     def _readable(self) -> Files:
         return self._in_place or self._copy.get(self._unpack)
 
-    def _gather(self, indices: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        files, index = self._readable(), self.index
+    def _gather(self, files: Files, indices: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        index = self.index
         offsets = index.bounds[indices]
         if len(files.paths) == 1:
             return files.gather(0, offsets, sizes)
@@ -180,22 +247,28 @@ class Records(RecordContainer):
                                 f"{self.files[file]} could be unpacked before, and now cannot. "
                                 "Check its disk or network, and start the job again."
                             ) from None
+                    if self.shards[file].indexed is not None and out.tell() > bases[file + 1]:
+                        raise self._shared.stale(self.files[file])
                 self.shards[file].check_unchanged()
 
             path.touch()
             with progress("Unpacking records", bases[-1], "B") as bar:
-                parallel_map(one, range(len(self.shards)), thread_count(self.resources))
+                parallel_map(
+                    one, range(len(self.shards)), scan_threads(self.shards, self.resources)
+                )
 
         identities = [shard.identity for shard in self.shards]
         key = [identities, self.index.digests.tolist(), self.index.damaged.tolist()]
         return Files([cache.cached_file(self.resources, "records-v2", key, write, size=bases[-1])])
 
     def fingerprint(self) -> str:
-        """Returns a hash of every record's checksum or, if that took a download, of the sizes."""
-        if self.counts is not None and not all(shard.is_local for shard in self.shards):
-            numbers = [self.counts, [shard.size for shard in self.shards]]
+        """Returns a hash of every record's checksum, unless the files' sizes are asked for."""
+        sizes = [shard.size for shard in self.shards]
+        if fingerprint.takes_sizes(declared_remote=bool(self.counts and self.remote)):
+            numbers = [sizes] if self.counts is None else [self.counts, sizes]
         else:
-            numbers = [self.index.counts.tolist(), self.index.digests.tolist()]
+            index = self._indexed(limited=False)
+            numbers = [index.counts.tolist(), index.digests.tolist()]
         return hashlib.sha256(np.array(numbers, "<i8").tobytes()).hexdigest()[:16]
 
     def parts(self, parse: Callable[[Batch], Batch]) -> RecordParts:
@@ -206,6 +279,7 @@ class Records(RecordContainer):
         return RecordParts(self.shards, self.counts, self._scanned_counts, parse)
 
     def _scanned_counts(self) -> list[int]:
+        self._indexed(limited=False)
         self.check_intact()
         return self.index.counts.tolist()
 
@@ -218,11 +292,7 @@ class Records(RecordContainer):
 
     @functools.cached_property
     def traits(self) -> Traits:
-        return Traits(
-            stored=True,
-            streamed=not all(shard.is_local for shard in self.shards),
-            resources=self.resources,
-        )
+        return Traits(stored=True, resources=self.resources)
 
     def cache_identity(self) -> Any:
         if not all(shard.is_versioned for shard in self.shards):
@@ -235,10 +305,17 @@ class Records(RecordContainer):
             "files": self.files,
             "bytes": sum(shard.size for shard in self.shards),
             "storage": f"TFRecord, compression: {', '.join(kinds)}",
-            "plan": "gather records at indexed offsets"
-            if self._in_place
-            else "stream; by index, from a copy that is fetched once into the cache folder"
-            if self.traits.streamed
-            else "gather records from a copy that is unpacked once into the cache folder",
-            "memory": 8 * len(self) if self._in_place else 0,
+            "plan": self._plan(),
+            "memory": 8 * len(self) if self.is_at_hand else 0,
         }
+
+    def _plan(self) -> str:
+        if not self._in_place:
+            return "gather records from a copy that is unpacked once into the cache folder"
+        if not self.remote:
+            return "gather records at indexed offsets"
+        scan = "scan all files on each host, for lack of `tfinputs index`; then "
+        return (
+            f"{scan * bool(self.remote.unindexed_bytes)}request records at indexed offsets, or "
+            "fetch files of small ones into the cache folder"
+        )

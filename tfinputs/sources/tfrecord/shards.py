@@ -17,15 +17,23 @@ import numpy as np
 
 from tfinputs._process import parallel_map
 from tfinputs.errors import DataError
+from tfinputs.resources import Resources
 from tfinputs.sources.tfrecord import framing
+from tfinputs.spec import Arrays
 from tfinputs.storage import listing, store
 from tfinputs.storage.files import Files
 from tfinputs.storage.foreign import foreign
-from tfinputs.storage.paths import Paths
+from tfinputs.storage.index import Index
+from tfinputs.storage.paths import Path, Paths, listed_once
 
+SECTION = "records-v1"  # A file's section of the shared index; see `Shard.section`.
+
+_COMPRESSIONS = "", "GZIP", "ZLIB"
 _WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
 _PACKED_BYTES = 2**14  # Inflated at a time. Deflate expands by at most 1,032 times.
 _PLAIN_BYTES = 2**20
+_FIRST_FETCH, _LAST_FETCH = 2**16, 2**22  # The requests for a remote file's bytes grow.
+_LARGE_FAMILY, _NEARLY_EMPTY = 16, 2**10  # Files; bytes.
 
 # An empty file with such a name is a shard. Fingerprints count those, so this must not change.
 _SHARD_NAME = re.compile(r"tfrec|record|\d-of-\d|^part-", re.IGNORECASE)
@@ -44,6 +52,7 @@ class Shard:
     number: int  # Its place in `files`.
     compression: str = ""  # As TFRecordDataset names it.
     empty: bool = False
+    indexed: Arrays | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def identity(self) -> store.Stat:
@@ -68,7 +77,6 @@ class Shard:
 
     @property
     def seekable(self) -> bool:
-        """Whether records can be read in place, by offset."""
         return not self.compression and self.is_local
 
     def check_unchanged(self) -> None:
@@ -76,10 +84,23 @@ class Shard:
 
     def pieces(self) -> Iterator[bytes]:
         """Yields the unpacked bytes in order, and then raises BrokenStream if that is so."""
+        stored = self._stored() if self.is_local else self._fetched()
+        if not self.compression:
+            return stored
+        step = _PACKED_BYTES
+        packed = (piece[at : at + step] for piece in stored for at in range(0, len(piece), step))
+        return _inflated(packed, self.compression)
+
+    def _stored(self) -> Iterator[bytes]:
         with store.open(self.path) as file:
             step = _PACKED_BYTES if self.compression else _PLAIN_BYTES
-            stored = (self._read(file, at, step) for at in range(0, self.size, step))
-            yield from _inflated(stored, self.compression) if self.compression else stored
+            yield from (self._read(file, at, step) for at in range(0, self.size, step))
+
+    def _fetched(self) -> Iterator[bytes]:
+        at, step = 0, _FIRST_FETCH
+        while at < self.size:
+            yield self.files.read(self.number, at, min(step, self.size - at)).tobytes()
+            at, step = at + step, min(4 * step, _LAST_FETCH)
 
     def _read(self, file: IO[bytes], offset: int, size: int) -> bytes:
         """Reads up to `size` bytes. An end before the file's own is an outage, not damage."""
@@ -96,25 +117,48 @@ class Shard:
 
     def start(self, size: int) -> bytes:
         """Returns the first `size` unpacked bytes, or as many as there are."""
-        return _Forward(self.pieces()).read(0, size)
+        if not (self.is_local or self.compression):
+            return self.files.read(self.number, 0, min(size, self.size)).tobytes()
+        return Forward(self.pieces()).read(0, size)
 
     def frames(self) -> framing.Frames:
-        stream = _Forward(self.pieces())
-        if self.seekable:
+        stream = Forward(self.pieces())
+        if self.is_local and not self.compression:
             with store.open(self.path) as file:
                 read = functools.partial(self._read, file)
                 frames = framing.scan(read, lambda: self.size, self.path)
         else:
             frames = framing.scan(stream.read, lambda: stream.end, self.path)
-        self.check_unchanged()
+        if self.is_local:  # Each remote read has checked that.
+            self.check_unchanged()
         if stream.broken:  # A last, damaged frame stands for all that cannot be unpacked.
             if len(frames.ends) - 1 not in frames.faults:
                 frames = frames._replace(ends=np.append(frames.ends, frames.ends.max(initial=0)))
             frames.faults[len(frames.ends) - 1] = framing.Fault.STREAM
         return frames
 
+    def section(self, frames: framing.Frames) -> Arrays:
+        """Returns what the shared index stores of this file. A change needs a new `SECTION`."""
+        sizes = np.diff(frames.ends, prepend=0)
+        return {
+            "compression": np.array(_COMPRESSIONS.index(self.compression), np.uint8),
+            "sizes": sizes.astype(np.min_scalar_type(sizes.max(initial=0))),
+            "faults": np.array(list(frames.faults.items()), np.int64).reshape(-1, 2),
+            "digest": np.array(frames.digest, np.int64),
+        }
 
-class _Forward:
+    def with_section(self, section: Arrays) -> Shard:
+        compression, empty = _COMPRESSIONS[section["compression"]], not len(section["sizes"])
+        return dataclasses.replace(self, compression=compression, empty=empty, indexed=section)
+
+    def indexed_frames(self) -> framing.Frames:
+        assert self.indexed is not None
+        faults = {record: framing.Fault(fault) for record, fault in self.indexed["faults"].tolist()}
+        ends = np.cumsum(self.indexed["sizes"], dtype=np.int64)
+        return framing.Frames(ends, faults, int(self.indexed["digest"]))
+
+
+class Forward:
     """Reads at offsets that never fall, from bytes that come in order."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
@@ -196,14 +240,17 @@ def identified(shard: Shard) -> Shard | None:
     """Returns `shard` with what its first bytes say, or None if it does not hold records."""
     if not shard.size:
         return dataclasses.replace(shard, empty=True)
-    with store.open(shard.path) as file:
-        head = file.read(framing.HEADER)
+    if shard.is_local:
+        with store.open(shard.path) as file:
+            head = file.read(framing.HEADER)
+    else:
+        head = shard.start(framing.HEADER)
     # A header is looked for first, since a length can look like either magic number.
     is_zlib = head[:1] and head[0] & 0x8F == 8 and int.from_bytes(head[:2], "big") % 31 == 0
     compression = "GZIP" if head[:2] == b"\x1f\x8b" else "ZLIB" if is_zlib else ""
     if compression and not framing.is_header(head):
         packed = dataclasses.replace(shard, compression=compression)
-        stream = _Forward(packed.pieces())
+        stream = Forward(packed.pieces())
         inner = stream.read(0, framing.HEADER)
         if not inner and not stream.broken:
             return dataclasses.replace(packed, empty=True)
@@ -214,22 +261,33 @@ def identified(shard: Shard) -> Shard | None:
 
 
 def _identified_remotely(shards: Sequence[Shard]) -> list[Shard | None]:
-    """Like `identified` of each, but looks into only three of a family if those agree.
+    """Like `identified` of each, but looks into only three of a large family if those agree.
 
-    The least read from a bucket fetches megabytes. A wrong guess is an error when it is read.
+    Each look is a request. A wrong guess is an error when the file is read.
     """
     families, threads = collections.defaultdict(list), shards[0].files.store.concurrency
     for shard in shards:
-        if shard.size > _PLAIN_BYTES:
+        if shard.size > _NEARLY_EMPTY:
             families[listing.family(shard.path)].append(shard)
     known: dict[Shard, Shard | None] = {}
-    for members in families.values():
-        probes = list({members[0], members[len(members) // 2], members[-1]})
-        found = parallel_map(identified, probes, threads)
+    for members in (each for each in families.values() if len(each) > _LARGE_FAMILY):
+        found = parallel_map(identified, [members[i] for i in (0, len(members) // 2, -1)], threads)
         kinds = {probe.compression if probe else None for probe in found}
         if len(kinds) == 1 and (kind := kinds.pop()) is not None:
             known.update({m: dataclasses.replace(m, compression=kind) for m in members})
     return parallel_map(lambda s: known.get(s) or identified(s), shards, threads)
+
+
+def _identified_all(index: Index) -> list[Shard | None]:
+    pinned = [Shard(index.files, number) for number in range(len(index.files.paths))]
+    sections = index.find(SECTION)
+    unknown = [shard for shard in pinned if sections[shard.number] is None]
+    is_local = index.files.store.is_local or not unknown
+    looked = iter(map(identified, unknown) if is_local else _identified_remotely(unknown))
+    return [
+        next(looked) if section is None else shard.with_section(section)
+        for shard, section in zip(pinned, sections, strict=True)
+    ]
 
 
 def _check_no_packed_copy(shards: Sequence[Shard]) -> None:
@@ -245,15 +303,17 @@ def _check_no_packed_copy(shards: Sequence[Shard]) -> None:
             )
 
 
-def find(paths: Paths) -> list[Shard]:
-    """Returns the record files that `paths` names, passing over others in a folder or glob."""
+@listed_once()
+def find(paths: Paths, given: Path | None, resources: Resources) -> tuple[list[Shard], Index]:
+    """Returns the record files that `paths` names, and their index, which may be `given`.
+
+    Other files of a folder or glob are passed over.
+    """
     listed = listing.Listing(paths)
     # Opening a pipe would wait for ever.
     names = [n for n in dict.fromkeys(listed.files) if os.path.isfile(n) or not os.path.exists(n)]
-    files = Files(names)
-    pinned = [Shard(files, number) for number in range(len(names))]
-    shards = map(identified, pinned) if files.store.is_local else _identified_remotely(pinned)
-    found = {name: shard for name, shard in zip(names, shards, strict=True) if shard}
+    index = Index(Files(names, resources=resources), given, resources)
+    found = {n: shard for n, shard in zip(names, _identified_all(index), strict=True) if shard}
     families = {listing.family(name) for name, shard in found.items() if not shard.empty}
 
     def is_kept(name: str) -> bool:
@@ -278,5 +338,5 @@ def find(paths: Paths) -> list[Shard]:
             )
     _check_no_packed_copy([found[name] for name in chosen if name not in listed.named])
     kept = [found[name] for name in chosen if is_kept(name)]
-    files = files.only([shard.number for shard in kept])
-    return [dataclasses.replace(shard, files=files, number=i) for i, shard in enumerate(kept)]
+    index = index.only([shard.number for shard in kept])
+    return [dataclasses.replace(s, files=index.files, number=i) for i, s in enumerate(kept)], index

@@ -13,6 +13,7 @@ from tfinputs.dense import images
 from tfinputs.errors import DamageError, DataError
 from tfinputs.resources import Resources
 from tfinputs.sources.base import Parts, Source, Traits
+from tfinputs.sources.parts import PartTable
 from tfinputs.sources.tfrecord import (
     parse_numpy,
     parse_tf,
@@ -159,6 +160,9 @@ class TFRecords(Source):
         twin = copy.copy(self)
         twin._set_fields(fields, closed=self._closed and len(fields) == len(self._fields))
         return twin
+
+    def part_table(self) -> PartTable:
+        return PartTable(self._records.firsts, self._records.files)
 
     def narrowed(self, names: Sequence[str]) -> Source:
         wanted = set(names)

@@ -5,15 +5,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from tfinputs._tf import check, plain, tf
+from tfinputs._process import callback
+from tfinputs._tf import check, marked, plain, tf
+from tfinputs.errors import Error
 from tfinputs.sources.base import Parts
 from tfinputs.sources.tfrecord import framing
-from tfinputs.sources.tfrecord.shards import Shard
+from tfinputs.sources.tfrecord.remote import is_native
+from tfinputs.sources.tfrecord.shards import Forward, Shard
 from tfinputs.spec import Batch
 
 RECORD = "record"
@@ -34,6 +37,26 @@ def where(files: Sequence[str], places: tf.Tensor) -> tf.Tensor:
     """Returns "PATH, record N" for each place."""
     path = tf.gather(tf.constant(list(map(os.fsencode, files))), places // _RECORDS_PER_FILE)
     return tf.strings.join([path, ", record ", tf.strings.as_string(places % _RECORDS_PER_FILE)])
+
+
+def _fetched_records(shard: Shard) -> Iterator[np.ndarray]:
+    """Yields a file's records, many at a time, up to the first that is damaged."""
+    stream, offset, size = Forward(shard.pieces()), 0, _BUFFER_BYTES // 16
+    while True:
+        try:
+            with callback():
+                block = stream.read(offset, size)
+        except Error as error:
+            raise ValueError(marked(str(error))) from None
+        records, end = framing.intact_records(block)
+        if records:
+            yield np.array(records, object)
+            offset, size = offset + end, max(min(4 * size, _BUFFER_BYTES), len(records[-1]) * 2)
+            continue
+        frame = framing.claimed_length(block) + framing.OVERHEAD
+        if not (framing.is_header(block) and len(block) == size < frame <= framing.MAX_RECORD):
+            return
+        size = frame
 
 
 def _readable_records(path: tf.Tensor, compression: tf.Tensor, size: tf.Tensor) -> tf.data.Dataset:
@@ -88,6 +111,14 @@ class RecordParts(Parts):
     @property
     def compressed(self) -> bool:
         return any(shard.compression for shard in self.shards)
+
+    @property
+    def remote(self) -> bool:
+        return not all(shard.is_local for shard in self.shards)
+
+    @property
+    def needs_download(self) -> bool:
+        return any(shard.indexed is None and not shard.is_local for shard in self.shards)
 
     @functools.cached_property
     def block_length(self) -> int:
@@ -144,9 +175,15 @@ class RecordParts(Parts):
                 return state, (has_rows, {RECORD: chunk[unwanted:], PLACE: places})
 
         # One more than a whole file is asked for, to learn whether it has more.
-        records = _readable_records(path, compression, size).take(
-            tf.where(tf.equal(stop, count) & (count >= 0), stop + 1, stop)
-        )
+        if all(is_native(shard.path) for shard in shards):
+            records = _readable_records(path, compression, size)
+        else:
+            records = tf.data.Dataset.from_generator(
+                lambda file: _fetched_records(shards[file]),
+                output_signature=tf.TensorSpec([None], tf.string),
+                args=[part],
+            ).unbatch()
+        records = records.take(tf.where(tf.equal(stop, count) & (count >= 0), stop + 1, stop))
         # Empty chunks mark the end, and fill the last block so that all blocks have as many chunks.
         end = tf.data.Dataset.from_tensors(tf.constant([], tf.string)).repeat(self.block_length)
         chunks = records.batch(_BLOCK // self.block_length).concatenate(end)
