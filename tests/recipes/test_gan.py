@@ -262,7 +262,7 @@ def test_the_writer_makes_shards_that_the_original_reader_parses(tmp_path, monke
 
 def test_the_writer_replaces_a_split_only_on_request_and_only_with_a_whole_one(tmp_path):
     out = {"data_dir": tmp_path / "out", "dataset_name": "a", "image_size": 2}
-    with pytest.raises(DataError, match="no folders of images"):
+    with pytest.raises(DataError, match="holds no images"):
         write_shards(tmp_path, **out)
     save(tmp_path / "in/x/a.png", PIL.Image.new("RGB", (4, 4)))
     write_shards(tmp_path / "in", **out)

@@ -10,13 +10,16 @@ needs beyond it, a user's own loader probably needs too, and then it should be p
     Sources                  Computed, Windows, check_indices
     Paths and files          Files, Path, Paths, atomic, cache, globs, listing, normalized,
                              one_file, store
-    Formats                  RecordWriter, serialize_example, opening (of HDF5 files)
+    Formats                  RecordWriter, serialize_example, opening (of HDF5 files),
+                             image_catalogue, Records, h5py_file
     Named datasets           default_data_dir, prepare, problem_of
 """
 
 # ruff: noqa: F401
 
 from __future__ import annotations
+
+import h5py as _h5py
 
 from tfinputs import ConfigError
 from tfinputs._process import PerProcess, log, parallel_map, progress
@@ -29,6 +32,8 @@ from tfinputs.resources import thread_count
 from tfinputs.share import require_one_process
 from tfinputs.sources.base import check_indices
 from tfinputs.sources.hdf5 import opening
+from tfinputs.sources.images import catalogue as image_catalogue
+from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.tfrecord.writing import RecordWriter, serialize_example
 from tfinputs.sources.windows import Windows
 from tfinputs.sources.wrapper import Computed
@@ -39,7 +44,12 @@ from tfinputs.storage.paths import Path, Paths, normalized
 
 
 def one_file(path: Path) -> str:
-    """Returns the absolute path of the single local file that `path` names."""
-    if store.of(*globs.listed(path)).is_local and len(files := globs.expand(path)) == 1:
+    """Returns the absolute path, or the URL, of the single file that `path` names."""
+    if len(files := globs.expand(path)) == 1:
         return files[0]
-    raise ConfigError(f"{path} is not one local file. Name a single file on this machine.")
+    raise ConfigError(f"{path} names {len(files)} files. Name a single one.")
+
+
+def h5py_file(path: str) -> _h5py.File:
+    """Opens an HDF5 file of any store, for a user's own reading."""
+    return _h5py.File(path if store.of(path).is_local else store.of(path).open(path), "r")

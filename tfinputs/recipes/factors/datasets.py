@@ -12,6 +12,7 @@ from numpy.random import RandomState
 from tfinputs import Resources, Traits, hashing
 from tfinputs.recipes.factors import layouts
 from tfinputs.recipes.factors.ground_truth import GroundTruthData
+from tfinputs.recipes.factors.views import LazyImages
 from tfinputs.recipes.toolkit import Computed, Path, check_choice
 
 # Gives numbers in [0, 1) of a shape, for each image.
@@ -22,6 +23,7 @@ class DSprites(GroundTruthData):
     """dSprites, from its HDF5 or .npz file: white shapes on black, with one channel."""
 
     _WHITE = 1
+    _USUAL_FILE = "dsprites/dsprites_ndarray_co1sh3sc6or40x32y32_64x64.npz"
 
     def _open(self, path: str) -> layouts.Layout:
         return layouts.dsprites(path, self.resources)
@@ -31,6 +33,19 @@ class Shapes3D(GroundTruthData):
     """3D Shapes. A class is the rank of a value in its column of `labels`."""
 
     _WHITE = 255
+    _USUAL_FILE = (
+        "3dshapes/look-at-object-room_floor-hueXwall-hueXobj-hueXobj-sizeXobj-shapeXview-azi.npz"
+    )
+
+    factor_sizes = GroundTruthData.full_factor_sizes  # A list here, as in the original.
+
+    @property
+    def images(self) -> LazyImages:
+        """All images by row, as float32 from 0 to 1, read as they are indexed."""
+        return LazyImages(super().images.shape, np.dtype(np.float32), self._scaled)
+
+    def _scaled(self, indices: np.ndarray) -> np.ndarray:
+        return self._images(indices) / np.float32(self._WHITE)
 
     def _open(self, path: str) -> layouts.Layout:
         return layouts.shapes3d(path, self.resources)
@@ -98,7 +113,7 @@ _NAMED: dict[str, tuple[Callable[..., GroundTruthData], tuple[int, ...] | None]]
 
 
 def get_named_ground_truth_data(
-    name: str, path: Path, *, resources: Resources | None = None
+    name: str, path: Path | None = None, *, resources: Resources | None = None
 ) -> GroundTruthData:
     """Returns the dataset that disentanglement_lib calls `name`, read from `path`."""
     check_choice("name", name, _NAMED)

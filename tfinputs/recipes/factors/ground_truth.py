@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import numbers
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -24,6 +25,7 @@ from tfinputs import (
     ops,
 )
 from tfinputs.recipes.factors.layouts import Layout
+from tfinputs.recipes.factors.views import LazyImages, StateSpace
 from tfinputs.recipes.toolkit import Path, check_choice, check_indices, check_int, one_file
 
 _VALUE_TOLERANCE = 1e-3  # So that 0.3 finds 0.30000000000000004, and 3.222 finds 3.22215.
@@ -34,17 +36,19 @@ class GroundTruthData(Derived):
     """Images, one for each combination of factors, with the features image, factors and values.
 
     Attributes:
-        path: An HDF5 or .npz file. Sizes and values are taken from it.
+        path: An HDF5 or .npz file. Sizes and values are taken from it. None: the file that
+            disentanglement_lib keeps in $DISENTANGLEMENT_LIB_DATA.
         latent_factor_indices: The factors that are exposed, in this order. None: all. The hidden
             ones still vary.
     """
 
-    path: Path
+    path: Path | None = None
     latent_factor_indices: Sequence[int] | None = None
     _: dataclasses.KW_ONLY
     resources: Resources = dataclasses.field(default_factory=Resources)
 
     _WHITE: ClassVar[int]  # The stored value that becomes 1.
+    _USUAL_FILE: ClassVar[str]
 
     source: Source = dataclasses.field(init=False, repr=False)  # The stored images.
     _values: dict[str, np.ndarray] = dataclasses.field(init=False, repr=False)  # Of each class.
@@ -53,7 +57,12 @@ class GroundTruthData(Derived):
     _exposed: list[int] = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        images, values, about = self._open(one_file(self.path))
+        is_path = isinstance(self.path, (str, os.PathLike))
+        if not is_path and self.latent_factor_indices is None:  # The original takes only those.
+            vars(self).update(path=None, latent_factor_indices=self.path)
+        usual = os.path.join(os.environ.get("DISENTANGLEMENT_LIB_DATA", "."), self._USUAL_FILE)
+        vars(self).update(path=(path := usual if self.path is None else self.path))
+        images, values, about = self._open(one_file(path))
         sizes = tuple(map(len, values.values()))
         given = self.latent_factor_indices
         exposed = np.arange(len(sizes)) if given is None else np.asarray(given)
@@ -66,6 +75,7 @@ class GroundTruthData(Derived):
         vars(self).update(
             source=images, _values=values, _about=about, _sizes=sizes, _exposed=exposed.tolist()
         )
+        vars(self).update(latent_factor_indices=exposed.tolist())
 
     @abc.abstractmethod
     def _open(self, path: str) -> Layout: ...
@@ -97,11 +107,26 @@ class GroundTruthData(Derived):
         shape: Any = self.source.spec["image"].shape
         return [*shape, 1][:3]
 
+    data_shape = property(lambda self: self.observation_shape)
+    full_factor_sizes = property(lambda self: list(self._sizes))
+    factor_sizes = property(lambda self: np.array(self._sizes, np.int64))
+    factor_bases = property(lambda self: len(self) / np.cumprod(self._sizes))
+    num_total_factors = property(lambda self: len(self._sizes))
+
+    @property
+    def state_space(self) -> StateSpace:
+        return StateSpace(self.factor_sizes, list(self._exposed))
+
+    @property
+    def images(self) -> LazyImages:
+        """All images by row, read as they are indexed."""
+        shape: Any = len(self), *self.source.spec["image"].shape
+        return LazyImages(shape, np.dtype(np.uint8), self._images)
+
     def sample_factors(self, num: int, random_state: RandomState) -> np.ndarray:
         """Returns int64 [num, num_factors], each class drawn uniformly."""
-        num, random_state = check_int("num", num, least=0), _checked(random_state)
-        columns = [random_state.randint(size, size=num) for size in self.factors_num_values]
-        return np.stack(columns, axis=1).astype(np.int64)
+        num = check_int("num", num, least=0)
+        return self.state_space.sample_latent_factors(num, _checked(random_state))
 
     def sample_observations_from_factors(
         self, factors: Any, random_state: RandomState
@@ -109,6 +134,8 @@ class GroundTruthData(Derived):
         """Returns float32 images from 0 to 1 with these factors; the hidden ones are drawn."""
         images = self._images(self.factors_to_index(factors, _checked(random_state)))
         return images / np.float32(self._WHITE)
+
+    sample_observations_from_factors_no_color = sample_observations_from_factors
 
     def sample(self, num: int, random_state: RandomState) -> tuple[np.ndarray, np.ndarray]:
         """Returns random factors and their images."""
@@ -122,17 +149,16 @@ class GroundTruthData(Derived):
     def factors_to_index(self, factors: Any, random_state: RandomState | None = None) -> np.ndarray:
         """Returns the row of each of [n, num_factors] classes. Hidden factors need drawing."""
         factors = self._checked_factors(factors)
-        classes = np.zeros((len(self._sizes), len(factors)), np.int64)
-        classes[self._exposed] = factors.T
-        for factor, (name, own) in enumerate(self._values.items()):
-            if factor not in self._exposed and random_state is not None:
-                classes[factor] = _checked(random_state).randint(len(own), size=len(factors))
-            elif factor not in self._exposed and len(own) > 1:
+        space = self.state_space
+        if random_state is None:
+            if varying := [f for f in space.observation_factor_indices if self._sizes[f] > 1]:
                 raise ConfigError(
-                    f"The factor {name!r} is hidden, so factors alone name no row. Expose it, or "
-                    "give a random_state to draw it."
+                    f"The factor {list(self._values)[varying[0]]!r} is hidden, so factors alone "
+                    "name no row. Expose it, or give a random_state to draw it."
                 )
-        return np.asarray(np.ravel_multi_index(tuple(classes), self._sizes), np.int64)
+            random_state = RandomState(0)  # Each hidden factor has only one class to draw.
+        classes = space.sample_all_factors(factors, _checked(random_state))
+        return np.asarray(np.ravel_multi_index(tuple(classes.T), self._sizes), np.int64)
 
     def index_to_factors(self, indices: Any) -> np.ndarray:
         """Returns the exposed classes of each row, as int64 [n, num_factors]."""

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tfinputs import ConfigError, DataError, Feature, InputFn, Resources, TFRecords, ops
+from tfinputs import ConfigError, DataError, Feature, InputFn, Resources, Source, TFRecords, ops
 from tfinputs.recipes.gan import layout
 from tfinputs.recipes.gan.layout import IMAGE, LABEL
-from tfinputs.recipes.toolkit import Path, Paths, check_int
+from tfinputs.recipes.toolkit import Path, Paths, Records, check_int, globs, tf
 
 
 def _scalar_samples(files: Paths, resources: Resources) -> dict[str, list[tuple[Any, str]]]:
@@ -51,6 +53,97 @@ def _image_shape(
     return shape
 
 
+@dataclasses.dataclass(frozen=True)
+class RawPixels:
+    """The usual `parser`. It is there to be wrapped: the recipe itself parses whole batches."""
+
+    shape: tuple[int, ...]
+
+    def __call__(self, record: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        types = {IMAGE: tf.string, LABEL: tf.int64}
+        schema = {name: tf.io.FixedLenFeature([], dtype) for name, dtype in types.items()}
+        example = tf.io.parse_single_example(record, schema)
+        pixels = tf.reshape(tf.io.decode_raw(example[IMAGE], tf.uint8), self.shape)
+        return tf.cast(pixels, tf.float32) * (2 / 255) - 1, tf.cast(example[LABEL], tf.int32)
+
+
+Parser = Callable[[Any], tuple[Any, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recipe:
+    """What makes the source and the first ops from the files and the parser."""
+
+    noise_dim: int
+    num_classes: int
+    image_size: int | Sequence[int] | None
+    resources: Resources
+
+    def parts(self, files: Paths, parser: Parser | None) -> tuple[Source, list[Any], Parser]:
+        """Returns the source, the ops, and the parser that they amount to."""
+        labels = [ops.CheckRange(LABEL, 0, self.num_classes - 1), ops.Cast(LABEL, "int32")]
+        draws = [
+            ops.RandomNormal("random_noise", (self.noise_dim,)),
+            ops.RandomInteger("fake_labels", self.num_classes),
+        ]
+        if parser is not None and not isinstance(parser, RawPixels):
+            parse = ops.ApplyPerExample(functools.partial(_parsed, parser))
+            return Records(files, resources=self.resources), [parse, *labels, *draws], parser
+        samples = _scalar_samples(files, self.resources)
+        for label, place in samples.get(LABEL, []):
+            if isinstance(label, int) and not 0 <= label < self.num_classes:
+                raise DataError(
+                    f"{place} has the label {label}, but num_classes is {self.num_classes}. Labels "
+                    "are from 0 to num_classes - 1; correct one or the other."
+                )
+        shape = tuple(_image_shape(samples, self.image_size))
+        features = {IMAGE: Feature(shape, "uint8", encoding="raw"), LABEL: Feature((), "int64")}
+        images = [ops.Rename({IMAGE: "real_images"}), ops.Rescale("real_images", -1.0, 1.0)]
+        source = TFRecords(files, features=features, resources=self.resources)
+        return source, [*labels, *images, *draws], RawPixels(shape)
+
+
+def _parsed(parser: Parser, example: dict[str, Any]) -> dict[str, Any]:
+    image, label = parser(example["record"])
+    return {"real_images": image, LABEL: tf.reshape(label, [])}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class _Fields(InputFn):
+    data_files: list[str]
+    parser: Parser
+    _recipe: _Recipe = dataclasses.field(repr=False)
+    # The files and the parser that `source` was made from, and how many of `ops` came with it.
+    _made: tuple[Any, Parser, int] = dataclasses.field(repr=False)
+
+
+class GanInputFn(_Fields):
+    """An InputFn with the original's attributes, of which `data_files` and `parser` may change."""
+
+    is_training = property(lambda self: self.training)
+    noise_dim = property(lambda self: self._recipe.noise_dim)
+    num_classes = property(lambda self: self._recipe.num_classes)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("data_files", "parser"):
+            raise dataclasses.FrozenInstanceError(
+                f"Only data_files and parser can be replaced. Give {name} to InputFunction."
+            )
+        vars(self)[name] = value
+
+    def __getattribute__(self, name: str) -> Any:
+        # Only now, since new files may need the new parser, and a list can be edited in place.
+        if name in ("source", "ops", "pipeline"):
+            own = vars(self)
+            files, parser, count = own["_made"]
+            if (now := globs.listed(self.data_files)) != files or self.parser is not parser:
+                source, steps, parser = self._recipe.parts(now, self.parser)
+                own.update(source=source, ops=(*steps, *own["ops"][count:]), parser=parser)
+                own.update(_made=(now, parser, len(steps)))
+                own.pop("pipeline", None)
+        return super().__getattribute__(name)
+
+
 def InputFunction(
     is_training: bool,
     noise_dim: int,
@@ -68,7 +161,8 @@ def InputFunction(
     """Returns an `InputFn` of `(features, labels)`.
 
     The features are `real_images` (float32, from -1 to 1), `random_noise` (standard normal) and
-    `fake_labels` (uniform; int64, or int32 for a TPU). The labels are int32.
+    `fake_labels` (uniform; int64, or int32 for a TPU). The labels are int32. The result's
+    `data_files` and `parser(record) -> (image, label)` can be replaced, as in the original.
 
     Args:
         is_training: True: the training files, shuffled, for ever. False: the test files, once,
@@ -94,34 +188,19 @@ def InputFunction(
     num_classes = check_int("num_classes, of int32 labels,", num_classes, most=2**31)
     if taken := options.keys() & {"source", "training", "label"}:
         raise ConfigError(f"The GAN recipe sets {min(taken)!r} itself. Leave it out.")
-    resources = resources or Resources()
+    recipe = _Recipe(noise_dim, num_classes, image_size, resources or Resources())
     if files is None:
         files = layout.files_of(data_dir, dataset_name, is_training)
-    samples = _scalar_samples(files, resources)
-    for label, place in samples.get(LABEL, []):
-        if isinstance(label, int) and not 0 <= label < num_classes:
-            raise DataError(
-                f"{place} has the label {label}, but num_classes is {num_classes}. Labels are "
-                "from 0 to num_classes - 1; correct one or the other."
-            )
-    features = {
-        IMAGE: Feature(_image_shape(samples, image_size), "uint8", encoding="raw"),
-        LABEL: Feature((), "int64"),
-    }
-    steps = [
-        ops.CheckRange(LABEL, 0, num_classes - 1),
-        ops.Cast(LABEL, "int32"),
-        ops.Rename({IMAGE: "real_images"}),
-        ops.Rescale("real_images", -1.0, 1.0),
-        ops.RandomNormal("random_noise", (noise_dim,)),
-        ops.RandomInteger("fake_labels", num_classes),
-        *options.pop("ops", ()),
-    ]
-    return InputFn(
-        TFRecords(files, features=features, resources=resources),
+    source, steps, parser = recipe.parts(files, None)
+    return GanInputFn(
+        source,
+        data_files=globs.listed(files),
+        parser=parser,
+        _recipe=recipe,
+        _made=(globs.listed(files), parser, len(steps)),
         training=bool(is_training),
         label=LABEL,
-        ops=steps,
+        ops=[*steps, *options.pop("ops", ())],
         tpu_ops=[ops.Cast("fake_labels", "int32"), *options.pop("tpu_ops", ())],
         cycle_length=cycle_length,
         shuffle_buffer_size=shuffle_buffer_size,

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from tfinputs import ConfigError, DataError, Resources, hashing
+from tfinputs import ConfigError, DataError, ImageFolder, Resources, hashing
 from tfinputs.recipes.gan import layout
-from tfinputs.recipes.image_files import files_below, is_image, read_rgb, visible
+from tfinputs.recipes.image_files import read_rgb, visible
 from tfinputs.recipes.toolkit import (
     Path,
     RecordWriter,
@@ -23,6 +23,7 @@ from tfinputs.recipes.toolkit import (
     check_choice,
     check_int,
     choices,
+    image_catalogue,
     normalized,
     parallel_map,
     progress,
@@ -32,25 +33,29 @@ from tfinputs.recipes.toolkit import (
 )
 
 _SHARD_BYTES = 2**27
-_IMAGES_AT_ONCE = 256
+_IMAGES_AT_ONCE = 128
 _CLASSES_VERSION = 1
 
 
-def _images_by_class(source: pathlib.Path, out: pathlib.Path) -> dict[str, list[pathlib.Path]]:
-    images = {}
-    for path in visible(source):
-        if path.is_dir():
-            found = list(filter(is_image, files_below(path)))
-            if found or not out.resolve().is_relative_to(path.resolve()):  # The output is no class.
-                images[path.name] = found
-        elif is_image(path):
-            raise DataError(
-                f"{path} is in no class. Give a folder that has a folder of images for each "
-                "class, and move the image into one."
-            )
-    if not any(images.values()):
-        raise DataError(f"{source} has no folders of images. Give it one for each class.")
-    return images
+def _images(image_dir: str, out: pathlib.Path) -> tuple[ImageFolder, list[str], np.ndarray]:
+    """Returns the images, the names of their classes, and the class of each."""
+    folders = image_catalogue.subfolders(image_dir)
+    # Named outright, since the other split's classes are taken from its shards.
+    images = ImageFolder(image_dir, class_names=folders or None)
+    if not folders:
+        raise DataError(
+            f"{images.file_of(0)} is in no class. Give a folder that has a folder of images for "
+            "each class."
+        )
+    rows = np.arange(len(images))
+    classes = np.array(folders, object)[images.narrowed(["label"]).read(rows, rows)["label"]]
+    used, target = set(classes), out.resolve()
+    names = [
+        name  # The output is no class.
+        for name in folders
+        if name in used or not target.is_relative_to(pathlib.Path(image_dir, name).resolve())
+    ]
+    return images, names, classes
 
 
 def _not_ours(path: pathlib.Path, dataset_name: str) -> ConfigError:
@@ -114,28 +119,32 @@ def _publish(staged: pathlib.Path) -> None:
         staged.rename(os.path.join(trash, staged.name))
 
 
-def _pixels(path: pathlib.Path, height: int, width: int) -> bytes:
-    return ImageOps.fit(read_rgb(path), (width, height), Image.Resampling.BILINEAR).tobytes()
-
-
 def _write(
-    paths: Sequence[pathlib.Path], rows: Sequence[tuple[pathlib.Path, int]], size: tuple[int, int]
+    paths: Sequence[pathlib.Path],
+    images: ImageFolder,
+    rows: Sequence[tuple[int, int]],
+    size: tuple[int, int],
 ) -> None:
+    """Writes `rows`, each an image's index and its label, as shards of about equal size."""
     sizes = dict(zip(layout.SIZES, (*size, 3), strict=True))
 
-    def record(row: int) -> bytes:
-        image, label = rows[row]
-        return serialize_example(
-            {layout.IMAGE: _pixels(image, *size), layout.LABEL: label, **sizes}
-        )
+    def record(row: tuple[int, int], file: bytes) -> bytes:
+        image = read_rgb(images.file_of(row[0]), file)
+        pixels = ImageOps.fit(image, size[::-1], Image.Resampling.BILINEAR).tobytes()
+        return serialize_example({layout.IMAGE: pixels, layout.LABEL: row[1], **sizes})
+
+    def records(chunk: Sequence[tuple[int, int]]) -> list[bytes]:
+        indices = np.array([index for index, _ in chunk])
+        pairs = zip(chunk, images.read(indices, indices)["image"], strict=True)
+        return parallel_map(lambda pair: record(*pair), pairs, thread_count(Resources()))
 
     with progress("Writing images", len(rows), "images") as bar:
         for shard, path in enumerate(paths):
-            own = range(len(rows) * shard // len(paths), len(rows) * (shard + 1) // len(paths))
+            own = rows[len(rows) * shard // len(paths) : len(rows) * (shard + 1) // len(paths)]
             with RecordWriter(path) as writer:
                 for start in range(0, len(own), _IMAGES_AT_ONCE):
                     chunk = own[start : start + _IMAGES_AT_ONCE]
-                    for serialized in parallel_map(record, chunk, thread_count(Resources())):
+                    for serialized in records(chunk):
                         writer.write(serialized)
                     bar.update(len(chunk))
 
@@ -169,21 +178,11 @@ def write_shards(
     size, seed = layout.height_and_width(image_size), check_int("seed", seed, least=-(2**63))
     if not isinstance(dataset_name, str) or not re.fullmatch(r"\w([\w.+-]*\w)?", dataset_name):
         raise ConfigError(f"dataset_name is {dataset_name!r}; give a name such as 'imagenet'.")
-    if not store.of(data_dir, image_dir).is_local:
-        raise ConfigError("write_shards works on local folders. Copy the shards afterwards.")
-    source, out = (pathlib.Path(normalized(path)) for path in (image_dir, data_dir))
-    try:
-        images = _images_by_class(source, out)
-        stamps = [
-            (path.absolute(), (status := path.stat()).st_size, status.st_mtime_ns)
-            for paths in images.values()
-            for path in paths
-        ]
-    except OSError as error:
-        raise DataError(
-            f"Cannot read {error.filename}: {error.strerror}. Check the path and its permissions."
-        ) from None
-    key = hashlib.sha256(ascii([dataset_name, split, size, seed, list(images), stamps]).encode())
+    if not store.of(data_dir).is_local:
+        raise ConfigError("write_shards writes to a local folder. Copy the shards afterwards.")
+    out = pathlib.Path(normalized(data_dir))
+    images, found, class_of = _images(normalized(image_dir), out)
+    key = hashlib.sha256(ascii([dataset_name, split, size, seed, images.cache_identity()]).encode())
     staged = out / f".{key.hexdigest()[:16]}{layout.STAGED}"
     classes = out / f"{dataset_name}_classes.json"
     with atomic.explained(out):
@@ -200,17 +199,18 @@ def write_shards(
         if not overwrite and (old := sorted(set(shards) - set(kept))):
             raise ConfigError(f"{out / old[0]} exists. Pass overwrite=True to replace that split.")
         if kept:
-            _check_known(list(images), names, out / kept[0])
+            _check_known(found, names, out / kept[0])
         else:
-            names = list(images)
-        rows = [(path, label) for label, name in enumerate(names) for path in images.get(name, [])]
+            names = found
+        labels = {name: label for label, name in enumerate(names)}
+        rows = list(enumerate(labels[name] for name in class_of))
         order = np.argsort(hashing.fold(seed, np.arange(len(rows))), kind="stable")
         count = min(-(-len(rows) * size[0] * size[1] * 3 // _SHARD_BYTES), len(rows))
         files = [layout.shard_name(dataset_name, split, shard, count) for shard in range(count)]
         body = {"version": _CLASSES_VERSION, "class_names": names, "shards": sorted(kept + files)}
         with atomic.scratch(out) as scratch:
             work = pathlib.Path(scratch, "split")
-            _write([work / file for file in files], [rows[i] for i in order], size)
+            _write([work / file for file in files], images, [rows[i] for i in order], size)
             store.write_bytes(work / classes.name, f"{json.dumps(body, indent=2)}\n".encode())
             atomic.install(work, staged)
         _publish(staged)

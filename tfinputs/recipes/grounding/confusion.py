@@ -58,7 +58,7 @@ def _candidates(train: PhraseRegions, val: PhraseRegions, allowed: Collection[st
         if len(region):
             regions, count = np.unique(region, return_counts=True)
             stored = np.empty((regions[-1] + 1, val.region_dim), np.float32)
-            val._file.read_regions(image, stored)
+            val._file.read_regions(np.array([image]), [stored])
             features.append(stored[regions])
             counts.append(count)
             phrases.append(in_training[pairs[pair]])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import h5py
@@ -18,7 +18,7 @@ from tfinputs.recipes.toolkit import Files, aligned_empty, cache, choices, openi
 POSITIVE, FAR, FAIRLY_FAR = range(3)
 _FAR_IOU, _FAIRLY_FAR_IOU = 0.3, 0.4
 
-_ANNOTATED = {b"1": True, b"0": False, b"true": True, b"false": False}
+ANNOTATED = {b"1": True, b"0": False, b"true": True, b"false": False}
 _ROWS_AT_A_TIME = 2**16
 
 
@@ -64,8 +64,8 @@ class FeatureFile(Source):
                 return vars(_Scan(path, file).index(threshold, augmented))
 
         opening.check_closed(path)
-        self.path, self._shape, self._pinned = path, shape, Files([path])
-        self._resources = resources
+        self.path, self._shape, self._pinned = path, shape, Files([path], resources=resources)
+        self.augmented, self._resources = augmented, resources
         self._key = key = [*self._pinned.identities[0], threshold, augmented]
         self.index = Index(**cache.cached_arrays(resources, "grounding-index-v2", key, scan))
 
@@ -93,9 +93,14 @@ class FeatureFile(Source):
             read = self._pinned.gather(0, offsets, 4 * math.prod(self._shape))
             return {"regions": read.view(np.float32).reshape(shape)}
         regions = aligned_empty(4 * math.prod(shape)).view(np.float32).reshape(shape)
-        for padded, image in zip(regions, indices.tolist(), strict=True):
-            count = self.index.image_shapes[image, 0]
-            self.read_regions(image, padded[:count])
+        counts = np.minimum(stored[:, 0], shape[1])
+        outs = [padded[:count] for padded, count in zip(regions, counts, strict=True)]
+        # A request to a bucket takes long, so all go out together. From a disk, one image at a
+        # time stays in the core's cache.
+        step = 1 if self._pinned.store.is_local else max(len(indices), 1)
+        for start in range(0, len(indices), step):
+            self.read_regions(indices[start : start + step], outs[start : start + step])
+        for padded, count in zip(regions, counts, strict=True):
             padded[count:] = 0
         return {"regions": regions}
 
@@ -107,20 +112,20 @@ class FeatureFile(Source):
         finally:
             self._pinned.check_unchanged(0)
 
-    def read_regions(self, image: int, out: np.ndarray) -> None:
-        """Fills `out`, contiguous float32, with an image's first regions and first columns."""
-        offset, size = self.index.image_places[image].tolist()
-        if not out.size:
-            return
-        if not size:
-            with self._opened() as file:
-                out[:] = file[self.index.image_ids[image]][: len(out), : out.shape[1]]
-            return
+    def read_regions(self, images: np.ndarray, outs: Sequence[np.ndarray]) -> None:
+        """Fills each of `outs`, float32, with an image's first regions and first columns."""
+        offsets, sizes = self.index.image_places[images].T
         # Whole rows are read: a request for each region, to leave out the last columns, takes half
         # as much CPU time again.
-        row_bytes = size * int(self.index.image_shapes[image, 1])
-        stored = self._pinned.read(0, offset, len(out) * row_bytes).view(f"<f{size}")
-        out[:] = stored.reshape(len(out), -1)[:, : out.shape[1]]
+        lengths = sizes * self.index.image_shapes[images, 1] * [len(out) for out in outs]
+        data = self._pinned.gather(0, offsets[lengths > 0], lengths[lengths > 0])
+        pieces = np.split(data, np.cumsum(lengths))
+        for image, size, piece, out in zip(images, sizes, pieces, outs, strict=False):
+            if len(piece):
+                out[:] = piece.view(f"<f{size}").reshape(len(out), -1)[:, : out.shape[1]]
+            elif out.size:
+                with self._opened() as file:
+                    out[:] = file[self.index.image_ids[image]][: len(out), : out.shape[1]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,7 +186,7 @@ class _Scan:
     ) -> dict[bytes, list[tuple[bytes, bytes, bool]]]:
         images: dict[bytes, list[tuple[bytes, bytes, bool]]] = {}
         for row, (image, phrase, instance, is_gt) in enumerate(self._strings("pairs", (4,))):
-            annotated = _ANNOTATED.get(is_gt.strip().lower())
+            annotated = ANNOTATED.get(is_gt.strip().lower())
             if annotated is None:
                 raise DataError(
                     f"Row {row} of 'pairs' in {self.path} has is_gt {text(is_gt)!r}. It must be "

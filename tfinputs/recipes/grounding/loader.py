@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
+import functools
 import os
 import types
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,9 +14,9 @@ import numpy as np
 
 from tfinputs import ConfigError, InputFn, hashing
 from tfinputs.recipes.grounding import confusion
-from tfinputs.recipes.grounding.feature_file import text
+from tfinputs.recipes.grounding.feature_file import ANNOTATED, text
 from tfinputs.recipes.grounding.source import PhraseRegions
-from tfinputs.recipes.toolkit import check_choice, check_int, choices
+from tfinputs.recipes.toolkit import PerProcess, check_choice, check_int, choices, h5py_file
 
 _SOURCE_SETTINGS = (
     "max_boxes",
@@ -56,6 +59,9 @@ class DataLoader:
     `dataset`, `batch_size`, `npa`, `num_confusion_phrases`, `fixed_shapes`, `seed` and the
     settings of `PhraseRegions`. In the split "val", `train_phrases` limits the phrases that can
     become hard negatives. `source` holds the examples, with the present confusion table.
+
+    Attributes:
+        pair_index: The numbers of the images, in the order in which `get_batch` takes them.
     """
 
     def __init__(
@@ -83,10 +89,64 @@ class DataLoader:
             **{name: settings[name] for name in _SOURCE_SETTINGS if name in settings},
         )
         self._shuffles = 0
-        self._order = np.arange(len(self))
+        self._data: PerProcess[Any] = PerProcess()
+        self.args, self.pair_index = args, np.arange(len(self))
 
     def __len__(self) -> int:
         return len(self.source)
+
+    split = property(lambda self: self.source.split)
+    is_train = property(lambda self: self.source._trains)
+    region_feature_dim = property(lambda self: self.source.region_dim)
+
+    @property
+    def neg_to_pos_ratio(self) -> float:
+        return self.source.neg_to_pos_ratio
+
+    @neg_to_pos_ratio.setter
+    def neg_to_pos_ratio(self, ratio: float) -> None:
+        self.source = dataclasses.replace(self.source, neg_to_pos_ratio=ratio)
+
+    @property
+    def success_thresh(self) -> float:
+        """The least IoU of a positive region in this split. A new one needs a scan of its own."""
+        return getattr(self.source, self._threshold_name)
+
+    @success_thresh.setter
+    def success_thresh(self, threshold: float) -> None:
+        changes: dict[str, Any] = {self._threshold_name: threshold}
+        self.source = dataclasses.replace(self.source, **changes)
+
+    @property
+    def _threshold_name(self) -> str:
+        return "train_success_thresh" if self.is_train else "test_success_thresh"
+
+    @property
+    def data(self) -> Any:
+        """The `h5py.File`, which each process opens when it first asks."""
+        return self._data.get(lambda: h5py_file(self.source._file.path))
+
+    @functools.cached_property
+    def pairs(self) -> np.ndarray:
+        """The file's [n, 4] table of image, phrase, instance and is_gt, as text."""
+        with h5py_file(self.source._file.path) as file:
+            return np.frompyfunc(text, 1, 1)(file["pairs"][()])
+
+    @functools.cached_property
+    def im2pairs(self) -> dict[str, list[int]]:
+        """Each image's rows of `pairs`: the annotated ones, and any augmented ones in use."""
+        rows = collections.defaultdict(list)
+        for row, (image, _, _, is_gt) in enumerate(self.pairs):
+            if self.source._file.augmented or ANNOTATED[is_gt.strip().lower().encode()]:
+                rows[image].append(row)
+        return dict(rows)
+
+    @functools.cached_property
+    def im2numgt(self) -> dict[str, int]:
+        """How many annotated pairs each image has."""
+        index = self.source._file.index
+        counts = np.add.reduceat(index.annotated, index.first_pairs[:-1], dtype=np.int64)
+        return dict(zip(self.im_ids, counts.tolist(), strict=True))
 
     @property
     def im_ids(self) -> list[str]:
@@ -132,12 +192,38 @@ class DataLoader:
         if not (self._npa and self.source._trains):
             raise ConfigError("Hard negatives are for the 'train' loader, with args.npa set.")
 
-    def update_confusion_table(self, val_loader: DataLoader, score: confusion.Score) -> None:
-        """Sets `confusion_table` from a model's mistakes on the validation regions.
+    def update_confusion_table(self, *arguments: Any, **keywords: Any) -> None:
+        """Sets `confusion_table` from a model's mistakes on the validation regions. Two forms:
+
+            update_confusion_table(val_loader, score)
+            update_confusion_table(model, val_loader, plh, sess)
 
         `score(regions, phrases)` takes float32 [n, region_dim] and int32 [k, max_length], and
-        returns [k, n]: higher where the model finds that a phrase fits a region better.
+        returns [k, n]: higher where the model finds that a phrase fits a region better. In the
+        second form, `sess.run(model[3], ...)` gives those, with a first axis for the images.
         """
+        is_original = len(arguments) + len(keywords) > 2
+        (self._update_in_session if is_original else self._update)(*arguments, **keywords)
+
+    def _update_in_session(self, model: Any, val_loader: DataLoader, plh: Any, sess: Any) -> None:
+        def scores(regions: np.ndarray, phrases: np.ndarray) -> np.ndarray:
+            feed = {
+                "regions": regions[None],
+                "phrases": phrases[None],
+                "labels": np.zeros((1, len(phrases), len(regions)), np.float32),
+                **_counts(len(phrases), len(phrases), len(regions)),
+                "train_phase": False,
+            }
+            return sess.run(model[3], feed_dict=_keyed(feed, plh))[0]
+
+        def score(regions: np.ndarray, phrases: np.ndarray) -> np.ndarray:
+            # The model holds a vector for each phrase and region, so it gets no more than a batch.
+            blocks = np.split(phrases, range(self.max_phrases, len(phrases), self.max_phrases))
+            return np.concatenate([scores(regions, block) for block in blocks])
+
+        self._update(val_loader, score)
+
+    def _update(self, val_loader: DataLoader, score: confusion.Score) -> None:
         self._check_npa()
         if not isinstance(val_loader, DataLoader) or val_loader.source.split != "val":
             raise ConfigError("Hard negatives come from validation data. Give the 'val' loader.")
@@ -158,7 +244,7 @@ class DataLoader:
         """Starts an epoch: a new order of images and new random draws, both from the seed."""
         self._shuffles += 1
         keys = hashing.fold(self._seed, _ORDER, self._shuffles, np.arange(len(self)))
-        self._order = np.argsort(keys)
+        self.pair_index = np.argsort(keys)
 
     def num_batches(self) -> int:
         return -(-len(self) // self.batch_size)
@@ -173,7 +259,7 @@ class DataLoader:
 
         With `plh`, the feed is keyed by `plh[name]` and holds the names that `plh` has.
         """
-        images = self._order[_block(batch_id, self.num_batches(), self.batch_size)]
+        images = np.asarray(self.pair_index[_block(batch_id, self.num_batches(), self.batch_size)])
         feed: dict[str, Any] = self.source.read(
             images, hashing.fold(self._seed, _DRAWS, self._shuffles, images)
         )
@@ -188,16 +274,10 @@ class DataLoader:
                 feed[name] = np.concatenate([array, padding])
         feed.update(
             image_mask=np.arange(self.batch_size) < len(images),
-            phrase_count=np.float32(sum(counts) + 1e-6),
-            phrases_per_image=slots,
-            boxes_per_image=self.source.max_boxes,
             train_phase=self.source._trains,
+            **_counts(sum(counts), slots, self.source.max_boxes),
         )
-        if plh is None:
-            return feed, feed["labels"], counts
-        if "regions" not in plh:
-            raise ConfigError(f"plh has no placeholder 'regions'. {choices('regions', plh)}")
-        return {plh[name]: feed[name] for name in feed if name in plh}, feed["labels"], counts
+        return feed if plh is None else _keyed(feed, plh), feed["labels"], counts
 
     def get_phrase_batch(self, batch_id: int) -> tuple[np.ndarray, int, list[str]]:
         """Returns a block of all phrases: int32 [1, max_phrases, max_length], count and texts."""
@@ -213,6 +293,17 @@ class DataLoader:
         """
         defaults = {"batch_size": self.batch_size, "training": self.source._trains}
         return InputFn(self.source, **defaults | {"seed": self._seed, "label": "labels"} | options)
+
+
+def _counts(phrases: int, slots: int, boxes: int) -> dict[str, Any]:
+    count = np.float32(phrases + 1e-6)
+    return {"phrase_count": count, "phrases_per_image": slots, "boxes_per_image": boxes}
+
+
+def _keyed(feed: Mapping[str, Any], plh: Mapping[str, Any]) -> dict[Any, Any]:
+    if "regions" not in plh:
+        raise ConfigError(f"plh has no placeholder 'regions'. {choices('regions', plh)}")
+    return {plh[name]: feed[name] for name in feed if name in plh}
 
 
 def _block(batch_id: int, batches: int, size: int) -> slice:

@@ -323,7 +323,11 @@ class PhraseRegions(Computed):
         ids = self._file.index.image_ids[indices].tolist()
         hashes = b"".join(hashlib.sha256(name).digest()[:8] for name in ids)
         rows = np.frombuffer(hashes, "<i8") >> 16  # Leaves room to number several sources.
-        return [Origin(os.path.realpath(self.datadir), np.arange(len(indices)), rows)]
+        return [
+            Origin(
+                os.path.realpath(os.path.dirname(self._file.path)), np.arange(len(indices)), rows
+            )
+        ]
 
     def confined_to(self, indices: np.ndarray) -> Source:
         """Returns this source without the hard negatives that only other images have."""

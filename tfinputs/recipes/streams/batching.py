@@ -10,6 +10,7 @@ from typing import Any
 import tfinputs
 from tfinputs import ConfigError
 from tfinputs.recipes.streams import datasets
+from tfinputs.recipes.streams.bindings import configurable
 from tfinputs.recipes.streams.preprocessing import Tensors
 from tfinputs.recipes.streams.settings import Settings, batch_arguments, settings_from
 from tfinputs.recipes.toolkit import (
@@ -115,6 +116,7 @@ def input_fn(
     return Batcher(streams(stream), settings, n_devices).input_fn
 
 
+@configurable
 def shuffle_and_batch_data(
     dataset: Any,
     target_names: Sequence[str],
@@ -135,9 +137,8 @@ def shuffle_and_batch_data(
         raise ConfigError(f"target_names is {target_names!r}; give a list of one name.")
     if shuffled is not None:
         settings.setdefault("train_shuffle_files" if training else "eval_shuffle_files", shuffled)
-    chosen = settings_from(
-        {**settings, "shuffle_buffer_size": shuffle_buffer_size, "preprocess_fun": preprocess_fun}
-    )
+    settings.update(shuffle_buffer_size=shuffle_buffer_size, preprocess_fun=preprocess_fun)
+    chosen = settings_from(settings, "batch_fn")
     if chosen.eval_holdout_size not in (0, holdout):
         raise ConfigError(
             f"eval_holdout_size is {chosen.eval_holdout_size}, but shuffle_and_batch_data batches "

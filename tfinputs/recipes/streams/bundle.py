@@ -6,14 +6,15 @@ import collections
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from tfinputs import ConfigError
 from tfinputs.recipes.streams import datasets
 from tfinputs.recipes.streams.batching import WEIGHTS, Batcher
+from tfinputs.recipes.streams.bindings import configurable
 from tfinputs.recipes.streams.preprocessing import features_after
 from tfinputs.recipes.streams.settings import Settings, settings_from
 from tfinputs.recipes.toolkit import Path, check_int, choices, leave_gpus_alone, padding_of, tf
@@ -21,7 +22,18 @@ from tfinputs.recipes.toolkit import Path, check_int, choices, leave_gpus_alone,
 Shape = tuple[int | None, ...]
 
 
-class Inputs(NamedTuple):
+_STREAMS = "train_stream train_eval_stream eval_stream"
+_DECLARED = "input_shape input_dtype target_shape target_dtype"
+# The functions of trax whose arguments are our settings.
+_BOUND = (
+    "train_and_eval_dataset",
+    "shuffle_and_batch_data",
+    "batch_fn",
+    "bair_robot_pushing_hparams",
+)
+
+
+class Inputs(collections.namedtuple("Inputs", f"{_STREAMS} {_DECLARED}")):  # type: ignore[misc]
     """A dataset's streams. Each is a function that returns a new generator of batches.
 
     An evaluation starts at its first batch each time. Training goes on where it was left.
@@ -29,15 +41,23 @@ class Inputs(NamedTuple):
     A batch is `(input, target)`, or `(input, target, mask)` if the features hold `mask`. Its
     attribute `real` marks the rows that are not evaluation's padding. Shapes leave out the batch
     axis, and have None where they vary.
+
+    `Inputs(train_stream, eval_stream=None, train_eval_stream=None)`, the later form, takes the
+    shapes and dtypes from a training batch for one device.
     """
 
-    train_stream: Callable[..., Iterator[Any]]
-    train_eval_stream: Callable[..., Iterator[Any]]
-    eval_stream: Callable[..., Iterator[Any]]
-    input_shape: Any
-    input_dtype: Any
-    target_shape: Any
-    target_dtype: Any
+    __slots__ = ()
+
+    def __new__(cls, *fields: Any, **named: Any) -> Inputs:
+        if len(fields) + len(named) > 3:
+            return super().__new__(cls, *fields, **named)
+        return super().__new__(cls, *_peeked(*fields, **named))
+
+
+def _peeked(train_stream: Any, eval_stream: Any = None, train_eval_stream: Any = None) -> Any:
+    first, second, *_ = next(iter(train_stream(1)))
+    streams = train_stream, train_eval_stream or train_stream, eval_stream or train_stream
+    return *streams, first.shape[1:], first.dtype, second.shape[1:], second.dtype
 
 
 # Named tuples, because JAX takes those for containers but any other tuple subclass for a leaf.
@@ -124,6 +144,7 @@ class _Stream:
             )
             self._batcher.refuse_countable_padding(features, remedy)
         sizes = buckets.batch_sizes if buckets else [input_fn.batch_size]
+        self.first_step = input_fn.start_step or 0
         # In proportion to the examples that a step takes.
         self.step_size = sum(size or 0 for size in sizes or ())
 
@@ -149,8 +170,7 @@ class _Stream:
     def batches(self, skipped_steps: int = 0) -> Iterator[Pair | Triple]:
         input_fn = self._batcher.input_fn
         if skipped_steps:
-            start_step = (input_fn.start_step or 0) + skipped_steps
-            input_fn = dataclasses.replace(input_fn, start_step=start_step)
+            input_fn = dataclasses.replace(input_fn, start_step=self.first_step + skipped_steps)
         while True:
             yield from map(self._as_tuple, input_fn.numpy(shard=self._settings.shard))
             if not self._settings.repeat_eval:
@@ -167,6 +187,10 @@ class _TrainingPosition:
         self._lock = threading.Lock()
         self._taken = 0  # The sum of `step_size` over the batches that were delivered.
         self._open: tuple[_Stream, Iterator[Pair | Triple]] | None = None
+
+    def seek(self, stream: _Stream, step: int) -> None:
+        with self._lock:
+            self._open, self._taken = None, (step - stream.first_step) * stream.step_size
 
     def _next(self, stream: _Stream) -> Pair | Triple:
         # Left as None if reading fails, so that the next call tries the same batch again.
@@ -186,16 +210,19 @@ class _TrainingPosition:
             yield batch
 
 
+@configurable
 def _inputs(
     n_devices: int | None,
     dataset_name: str,
     data_dir: Path | None = None,
     input_name: str | None = None,
-    n_chunks: int = 0,
+    n_chunks: int | str = 0,
     **settings: Any,
 ) -> Inputs:
-    chosen = settings_from(settings)
-    check_int("n_chunks", n_chunks, least=0)
+    if isinstance(n_chunks, str):  # The last form has target_name in this place.
+        settings["target_name"], n_chunks = n_chunks, 0
+    chosen = settings_from(settings, *_BOUND)
+    n_chunks = check_int("n_chunks", n_chunks, least=0)
     usual = 1 if n_devices is None else check_int("n_devices", n_devices)
     leave_gpus_alone()  # Now, because preprocessing starts TensorFlow before any stream does.
     folder = datasets.download_and_prepare(dataset_name, data_dir)
@@ -207,13 +234,17 @@ def _inputs(
         return _Stream(streams(which), chosen, devices, n_chunks)
 
     def batches(which: str, n_devices: int = usual) -> Iterator[Any]:
-        chosen = stream(which, n_devices)
-        return position.batches(chosen) if which == "train" else chosen.batches()
+        return stream(which, n_devices).batches()
+
+    def train_stream(n_devices: int = usual, *, start_step: int | None = None) -> Iterator[Any]:
+        if start_step is not None:
+            position.seek(stream("train", n_devices), check_int("start_step", start_step, least=0))
+        return position.batches(stream("train", n_devices))
 
     train = stream("train", usual)
     stream("eval", usual)  # What is wrong with it is an error now, and not after hours of training.
     return Inputs(
-        functools.partial(batches, "train"),
+        train_stream,
         functools.partial(batches, "train_eval"),
         functools.partial(batches, "eval"),
         *train.input.declared(),
@@ -234,7 +265,7 @@ def inputs(*arguments: Any, **keywords: Any) -> Inputs:
         data_dir: Where it is prepared. None: the default folder, where it is prepared if need be.
         input_name: The input feature, in place of the one that the dataset declares.
         n_chunks: Above 0, each array becomes a tuple of that many equal parts along axis 1.
-        settings: Those of `Settings`.
+        settings: Those of `Settings`. What is left out may be bound by gin, as in trax.
     """
     if "n_devices" not in keywords and (not arguments or isinstance(arguments[0], str)):
         arguments = (None, *arguments)

@@ -11,7 +11,9 @@ import numpy as np
 
 import tfinputs
 from tfinputs import ConfigError, DataError
+from tfinputs.recipes.streams.bindings import configurable
 from tfinputs.recipes.streams.preprocessing import Tensors, Transformed, preprocessed
+from tfinputs.recipes.streams.presets import no_preprocess
 from tfinputs.recipes.streams.settings import Settings
 from tfinputs.recipes.toolkit import (
     Path,
@@ -150,7 +152,8 @@ def _splits(dataset_name: str, data_dir: Path | None, settings: Settings) -> Spl
     has_images = problem is not None and train.metadata["kind"] == "image"
     standardize = settings.standardize
     if standardize is None and has_images:
-        standardize = _standardizes(str(problem), bool(settings.ops or settings.preprocess_fun))
+        changes = settings.ops or settings.preprocess_fun not in (None, no_preprocess)
+        standardize = _standardizes(str(problem), bool(changes))
     if not standardize:
         return train, held, keys
     if not has_images or len(train.spec["inputs"].shape) != 3:
@@ -170,7 +173,7 @@ def prepared(
         keys = tfinputs.hashing.fold(settings.seed, np.arange(len(source)))
         source = source.select(np.argsort(keys, kind="stable"))
     target_key = target
-    if settings.preprocess_fun is not None:
+    if settings.preprocess_fun not in (None, no_preprocess):
         if input_name == target:  # The function may make the two differ.
             target_key = f"{target}_target"
         source = preprocessed(source, settings.preprocess_fun, training, target, target_key)
@@ -256,6 +259,7 @@ def origin_of(dataset: Any) -> tuple[tfinputs.Source, bool | None, float]:
     return dataset._tfinputs_origin
 
 
+@configurable
 def train_and_eval_dataset(
     dataset_name: str,
     data_dir: Path | None,

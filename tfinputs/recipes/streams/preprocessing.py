@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 import tfinputs
-from tfinputs import ConfigError, Derived, Error
+from tfinputs import ConfigError, DataError, Derived, Error
 from tfinputs.recipes.toolkit import PerProcess, tf, with_lengths
+
+_SAMPLES = 8  # Examples by whose results a resume state knows a function. It must not change.
 
 Tensors = dict[str, Any]
 Preprocess = Callable[[Any, bool, Any], tuple[Any, Any]]
@@ -66,6 +70,22 @@ class Transformed(Derived):
 
     def fingerprint(self) -> str:
         return self.source.fingerprint()
+
+    def sample_results(self) -> str:
+        """Returns a hash of some results, by which a resume state notices another function.
+
+        A hash of its code would also refuse a job whose Python or TensorFlow has been upgraded.
+        """
+        digest = hashlib.sha256()
+        for index in np.unique(np.linspace(0, len(self) - 1, _SAMPLES).astype(int)):
+            with contextlib.suppress(DataError):  # For the job itself to raise or skip.
+                for name, value in sorted(self[index].items()):
+                    value = np.asarray(value, self.spec[name].dtype)
+                    if value.dtype.kind in "biuO":
+                        digest.update(repr(value.tolist()).encode())
+                    else:  # Roughly, since the last bits differ between machines.
+                        digest.update(b"%.2e" % np.abs(value).sum(dtype=np.float64))
+        return digest.hexdigest()[:16]
 
     def weighted_groups(self) -> Any:
         return self.source.weighted_groups()  # Or a mixture would lose its weights in silence.
@@ -146,31 +166,3 @@ def preprocessed(
             f"{type(error).__name__}: {error}"
         ) from error
     return transformed
-
-
-def bair_robot_pushing_hparams(
-    hparams: Any = None, video_num_input_frames: int = 1, video_num_target_frames: int = 15
-) -> tuple[int, int] | None:
-    """Sets the frame counts on `hparams`, or returns them if there is none.
-
-    To change what a stream delivers, give `inputs` the settings of the same names.
-    """
-    if hparams is None:
-        return video_num_input_frames, video_num_target_frames
-    hparams.video_num_input_frames = video_num_input_frames
-    hparams.video_num_target_frames = video_num_target_frames
-    return None
-
-
-def _frames_as_one_sequence(features: Tensors, targets: Any) -> tuple[Tensors, Any]:
-    given, wanted = tf.reshape(features["inputs"], [-1]), tf.reshape(targets, [-1])
-    pixels = tf.cast(tf.concat([given, wanted], 0), tf.int32)
-    mask = tf.concat([tf.zeros_like(given, tf.float32), tf.ones_like(wanted, tf.float32)], 0)
-    return {**features, "inputs": pixels, "targets": pixels, "mask": mask}, pixels
-
-
-def bair_robot_pushing_preprocess(dataset: Any, training: bool, shapes: Any) -> tuple[Any, Any]:
-    """A `preprocess_fun`: all frames as one int32 sequence, with no loss on the input frames."""
-    flat = (sum(int(np.prod(shapes[0][name])) for name in ("inputs", "targets")),)
-    flat_shapes = dict.fromkeys(("inputs", "targets", "mask"), flat)
-    return dataset.map(_frames_as_one_sequence), (flat_shapes, flat)

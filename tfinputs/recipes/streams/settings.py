@@ -9,7 +9,14 @@ from typing import Any
 
 import tfinputs
 from tfinputs import ConfigError
+from tfinputs.recipes.streams import bindings
 from tfinputs.recipes.toolkit import check_choice, check_int, choices
+
+# The settings that are arguments of trax's `batch_fn`, in their order there.
+BATCH_FN = (
+    *("batch_size_per_device", "batch_size", "eval_batch_size", "bucket_length", "buckets"),
+    *("buckets_include_inputs_in_length", "batch_shuffle_size", "max_eval_length"),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,7 +36,7 @@ class Settings:
         bucket_length: The middle one of the default buckets' lengths.
         buckets: `(boundaries, batch_sizes)`. Rows are padded to a boundary less one.
         buckets_include_inputs_in_length: No effect: the longer of input and target always counts.
-        batch_shuffle_size: No effect: the buckets' turns are mixed already.
+        batch_shuffle_size: Only for `batch_fn`; elsewhere the buckets' turns are mixed already.
         max_eval_length: The last default bucket in evaluation. None: 32 times `bucket_length`.
         video_num_input_frames: The frames of a video's input.
         video_num_target_frames: The frames of its target, which follow those.
@@ -104,7 +111,9 @@ def _is_pair(value: Any) -> bool:
     return isinstance(value, Sequence) and len(value) == 2
 
 
-def settings_from(keywords: Mapping[str, Any]) -> Settings:
+def settings_from(keywords: Mapping[str, Any], *functions: str) -> Settings:
+    """Returns the settings `keywords`, over what gin has bound for trax's `functions`."""
+    keywords = {**bindings.bound(*functions), **keywords}
     known = [field.name for field in dataclasses.fields(Settings)]
     for name in keywords:
         if name not in known:
@@ -123,6 +132,31 @@ def _default_buckets(settings: Settings, size: int, training: bool) -> dict[int,
     return {**{length: n for length, n in sizes.items() if 0 < length < last}, last: last_size}
 
 
+def buckets_of(
+    settings: Settings, n_devices: int, training: bool, target_varies: bool
+) -> tuple[list[int], list[int]]:
+    """Returns the buckets' lengths and one process's batch sizes; or no lengths, and one size."""
+
+    def for_devices(size: int) -> int:
+        return max(size // n_devices, 1) * n_devices
+
+    size = settings.batch_size or settings.batch_size_per_device * n_devices
+    size = for_devices(size if training else settings.eval_batch_size)
+    if settings.buckets:
+        ends, given = settings.buckets
+        lengths = [check_int("A bucket's boundary", end, least=2) - 1 for end in ends]
+        return lengths, [for_devices(check_int("A bucket's batch size", n)) for n in given]
+    if settings.buckets is None and target_varies:
+        default = _default_buckets(settings, size, training)
+        return list(default), list(map(for_devices, default.values()))
+    return [], [size]
+
+
+def rows_of(lengths: Sequence[int], sizes: Sequence[int], length: int) -> int:
+    """Returns the batch size of examples that all have one `length`, and so one bucket."""
+    return sizes[sum(end < length for end in lengths)]
+
+
 def batch_arguments(
     spec: Mapping[str, tfinputs.Feature],
     names: Sequence[str],
@@ -132,27 +166,12 @@ def batch_arguments(
 ) -> dict[str, Any]:
     """Returns InputFn's arguments for the features `names`, of which the first is the target."""
     processes = settings.shard[1] if settings.shard else 1
-
-    def for_devices(size: int) -> int:
-        return max(size // n_devices, 1) * n_devices
-
-    size = settings.batch_size or settings.batch_size_per_device * n_devices
-    size = for_devices(size if training else settings.eval_batch_size)
     varying = [name for name in names if spec[name].shape[:1] == (None,)]
-    if settings.buckets:
-        lengths = [
-            check_int("A bucket's boundary", end, least=2) - 1 for end in settings.buckets[0]
-        ]
-        sizes = [check_int("A bucket's batch size", n) for n in settings.buckets[1]]
-        if not varying:  # Then all examples fall in one bucket, and there is nothing to pad.
-            length = (*spec[names[0]].shape, 0)[0] or 0
-            return {"batch_size": for_devices(sizes[sum(n < length for n in lengths)]) * processes}
-    elif settings.buckets is None and names[0] in varying:
-        default = _default_buckets(settings, size, training)
-        lengths, sizes = list(default), list(default.values())
-    else:
-        return {"batch_size": size * processes}
-    sizes = [for_devices(n) * processes for n in sizes[: len(lengths)]]
+    lengths, sizes = buckets_of(settings, n_devices, training, names[0] in varying)
+    if not lengths or not varying:
+        length = (*spec[names[0]].shape, 0)[0] or 0
+        return {"batch_size": rows_of(lengths, sizes, length) * processes}
+    sizes = [size * processes for size in sizes[: len(lengths)]]
     return {
         "buckets": tfinputs.Buckets(
             lengths, batch_sizes=sizes, keys=varying, overlong=settings.overlong

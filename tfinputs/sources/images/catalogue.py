@@ -16,7 +16,7 @@ from tfinputs._process import check_cancelled, parallel_map, progress
 from tfinputs.errors import DataError
 from tfinputs.resources import Resources
 from tfinputs.spec import Arrays
-from tfinputs.storage import cache, store
+from tfinputs.storage import cache, paths, store
 
 # Also formats that nothing here decodes: such an image is then an error, and is not lost.
 _IMAGE = re.compile(
@@ -115,9 +115,9 @@ class Catalogue:
         """
         if self._sizes is not None and self._versions is not None:
             return self._sizes, packed(list(map(str, self._versions))).tobytes()
-        paths = (os.path.join(self.root, name) for name in unpacked(self.names))
+        files = (os.path.join(self.root, name) for name in unpacked(self.names))
         try:
-            stamps = np.fromiter(map(_stamp, paths), np.dtype((np.int64, 4)), len(self))
+            stamps = np.fromiter(map(_stamp, files), np.dtype((np.int64, 4)), len(self))
         except OSError as error:
             raise store.unreadable(error.filename, error.strerror) from None
         return stamps[:, 0], stamps[:, 1:3].tobytes()
@@ -227,16 +227,21 @@ def walk(root: str) -> tuple[list[str], list[str], int, dict[str, tuple[int, ...
 def _of_bucket(root: str) -> Arrays:
     """Lists anew each time, since a bucket has no folders whose times would show a change."""
     bucket = store.of(root)
-    objects = bucket.stat_all([p for p in store.glob(f"{root}/**") if not store.is_folder(p)])
-    named = {found.path[len(root) + 1 :]: found for found in objects}
-    visible = [name for name in named if not any(map(is_hidden, name.split("/")))]
+    with paths.listed_once():  # The glob lists all folders of one depth together.
+        matches = {path: store.is_folder(path) for path in store.glob(f"{root}/**")}
+        start = len(root) + 1
+        shown = [path for path in matches if not any(map(is_hidden, path[start:].split("/")))]
+        objects = store.stat_all([path for path in shown if not matches[path]])
+        inside = [store.list_folder(path) for path in [root, *filter(matches.get, shown)]]
+    named = {found.path[start:]: found for found in objects}
+    visible, hidden = list(named), sum(is_hidden(name) for names in inside for name in names)
     unknown = [name for name in visible if not (_IMAGE.search(name) or is_sidecar(name))]
     verdicts = parallel_map(is_image, [named[name].path for name in unknown], bucket.concurrency)
     sniffed = {name for name, verdict in zip(unknown, verdicts, strict=True) if verdict}
     images = [name for name in visible if name in sniffed or _IMAGE.search(name)]
     folders = {name.partition("/")[0] for name in visible if "/" in name}
     stray = list(set(visible).difference(images))
-    found = _sorted(images, list(folders), len(named) - len(visible), stray)
+    found = _sorted(images, list(folders), hidden, stray)
     found["sizes"] = np.array([named[name].size for name in images], np.int64)
     found["versions"] = np.array([named[name].version for name in images], object)
     return found

@@ -23,7 +23,7 @@ from tfinputs.spec import STRING, Arrays, Feature
 from tfinputs.storage import globs, store
 from tfinputs.storage.files import Files
 from tfinputs.storage.index import Index, Section
-from tfinputs.storage.paths import Path, absolute
+from tfinputs.storage.paths import Path, absolute, listed_once
 
 IMAGE, LABEL = "image", "label"
 
@@ -46,6 +46,7 @@ def _some_files(folder: str) -> Iterator[str]:
                 yield path
 
 
+@listed_once()
 def recognises(path: str) -> bool:
     """Returns whether a folder holds many images, and no data of another format at its top."""
     readers = [entry.module for entry in FORMATS.values() if entry.reads != "folder"]
@@ -109,6 +110,7 @@ class ImageFolder(Source):
     _labels: np.ndarray = dataclasses.field(init=False, repr=False)
     _index: Index = dataclasses.field(init=False, repr=False)
 
+    @listed_once()
     def __post_init__(self) -> None:
         if not store.is_folder(root := absolute(self.folder)):
             if store.exists(root):
@@ -158,7 +160,7 @@ class ImageFolder(Source):
         objects = [self._found.stat(row) for row in rows]
         sizes = np.array([_checked_size(found.path, found.size) for found in objects], np.int64)
         files = np.flatnonzero(sizes)
-        data = Files([], objects).gather(files, 0 * files, sizes[files]) if len(files) else files
+        data = Files([], objects, resources=self.resources).gather(files, 0 * files, sizes[files])
         return [piece.tobytes() for piece in np.split(data, np.cumsum(sizes))[:-1]]
 
     @functools.cached_property
