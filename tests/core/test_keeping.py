@@ -139,3 +139,15 @@ def test_rows_of_a_users_own_source_are_kept_by_an_input_function():
     for _ in range(400):
         next(batches)
     assert sum(map(len, source.reads)) < 1000
+
+
+def test_each_source_of_a_weighted_mixture_is_read_in_its_own_blocks():
+    sources = [Counted(1005), Counted(2003)]
+    mixture = tfinputs.Mixture(sources, weights=[1, 2])
+    train = tfinputs.InputFn(mixture, batch_size=8, training=True, shuffle=Blocks(10, lanes=2))
+    with train.numpy() as batches:
+        next(batches)
+    for source in sources:
+        assert source.reads
+        for read in source.reads:
+            assert read.tolist() == list(range(len(source)))[read[0] // 10 * 10 :][:10]

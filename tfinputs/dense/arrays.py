@@ -74,9 +74,12 @@ def trimmed(spec: Mapping[str, Feature], batch: Arrays) -> Arrays:
     return batch
 
 
-def split_rows(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Returns `values` cut along their first axis into rows of `lengths`, padded."""
-    longest = lengths.max(initial=0)
-    dense = zeros((len(lengths), longest, *values.shape[1:]), values.dtype)
-    dense[np.arange(longest) < lengths[:, None]] = values
+def split_rows(values: np.ndarray, lengths: np.ndarray, size: int | None = None) -> np.ndarray:
+    """Returns `values` cut into rows of `lengths`, padded to `size` or else to the longest."""
+    size = int(lengths.max(initial=0)) if size is None else size
+    shape = (len(lengths), size, *values.shape[1:])
+    if len(values) == len(lengths) * size:
+        return values.reshape(shape)
+    dense = zeros(shape, values.dtype)
+    dense[np.arange(size) < lengths[:, None]] = values
     return dense

@@ -19,6 +19,7 @@ from tfinputs.errors import DataError
 from tfinputs.order import Blocks, as_array
 from tfinputs.resources import Resources
 from tfinputs.sources.base import Source, Traits
+from tfinputs.sources.mixture import Mixture
 from tfinputs.sources.subset import Subset
 from tfinputs.sources.table import Table
 from tfinputs.sources.wrapper import Derived, Wrapper
@@ -80,22 +81,25 @@ def keep_blocks(source: Source, blocks: Blocks, hosts: int) -> Source:
     # Two windows a lane, each of which can straddle one more block, and reads that run ahead.
     most = 2 * max(blocks.lanes // hosts, 1) * (blocks.window + 2) + 2**14 // blocks.size
 
-    def keeping(part: Source, members: range | np.ndarray) -> Source:
-        """`members` are the rows of `part` that stand, in order, behind the rows of `source`."""
+    def keeping(part: Source, members: range | np.ndarray, share: float) -> Source:
+        """`members` are the rows of `part` that one order goes through, with `share` of memory."""
         if part.traits.in_memory:
             return part
+        if isinstance(part, Mixture) and part.weights is not None:  # Each has its own blocks.
+            share /= max(sum(not child.traits.in_memory for child in part.children), 1)
+            return part.over(*(keeping(child, range(len(child)), share) for child in part.children))
         if isinstance(part, Subset) and _ascends(part.indices):
             is_whole = len(members) == len(part)
             inner = part.indices if is_whole else part.parent_rows(as_array(members))[1]
-            return part.over(keeping(part.source, inner))
+            return part.over(keeping(part.source, inner, share))
         if part.traits.stored:
-            memory = max(budgets(part.traits.resources).left, LEAST_BLOCK_BYTES)
+            memory = int(share * max(budgets(part.traits.resources).left, LEAST_BLOCK_BYTES))
             return _InBlocks(part, members=members, size=blocks.size, most=most, memory=memory)
         if isinstance(part, Derived) and len(part.source) == len(part):
-            return part.over(keeping(part.source, members))
+            return part.over(keeping(part.source, members, share))
         return part
 
-    return keeping(source, range(len(source)))
+    return keeping(source, range(len(source)), 1.0)
 
 
 def _ascends(indices: range | np.ndarray) -> bool:

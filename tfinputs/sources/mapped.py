@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import hashlib
 import inspect
 import itertools
@@ -18,12 +19,23 @@ from tfinputs._process import check_cancelled
 from tfinputs.dense import missing
 from tfinputs.dense.arrays import join
 from tfinputs.errors import ConfigError, DamageError, DataError
-from tfinputs.sources import base, inference, numbering, scan, sizing, user_code, workers
+from tfinputs.sources import (
+    base,
+    cells,
+    function_identity,
+    inference,
+    numbering,
+    scan,
+    sizing,
+    user_code,
+    workers,
+)
 from tfinputs.sources.base import Example, Source
 from tfinputs.sources.wrapper import Computed, decoding_in_read
 from tfinputs.spec import STRING, Arrays, Feature, Spec
 
 _SEEDS = "_seeds"
+_PADDING = 2**20  # So many values of padding cost less than to avoid them.
 
 
 def _wants_rng(function: Callable[..., Any]) -> bool:
@@ -34,17 +46,6 @@ def _wants_rng(function: Callable[..., Any]) -> bool:
     if len(parameters) < 2 or parameters[1].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
         return False
     return parameters[1].default is inspect.Parameter.empty or parameters[1].name == "rng"
-
-
-def _alike(first: Arrays, second: Arrays) -> bool:
-    """Returns whether two results are equal, but for the last bits of floats."""
-
-    def equal(a: np.ndarray, b: np.ndarray) -> bool:
-        if a.shape == b.shape and a.dtype.kind == b.dtype.kind == "f":
-            return np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True)
-        return a.shape == b.shape and bool(np.all((a == b) | (a != a)))
-
-    return first.keys() == second.keys() and all(equal(first[n], second[n]) for n in first)
 
 
 def _share_memory(first: Any, second: Any) -> bool:
@@ -105,6 +106,26 @@ class _Mapping:
             results = [self.result(*each)[1] for each in arguments]
         return self.results.dense(self.spec, indices, results)
 
+    def encoded(
+        self, layout: cells.Layout, indices: np.ndarray, batch: Arrays, lock: Any
+    ) -> Arrays:
+        """Like a call, but returns the "data" and "sizes" of cells, which need no padding."""
+
+        def encode(indices: np.ndarray, results: list[Arrays]) -> Arrays:
+            sizes = [sum(array.size for array in each.values()) for each in results]
+            if max(sizes) * len(sizes) > 4 * sum(sizes) + _PADDING:
+                half = len(sizes) // 2
+                return join(
+                    [encode(indices[s], results[s]) for s in (slice(half), slice(half, None))]
+                )
+            data, sizes = layout.encode_dense(self.results.dense(self.spec, indices, results))
+            return {"data": data, "sizes": sizes}
+
+        arguments = self.arguments(indices, batch)
+        with lock:
+            results = [self.result(*each)[1] for each in arguments]
+        return encode(indices, results)
+
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Mapped(Computed):
@@ -119,6 +140,7 @@ class Mapped(Computed):
     _former_names: dict[str, str] = dataclasses.field(init=False, repr=False)
     _run: workers.Runner = dataclasses.field(init=False, repr=False)
     _row_bytes: int = dataclasses.field(init=False, repr=False)
+    _opaque: str | None = dataclasses.field(init=False, repr=False)
     _function_digest: str = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -127,7 +149,7 @@ class Mapped(Computed):
         if self.training_only and self.features not in (None, self.source.spec):
             raise ConfigError("With training_only, map keeps its source's spec. Leave `spec` out.")
         base.check_nesting(self)
-        code = self.cache_key is not None and user_code.description(self.function)
+        code = None if self.cache_key is None else function_identity.of(self.function)
         spec = self.source.spec
         results = user_code.Results(
             "Example", str(self), spec if self.training_only else self.features
@@ -141,6 +163,7 @@ class Mapped(Computed):
         facts = json.dumps([code, repr(spec), checksums])
         vars(self).update(
             _spec=spec,
+            _opaque=code and code.opaque,
             _run=workers.Runner(job, self.traits.resources, str(self), always_lock=reuses_buffer),
             _function_digest=hashlib.sha256(facts.encode()).hexdigest(),
         )
@@ -182,7 +205,7 @@ class Mapped(Computed):
                 if self.features is None:  # Else no result is needed yet, and the job will raise.
                     raise
                 continue
-            differs |= not _alike(result, again)
+            differs |= not user_code.alike(result, again)
             reuses_buffer |= _share_memory(first, second)
             if self.training_only:
                 inference.dense(self.source.spec, [result], lambda _: wrong, inferred=False)
@@ -222,6 +245,15 @@ class Mapped(Computed):
         known = self.source.numberings()
         return {new: known[old] for new, old in self._former_names.items() if old in known}
 
+    def encoder(self, layout: cells.Layout, processes: int) -> Callable[[np.ndarray], Arrays]:
+        """Returns a function from indices to the results as `layout` stores them, for `cache`."""
+        job = functools.partial(self._run.job.encoded, layout)  # type: ignore[attr-defined]
+        run, source = (
+            self._run.with_job(job, processes),
+            decoding_in_read(self.source, skipping=True),
+        )
+        return lambda indices: run(indices, _inputs(source, indices, hashing.fold(0, indices)))
+
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         indices = base.check_indices(self, indices)
         # In chunks, as the results may be far smaller than the examples that they are made from.
@@ -242,6 +274,26 @@ class Mapped(Computed):
     def __str__(self) -> str:
         name = getattr(self.function, "__name__", type(self.function).__name__)
         return f"{self.source}.map({name})"
+
+    def check_cacheable(self) -> None:
+        """Raises unless each example has one result, and the function can be told from others."""
+        if self.training_only or _wants_rng(self.function):
+            raise ConfigError(
+                f"{self} takes an rng or is training_only, and cache() would repeat one result in "
+                "every epoch. Call cache() before that map."
+            )
+        if self.source.cache_identity() is None:  # The results will not outlive this process.
+            return
+        if self.cache_key is None:
+            raise ConfigError(
+                f"To keep the results of {self} for the next run, name this version of the "
+                "function, as in map(function, cache_key='v1')."
+            )
+        if self._opaque:
+            raise ConfigError(
+                f"{self} uses a {self._opaque}, whose contents cannot be compared with those of "
+                "an earlier run. Make it on first use, in a function with @functools.cache."
+            )
 
     def cache_identity(self) -> Any:
         if self.cache_key is None or (whole := self.source.cache_identity()) is None:

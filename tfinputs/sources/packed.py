@@ -2,38 +2,66 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import functools
+import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfinputs import hashing
 from tfinputs._process import log
-from tfinputs.dense.arrays import zeros
+from tfinputs.dense.arrays import split_rows, zeros
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int
 from tfinputs.sources import base, packing, scan, sizing, subset
+from tfinputs.sources.base import Source, Traits
+from tfinputs.sources.cached import Cached
 from tfinputs.sources.mapped import require_unweighted
 from tfinputs.sources.wrapper import Computed
 from tfinputs.spec import Arrays, Feature, Spec
 from tfinputs.storage import cache
+from tfinputs.storage.row_store import counting_up
+
+_SHORT = 256  # Examples below this length may pad one another.
 
 
-def _counting_up(counts: np.ndarray) -> np.ndarray:
-    """Returns 0 to count - 1 for each count, end to end."""
-    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+class Pieces(NamedTuple):
+    """The runs of tokens in some packed rows, in order. Each is a part of one example."""
+
+    row: np.ndarray  # Its position among those rows.
+    example: np.ndarray
+    skip: np.ndarray | int  # The tokens of the example that come before it.
+    size: np.ndarray  # As (pieces, features).
+    whole: np.ndarray  # The length of the example, likewise.
+
+
+def packed_rows(
+    name: str, values: np.ndarray, rows: np.ndarray, sizes: np.ndarray, count: int, length: int
+) -> Arrays:
+    """Returns `count` rows from pieces that lie end to end, given each one's row and size."""
+    positions = np.arange(len(values), dtype=np.int32)
+    positions -= np.repeat((np.cumsum(sizes) - sizes).astype(np.int32), sizes)
+    segments = np.repeat(counting_up(np.bincount(rows), 1).astype(np.int32), sizes)
+    filled = np.bincount(rows, sizes, count).astype(np.int32)
+    flat = {name: values, f"{name}_segment_ids": segments, f"{name}_positions": positions}
+    return {key: split_rows(each, filled, length) for key, each in flat.items()}
+
+
+def _kept(source: Source, name: str, rows: np.ndarray) -> tuple[Cached | None, np.ndarray]:
+    """Returns a cache that can read parts of these rows of `source`, if any, and its own rows."""
+    if isinstance(source, subset.Subset):
+        return _kept(source.source, name, source.parent_rows(rows)[1])
+    return (source if isinstance(source, Cached) and source.reads_pieces(name) else None), rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Packed(Computed):
-    """See `Source.pack`."""
+class _Packing(Computed):
+    """See `Source.pack`. A subclass decides which pieces of which examples each row holds."""
 
     lengths: Any  # By feature name, once constructed.
     overlong: str = "error"
-
-    _sizes: np.ndarray = dataclasses.field(init=False, repr=False)
-    _rows: Arrays = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         given = self.lengths
@@ -55,10 +83,94 @@ class Packed(Computed):
         for name in self.lengths:
             if None in base.require_feature(self.source, name, "pack").shape[1:]:
                 raise ConfigError(f"{name!r} varies in more than its length and cannot be packed.")
-        source = self.source.narrowed(list(self.lengths))
-        sizes, damaged = scan.lengths(source, list(self.lengths))
-        vars(self).update(source=subset.with_damage(source, damaged, "pack"), _sizes=sizes)
+        vars(self).update(source=self.source.narrowed(list(self.lengths)))
         base.check_nesting(self)
+
+    def _measure(self) -> scan.Scanned:
+        """Returns the lengths of the examples as (examples, features), and the damaged ones."""
+        rows = np.arange(len(self.source))
+        found = {name: _kept(self.source, name, rows) for name in self.lengths}
+        columns = [kept.lengths(name, at) for name, (kept, at) in found.items() if kept is not None]
+        if len(columns) == len(found):
+            return scan.Scanned(np.stack(columns, axis=1).astype(np.int32), rows[:0].copy())
+        return scan.lengths(self.source, list(self.lengths))
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        spec = {}
+        for name, length in self.lengths.items():
+            feature = self.source.spec[name]
+            spec[name] = Feature((length, *feature.shape[1:]), feature.dtype)
+            spec[f"{name}_segment_ids"] = spec[f"{name}_positions"] = Feature((length,), np.int32)
+        return spec
+
+    @property
+    def traits(self) -> Traits:
+        own = self.source.traits
+        is_cheap = own.stored and own.in_memory and not self.source.decodes
+        return Traits(stored=is_cheap, in_memory=is_cheap, resources=own.resources)
+
+    @abc.abstractmethod
+    def _pieces(self, indices: np.ndarray) -> Pieces:
+        """Returns what the rows at `indices` hold."""
+
+    def parent_rows(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._pieces(indices)[:2]
+
+    def _loaded(self, pieces: Pieces, seeds: np.ndarray) -> list[np.ndarray]:
+        """Returns each feature's pieces end to end, from whole examples."""
+        # Examples of like lengths are read together, since the longest pads all the others.
+        longest = pieces.whole.max(axis=1, initial=0)
+        ranks = np.frexp(longest // _SHORT)[1]
+        skips = np.broadcast_to(pieces.skip, ranks.shape)
+        parts: list[Any] = [[None] * len(ranks) for _ in self.lengths]
+        for rank in np.unique(ranks):
+            these = np.flatnonzero(ranks == rank)
+            batch = base.load(self.source, pieces.example[these], seeds[these])
+            for column, name in enumerate(self.lengths):
+                sizes, measured = scan.row_lengths(self.source, batch, name), pieces.whole[these]
+                if (changed := sizes != measured[:, column]).any():
+                    i = changed.argmax()
+                    raise DataError(
+                        f"Example {pieces.example[these[i]]} of {self.source}: {name!r} has the "
+                        f"length {sizes[i]}, but had {measured[i, column]} when it was packed. "
+                        "Lengths must not be random or differ in evaluation; after changing a "
+                        "function, change its cache_key."
+                    )
+                cuts = np.c_[these, skips[these], skips[these] + pieces.size[these, column]]
+                for row, (piece, start, stop) in zip(batch[name], cuts.tolist(), strict=True):
+                    parts[column][piece] = row[start:stop]
+        return list(map(np.concatenate, parts))
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        pieces, count = self._pieces(base.check_indices(self, indices)), len(indices)
+        if not count:
+            return {name: zeros((0, *f.shape), f.dtype) for name, f in self.spec.items()}  # type: ignore[arg-type]
+        tokens = []
+        for name, sizes in zip(self.lengths, pieces.size.T, strict=True):
+            kept, at = _kept(self.source, name, pieces.example)
+            if kept is None:
+                segment = counting_up(np.bincount(pieces.row))
+                tokens = self._loaded(pieces, hashing.fold(seeds[pieces.row], -5, segment))
+                break
+            tokens.append(kept.pieces(name, at, pieces.skip, sizes))
+        batch = {}
+        for name, values, sizes in zip(self.lengths, tokens, pieces.size.T, strict=True):
+            batch |= packed_rows(name, values, pieces.row, sizes, count, self.lengths[name])
+        return batch
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Packed(_Packing):
+    """Whole examples, chosen so that they fill their rows well."""
+
+    _sizes: np.ndarray = dataclasses.field(init=False, repr=False)
+    _rows: Arrays = dataclasses.field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        sizes, damaged = self._measure()
+        vars(self).update(source=subset.with_damage(self.source, damaged, "pack"), _sizes=sizes)
         vars(self).update(_rows=self._pack(damaged))
 
     def _pack(self, damaged: np.ndarray) -> Arrays:
@@ -72,7 +184,7 @@ class Packed(Computed):
             )
             if self.overlong == "error":
                 needed = dict(zip(self.lengths, self._sizes.max(axis=0).tolist(), strict=True))
-                raise DataError(f"{what}. Pack to {needed}, or pass overlong='drop'.")
+                raise DataError(f"{what}. Pack to {needed}, or pass split=True or overlong='drop'.")
             lost, total = self._tokens(overlong), self._tokens(slice(None))
             shares = ", ".join(f"{lost[n]:,} of the {total[n]:,} tokens of {n!r}" for n in lost)
             log.warning("%s; they are left out, with %s.", what, shares)
@@ -96,15 +208,6 @@ class Packed(Computed):
     def __len__(self) -> int:
         return len(self._rows["starts"]) - 1
 
-    @functools.cached_property
-    def spec(self) -> Spec:
-        spec = {}
-        for name, length in self.lengths.items():
-            feature = self.source.spec[name]
-            spec[name] = Feature((length, *feature.shape[1:]), feature.dtype)
-            spec[f"{name}_segment_ids"] = spec[f"{name}_positions"] = Feature((length,), np.int32)
-        return spec
-
     @property
     def metadata(self) -> Mapping[str, Any]:
         members = self._rows["members"]
@@ -116,37 +219,12 @@ class Packed(Computed):
             facts["dropped_tokens"] = {name: total[name] - kept[name] for name in total}
         return {**self.source.metadata, "packing": facts}
 
-    def _members(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns each sequence's position in `indices`, its segment in that row, and its index."""
+    def _pieces(self, indices: np.ndarray) -> Pieces:
         starts = self._rows["starts"]
         counts = starts[indices + 1] - starts[indices]
-        row, segment = np.repeat(np.arange(len(indices)), counts), _counting_up(counts)
-        return row, segment, self._rows["members"][starts[indices][row] + segment].astype(np.int64)
-
-    def parent_rows(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        row, _, members = self._members(indices)
-        return row, members
-
-    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        row, segment, members = self._members(base.check_indices(self, indices))
-        batch = base.load(self.source, members, hashing.fold(seeds[row], -5, segment))
-        out = {name: zeros((len(indices), *f.shape), f.dtype) for name, f in self.spec.items()}  # type: ignore[arg-type]
-        for name, measured in zip(self.lengths, self._sizes[members].T, strict=True):
-            sizes = scan.row_lengths(self.source, batch, name)
-            if (changed := sizes != measured).any():
-                i = changed.argmax()
-                raise DataError(
-                    f"Example {members[i]} of {self.source}: {name!r} has the length "
-                    f"{sizes[i]}, but had {measured[i]} when it was packed. Lengths must not be "
-                    "random or differ in evaluation; after changing a function, change its "
-                    "cache_key."
-                )
-            owner, position = np.repeat(np.arange(len(members)), sizes), _counting_up(sizes)
-            where = row[owner], _counting_up(np.bincount(row[owner], minlength=len(indices)))
-            out[name][where] = batch[name][owner, position]
-            out[f"{name}_segment_ids"][where] = segment[owner] + 1
-            out[f"{name}_positions"][where] = position
-        return out
+        members = self._rows["members"][counting_up(counts, starts[indices])].astype(np.int64)
+        sizes = self._sizes[members].astype(np.int64)
+        return Pieces(np.repeat(np.arange(len(indices)), counts), members, 0, sizes, sizes)
 
     def fingerprint(self) -> str:
         sizes = hashing.fold(np.arange(self._sizes.size), self._sizes.reshape(-1)).sum()
@@ -155,3 +233,86 @@ class Packed(Computed):
     def cache_identity(self) -> Any:
         whole = self.source.cache_identity()
         return None if whole is None else [whole, self.lengths]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class PackedEndToEnd(_Packing):
+    """All tokens in stored order, cut where rows end.
+
+    A damaged example gets an empty row after the others, so that skipping it loses no other.
+    """
+
+    _ends: np.ndarray = dataclasses.field(init=False, repr=False)  # Of each example, in tokens.
+    _damaged: np.ndarray = dataclasses.field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(set(self.lengths.values())) > 1 or self.overlong != "error":
+            raise ConfigError(
+                f"pack({self.lengths}, split=True) cuts all features at the same places, and "
+                "drops nothing. Give one length for all, and leave out `overlong`."
+            )
+        found, key = None, self.cache_identity()
+        if key:
+            found = cache.cached_arrays(self.traits.resources, "ends-v1", key, self._find_ends)
+        if not found or len(found["damaged"]):  # What was damage in an earlier job may have passed.
+            found = self._find_ends()
+        source = subset.with_damage(self.source, found["damaged"], "pack")
+        vars(self).update(source=source, _ends=found["ends"], _damaged=found["damaged"])
+        if not self._tokens:
+            raise DataError(f"{self.source} has no tokens to pack. Check the data.")
+
+    def _find_ends(self) -> Arrays:
+        sizes, damaged = self._measure()
+        if (uneven := (sizes != sizes[:, :1]).any(axis=1)).any():
+            found = dict(zip(self.lengths, sizes[uneven.argmax()].tolist(), strict=True))
+            raise DataError(
+                f"Example {uneven.argmax()} of {self.source} has the lengths {found}, and "
+                "split=True needs them equal. Name only the features to pack, as in {'ids': 512}."
+            )
+        ends = np.cumsum(sizes[:, 0], dtype=np.int64)
+        return {"ends": sizing.compact(ends, int(ends.max(initial=0))), "damaged": damaged}
+
+    @property
+    def _length(self) -> int:
+        return next(iter(self.lengths.values()))
+
+    @property
+    def _tokens(self) -> int:
+        return int(self._ends[-1]) if len(self._ends) else 0
+
+    def __len__(self) -> int:
+        return -(-self._tokens // self._length) + len(self._damaged)
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        fill = dict.fromkeys(self.lengths, self._tokens / (len(self) * self._length))
+        facts = {"examples": len(self._ends), "dropped": 0, "fill": fill, "tokens": self._tokens}
+        return {**self.source.metadata, "packing": facts}
+
+    def _pieces(self, indices: np.ndarray) -> Pieces:
+        ends = self._ends
+        low, high = (np.minimum(i * self._length, self._tokens) for i in (indices, indices + 1))
+        # With any other type, the search would first convert all of `ends`.
+        first = ends.searchsorted(low.astype(ends.dtype), "right")
+        counts = ends.searchsorted(high.astype(ends.dtype)) + 1 - first
+        if (is_damaged := low == high).any():
+            first[is_damaged], counts[is_damaged] = (
+                self._damaged[indices[is_damaged] - len(self)],
+                1,
+            )
+        row, example = np.repeat(np.arange(len(indices)), counts), counting_up(counts, first)
+        stop = ends[example].astype(np.int64)
+        start = np.where(example, ends[example - 1], 0).astype(np.int64)
+        skip = np.maximum(low[row] - start, 0)
+        size = np.maximum(np.minimum(high[row], stop) - start - skip, 0)
+        real = (size > 0) | is_damaged[row]  # An empty example takes no segment id.
+        columns = (np.tile(n[real, None], len(self.lengths)) for n in (size, stop - start))
+        return Pieces(row[real], example[real], skip[real], *columns)
+
+    def fingerprint(self) -> str:
+        return f"{self.source.fingerprint()}.split({self.lengths}, {zlib.crc32(self._ends.data)})"
+
+    def cache_identity(self) -> Any:
+        whole = self.source.cache_identity()
+        return None if whole is None else [whole, self.lengths, "split"]

@@ -27,23 +27,60 @@ _GENERATOR_SAMPLES = 256
 _CHECKED_EVERY = 61  # After those samples, one example in so many is compared between passes.
 
 
-def _item(data: Any, results: Results, index: int) -> Arrays:
-    check_cancelled()
-    try:
-        item = data[index]
-    except Error:
-        raise
-    except Exception as error:
-        raise DataError(f"{results.where(index)} raised {error!r}.") from error
-    return results.flat(index, item)
+@dataclasses.dataclass
+class _Items:
+    """Reads the items of an `Indexable`. Worker processes get this, and not the source."""
 
+    data: Any
+    results: Results
+    spec: Spec = dataclasses.field(default_factory=dict)
+    draws: bool = False  # Whether an item has been seen to draw from a global generator.
 
-def _read_items(
-    data: Any, results: Results, spec: Spec, indices: np.ndarray, batch: Arrays, lock: Any
-) -> Arrays:
-    with lock:
-        items = [_item(data, results, index) for index in indices.tolist()]
-    return results.dense(spec, indices, items)
+    def _item(self, index: int) -> Arrays:
+        check_cancelled()
+        try:
+            item = self.data[index]
+        except Error:
+            raise
+        except Exception as error:
+            raise DataError(f"{self.results.where(index)} raised {error!r}.") from error
+        return self.results.flat(index, item)
+
+    def items(self, indices: list[int], seeds: list[int]) -> list[Arrays]:
+        """Returns flat items. Seeding is slow, so it begins only when it proves to be needed."""
+        if not self.draws:
+            items, drew = user_code.drew(lambda: list(map(self._item, indices)))
+            # It may have been another thread that drew. Then the items come out the same again.
+            if not drew or all(map(user_code.alike, items, map(self._item, indices))):
+                return items
+            self.draws = True
+        return user_code.seeded(self._item, indices, seeds)
+
+    def samples(self, size: int) -> Iterator[Arrays]:
+        """Yields some items, and raises if one is random in a way that seeding does not reach."""
+        for index in inference.sample_indices(size).tolist():
+            with contextlib.suppress(DamageError):  # The job itself raises it, or skips the row.
+                (item,), drew = user_code.drew(functools.partial(self.items, [index], [index]))
+                # A draw that seldom changes the item must be seeded too.
+                self.draws |= drew and user_code.drew(functools.partial(self._item, index))[1]
+                pair = (
+                    self.items([index] * 2, [index] * 2)
+                    if self.draws
+                    else [item, self._item(index)]
+                )
+                if not user_code.alike(*pair):
+                    raise ConfigError(
+                        f"{self.results.where(index)} differs from one read to the next, so hosts, "
+                        "evaluations and resumed jobs would disagree. Draw from `random`, "
+                        "`numpy.random` or `torch`, which are seeded for each row, or move the "
+                        "random part to source.map(function(example, rng))."
+                    )
+                yield pair[0]
+
+    def __call__(self, indices: np.ndarray, batch: Arrays, lock: Any) -> Arrays:
+        with lock:
+            items = self.items(indices.tolist(), batch["seeds"].tolist())
+        return self.results.dense(self.spec, indices, items)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,8 +88,8 @@ class Indexable(Source):
     """An object with `__len__` and `__getitem__`, such as a PyTorch dataset.
 
     It is read by one thread at a time; for an object that is thread-safe, pass
-    `Resources(threads=n)`, and for one that holds the GIL, `Resources(processes=n)`. Whatever it
-    draws at random is outside the seed: leave that to `map`.
+    `Resources(threads=n)`, and for one that holds the GIL, `Resources(processes=n)`. If it draws
+    from `random`, `numpy.random` or `torch`, those are seeded for each row, and then restored.
 
     Attributes:
         data: Its items are dicts, tuples or single arrays.
@@ -73,23 +110,17 @@ class Indexable(Source):
                 f"A {type(self.data).__name__} lacks __len__ or __getitem__. For something that "
                 "can only be iterated, use tfinputs.Generator."
             )
-        results = Results("Item", str(self), self.features)
+        items = _Items(self.data, Results("Item", str(self), self.features))
         with user_code.one_at_a_time(self.resources):
-            spec = results.spec(self._samples(results))
-        job = functools.partial(_read_items, self.data, results, spec)
-        vars(self).update(spec=spec, _run=workers.Runner(job, self.resources, str(self)))
-
-    def _samples(self, results: Results) -> Iterator[Arrays]:
-        for index in inference.sample_indices(len(self)).tolist():
-            with contextlib.suppress(DamageError):  # The job itself raises it, or skips the row.
-                yield _item(self.data, results, index)
+            items.spec = items.results.spec(items.samples(len(self)))
+        vars(self).update(spec=items.spec, _run=workers.Runner(items, self.resources, str(self)))
 
     def __len__(self) -> int:
         # Some arrays, such as Zarr's, have only a shape.
         return len(self.data) if hasattr(self.data, "__len__") else int(self.data.shape[0])
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        return self._run(base.check_indices(self, indices), {})
+        return self._run(base.check_indices(self, indices), {"seeds": seeds.astype(np.uint64)})
 
     def fingerprint(self) -> str:
         return "indexable"  # Its items may be random, so only its length and spec are compared.

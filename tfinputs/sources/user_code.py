@@ -6,11 +6,10 @@ import contextlib
 import dataclasses
 import functools
 import random
+import sys
 import threading
-import types
-import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,14 +18,12 @@ from tfinputs.resources import Resources
 from tfinputs.sources import inference
 from tfinputs.spec import Arrays, Feature, Spec
 
+T = TypeVar("T")
 Features = Mapping[str, Feature] | Sequence[str] | None
 
 # One lock serves all sources, because the state that their functions share may be a file that two
 # of them read, or the globals of a C library such as netCDF.
 _lock: PerProcess[threading.RLock] = PerProcess()
-
-_DEPTH = 4  # How far `description` follows references.
-_ITEMS = 100  # It leaves out the items of a larger container, such as a vocabulary.
 
 
 def one_at_a_time(resources: Resources, *, always: bool = False) -> Any:
@@ -61,8 +58,19 @@ class Results:
         return inference.dense(spec, results, lambda i: self.where(indices[i]), inferred=inferred)
 
 
+def alike(first: Arrays, second: Arrays) -> bool:
+    """Returns whether two results are equal, but for the last bits of floats."""
+
+    def equal(a: np.ndarray, b: np.ndarray) -> bool:
+        if a.shape == b.shape and a.dtype.kind == b.dtype.kind == "f":
+            return np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True)
+        return a.shape == b.shape and bool(np.all((a == b) | (a != a)))
+
+    return first.keys() == second.keys() and all(equal(first[n], second[n]) for n in first)
+
+
 class GlobalDraws:
-    """Calls a function, and notes whether it draws from `random` or `numpy.random`.
+    """Calls a function, and notes whether it draws from a global generator.
 
     Another thread may draw at any time, so only a function that moves the generators in every
     call counts. Watching ends with the first call that leaves them alone.
@@ -75,49 +83,49 @@ class GlobalDraws:
     def __call__(self, *arguments: Any) -> Any:
         if self.in_every_call is False:
             return self._function(*arguments)
-        before = _generator_states()
-        result = self._function(*arguments)
-        self.in_every_call = _generator_states() != before
+        result, self.in_every_call = drew(lambda: self._function(*arguments))
         return result
 
 
 def _generator_states() -> Any:
     numpy_state: Any = np.random.get_state()
-    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]
+    torch_state = [each.get_state().numpy().tobytes() for each in _torch_generator()]
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:], torch_state
 
 
-def _names(code: types.CodeType) -> list[str]:
-    """Returns the global names that `code` may use, also in its comprehensions and lambdas."""
-    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return [*code.co_names, *(name for each in inner for name in _names(each))]
+def _torch_generator() -> list[Any]:
+    """Returns PyTorch's global generator, if the program has imported PyTorch."""
+    generator = getattr(sys.modules.get("torch"), "default_generator", None)
+    return [] if generator is None else [generator]
 
 
-def description(value: Any, depth: int = _DEPTH) -> Any:
-    """Returns JSON for a function's code and the plain values it uses, equal in every process."""
-    if value is None or isinstance(value, (bool, int, float, str, bytes, np.generic)):
-        return repr(value)
-    if isinstance(value, (types.BuiltinFunctionType, np.ufunc)):
-        return value.__name__
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return zlib.crc32(value.flat[:_ITEMS].tobytes()), value.shape
-    if not depth or isinstance(value, (type, types.ModuleType)):
-        return type(value).__name__
-    parts: Any
-    if isinstance(value, types.FunctionType):
-        parts = [value.__code__, value.__defaults__, value.__kwdefaults__]
-        parts += [value.__globals__.get(name) for name in _names(value.__code__)]
-        with contextlib.suppress(ValueError):  # A variable that is assigned later has no value yet.
-            parts += [cell.cell_contents for cell in value.__closure__ or ()]
-    elif isinstance(value, types.CodeType):
-        parts = value.co_code, value.co_names, *value.co_consts
-    elif isinstance(value, types.MethodType):
-        parts = value.__func__, value.__self__
-    elif isinstance(value, functools.partial):
-        parts = value.func, value.args, value.keywords
-    elif isinstance(value, (dict, list, tuple, set, frozenset)):
-        if isinstance(value, (set, frozenset)) or len(value) > _ITEMS:
-            return len(value)
-        parts = [*value, *value.values()] if isinstance(value, dict) else value
-    else:
-        parts = type(value).__call__ if callable(value) else None, getattr(value, "__dict__", None)
-    return [type(value).__name__, *(description(part, depth - 1) for part in parts)]
+def drew(call: Callable[[], T]) -> tuple[T, bool]:
+    """Returns `call()`, and whether any thread drew from a global generator meanwhile."""
+    before = _generator_states()
+    return call(), _generator_states() != before
+
+
+def seeded(function: Callable[[int], T], values: Iterable[int], seeds: Iterable[int]) -> list[T]:
+    """Returns `function` of each value, with the global generators seeded anew for each call.
+
+    Afterwards they go on where they were, so the rest of the program draws as it would have.
+    """
+    with _lock.get(threading.RLock):
+        restores = [
+            functools.partial(random.setstate, random.getstate()),
+            functools.partial(np.random.set_state, np.random.get_state()),
+            *(functools.partial(each.set_state, each.get_state()) for each in _torch_generator()),
+        ]
+        try:
+            results = []
+            for value, seed in zip(values, seeds, strict=True):
+                # All three are Mersenne twisters, which would draw alike from one seed.
+                random.seed(seed)
+                np.random.seed([seed % 2**32, seed >> 32, 1])
+                for generator in _torch_generator():
+                    generator.manual_seed(seed)
+                results.append(function(value))
+            return results
+        finally:
+            for restore in restores:
+                restore()

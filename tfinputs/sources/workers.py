@@ -8,6 +8,7 @@ every task. Only the code and the rows are sent, so a worker imports no TensorFl
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import multiprocessing
 import multiprocessing.connection
@@ -48,6 +49,10 @@ class Runner:
         self._pool: PerProcess[_Pool] = PerProcess()
         if resources.processes:
             self.pickled()  # A job that cannot be sent is an error now.
+
+    def with_job(self, job: Job, processes: int) -> Runner:
+        resources = dataclasses.replace(self._resources, processes=processes)
+        return Runner(job, resources, self.name, always_lock=self._always_lock)
 
     def pickled(self) -> bytes:
         import cloudpickle

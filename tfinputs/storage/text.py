@@ -2,9 +2,26 @@
 
 from __future__ import annotations
 
+import bz2
+import gzip
+import io
+import lzma
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
 import webencodings
 
-from tfinputs.errors import Error
+from tfinputs._process import check_cancelled
+from tfinputs.errors import DataError, Error
+from tfinputs.storage import store
+from tfinputs.storage.foreign import foreign
+
+LONGEST_LINE = 2**26
+
+_BLOCK_BYTES = 2**20
 
 
 def decode(data: bytes, path: str, refusal: type[Error]) -> str:
@@ -12,5 +29,75 @@ def decode(data: bytes, path: str, refusal: type[Error]) -> str:
     try:
         return webencodings.decode(data, "utf-8", "strict")[0]
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1  # `object` lacks the mark.
-        raise refusal(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from None
+        raise refusal(_not_utf8(path, 1, error)) from None
+
+
+def _not_utf8(path: str, first_line: int, error: UnicodeDecodeError) -> str:
+    line = first_line + error.object.count(b"\n", 0, error.start)  # `object` lacks the mark.
+    return f"{path}, line {line}, is not UTF-8. Save the file as UTF-8."
+
+
+def suffix(path: str) -> str:
+    """Returns a name's last suffix in lower case, not counting that of its compression."""
+    return os.path.splitext(re.sub(r"\.(gz|bz2|xz|zstd?)$", "", path.lower()))[1]
+
+
+def _unpacked(file: IO[bytes]) -> Any:
+    head = file.read(10)
+    file.seek(0)
+    if head.startswith(b"\x28\xb5\x2f\xfd"):
+        import pyarrow
+
+        return pyarrow.CompressedInputStream(pyarrow.PythonFile(file, "r"), "zstd")
+    for magic, module in {rb"\x1f\x8b": gzip, rb"BZh\d1AY&SY": bz2, rb"\xfd7zXZ": lzma}.items():
+        if re.match(magic, head):
+            return module.open(file)
+    return file
+
+
+def _pieces(path: str) -> Iterator[bytes]:
+    with store.open(path) as file:
+        try:
+            stream = _unpacked(file)
+            while piece := stream.read(_BLOCK_BYTES):
+                check_cancelled()
+                yield piece
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            if store.is_io_error(error):
+                raise
+            raise DataError(
+                f"{path} cannot be unpacked: {error}. Copy or write it again."
+            ) from None
+
+
+def blocks(path: str) -> Iterator[tuple[int, bytes]]:
+    """Yields the number of a line, and some whole lines from it on: UTF-8, each ending in LF.
+
+    The file may be compressed, is encoded as for `decode`, and has any kind of line ends.
+    """
+    decoder = webencodings.IncrementalDecoder("utf-8", "strict")
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    line, rest, pieces = 1, bytearray(), _pieces(path)
+    while True:
+        piece = next(pieces, b"")
+        try:
+            data = newlines.decode(decoder.decode(piece, not piece), not piece).encode()
+        except UnicodeDecodeError as error:
+            is_binary = line == 1 and b"\0" in piece
+            raise DataError((is_binary and foreign(path)) or _not_utf8(path, line, error)) from None
+        if line == 1 and data.count(0) > len(data) // 4:  # As of UTF-16 without its mark.
+            raise DataError(foreign(path) or f"{path} is not UTF-8 text. Save the file as UTF-8.")
+        if rest and not piece and not data:
+            data = b"\n"
+        cut = data.rfind(b"\n") + 1
+        if len(rest) + (data.find(b"\n") if cut else len(data)) > LONGEST_LINE:
+            raise DataError(
+                f"{path}, line {line}, is over the limit of {LONGEST_LINE:,} bytes. Break it into "
+                "several lines."
+            )
+        if cut:
+            yield line, b"".join([rest, data[:cut]])
+            line, rest = line + data.count(b"\n"), bytearray()
+        rest += data[cut:]
+        if not piece and not rest:
+            return

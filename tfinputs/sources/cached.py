@@ -1,0 +1,172 @@
+"""`cache`: the examples of a source, computed once and then read from where they are kept."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs import hashing
+from tfinputs._process import PerProcess, log
+from tfinputs.dense import flat
+from tfinputs.errors import ConfigError, DamageError, Error
+from tfinputs.resources import thread_count
+from tfinputs.sources import base, cells, scan, user_code
+from tfinputs.sources.base import Source, Traits
+from tfinputs.sources.damage import loader
+from tfinputs.sources.mapped import Mapped
+from tfinputs.sources.wrapper import Computed
+from tfinputs.spec import STRING, Arrays, Spec
+from tfinputs.storage.row_store import RowStore
+
+_SAMPLES = 8
+_PATIENCE = 4.0  # A function that would take more seconds than this goes to worker processes.
+_MOST_PROCESSES = 16
+_LOCATED_ROWS = 2**16
+
+
+def _encoder(source: Source, layout: cells.Layout) -> scan.Read:
+    """Returns a function from indices to the "data" and "sizes" of their cells."""
+    if not isinstance(source, Mapped):
+        load = loader(source)
+        return lambda at: dict(zip(("data", "sizes"), layout.encode_dense(load(at)), strict=True))
+    resources = source.traits.resources
+    here = source.encoder(layout, resources.processes)
+    count = min(thread_count(resources), _MOST_PROCESSES)
+    if resources.processes or resources.threads or count == 1:
+        return here
+    began, done, workers = time.monotonic(), 0, PerProcess[scan.Read]()
+
+    def encode(indices: np.ndarray) -> Arrays:
+        nonlocal done, count
+        done, spent = done + len(indices), time.monotonic() - began
+        if count and spent > _PATIENCE / 4 and spent * len(source) > _PATIENCE * done:
+            try:
+                return workers.get(lambda: source.encoder(layout, count))(indices)
+            except DamageError:
+                raise
+            except Error as error:  # If the workers were not the cause, it is raised again here.
+                result, count = here(indices), 0
+                log.warning("%s Going on in this process.", error)
+                return result
+        return here(indices)
+
+    return encode
+
+
+def _produce(source: Source, layout: cells.Layout) -> Iterator[tuple[Any, Any]]:
+    for _, rows in scan.chunks(source, read=_encoder(source, layout)):
+        yield layout.absent() if isinstance(rows, DamageError) else (rows["data"], rows["sizes"])
+
+
+def _check_repeatable(source: Source) -> None:
+    """Raises for a source whose examples are drawn at random, or may be another function's."""
+    for child in getattr(source, "children", ()):
+        _check_repeatable(child)
+    if isinstance(source, Mapped):
+        source.check_cacheable()
+    elif source.for_evaluation() is not source or _follows_seeds(source):
+        raise ConfigError(
+            f"{source} draws at random, and cache() would repeat one draw in every epoch. Cache "
+            "what it is made from."
+        )
+
+
+def _follows_seeds(source: Source) -> bool:
+    if source.traits.stored:
+        return False
+    indices = np.arange(min(len(source), _SAMPLES))
+    try:
+        first, second = (source.read(indices, hashing.fold(key, indices)) for key in (0, 1))
+    except DamageError:
+        return False
+    return not user_code.alike(first, second)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cached(Computed):
+    """See `Source.cache`. A damaged example is not kept: each read of it asks the source again."""
+
+    _spec: Spec = dataclasses.field(init=False, repr=False)
+    _layout: cells.Layout = dataclasses.field(init=False, repr=False)
+    _store: RowStore = dataclasses.field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        source, layout = self.source, cells.Layout(self.source.spec)
+        _check_repeatable(source)
+        identity = source.cache_identity()
+        store = RowStore(
+            source.traits.resources,
+            None if identity is None else ["cache", cells.VERSION, identity, repr(source.spec)],
+            functools.partial(_produce, source, layout),
+            name=str(source),
+            advice="Narrower types take less, and only data from files is kept on disk.",
+            count=len(source),
+        )
+        vars(self).update(_spec=source.spec, _layout=layout, _store=store)
+        base.check_nesting(self)
+        len(store)  # It is built now, and not while a job waits for its first batch.
+
+    @property
+    def spec(self) -> Spec:
+        return self._spec
+
+    @property
+    def traits(self) -> Traits:
+        # The system keeps the file's pages in memory, so a second copy there would gain little.
+        return Traits(stored=True, in_memory=True, resources=self.source.traits.resources)
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        buffer, starts, sizes = self._store.read(indices := base.check_indices(self, indices))
+        if (sizes < 0).any():
+            loader(self.source)(indices[sizes[:, 0] < 0])  # Raises, unless the fault has passed.
+            return loader(self.source)(indices)
+        return self._layout.decode(self._spec, buffer, starts, sizes)
+
+    def _step_bytes(self, name: str) -> int:
+        feature = self._spec[name]
+        return flat.values_per_step(feature) * feature.dtype.itemsize
+
+    def reads_pieces(self, name: str) -> bool:
+        """Returns whether `lengths` and `pieces` work for a feature."""
+        is_numeric = self._spec[name].dtype != STRING and self._step_bytes(name) > 0
+        return is_numeric and self._store.first_absent is None
+
+    def lengths(self, name: str, indices: np.ndarray) -> np.ndarray:
+        """Returns the size of a feature's first axis in some examples, without reading them."""
+        cell, step = self._layout.first_cells[name], self._step_bytes(name)
+        parts = np.split(indices, range(_LOCATED_ROWS, len(indices), _LOCATED_ROWS))
+        return np.concatenate([self._store.locate(part)[1][:, cell] // step for part in parts])
+
+    def pieces(self, name: str, indices: np.ndarray, skips: Any, sizes: np.ndarray) -> np.ndarray:
+        """Returns `[skip : skip + size]` of a feature of each example, joined along that axis."""
+        feature, step = self._spec[name], self._step_bytes(name)
+        offsets = self._store.locate(indices)[0][:, self._layout.first_cells[name]]
+        data = self._store.gather(offsets + skips * step, sizes * step)
+        return data.view(feature.dtype).reshape(-1, *feature.shape[1:])  # type: ignore[arg-type]
+
+    def narrowed(self, names: Sequence[str]) -> Source:
+        twin = copy.copy(self)
+        vars(twin).update(_spec={name: self._spec[name] for name in self._spec if name in names})
+        return twin if twin.spec else self
+
+    def check_intact(self) -> None:
+        if (first := self._store.first_absent) is not None:
+            loader(self.source)(np.array([first]))
+
+    def fingerprint(self) -> str:
+        return self.source.fingerprint()
+
+    def cache_identity(self) -> Any:
+        return self.source.cache_identity()
+
+    def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
+        return self.source.weighted_groups()
+
+    def __str__(self) -> str:
+        return f"{self.source}.cache()"

@@ -1,0 +1,167 @@
+"""CSV files: the type that holds every cell of a column, and the cells in that type."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from tfinputs._process import progress
+from tfinputs.errors import DataError
+from tfinputs.sources import arrow_columns
+from tfinputs.sources.arrow_columns import Column, pa, pc
+from tfinputs.sources.tabular import csv_records
+from tfinputs.sources.tabular.csv_records import Dialect
+from tfinputs.sources.unpacked import each_file
+from tfinputs.spec import STRING, Feature
+from tfinputs.storage.files import Files
+
+_MISSING = r"(?i:|na|n/a|#n/a|<na>|nan|null|none|\\N|\?)"
+_EXPONENT = r"([eE][+-]?\d+)?"
+# Each cell is of the first kind that it matches. A number with a leading zero is a code, not a sum.
+_KINDS = {
+    "whole": r"\+?(0|[1-9]\d{0,17})",
+    "missing": _MISSING,
+    "negative": r"[-−](0|[1-9]\d{0,17})",
+    "code": r"[-+]?\d+",
+    "power": r"[-+−]?(\d+[eE][+-]?\d{1,3}|(?i:inf|infinity))",
+    "grouped.": r"[-+−]?[1-9]\d{0,2}\.\d{3}",
+    "grouped,": r"[-+−]?[1-9]\d{0,2},\d{3}",
+    ".": rf"[-+−]?(\d+\.\d*|\.\d+){_EXPONENT}",
+    ",": rf"[-+−]?\d+,\d+{_EXPONENT}",
+    "bool": r"(?i:true|false)",
+    "text": r"(?s:.*)",
+}
+_MOSTLY = 0.8  # In a column with this share of numbers, other text is taken for a mistake.
+
+Seen = dict[
+    str, tuple[int, str, str]
+]  # For each kind: how many cells, and the first with its place.
+
+
+def _matching(cells: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(cells, f"^(?:{pattern})$")
+
+
+def _note(seen: Seen, cells: pa.Array, place: Callable[[int], str]) -> None:
+    cells = pc.utf8_trim_whitespace(cells)
+    left, counts = pc.value_counts(cells).flatten()
+    for kind, pattern in _KINDS.items():
+        if len(left) and (found := _matching(left, pattern)).true_count:
+            first = left.filter(found)[0]
+            old = seen.get(kind) or (0, first.as_py()[:60], place(pc.index(cells, first).as_py()))
+            seen[kind] = (old[0] + pc.sum(counts.filter(found)).as_py(), *old[1:])
+            left, counts = left.filter(pc.invert(found)), counts.filter(pc.invert(found))
+
+
+def _feature(key: str, seen: Seen, decimal: str) -> Feature:
+    numbers = seen.keys() & {"whole", "negative", "power", decimal, f"grouped{decimal}"}
+    others = seen.keys() - numbers - {"missing"}
+    if others == {"bool"} and not numbers:
+        dtype = "bool"
+    elif others or not numbers:
+        count, rest = (sum(seen[kind][0] for kind in kinds) for kinds in (numbers, others))
+        rival = others & {".", ",", "grouped.", "grouped,"}
+        if "code" not in seen and others and (count >= _MOSTLY * (count + rest) or rival == others):
+            _, cell, place = seen[min(others)]
+            raise DataError(
+                f"{place}: {key!r} holds numbers, but {cell!r} is not one with the decimal mark "
+                f"{decimal!r}. Mend it, pass another `decimal`, or in `features` leave the column "
+                "out or declare it as Feature((), 'string')."
+            )
+        dtype = "string"
+    else:
+        dtype = "int64" if numbers <= {"whole", "negative"} else "float64"
+    return arrow_columns.inferred((), dtype, "missing" in seen, "negative" in seen)
+
+
+class CSV:
+    """Some files with the same columns, in any order. `keys` are those of the first."""
+
+    def __init__(
+        self,
+        files: Files,
+        cached: Callable[[Any, Callable[[], Any]], Any],
+        decimal: str | None,
+        *settings: Any,
+    ) -> None:
+        def find() -> list[Dialect]:
+            return [csv_records.dialect_of(path, *settings) for _, path in each_file(files)]
+
+        self._files, self._decimal = files, decimal
+        self._dialects = [Dialect(*each) for each in cached("dialects", find)]
+        self.keys = list(self._dialects[0].names)
+
+    def _blocks(self, keys: Collection[str]) -> Iterator[tuple[Any, dict[str, pa.Array]]]:
+        for file, path in each_file(self._files):
+            if absent := [key for key in keys if key not in self._dialects[file].names]:
+                raise DataError(
+                    f"{path} lacks the column {absent[0]!r}, which {self._files.paths[0]} has. "
+                    "Leave it out with `features`, or read those files apart."
+                )
+            for lines, cells in csv_records.blocks(path, self._dialects[file], keys):
+                yield lambda i, path=path, lines=lines: f"{path}, line {lines[i]}", cells
+
+    def scan(self, keys: Sequence[str]) -> dict[str, Seen]:
+        """Looks at every cell, so that no later one can hold a surprise."""
+        seen: dict[str, Seen] = collections.defaultdict(dict)
+        with progress("Finding the types of columns", None, "rows") as bar:
+            for place, cells in self._blocks(keys):
+                for key in keys:
+                    _note(seen[key], cells[key], place)
+                bar.update(len(cells[keys[0]]))
+        return {key: seen[key] for key in keys}
+
+    def columns(
+        self, wanted: Mapping[str, tuple[str, Feature | None]], seen: Mapping[str, Seen]
+    ) -> dict[str, Column]:
+        texts = {key for key, given in wanted.values() if given and given.dtype == STRING}
+        numeric = {
+            k: s for k, s in seen.items() if k not in texts and not s.keys() & {"text", "code"}
+        }
+        self._decimal = self._decimal or self._decimal_mark(numeric)
+        columns = {
+            name: Column(key, declared or _feature(key, seen[key], self._decimal))
+            for name, (key, declared) in wanted.items()
+            # A separator at the end of each line makes a column without a name or a value.
+            if declared or not key.startswith("column_") or seen[key].keys() - {"missing"}
+        }
+        self._dtypes = {key: feature.dtype for key, feature in columns.values()}
+        self._whole = {
+            key for key in seen if seen[key].keys() <= {"whole", "negative", "code", "missing"}
+        }
+        return columns
+
+    def _decimal_mark(self, numeric: Mapping[str, Seen]) -> str:
+        """Where commas do not separate cells, they may be the decimal mark."""
+        kinds = {kind: seen[kind] for seen in numeric.values() for kind in seen}
+        if self._dialects[0].separator[0] == "," or "." in kinds:
+            return "."
+        if "," in kinds:
+            return ","
+        is_european = self._dialects[0].separator[0] == ";"
+        if unclear := kinds.get("grouped,") or (is_european and kinds.get("grouped.")):
+            raise DataError(
+                f"{unclear[2]}: {unclear[1]!r} may have decimals or thousands. Pass the decimal "
+                "mark, as in decimal=',' or decimal='.'."
+            )
+        return "."
+
+    def batches(self, keys: Collection[str]) -> Iterator[tuple[Any, dict[str, pa.Array]]]:
+        """Yields a function that names each of some rows, and their columns, null where missing."""
+        for place, cells in self._blocks(keys):
+            yield place, {key: self._cleaned(key, cells[key]) for key in keys}
+
+    def _cleaned(self, key: str, cells: pa.Array) -> pa.Array:
+        """Returns cells as text that Arrow casts to the column's type."""
+        if self._dtypes[key] == STRING:
+            return pc.if_else(pc.equal(cells, ""), None, cells)
+        cells = pc.utf8_ltrim(pc.utf8_trim_whitespace(cells), "+")
+        cells = pc.if_else(_matching(cells, _MISSING), None, pc.replace_substring(cells, "−", "-"))
+        if self._decimal == "," and key not in self._whole:
+            cells = pc.replace_substring(pc.replace_substring(cells, ".", "'"), ",", ".")
+        return (
+            pc.replace_substring_regex(cells, r"\.0*$", "")
+            if self._dtypes[key].kind in "iu"
+            else cells
+        )

@@ -1,0 +1,1 @@
+"""Plain text, a line for each example."""

@@ -1,0 +1,1 @@
+"""Token ids that lie end to end in files."""
