@@ -47,7 +47,7 @@ def identify(target: paths.Paths, *, named: bool = False) -> tuple[str, dict[str
         for kind in reversed(FORMATS):
             if arguments := FORMATS[kind].from_name(target):
                 return kind, arguments
-    if isinstance(target, (str, os.PathLike)) and store.is_folder(path := paths.normalized(target)):
+    if isinstance(target, (str, os.PathLike)) and _is_folder(path := paths.normalized(target)):
         for kind, entry in FORMATS.items():
             if entry.reads == "folder" and entry.module.recognises(path):
                 from_folder = getattr(entry.module, "from_folder", None)
@@ -63,6 +63,12 @@ def identify(target: paths.Paths, *, named: bool = False) -> tuple[str, dict[str
             )
         target = files[0]
     return kind, {argument_names(kind)[0]: target}
+
+
+def _is_folder(path: str) -> bool:
+    if paths.is_web(path) and path not in paths.urls:  # Only a known name can show a folder there.
+        return store.exists(f"{path.rstrip('/')}/dataset_info.json", denied_ok=True)
+    return store.is_folder(path)
 
 
 def _format_of(listed: listing.Listing, target: Any) -> str:

@@ -17,6 +17,7 @@ def use(monkeypatch, endpoint):
     for name in list(os.environ):
         if name.startswith(("AWS_", "GOOGLE_", "GCE_", "CLOUDSDK_")):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_SDK_UA_APP_ID", uuid.uuid4().hex)  # New clients, if a port recurs.
     for name, value in server.environment(endpoint).items():
         monkeypatch.setenv(name, value)
 

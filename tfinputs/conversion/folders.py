@@ -24,6 +24,7 @@ from tfinputs.sources.tfds import prepared
 from tfinputs.sources.tfds.prepared import FEATURES, INFO, NOTES, UNFINISHED
 from tfinputs.sources.wrapper import leaves
 from tfinputs.storage import atomic, store
+from tfinputs.storage.objects import check_writable
 from tfinputs.storage.paths import absolute
 
 SPILL = ".spill"
@@ -37,6 +38,7 @@ _SHARD = re.compile(r"\w+-[\w-]+\.tfrecord-[0-9]+-of-[0-9]+")
 @contextlib.contextmanager
 def held(out: str) -> Iterator[None]:
     """Makes the folder and, where the file system has locks, keeps other conversions out."""
+    check_writable(out)
     with contextlib.ExitStack() as stack:
         if store.of(out).is_local:
             with atomic.explained(out):

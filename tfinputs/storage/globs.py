@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from tfinputs._process import parallel_map
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.storage import store
-from tfinputs.storage.paths import Paths, absolute, is_remote, listed_once, normalized
+from tfinputs.storage.paths import Paths, absolute, is_remote, is_web, listed_once, normalized
 
 
 class Match(NamedTuple):
@@ -39,6 +41,8 @@ def files_matching(pattern: str) -> list[str]:
 
 def _shards(name: str, count: int, suffix: str) -> list[str]:
     shards = [absolute(f"{name}-{shard:05d}-of-{count:05d}{suffix}") for shard in range(count)]
+    if is_web(name):  # Whoever opens them finds one that is missing.
+        return shards
     if missing := sorted(set(shards) - set(map(absolute, store.glob(f"{escape(name)}-*-of-*")))):
         raise DataError(
             f"{name}@{count}{suffix} lacks {len(missing)} of its {count} shards, first "
@@ -48,6 +52,11 @@ def _shards(name: str, count: int, suffix: str) -> list[str]:
 
 
 def not_found(path: str) -> DataError:
+    if is_remote(path) and not glob.has_magic(path):
+        try:
+            store.stat(path)
+        except DataError as error:  # It has the status, and the store's own remedy.
+            return error
     if glob.has_magic(path) or is_remote(path):
         return DataError(f"No data file matches {path}. Check the pattern and the folder.")
     folder, name = os.path.split(os.path.abspath(path))
@@ -76,6 +85,16 @@ def match(path: str) -> Match:
     return Match(path, path if glob.has_magic(path) else None, files)
 
 
+@listed_once()
+def match_all(paths: Paths) -> list[Match]:
+    """Returns the files of each path. A long list of remote files takes few round trips."""
+    given = list(map(normalized, listed(paths)))
+    if len(named := [path for path in given if is_remote(path) and "*" not in path]) > 1:
+        with contextlib.suppress(DataError):  # Some may be folders.
+            store.stat_all(named)
+    return parallel_map(match, given, store.of(*given).concurrency)
+
+
 def listed(paths: Paths) -> list[str]:
     """Returns one path or several as a list of strings, or raises if they are something else."""
     given = [paths] if isinstance(paths, (str, os.PathLike)) else paths
@@ -95,7 +114,7 @@ def expand(paths: Paths, wanted: Callable[[str], bool] = lambda path: True) -> l
     For files whose rows are to be joined, use `listing.data_files`, which also checks them.
     """
     files = []
-    for found in map(match, listed(paths)):
+    for found in match_all(paths):
         chosen = found.files if found.pattern is None else list(filter(wanted, found.files))
         if not chosen and found.path == found.pattern:
             raise not_found(found.path)

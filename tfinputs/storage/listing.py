@@ -59,6 +59,7 @@ _EMPTY_GZIP_BYTES = 20
 _LOOKED_AT, _DEEPEST = 16, 4
 
 
+@paths.listed_once()
 def data_files(given: paths.Paths, recognises: Callable[[str], bool]) -> list[str]:
     """Returns the files that `given` names, less those of a folder or glob that are not data."""
     return Listing(given).chosen(recognises)
@@ -87,7 +88,7 @@ class Listing:
     """The files that may be data. A format can look into `files` together before `chosen`."""
 
     def __init__(self, given: paths.Paths) -> None:
-        self.matches = [globs.match(path) for path in globs.listed(given)]
+        self.matches = globs.match_all(given)
         self.named = {file for m in self.matches if m.pattern is None for file in m.files}
         self.files = [file for match in self.matches for file in _candidates(match)]
 
@@ -166,8 +167,19 @@ def _suffix(file: str) -> str:
     return suffix if re.search("[a-z]", suffix) else ""
 
 
+def _is_file(file: str) -> bool:
+    return paths.is_remote(file) or os.path.isfile(file)
+
+
+def _is_same(file: str, other: str) -> bool:
+    if paths.is_remote(file):  # An ETag is a sum of the contents, unless they are encrypted.
+        first, second = store.stat_all([file, other])
+        return isinstance(first.version, str) and first[1:] == second[1:]
+    return filecmp.cmp(file, other)
+
+
 def _is_text(file: str) -> bool:
-    with contextlib.suppress(OSError), open(file, "rb") as opened:
+    with contextlib.suppress(DataError), store.open(file) as opened:
         return b"\0" not in opened.read(4096)
     return False
 
@@ -183,7 +195,7 @@ def _check_none_ruined(files: Sequence[str], others: Sequence[str]) -> None:
         alike = _suffix(other) in suffixes and (
             _suffix(other)
             or os.path.splitext(other)[1] in packings
-            or (os.path.isfile(other) and not _is_text(other) and not foreign(other))
+            or (_is_file(other) and not _is_text(other) and not foreign(other))
         )
         if alike or family(other) in families:
             what = foreign(other)
@@ -323,7 +335,7 @@ def _check_reached_once(reached: Sequence[tuple[str, str | None]]) -> None:
             original = os.path.join(folder, mark.sub("", name))
             if original == file or original not in known:
                 continue
-            if mark is not _REPEAT or (not paths.is_remote(file) and filecmp.cmp(file, original)):
+            if mark is not _REPEAT or _is_same(file, original):
                 originals = [other for other in files if not mark.search(other)]
                 raise DataError(
                     f"{file} is named as a copy of {original}, so their rows would come twice. "
@@ -364,11 +376,11 @@ def _check_no_shard_missing(reached: Sequence[tuple[str, str | None]]) -> None:
                 form, glob = (stem, width, f"{of}{total}{end}"), os.path.basename(pattern)
                 names = promised(form, range(first, first + count), glob)
                 if missing := [name for number, name in names.items() if number not in numbers]:
-                    lister = "tf.io.gfile" if paths.is_remote(pattern) else "glob"
                     folder = os.path.dirname(pattern)
                     present = os.path.join(folder, f"{globs.escape(stem)}*{of}{total}{end}")
+                    how = "" if paths.is_remote(pattern) else f": sorted(glob.glob({present!r}))"
                     raise DataError(
                         f"{os.path.dirname(group[0])} lacks {len(missing)} of {count} shards, "
                         f"first {missing[0]}. Copy the missing shards. To read only those that "
-                        f"are there, give them as a list: sorted({lister}.glob({present!r}))."
+                        f"are there, give them as a list{how}."
                     )

@@ -10,6 +10,7 @@ import functools
 import glob
 import io
 import os
+import shutil
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import IO, Any, TypeVar
 
@@ -20,7 +21,7 @@ from tfinputs.resources import Resources
 from tfinputs.storage import clients, transfers
 from tfinputs.storage.clients import Client
 from tfinputs.storage.interface import Stat, Store
-from tfinputs.storage.paths import Path, is_remote, listings
+from tfinputs.storage.paths import Path, is_remote, is_web, listed_once, listings
 from tfinputs.storage.ranges import Check, Gather, Ranges
 
 T = TypeVar("T")
@@ -28,7 +29,13 @@ T = TypeVar("T")
 _GAP = 2**16  # Ranges this near are one request, which costs about as much as these bytes.
 _PIECE = 2**22  # The most in one request. One connection is slower than the network.
 _FIRST_WINDOW, _LAST_WINDOW = 2**16, 2**24  # What an open file reads ahead.
+_MOST_COPIED = 5 * 2**30  # S3 copies no larger object in one request.
 _WORTH_LISTING = 32  # Objects of one folder.
+
+
+def check_writable(path: str) -> None:
+    if is_web(path):
+        raise ConfigError(f"{path} is on a web server. Write to a folder, s3:// or gs://.")
 
 
 def _each(
@@ -44,7 +51,7 @@ def _each(
     found = [(find(path), path) for path in dict.fromkeys(paths)]
     if len(found) == 1:  # It need not queue behind a job's reads.
         transfers.run(one(*found[0]))
-    elif found:
+    else:
         transfers.run_all([(c, size, functools.partial(one, c, p)) for c, p in found], Resources())
     return [results[path] for path in paths]
 
@@ -74,7 +81,7 @@ class ObjectStore(Store):
 
     def _listed(self, folders: Sequence[str]) -> list[dict[str, Stat | None]]:
         known = listings.get({})
-        new = [f for f in folders if f not in known and not f.startswith("http")]
+        new = [f for f in folders if f not in known and not is_web(f)]
         known.update(zip(new, _each(new, Client.list), strict=True))
         return [known.get(folder, {}) for folder in folders]
 
@@ -82,15 +89,15 @@ class ObjectStore(Store):
         return self.stat_all([path])[0]
 
     def stat_all(self, paths: Sequence[str]) -> list[Stat]:
-        known = dict(listings.get({}))
-        counts = collections.Counter(map(os.path.dirname, paths))
-        full = [folder for folder, count in counts.items() if count >= _WORTH_LISTING]
-        with contextlib.suppress(OSError):  # Objects may be readable, and their folder not.
-            known.update(zip(full, self._listed(full), strict=True))
-        found = {p: known.get(os.path.dirname(p), {}).get(os.path.basename(p)) for p in paths}
-        others = [path for path in found if found[path] is None]
-        asked = dict(zip(others, _each(others, Client.stat), strict=True))
-        return [found[path] or asked[path] for path in paths]
+        with listed_once():
+            counts = collections.Counter(map(os.path.dirname, paths))
+            with contextlib.suppress(OSError):  # Objects may be readable, and their folder not.
+                self._listed([folder for folder in counts if counts[folder] >= _WORTH_LISTING])
+            found = {path: _known(path) for path in paths}
+            others = [path for path in found if not found[path]]
+            for path, stat in zip(others, _each(others, Client.stat), strict=True):
+                found[path] = listings.get()[path,] = stat
+            return [found[path] for path in paths]
 
     def exists(self, path: str) -> bool:
         folder, name = os.path.split(path := path.rstrip("/"))
@@ -110,7 +117,7 @@ class ObjectStore(Store):
         folder, name = os.path.split(path := path.rstrip("/"))
         if (names := listings.get({}).get(folder)) is not None:
             return names.get(name, False) is None
-        return bool(self.list_folder(path))
+        return not ((stat := _known(path)) and stat.size) and bool(self.list_folder(path))
 
     def list_folder(self, folder: str) -> list[str]:
         try:
@@ -123,8 +130,10 @@ class ObjectStore(Store):
             raise
 
     def glob(self, pattern: str) -> list[str]:
-        if pattern.startswith("http") and glob.has_magic(pattern):
-            raise ConfigError(f"{pattern}: a web server lists no files. Give a list of URLs.")
+        if is_web(pattern) and glob.has_magic(pattern):
+            raise ConfigError(
+                f"{pattern}: a web server lists no files. Give a list of URLs, or name@N."
+            )
         parts = pattern.rstrip("/").split("/")
         plain = next((i for i, p in enumerate(parts) if i > 2 and glob.has_magic(p)), None)
         if plain is None:
@@ -176,22 +185,24 @@ class ObjectStore(Store):
 
         return fill
 
-    def _before_writing(self, path: str) -> None:
-        if path.startswith("http"):
-            raise ConfigError(f"{path} is on a web server. Write to a folder, s3:// or gs://.")
-        listings.get({}).clear()
-
     def copy_into(self, folder: str, files: list[str], like: Path | None) -> None:
-        self._before_writing(folder)
+        check_writable(folder)
         sources = {os.path.join(folder, os.path.basename(file)): file for file in files}
+        remote = {file: path for path, file in sources.items() if is_remote(file) and file != path}
+        for file, size, *_ in self.stat_all(list(remote)):
+            if size > _MOST_COPIED or file.split("/")[:3] != folder.split("/")[:3]:
+                del sources[remote[file]]
+                with self.writing(remote[file], False) as partial, open(partial, "wb") as copy:
+                    shutil.copyfileobj(self.open(file), copy, _LAST_WINDOW)
 
         def send(client: Client, path: str) -> Awaitable[None]:
             return (client.copy if is_remote(sources[path]) else client.upload)(sources[path], path)
 
-        _each([path for path in sources if path != sources[path]], send, _PIECE * 8)
+        _each([path for path in sources if path != sources[path]], send, _PIECE)
+        listings.get({}).clear()
 
     def remove(self, path: str) -> None:
-        self._before_writing(path)
+        check_writable(path)
         folders, files = [path.rstrip("/")], []
         while folders:
             listed = zip(folders, self._listed(folders), strict=True)
@@ -200,6 +211,12 @@ class ObjectStore(Store):
             folders = [name for name in found if not found[name]]
         listings.get({}).clear()
         _each(files or [path], Client.delete)
+
+
+def _known(path: str) -> Any:
+    """Returns an object's `Stat`, if it was seen within `listed_once`."""
+    known, (folder, name) = listings.get({}), os.path.split(path)
+    return known.get(folder, {}).get(name) or known.get((path,))
 
 
 def _matching(names: dict[str, Stat | None], pattern: str) -> list[str]:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import dataclasses
 import hashlib
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tfinputs.errors import ConfigError
+from tfinputs._process import log
+from tfinputs.errors import ConfigError, without_secrets
 
 Path = str | os.PathLike[str]
 Paths = Path | Sequence[Path]
@@ -21,21 +24,40 @@ _NAMES_VERSION = re.compile(r"(?:^|&)(?:versionId|generation|snapshot)=[^&]*", r
 
 # Each URL that had a query, by its path. Only requests and pickles get to see one.
 urls: dict[str, str] = {}
-# What is known of remote folders within `listed_once`.
-listings: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("listings")
+# Within `listed_once`: what each remote folder holds, and under (path,) an object's `Stat`.
+listings: contextvars.ContextVar[dict[Any, Any]] = contextvars.ContextVar("listings")
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    record.msg, record.args = without_secrets(record.getMessage()), ()
+    return True
+
+
+log.addFilter(_hide_secrets)
 
 
 def normalized(path: Path) -> str:
     """Returns `path` as text, without `file://` or a URL's query, and with `~` expanded."""
     if not isinstance(path, (str, os.PathLike)):
         raise ConfigError(f"{path!r:.80} is not a path. Give a string or a pathlib.Path.")
-    if url := _WITH_QUERY.fullmatch(path := os.fspath(path)):
+    if "://" not in (path := os.fspath(path)):
+        return os.path.expanduser(path)
+    if re.match(r"(https?|s3|gs)://[^/?]*:[^/?]*@", path):
+        raise ConfigError(f"{path} holds a password. Use a signed URL, or a bucket's credentials.")
+    if url := _WITH_QUERY.fullmatch(path):
         scheme, rest, query = url.groups()
         # A new signature is for the same file, but another query may choose another one.
         choice = "".join(_NAMES_VERSION.findall(query)) if _SIGNED.search(query) else query
         tag = f"query-{hashlib.sha256(choice.encode()).hexdigest()[:12]}@" if choice else ""
         urls[path := f"{scheme}{tag}{rest.rstrip('/')}"] = url[0]
     return os.path.expanduser(path.removeprefix("file://"))
+
+
+def private_repr(value: Any) -> str:
+    """Returns a dataclass's usual repr, but without the queries of its URLs."""
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    shown = ", ".join(f"{f.name}={getattr(value, f.name)!r}" for f in fields if f.repr)
+    return without_secrets(f"{type(value).__qualname__}({shown})")
 
 
 def with_query(path: str) -> str:
@@ -56,6 +78,11 @@ def listed_once() -> Iterator[None]:
 def is_remote(path: str) -> bool:
     """Returns whether a normalized path has a scheme, such as `gs://`."""
     return "://" in path
+
+
+def is_web(path: str) -> bool:
+    """Returns whether a path is on a web server, which lists no folders and takes no files."""
+    return path.startswith(("https://", "http://"))
 
 
 def absolute(path: Path) -> str:

@@ -6,7 +6,10 @@ import asyncio
 import atexit
 import collections
 import concurrent.futures
+import contextlib
+import dataclasses
 import errno
+import functools
 import math
 import os
 import random
@@ -14,8 +17,8 @@ import re
 import resource
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any, NoReturn, TypeVar
 
 from tfinputs._process import Cancelled, PerProcess, check_cancelled, log
 from tfinputs.resources import Resources
@@ -25,7 +28,7 @@ T = TypeVar("T")
 DEADLINE = 120.0  # Seconds for which a failing request is tried again.
 FIRST_DEADLINE = 10.0  # For a server that has never answered, whose address may be wrong.
 _WARN_AFTER = 5.0
-_MOST_COPIES = 3  # Of one request at a time.
+_MOST_HEDGES = 16  # In a burst. Over time, one for every ten answers.
 _RATE = 6400  # The requests a second that the default number in flight allows for.
 _LEAST_REQUESTS, _MOST_REQUESTS = 32, 256
 _SHARE_OF_BUDGET, _LEAST_BYTES = 8, 32 * 2**20  # Of `Resources.memory`, for bodies under way.
@@ -73,15 +76,16 @@ class Server:
         self.fastest = math.inf
         self._times: dict[int, collections.deque[float]] = {}
         self._patience: dict[int, float] = {}
-        self._hedges, self._count, self._warned = 0.0, 0, -math.inf
+        self._hedges, self._count, self._warned = float(_MOST_HEDGES), 0, -math.inf
 
     def _note(self, kind: int, seconds: float) -> None:
         self.fastest = min(self.fastest, seconds)
         times = self._times.setdefault(kind, collections.deque(maxlen=128))
         times.append(seconds)
         self._count += 1
-        if len(times) < 16 or self._count % 16 == 0:
-            self._patience[kind] = 2 * sorted(times)[len(times) * 9 // 10] + 0.02
+        self._hedges = min(self._hedges + 0.1, _MOST_HEDGES)
+        if len(times) >= 8 and (len(times) < 16 or self._count % 16 == 0):
+            self._patience[kind] = 1.5 * sorted(times)[len(times) * 9 // 10] + 0.01
 
     async def ask(self, path: str, send: Callable[[], Awaitable[T]], size: int | None = None) -> T:
         """Returns `await send()`, trying until the deadline. With a `size`, it may be hedged."""
@@ -107,43 +111,61 @@ class Server:
 
     async def _hedged(self, send: Callable[[], Awaitable[T]], size: int) -> T:
         """Sends the request again while it takes much longer than others of its size."""
-        loop, kind = asyncio.get_running_loop(), max(size.bit_length(), 16) // 2
-        first: asyncio.Future[asyncio.Future[T]] = loop.create_future()
-        copies: list[asyncio.Future[T]] = []
-        patience = self._patience.get(kind, 1 + size / 2**20)
-        # A server that is slow for everybody gets only a tenth more.
-        self._hedges = min(self._hedges + 0.1, 32) if self._count else _MOST_COPIES
-
-        def ended(copy: asyncio.Future[T]) -> None:
-            failed = copy.cancelled() or copy.exception()
-            if not first.done() and (not failed or all(other.done() for other in copies)):
-                first.set_result(copy)
-
-        def launch() -> None:
-            nonlocal timer
-            if not copies or self._hedges >= 1:
-                self._hedges -= bool(copies)
-                copies.append(asyncio.ensure_future(send()))
-                copies[-1].add_done_callback(ended)
-            if len(copies) < _MOST_COPIES:
-                timer = loop.call_later(patience * len(copies), launch)
-
+        kind = max(size.bit_length(), 16) // 2
+        race = _Race(self, send, self._patience.get(kind, 1 + size / 2**20))
         began = time.monotonic()
-        timer: asyncio.TimerHandle
-        launch()
         try:
-            result = (await first).result()
+            result = await send()
+        except asyncio.CancelledError:
+            if not race.won:
+                raise
+            result = race.won[0]
         finally:
-            timer.cancel()
-            for copy in copies:
-                copy.cancel()
-            copies.clear()  # These functions form a cycle, which must not hold the body.
-            first = loop.create_future()
+            race.end()
         self._note(kind, time.monotonic() - began)
         return result
 
+    def may_hedge(self) -> bool:
+        """A server that is slow for everybody must not get every request twice."""
+        self._hedges -= (allowed := self._hedges >= 1)
+        return allowed
+
+
+class _Race:
+    """Up to two more copies of the current task's request. One that succeeds interrupts it."""
+
+    def __init__(self, server: Server, send: Callable[[], Awaitable[Any]], patience: float) -> None:
+        self.server, self.send, self.patience = server, send, patience
+        self.task: Any = asyncio.current_task()
+        self.copies: list[asyncio.Task[None]] = []
+        self.won: list[Any] = []
+        self.timer = self.task.get_loop().call_later(patience, self._late)
+
+    def _late(self) -> None:
+        if self.server.may_hedge():
+            self.copies.append(asyncio.create_task(self._copy()))
+        if len(self.copies) < 2:
+            self.timer = self.task.get_loop().call_later(2 * self.patience, self._late)
+
+    async def _copy(self) -> None:
+        with contextlib.suppress(Exception):  # The first one's failure is the one that counts.
+            self.won.append(await self.send())
+            self.task.cancel()
+
+    def end(self) -> None:
+        self.timer.cancel()
+        while self.copies:
+            self.copies.pop().cancel()
+
 
 Job = tuple[Server, int, Callable[[], Coroutine[Any, Any, None]]]  # With the bytes that it moves.
+
+
+@dataclasses.dataclass
+class _Call:
+    waiting: collections.deque[Job]
+    done: asyncio.Future[None]
+    running: set[asyncio.Task[None]]
 
 
 class _Gate:
@@ -154,44 +176,46 @@ class _Gate:
         self.room = max(resources.memory // _SHARE_OF_BUDGET, _LEAST_BYTES)
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]  # Each request takes a socket.
         self.most = min(_MOST_REQUESTS, files // 4) if files > 0 else _MOST_REQUESTS
-        self.running: dict[asyncio.Task[None], int] = {}
-        self.bytes = 0
-        self.turn, self.freed = asyncio.Lock(), asyncio.Event()
+        self.requests = self.bytes = 0
+        self.calls: collections.deque[_Call] = collections.deque()
 
     def _is_full(self, server: Server, size: int) -> bool:
         latency = server.fastest if server.fastest < math.inf else 0
         limit = self.wanted or min(max(_RATE * latency, _LEAST_REQUESTS), self.most)
-        return len(self.running) >= limit or self.room - size < self.bytes > 0
+        return self.requests >= limit or self.room - size < self.bytes > 0
 
-    async def run(self, jobs: Iterable[Job]) -> None:
-        tasks: set[asyncio.Task[None]] = set()
-        errors: list[BaseException] = []
+    def _start(self) -> None:
+        """Starts jobs in the order of their calls, so that the oldest batch is ready first."""
+        while self.calls:
+            if not (call := self.calls[0]).waiting or call.done.done():
+                self.calls.popleft()
+            elif self._is_full(*call.waiting[0][:2]):
+                return
+            else:
+                _, size, job = call.waiting.popleft()
+                call.running.add(task := asyncio.create_task(job()))
+                task.add_done_callback(functools.partial(self._ended, call, size))
+                self.requests, self.bytes = self.requests + 1, self.bytes + size
 
-        def ended(task: asyncio.Task[None]) -> None:
-            self.bytes -= self.running.pop(task)
-            self.freed.set()
-            tasks.discard(task)
-            if not task.cancelled() and (error := task.exception()):
-                errors.append(error)
+    def _ended(self, call: _Call, size: int, task: asyncio.Task[None]) -> None:
+        self.requests, self.bytes = self.requests - 1, self.bytes - size
+        call.running.remove(task)
+        if task.cancelled():
+            call.done.cancel()
+        elif (error := task.exception()) and not call.done.done():
+            call.done.set_exception(error)
+        elif not (call.done.done() or call.running or call.waiting):
+            call.done.set_result(None)
+        self._start()
 
+    async def run(self, jobs: Sequence[Job]) -> None:
+        call = _Call(collections.deque(jobs), asyncio.get_running_loop().create_future(), set())
+        self.calls.append(call)
+        self._start()
         try:
-            async with self.turn:  # One caller's go first, so the oldest batch is ready first.
-                for server, size, job in jobs:
-                    while self._is_full(server, size) and not errors:
-                        self.freed.clear()
-                        await self.freed.wait()
-                    if errors:
-                        break
-                    tasks.add(task := asyncio.create_task(job()))
-                    self.running[task] = size
-                    self.bytes += size
-                    task.add_done_callback(ended)
-            if tasks and not errors:
-                await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
-            if errors:
-                raise errors[0]
+            await call.done
         finally:
-            for task in tasks:
+            for task in call.running:
                 task.cancel()
 
 
@@ -216,24 +240,33 @@ class _Loop:
 _loop: PerProcess[_Loop] = PerProcess()
 
 
+def _unwind() -> NoReturn:
+    """Leaves a call at the program's end. A daemon thread is gone before it could complain."""
+    for _ in range(200):
+        check_cancelled()
+        time.sleep(0.01)
+    raise Cancelled
+
+
 def run(work: Coroutine[Any, Any, T]) -> T:
     """Returns the result of `work`. Ctrl-C, or closing the reader, ends it and its requests."""
     own = _loop.get(_Loop)
     if own.exiting and threading.current_thread() is not threading.main_thread():
         work.close()
-        raise Cancelled
+        _unwind()
     future = asyncio.run_coroutine_threadsafe(work, own.loop)
     try:
         while not concurrent.futures.wait([future], 0.1).done:
             check_cancelled()
         if future.cancelled():
-            raise Cancelled
+            _unwind()
         return future.result()
     finally:
         future.cancel()
         own.last = time.monotonic()
 
 
-def run_all(jobs: Iterable[Job], resources: Resources) -> None:
+def run_all(jobs: Sequence[Job], resources: Resources) -> None:
     """Runs the jobs, as many at once as `resources` allow. The first error ends them all."""
-    run(_loop.get(_Loop).gates.setdefault(resources, _Gate(resources)).run(jobs))
+    if jobs:
+        run(_loop.get(_Loop).gates.setdefault(resources, _Gate(resources)).run(jobs))
