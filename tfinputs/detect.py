@@ -7,6 +7,7 @@ import os
 from typing import Any
 
 from tfinputs.errors import ConfigError, DataError, choices
+from tfinputs.sources import suffixes
 from tfinputs.sources.base import Source
 from tfinputs.sources.formats import FORMATS, source_class
 from tfinputs.storage import listing, paths, store
@@ -19,8 +20,8 @@ _MOST_LOOKED_AT = 64
 def open(target: paths.Paths, **arguments: Any) -> Source:
     """Returns the source for `target`, made with `arguments`.
 
-    `target` is a file, a glob, a folder, `name@N` or a list of those, told apart by content and
-    not by suffix; or the name of a TFDS dataset; or `t2t_` and the name of a problem.
+    `target` is a file, a glob, a folder, `name@N` or a list of those, told apart by content, or
+    for text and tables by suffix; or the name of a TFDS dataset; or `t2t_` and a problem's name.
     """
     kind, implied = identify(target, named="data_dir" in arguments)
     known = argument_names(kind)[1:]
@@ -79,7 +80,7 @@ def _format_of(listed: listing.Listing, target: Any) -> str:
     for offset in range(stride):  # Further rounds only while nothing is known: empty shards, say.
         for file in filter(_has_content, files[offset::stride]):
             for kind, entry in FORMATS.items():
-                if entry.reads != "folder" and entry.module.recognises(file):
+                if entry.reads != "folder" and not entry.suffixes and entry.module.recognises(file):
                     found.setdefault(kind, file)
                     break
             if found and not store.of(file).is_local:
@@ -89,9 +90,9 @@ def _format_of(listed: listing.Listing, target: Any) -> str:
     if len(found) > 1:
         kinds = " and ".join(f"{kind} ({os.path.basename(f)})" for kind, f in found.items())
         raise DataError(f"{target} holds {kinds}. Give a file, or a glob that matches one kind.")
-    if not found:
+    if (chosen := next(iter(found), None) or suffixes.format_of(target)) is None:
         raise _unknown(listed, target)
-    return next(iter(found))
+    return chosen
 
 
 def _has_content(file: str) -> bool:
@@ -119,7 +120,7 @@ def _unknown(listed: listing.Listing, target: Any) -> DataError:
     if one and files[0].lower().endswith(".toml"):
         return DataError(f"{files[0]} is a config, not data. Use tfinputs.load_config.")
     what = f"{files[0]} is not" if one else f"No file of {target} is"
-    *others, last = (entry.title for entry in FORMATS.values() if entry.reads != "folder")
+    *others, last = (e.title for e in FORMATS.values() if e.reads != "folder" and not e.suffixes)
     return DataError(
         foreign(files[0])
         or f"{what} {', '.join(others)} or {last}, or else its first bytes are damaged. For "

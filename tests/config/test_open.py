@@ -114,7 +114,7 @@ def test_t2t_by_name_or_folder():
     ("name", "content", "message"),
     [
         ("a.h5", b"", "a.h5 is empty"),
-        ("a.bin", bytes(range(99)), "a.bin is not HDF5, NumPy or TFRecord"),
+        ("a.dat", bytes(range(99)), "a.dat is not HDF5, NumPy or TFRecord"),
         ("a.h5", b"<!DOCTYPE html><title>404</title>", "a.h5 is a web page"),
         ("a.h5", b"version https://git-lfs.github.com/spec/v1\n", "is a Git pointer"),
         ("a.toml", b"version = 1\n", "Use tfinputs.load_config"),

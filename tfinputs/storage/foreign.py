@@ -18,6 +18,7 @@ _PACKERS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
 
 # Each of these programs ends by defining `source`. PATH stands for the file's name, and NEW for
 # the name of a file or folder that the program makes.
+_OURS = "\nsource = tfinputs.{}(PATH)"
 _TABLE = """
 import pandas
 table = pandas.{}
@@ -57,9 +58,6 @@ _ZIP = """
 import shutil
 shutil.unpack_archive(PATH, NEW, "zip")
 source = tfinputs.open(NEW)"""
-_TEXT = """
-with open(PATH, encoding="utf-8-sig") as lines:
-    source = tfinputs.Arrays({"text": [line.rstrip("\\n") for line in lines if line.strip()]})"""
 _ZARR = """
 import numpy as np, zarr
 store = zarr.open(PATH, mode="r")
@@ -81,7 +79,7 @@ source = rows.map(lambda e: {{"image": files[e["file"]].read_bytes(), "label": e
 _SIGNATURES = [
     (rb"CDF[\x01\x02\x05]", "a netCDF-3 file (only netCDF-4 is HDF5)", _NETCDF),
     (rb"MATLAB 5\.0", "a MATLAB 5 file (only those saved with -v7.3 are HDF5)", _MATLAB),
-    (rb"PAR1", "a Parquet file", _TABLE.format("read_parquet(PATH)")),
+    (rb"PAR1", "a Parquet file", _OURS.format("Table")),
     (rb"ARROW1", "an Arrow (Feather) file", _TABLE.format("read_feather(PATH)")),
     (rb"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f", "an ArrayRecord file", _ARRAY_RECORD),
     (rb"\0\0\x08[\x01-\x04]\0", "an IDX file, as MNIST's are", _IDX),
@@ -113,6 +111,8 @@ def foreign(path: str | os.PathLike[str]) -> str | None:
     if not advice.startswith("\n"):
         return f"{path} is {what}. {advice}"
     program = textwrap.indent(advice, "    ")
+    if advice.count("\n") == 1:
+        return f"{path} is {what}. This line reads it:\n{program}"
     return f"{path} is {what}, which tfinputs does not read by itself. These lines do:\n{program}"
 
 
@@ -148,7 +148,9 @@ def _packed(path: str, module: str) -> tuple[str, str] | None:
         return None
     new = _new_name(path)
     what, advice = _plain(new, head) or ("a file", "\nsource = tfinputs.open(PATH)")
-    if advice is _TAR:
+    if advice is _TAR or (
+        advice in map(_OURS.format, ("Table", "JSONLines", "Lines")) and what != "a Parquet file"
+    ):
         return what, _filled(advice, PATH=path, NEW=new)
     if head.startswith((b"\x89HDF", b"MATLAB 7.3", b"\x93NUMPY")):
         what = "a NumPy file" if head.startswith(b"\x93") else "an HDF5 file"
@@ -182,18 +184,18 @@ def _plain(name: str, head: bytes) -> tuple[str, str] | None:
     text = head.decode("utf-8-sig", "replace")
     lines = [line for line in re.split(r"[\r\n]+", text) if line.strip()]
     if re.match(r'\s*\{\s*"', text) and (name.lower().endswith("jsonl") or _is_json(lines[0])):
-        read = "read_json(PATH, lines=True, dtype=False, convert_dates=False, encoding='utf-8-sig')"
-        return "a file of JSON lines", _TABLE.format(read)
+        return "a file of JSON lines", _OURS.format("JSONLines")
     if re.match(r"\s*\[\s*\{", text):
         read = "read_json(PATH, dtype=False, convert_dates=False, encoding='utf-8-sig')"
         return "a JSON list", _TABLE.format(read)
-    tables = {sep: list(csv.reader(lines[:3], delimiter=sep)) for sep in ",\t;"} if lines else {}
-    for sep, rows in sorted(tables.items(), key=lambda table: -len(table[1][0])):
-        regular = len(rows) > 1 and {len(row) for row in rows} == {max(len(rows[0]), 2)}
-        if name.lower().endswith((".csv", ".tsv")) or (regular and not name.endswith(".txt")):
-            header = None if any(re.fullmatch(r"\s*-?[\d.]+", cell) for cell in rows[0]) else 0
-            return "a CSV file", _TABLE.format(f"read_csv(PATH, sep={sep!r}, header={header})")
-    return ("a text file", _TEXT) if lines and name.lower().endswith(".txt") else None
+    for sep in ",\t;" if len(lines) > 1 and not name.endswith(".txt") else "":
+        widths = {len(row) for row in csv.reader(lines[:3], delimiter=sep)}
+        if len(widths) == 1 and widths != {1}:
+            return "a CSV file", _OURS.format("Table")
+    if name.lower().endswith((".csv", ".tsv")):
+        return "a CSV file", _OURS.format("Table")
+    is_text = lines and name.lower().endswith(".txt")
+    return ("a text file", _OURS.format("Lines")) if is_text else None
 
 
 def _is_json(line: str) -> bool:

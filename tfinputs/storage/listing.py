@@ -87,32 +87,44 @@ def family(path: str) -> str:
 class Listing:
     """The files that may be data. A format can look into `files` together before `chosen`."""
 
-    def __init__(self, given: paths.Paths) -> None:
+    def __init__(self, given: paths.Paths, *, suffixes: Iterable[str] = ()) -> None:
+        """`suffixes` count as data, though they are usually those of notes, as ".txt" is."""
+        self._suffixes = tuple(suffixes)
         self.matches = globs.match_all(given)
         self.named = {file for m in self.matches if m.pattern is None for file in m.files}
-        self.files = [file for match in self.matches for file in _candidates(match)]
+        self.files = [file for match in self.matches for file in _candidates(match, self._suffixes)]
 
     def chosen(self, recognises: Callable[[str], bool]) -> list[str]:
         """Returns the files named outright and those that `recognises` takes, or raises."""
         reached: list[tuple[str, str | None]] = []
         for match in self.matches:
-            files = match.files if match.pattern is None else _recognised(match, recognises)
+            files = (
+                match.files
+                if match.pattern is None
+                else _recognised(match, recognises, self._suffixes)
+            )
             reached += [(file, match.pattern) for file in files]
         _check_reached_once(reached)
         _check_no_shard_missing(reached)
         return [file for file, _ in reached]
 
 
-def _candidates(match: globs.Match) -> list[str]:
+def _candidates(match: globs.Match, suffixes: tuple[str, ...] = ()) -> list[str]:
     if match.pattern is None:
         return match.files
     unfinished = "/_temporary/"  # Where Spark and Hadoop write until a job commits.
     finished = (f for f in match.files if unfinished not in f or unfinished in match.pattern)
-    return list(filter(may_be_data, finished))
+    return [
+        file
+        for file in finished
+        if may_be_data(os.path.splitext(file)[0] if file.lower().endswith(suffixes) else file)
+    ]
 
 
-def _recognised(match: globs.Match, recognises: Callable[[str], bool]) -> list[str]:
-    groups = _grouped(_candidates(match), lambda file: bool(recognises(file)))
+def _recognised(
+    match: globs.Match, recognises: Callable[[str], bool], suffixes: tuple[str, ...]
+) -> list[str]:
+    groups = _grouped(_candidates(match, suffixes), lambda file: bool(recognises(file)))
     files = groups.get(True)
     if not files:
         raise no_data(match) or DataError(
