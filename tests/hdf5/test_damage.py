@@ -163,7 +163,7 @@ def test_a_fuzzed_chunk_table_is_built_again_and_a_sound_one_is_used(tmp_path):
     path = write(tmp_path / "a.h5", x=(data, {"chunks": (1, 2)}))
     resources = Resources(cache_dir=tmp_path)
     read(HDF5(path, resources=resources), [0])
-    (table,) = (p for p in tmp_path.glob("hdf5-chunks-v1/*") if not p.suffix)
+    (table,) = (p for p in tmp_path.glob("hdf5-chunks-v2/*") if not p.suffix)
     built = table.stat().st_ino
     read(HDF5(path, resources=resources), [0])
     assert table.stat().st_ino == built

@@ -115,12 +115,10 @@ def test_categories_are_united_by_name_and_a_missing_one_is_no_class(tmp_path):
     files = [["B", "T", None, "B"], ["NK", "T", None], many]
     for number, types in enumerate(files):
         write_cells(tmp_path / f"{number}.h5ad", types)
-    source = HDF5(tmp_path, features={"x": "X", "label": "obs/type/codes"})
+    source = HDF5(tmp_path, features={"x": "X", "label": "obs/type"})
     assert labels(source, "label") == [name for types in files for name in types]
     assert source.unpacked == ("label",)
     assert sorted(HDF5(tmp_path / "0.h5ad").spec) == ["X", "obs/_index", "obs/type/codes"]
-    with pytest.raises(ConfigError, match="categorical.*'obs/type/codes'"):
-        HDF5(tmp_path, features=["obs/type"])
 
 
 def test_cells_with_other_genes_or_missing_counts_are_refused(tmp_path):
@@ -190,10 +188,12 @@ def test_sparse_matrices_are_named(tmp_path, kind):
     for data in (tmp_path / "m.npz", matrix(np.eye(4)), {"x": matrix(np.eye(2)), "y": [0, 1]}):
         with pytest.raises(Error, match="is a sparse matrix"):
             Arrays(data)
-    if kind in ("csr", "csc"):
+    if kind == "csc":
         path = write_cells(tmp_path / "a.h5ad", ["B", "T", "B"], matrix=matrix)
         for features in (None, ["X"]):
-            with pytest.raises(DataError, match="'X' in .* is a sparse matrix"):
+            with pytest.raises(
+                DataError, match="'X' in .* is a sparse matrix stored by columns.*tocsr"
+            ):
                 HDF5(path, features=features)
         assert len(HDF5(path, features=["obs/type/codes"])) == 3
 
@@ -260,8 +260,8 @@ def test_npz_files_that_number_their_classes_differently_are_not_mixed(tmp_path)
 @pytest.mark.parametrize(
     ("feature", "message"),
     [
-        ("@patient", r"attribute.*metadata\['patient'\]"),
-        ("patient", "attribute"),
+        ("@patent", "no attribute.*Did you mean '@patient'"),
+        ("patient", "attribute; name it '@patient'"),
         ("data/demo_*/a", "no wildcards"),
         ("data", "is a group"),
     ],

@@ -74,8 +74,6 @@ def test_what_is_no_source(tmp_path, path):
         HDF5(path)
     with pytest.raises(DataError, match="No data file matches"):
         HDF5(tmp_path / "*.h5")
-    with pytest.raises(ConfigError, match="not a local file"):
-        HDF5("ram://folder/a.h5")
     with pytest.raises(DataError, match="is empty"):
         HDF5(write(path, x=np.zeros((0, 3))))
     with pytest.raises(DataError, match="no array of examples"):

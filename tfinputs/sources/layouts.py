@@ -96,17 +96,23 @@ def check_one_split(file: str, arrays: Mapping[str, Entry]) -> None:
             )
 
 
-def check_not_in_parts(file: str, arrays: Mapping[str, Entry], complete: bool = True) -> None:
+def check_not_in_parts(
+    file: str, arrays: Mapping[str, Entry], complete: bool = True, part: str | None = None
+) -> None:
     """Raises if there is a group or an array for each episode or example.
 
-    `complete` is False if the file has more arrays than were looked at.
+    `complete` is False if the file has more arrays than were looked at. `part` is where in
+    an HDF5 file they lie, and None for other formats.
     """
 
-    def refusal(what: str, paths: list[str]) -> ConfigError:
+    def refusal(what: str, paths: list[str], parts: str | None = None) -> ConfigError:
+        remedy = "Read such a file through tfinputs.Indexable"
+        if part is not None:
+            pattern = repr(f"{part}/{parts}".lstrip("/")) if parts else "a glob of them"
+            remedy = f"Pass parts={pattern}, and whole=True if each is one example"
         return ConfigError(
-            f"{file} holds {what} for each example or episode, which tfinputs cannot join end to "
-            "end yet. Read such a file through tfinputs.Indexable; or, if the first axis is the "
-            f"examples, name the arrays that belong together, as in features={paths[:6]}."
+            f"{file} holds {what} for each example or episode. {remedy}; or, if the first axis is "
+            f"the examples, name the arrays that belong together, as in features={paths[:6]}."
         )
 
     def counted(paths: list[str]) -> str:
@@ -117,7 +123,9 @@ def check_not_in_parts(file: str, arrays: Mapping[str, Entry], complete: bool = 
         are_views = all(_VIEW.search(name) or _SPLIT.fullmatch(name) for name in names)
         if len(groups) > _MANY or not are_views:
             first = [path for path in arrays if path.startswith(f"{groups[0]}/")]
-            raise refusal(f"{counted(groups)} like groups, {key!r}, so perhaps one group", first)
+            raise refusal(
+                f"{counted(groups)} like groups, {key!r}, so perhaps one group", first, key
+            )
     numbered = collections.defaultdict(list)
     for path in arrays:
         numbered[pattern(path)].append(path)
@@ -126,6 +134,8 @@ def check_not_in_parts(file: str, arrays: Mapping[str, Entry], complete: bool = 
         many = len(paths) >= _MANY and len(arrays[paths[0]].shape) > 1 and not _VIEW.search(key)
         bare = name == "*" and 2 < len(paths) == len(arrays)
         if many or bare or (len(paths) > 1 and _PART.search(name)):
-            raise refusal(f"{counted(paths)} arrays {key!r}, so perhaps one dataset", paths[:1])
+            raise refusal(
+                f"{counted(paths)} arrays {key!r}, so perhaps one dataset", paths[:1], key
+            )
     if not complete:
         raise refusal("over 1,000 nodes, so perhaps one dataset or group", list(arrays)[:2])

@@ -7,7 +7,9 @@ Every plan gives the same rows.
 from __future__ import annotations
 
 import abc
+import collections
 import dataclasses
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,12 +25,15 @@ from tfinputs.storage.kept import KeptBlocks, KeptRows
 from tfinputs.storage.row_cache import RowCache
 
 PASS_BYTES = 2**28  # A slab with more is decoded in several passes, each keeping this much.
+CHUNK_OVERHEAD = 512  # The bytes of Python's objects for one kept chunk.
 
 PLANS = {
     "contiguous": "gather rows straight from the file",
     "chunks": "read raw chunks and decode them on all cores",
     "memory": "decode once into memory, then gather",
     "disk": "decode once into a row-major cache on disk, then gather",
+    "boxes": "read what a batch needs of each dataset, and keep decoded chunks as memory allows",
+    "sparse": "gather the stored values of each row, and spread them into dense rows",
     "h5py": "h5py itself, in sorted batches",
 }
 
@@ -38,9 +43,9 @@ _NARROW_BYTES = 2**26
 _NARROW_SHARE = 32  # A narrow array has at most one part in this many of all the bytes.
 
 
-def starts_of(sizes: Sequence[int]) -> np.ndarray:
+def starts_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
     """Returns where each of `sizes` starts, and then their sum."""
-    return np.cumsum([0, *sizes], dtype=np.int64)
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
 
 
 def owners(starts: np.ndarray, indices: Any, rank: int = 1) -> Any:
@@ -63,17 +68,19 @@ class ArrayReader(abc.ABC):
         plan: The name of the plan that only calls `read`, or None if there can be none.
         is_tall: Whether one row costs about as much to read as its whole slab.
         index_bytes: The memory that `read` needs for finding rows.
+        chunk_bytes: The most that `read` can use for decoded chunks, if it takes a `KeptChunks`.
         damage: Why each slab that was found damaged cannot be read.
     """
 
     plan: str | None
     is_tall = False
     index_bytes = 0
+    chunk_bytes = 0
 
-    def __init__(self, name: str, entry: Entry, sizes: Sequence[int], height: int) -> None:
+    def __init__(self, name: str, entry: Entry, sizes: Any, height: int) -> None:
         self.name, self.entry, self.height = name, entry, height
         self.starts = starts_of(sizes)
-        self.first_slabs = starts_of([-(-size // height) for size in sizes])
+        self.first_slabs = starts_of(-(-np.diff(self.starts) // height))
         self.count = int(self.starts[-1])
         self.size = self.count * entry.row_bytes
         self.damage: dict[int, str] = {}
@@ -145,6 +152,28 @@ class ArrayReader(abc.ABC):
             raise
 
 
+class KeptChunks:
+    """Decoded chunks of up to `memory` bytes in all. The least recently used go first."""
+
+    def __init__(self, memory: int) -> None:
+        self._left, self._lock = memory, threading.Lock()
+        self._chunks: collections.OrderedDict[Any, np.ndarray] = collections.OrderedDict()
+
+    def get(self, key: Any) -> np.ndarray | None:
+        with self._lock:
+            if (chunk := self._chunks.get(key)) is not None:
+                self._chunks.move_to_end(key)
+            return chunk
+
+    def add(self, key: Any, chunk: np.ndarray) -> None:
+        with self._lock:
+            if key not in self._chunks:
+                self._chunks[key] = chunk
+                self._left -= chunk.nbytes + CHUNK_OVERHEAD
+            while self._left < 0:
+                self._left += self._chunks.popitem(last=False)[1].nbytes + CHUNK_OVERHEAD
+
+
 @dataclasses.dataclass(eq=False)
 class ReadPlan:
     """Reads an array in place. Its subclasses keep rows, in `memory` or `disk` bytes."""
@@ -158,6 +187,10 @@ class ReadPlan:
 
     def read(self, indices: np.ndarray) -> np.ndarray:
         return self.reader.read(indices)
+
+    def kept_chunks(self) -> KeptChunks:
+        """Returns where a reader that has `chunk_bytes` keeps them."""
+        return self._kept.get(lambda: KeptChunks(self.memory))
 
     def describe(self) -> dict[str, Any]:
         reader = self.reader
@@ -263,7 +296,7 @@ def _without_room(reader: ArrayReader, memory: Budget) -> ReadPlan:
 
 
 def choose_plans(readers: Sequence[ArrayReader], memory: Budget, resources: Resources) -> Plans:
-    """Gives the budgets to tall arrays, then to objects, then to narrow rows. Reads nothing."""
+    """Gives the budgets to tall arrays, objects, narrow rows and chunks in turn. Reads nothing."""
     memory.charge(sum(reader.index_bytes for reader in readers))
     disk, plans = Budget(resources.disk), {}
     # A label costs as much to fetch as the small image beside it.
@@ -285,4 +318,9 @@ def choose_plans(readers: Sequence[ArrayReader], memory: Budget, resources: Reso
         else:
             plan = ReadPlan(reader.plan, reader)
         plans[reader] = plan
+    # Each gets the same share of its chunks, since a batch needs them all.
+    wanted, left = sum(reader.chunk_bytes for reader in readers), max(memory.left, 0)
+    for reader in (reader for reader in readers if reader.chunk_bytes):
+        plans[reader].memory = reader.chunk_bytes * min(left, wanted) // wanted
+        memory.charge(plans[reader].memory)
     return plans

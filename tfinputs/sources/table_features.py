@@ -13,7 +13,7 @@ import numpy as np
 
 from tfinputs.dense.arrays import stack
 from tfinputs.errors import ConfigError, DataError, choices
-from tfinputs.spec import STRING, Arrays, Feature, check_name
+from tfinputs.spec import STRING, Arrays, Feature, check_name, length_key, varying_axes
 
 Features = Sequence[str] | Mapping[str, str] | None
 
@@ -29,6 +29,7 @@ class Entry:
 
     Objects are strings, unless the dtype's metadata has "vlen", as h5py's does, or `ragged`
     describes them. An `essential` array that has a problem is an error, and is not left out.
+    One that `is_cut` may have rows of any size, since boxes can be read out of them.
     """
 
     shape: tuple[int, ...] = ()
@@ -36,6 +37,7 @@ class Entry:
     problem: str | None = None
     ragged: Feature | None = None
     essential: bool = False
+    is_cut: bool = False
 
     @property
     def row_bytes(self) -> int:
@@ -112,12 +114,12 @@ def leaves(entry: Entry) -> dict[tuple[str, ...], Feature | str]:
         return {(): entry.problem}
     if not entry.shape:
         return {(): "is a single value, with no axis of examples; it is in `metadata`"}
-    if entry.row_bytes > MAX_ROW_BYTES:
+    if entry.row_bytes > MAX_ROW_BYTES and not entry.is_cut:
         return {(): f"has rows of {entry.row_bytes:,} bytes, above the limit of {MAX_ROW_BYTES:,}"}
     return {(): entry.ragged} if entry.ragged else dict(walk(entry.shape[1:], entry.dtype, ()))
 
 
-def _requested(features: Features, owner: str) -> list[tuple[str, str]]:
+def requested(features: Features, owner: str) -> list[tuple[str, str]]:
     """Returns (name, path) pairs."""
     pairs: list[tuple[Any, Any]] = []
     if isinstance(features, Mapping):
@@ -157,8 +159,8 @@ def _named(catalog: ArrayCatalog, name: str, path: str) -> Iterator[tuple[str, T
     what = catalog.explain(path)
     if not what and glob.has_magic(path):
         what = (
-            "Features take no wildcards: to join a group for each episode end to end, read the "
-            "file through tfinputs.Indexable. "
+            "Features take no wildcards: to join a group for each episode end to end, give HDF5 "
+            "the glob as `parts`. "
         )
     raise ConfigError(
         f"{catalog.name} has no array {path!r}. {what}{choices(path, known or catalog.paths())}"
@@ -224,7 +226,7 @@ def choose_columns(
 ) -> dict[str, TableColumn]:
     """Returns the columns that `features` names, or else all, with a note of what is left out."""
     if features is not None:
-        named = _requested(features, catalog.name)
+        named = requested(features, catalog.name)
         pairs = [pair for name, path in named for pair in _named(catalog, name, path)]
     else:
         pairs = list(_found(catalog, notes))
@@ -269,17 +271,22 @@ def features_of(
             values = values[field]
         if column.recode:
             values = column.recode(values, indices)
-        if None in feature.shape:
+        axes = varying_axes(feature)
+        if axes and values.dtype.hasobject and values.ndim == 1:
             batch.update(stack(name, feature, list(values)))
-        elif values.dtype.kind == "U":
+            continue
+        if values.dtype.kind == "U":
             batch[name] = _encoded(values)
         elif values.dtype.type is np.void:
             raw = np.ascontiguousarray(values).view(np.uint8)
-            batch[name] = raw.reshape(len(values), *feature.shape)
+            batch[name] = raw.reshape(*values.shape, values.dtype.itemsize)
         else:
             # `view` drops what h5py hangs on the dtypes of enums and strings.
             values = np.ascontiguousarray(values, feature.dtype)
             batch[name] = values.view(feature.dtype) if values.dtype.metadata else values
+        if axes:  # These rows are all of one shape, though others are not.
+            sizes = np.array(batch[name].shape[1:], np.int32)[axes[0] if len(axes) == 1 else axes]
+            batch[length_key(name)] = np.full((len(values), *sizes.shape), sizes)
     return batch
 
 

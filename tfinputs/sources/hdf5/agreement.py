@@ -1,106 +1,158 @@
-"""Gives each feature one shape, dtype and meaning in all the files of a source, or refuses."""
+"""Gives each feature one shape, dtype and meaning in all the parts of a source, or refuses."""
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
 from tfinputs.errors import DataError, choices
-from tfinputs.sources.hdf5 import classes, conventions, heaps, netcdf, tree
+from tfinputs.sources.hdf5 import classes, conventions, encoded, heaps, netcdf, tree
 from tfinputs.sources.hdf5.datasets import DatasetCatalog
-from tfinputs.sources.table_features import Recode, TableColumn, common_length, delivered, leaves
-from tfinputs.spec import Feature
+from tfinputs.sources.table_features import TableColumn, common_length, delivered, leaves
+from tfinputs.spec import STRING, Feature, dtype_name
+
+_MARKS = classes.MARKS | netcdf.MARKS
 
 
 class _Stored(NamedTuple):
-    """What one file says of one feature."""
+    """What one part says of one feature."""
 
     feature: Feature
     packing: netcdf.Packing | None = None
     names: classes.Names | None = None
     units: str | None = None
     known_unit: str | None = None
+    axes: tuple[tuple[str, int], ...] = ()
 
 
-def _genes(file: h5py.File) -> str | None:
-    """Returns a hash of the names of an AnnData file's columns."""
-    index = tree.attribute(file["var"], "_index") if "var" in file else None
-    node = index and (tree.find(file, f"var/{index}/values") or tree.find(file, f"var/{index}"))
+def _genes(file: h5py.File, group: str) -> str | None:
+    """Returns a hash of the names of an AnnData file's columns, which `group` holds."""
+    index = tree.attribute(file[group], "_index") if group in file else None
+    path = f"{group}/{index}"
+    node = index and (tree.find(file, f"{path}/values") or tree.find(file, path))
     if not node or not isinstance(node.target, h5py.Dataset):
         return None
     return hashlib.sha256(repr(heaps.read_all(node.target).tolist()).encode()).hexdigest()
 
 
+def _frozen(names: classes.Names | None) -> Any:
+    return names and tuple(names.items())
+
+
 class Agreement:
-    """Is shown each file, and then gives the columns that read them all.
+    """Is shown each part, and then says how to read them all.
+
+    Parts that say the same of every feature are one variant, and only the first of them is kept.
 
     Attributes:
+        variants: The variant of each part.
         changed: After `columns`, the features whose values are not the stored ones.
         class_names: After `columns`, the names of each feature's classes.
     """
 
-    def __init__(self, chosen: Mapping[str, TableColumn], unpack: bool) -> None:
-        self._chosen, self._unpack = chosen, unpack
+    def __init__(
+        self, chosen: Mapping[str, TableColumn], constants: Collection[str], unpack: bool
+    ) -> None:
+        """`constants` are the paths that have one value for each part."""
+        self._chosen, self._constants, self._unpack = dict(chosen), constants, unpack
+        self._with_rows = {n: c for n, c in chosen.items() if c.array not in constants}
+        self._known: dict[Any, int] = {}
         self._files: list[str] = []
-        self._sizes: list[int] = []
         self._stored: dict[str, list[_Stored]] = {name: [] for name in chosen}
         self._owners: dict[str, list[str]] = {}
         self._tables: dict[str, list[classes.Names | None]] = {}
-        self._genes: set[str | None] = set()
+        self._file: tuple[str, dict[str, classes.Names | None]] = "", {}
+        self._genes: dict[str, str | None] = {}
+        self._are_images: dict[str, bool] = {}
+        self.variants: list[int] = []
         self.changed: list[str] = []
-        self.class_names: dict[str, Any] = {}
+        self.class_names: dict[str, classes.Names] = {}
 
     def add(self, catalog: DatasetCatalog) -> int:
-        """Notes what a file says of the features, and returns its number of rows."""
-        self._files.append(catalog.name)
-        for name, column in self._chosen.items():
-            self._stored[name].append(self._look(catalog, column))
-        self._sizes.append(common_length(catalog, self._chosen))
-        if not self._unpack:
-            return self._sizes[-1]
-        if len(self._files) == 1:
-            unnamed = {n: c for n, c in self._chosen.items() if not self._stored[n][0].names}
-            self._owners = classes.loose_tables(catalog.file, unnamed, self._sizes[0])
-        for path in self._owners:
-            self._tables.setdefault(path, []).append(classes.table_at(catalog.file, path))
-        if any(c.array == "X" or c.array.startswith("layers/") for c in self._chosen.values()):
-            self._genes.add(_genes(catalog.file) if conventions.is_anndata(catalog.file) else None)
-            if len(self._genes) > 1:
-                raise DataError(
-                    f"The files disagree: the columns of 'X', which 'var' names, are not the same "
-                    f"in {self._files[0]} and {catalog.name}. Align them with anndata.concat, or "
-                    "pass unpack=False to join them as stored."
+        """Notes what a part says of the features, and returns its number of rows."""
+        stored = {name: self._look(catalog, column) for name, column in self._chosen.items()}
+        size = 1 if catalog.whole else common_length(catalog, self._with_rows)
+        if self._unpack and not self._files:
+            unnamed = {n: c for n, c in self._chosen.items() if not stored[n].names}
+            self._owners = classes.loose_tables(catalog, unnamed, size)
+        if self._unpack and self._file[0] != catalog.filename:
+            self._file = catalog.filename, {}
+            self._check_genes(catalog)
+        tables = {path: self._table(catalog, path) for path in self._owners}
+        key = (
+            *(s._replace(names=_frozen(s.names)) if s.names else s for s in stored.values()),
+            *map(_frozen, tables.values()),
+        )
+        self.variants.append(self._known.setdefault(key, len(self._files)))
+        if self.variants[-1] == len(self._files):
+            self._files.append(catalog.name)
+            for name, said in stored.items():
+                self._stored[name].append(said)
+            for path, table in tables.items():
+                self._tables.setdefault(path, []).append(table)
+        return size
+
+    def _table(self, catalog: DatasetCatalog, path: str) -> classes.Names | None:
+        if not path.startswith("/"):
+            return classes.table_at(catalog.file, tree.inside(catalog.part, path))
+        if path not in (of_file := self._file[1]):
+            of_file[path] = classes.table_at(catalog.file, path)
+        return of_file[path]
+
+    def _check_genes(self, catalog: DatasetCatalog) -> None:
+        for path in {column.array.strip("/") for column in self._chosen.values()}:
+            if path in ("X", "raw/X") or path.startswith("layers/"):
+                group = "raw/var" if path == "raw/X" else "var"
+                genes = (
+                    _genes(catalog.file, group) if conventions.is_anndata(catalog.file) else None
                 )
-        return self._sizes[-1]
+                if self._genes.setdefault(group, genes) != genes:
+                    raise DataError(
+                        f"The files disagree: the columns of {path!r}, which {group!r} names, are "
+                        f"not the same in {self._files[0]} and {catalog.name}. Align them with "
+                        "anndata.concat, or pass unpack=False to join them as stored."
+                    )
 
     def _look(self, catalog: DatasetCatalog, column: TableColumn) -> _Stored:
-        entry, where = catalog.find(column.array), f"{column.path!r} in {catalog.name}"
-        if entry is None:
-            raise DataError(
-                f"{catalog.name} lacks {column.path!r}, which {self._files[0]} has. "
-                f"{choices(column.path, catalog.paths())}"
-            )
-        feature = entry.problem or leaves(entry).get(column.fields, "has other fields")
+        feature: Feature | str = column.feature
+        where = f"{column.path!r} in {catalog.name}"
+        if column.array not in self._constants:
+            if (entry := catalog.find(column.array)) is None:
+                raise DataError(
+                    f"{catalog.name} lacks {column.path!r}, which {self._files[0]} has. "
+                    f"{choices(column.path, catalog.paths())}"
+                )
+            feature = entry.problem or leaves(entry).get(column.fields, "has other fields")
         if isinstance(feature, str):
             raise DataError(
                 f"The files disagree: {column.path!r} is {column.feature!r} in {self._files[0]}, "
                 f"but {where} {feature}. Leave that file out, or the array out of `features`."
             )
-        if not self._unpack:
+        node = (
+            catalog.node(column.array) if self._unpack and "/@" not in f"/{column.array}" else None
+        )
+        if not node or not isinstance(dataset := node.target, h5py.Dataset):
             return _Stored(feature)
-        dataset = catalog.dataset(column.array)
+        is_new = column.array not in self._are_images and column.array not in self._constants
+        if is_new and not column.fields and encoded.may_be_images(feature) and dataset.size:
+            self._are_images[column.array] = encoded.holds_images(dataset, catalog.whole)
         if column.array.endswith("/values"):
             self._check_none_missing(dataset.parent, column.array.removesuffix("values"), where)
-        names = classes.declared(dataset, column)
+        is_plain = not (dataset.dtype.base.metadata or column.fields or node.marks & _MARKS)
+        if is_plain and not column.array.endswith("/codes"):
+            return _Stored(feature)
         units: tuple[str | None, str | None] = None, None
-        if "units" in dataset.attrs:
+        if "units" in node.marks:
             units = netcdf.time_units(dataset), netcdf.known_unit(dataset)
-        return _Stored(feature, netcdf.packing(dataset, where), names, *units)
+        axes = (
+            netcdf.inner_axes(dataset, not catalog.whole) if "DIMENSION_LIST" in node.marks else ()
+        )
+        names = classes.declared(dataset, column)
+        return _Stored(feature, netcdf.packing(dataset, where), names, *units, axes)
 
     def _check_none_missing(self, group: h5py.Group, path: str, where: str) -> None:
         """Raises for AnnData's nullable columns, which store a 0 where a value is missing."""
@@ -112,11 +164,15 @@ class Agreement:
                 "true for those, to `features`, and leave their rows out with source.filter."
             )
 
-    def columns(self) -> dict[str, TableColumn]:
+    def columns(self, constants: Mapping[str, Feature]) -> dict[str, dict[str, Any]]:
+        """Returns each feature as JSON. `constants` has what all parts make of those paths."""
+        for name, column in self._chosen.items():
+            if feature := constants.get(column.array):
+                self._chosen[name] = TableColumn(column.array, (), feature)
+                self._stored[name] = [s._replace(feature=feature) for s in self._stored[name]]
         for path, tables in self._tables.items():
             self._attach(path, tables)
-        starts = np.cumsum([0, *self._sizes])
-        return {name: self._column(name, starts) for name in self._chosen}
+        return {name: self._column(name) for name in self._chosen}
 
     def _attach(self, path: str, tables: list[classes.Names | None]) -> None:
         """Gives a table of names that stands by itself to the feature that it numbers."""
@@ -144,8 +200,31 @@ class Agreement:
             f"but is {what[other]} in {self._files[other]}. {remedy}"
         )
 
-    def _column(self, name: str, starts: np.ndarray) -> TableColumn:
+    def _check_axes(self, name: str) -> None:
+        """Raises if an axis runs the other way in some part, or two have changed places."""
+        stored = self._stored[name]
+        first = next((s.axes for s in stored if s.axes), ())
+        for axes in {s.axes for s in stored if len(s.axes) == len(first)}:
+            before, now = ([axis for axis, _ in these] for these in (first, axes))
+            is_turned = any(a[1] * b[1] < 0 for a, b in zip(first, axes, strict=True))
+            if is_turned or (before != now and all(now) and sorted(before) == sorted(now)):
+                ways = "", " ascending", " descending"
+                said = [s.axes if s.axes == axes else first for s in stored]
+                raise self._disagreement(
+                    name,
+                    [f"over ({', '.join(a + ways[way] for a, way in these)})" for these in said],
+                    "Write them alike, with xarray's sortby and transpose, or pass unpack=False "
+                    "to join them as stored.",
+                )
+
+    def _column(self, name: str) -> dict[str, Any]:
         stored, column = self._stored[name], self._chosen[name]
+        where = {"array": column.array, "fields": column.fields}
+        if self._are_images.get(column.array) and all(
+            (len(s.feature.shape), s.feature.dtype) == (1, np.uint8) for s in stored
+        ):
+            self.changed.append(name)
+            return {**where, "shape": [], "dtype": dtype_name(STRING), "encoded": True}
         rest = {n: c.path for n, c in self._chosen.items() if n != name}
         without = list(rest) if all(n == path for n, path in rest.items()) else rest
         leave = f"leave it out, as in features={without}" if rest else "read them apart"
@@ -156,6 +235,7 @@ class Agreement:
             units = [f"in {s.known_unit or next(iter(known))}" for s in stored]
             remedy = "Open each kind apart, convert one with `map`, and join them in a Mixture."
             raise self._disagreement(name, units, remedy)
+        self._check_axes(name)
         packings = [s.packing for s in stored]
         dtypes = {s.packing.dtype if s.packing else s.feature.dtype for s in stored}
         is_packed = any(packing and packing.declared for packing in packings)
@@ -171,10 +251,10 @@ class Agreement:
             raise self._disagreement(name, features, f"Store it as one type, or {leave}.")
         shape = [size[0] if len(set(size)) == 1 else None for size in zip(*shapes, strict=True)]
         dtype = np.result_type(*dtypes) if len(dtypes) > 1 else dtypes.pop()
-        recode: Recode | None = None
+        recode: dict[str, Any] = {}
         if any(packings):
             dtype = delivered(dtype)
-            recode = netcdf.Unpacker(packings, starts, dtype)
+            recode = {"packings": [p and (p.dtype.str, *p[1:]) for p in packings]}
         if tables := [s.names for s in stored if s.names]:
             names = classes.united(tables)
             if any(not table.items() <= names.items() for table in tables):
@@ -186,9 +266,9 @@ class Agreement:
                     )
                 if not np.iinfo(dtype).min <= min(names) <= max(names) <= np.iinfo(dtype).max:
                     dtype = np.dtype(np.int64)
-                places = [f"{column.path!r} in {file}" for file in self._files]
-                recode, is_packed = classes.Renumberer(tables, names, starts, places), True
+                lists = [list(table.items()) for table in (names, *tables)]
+                recode, is_packed = {"names": lists[0], "tables": lists[1:]}, True
             if not any(packings):
-                self.class_names[name] = classes.as_metadata(names)
+                self.class_names[name] = names
         self.changed += [name] * is_packed
-        return dataclasses.replace(column, feature=Feature(shape, dtype), recode=recode)
+        return {**where, "shape": shape, "dtype": dtype_name(dtype), **recode}

@@ -7,86 +7,25 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
-import h5py
 import numpy as np
 
-from tfinputs._process import PerProcess, check_cancelled, parallel_map, progress
-from tfinputs.errors import DamageError, DataError
+from tfinputs._process import PerProcess, parallel_map
 from tfinputs.resources import Resources, thread_count
 from tfinputs.sources.hdf5 import filters
+from tfinputs.sources.hdf5.chunk_table import CHUNK, UNWRITTEN, ChunkTable
+from tfinputs.sources.hdf5.columnar import Datasets
 from tfinputs.sources.hdf5.datasets import StoredDataset
-from tfinputs.sources.hdf5.opening import FAILURES, cause, raise_if_io
-from tfinputs.sources.hdf5.readers import DatasetReader, NamedFiles, chunk_damage, read_box
+from tfinputs.sources.hdf5.readers import DatasetReader
 from tfinputs.sources.read_plans import owners, runs
 from tfinputs.sources.table_features import as_rows
-from tfinputs.spec import Arrays
-from tfinputs.storage import cache
 from tfinputs.storage.files import aligned_empty
 
-MAX_CHUNKS = 2**26  # In a table, at 16 bytes each.
-
-_CHUNK = np.dtype([("offset", "<i8"), ("size", "<u4"), ("skipped", "<u4")])
-_UNWRITTEN, _UNFILTERED = -1, 2**32 - 1
-_CACHED_FROM = 2048  # Chunks. Fewer are listed faster than a cache is opened.
 _TASK_BYTES = 2**21  # Decoded at a time by one thread: about what its core's cache holds.
+_REMOTE_TASKS = 8  # A task in a bucket is this much larger, as its requests go out together.
 _THREADED_FROM = 2**13  # With smaller chunks, threads mostly hand the interpreter to and fro.
 _SHORT_RUN, _LONGEST_PERMUTATION = 64, 2**20
-
-
-def _list_chunks(dataset: StoredDataset, stored: h5py.Dataset, table: np.ndarray) -> None:
-    """Fills `table`, which has the shape of the dataset's grid."""
-    found: list[Any] = []
-
-    def enter() -> None:
-        corners, skipped, offsets, sizes = zip(*found, strict=True)
-        places = np.array(corners, np.uint64) // np.array(dataset.chunks, np.uint64)
-        entries = np.empty(len(found), _CHUNK)
-        entries["offset"] = np.minimum(np.array(offsets, np.uint64), 2**62)
-        entries["size"], entries["skipped"] = np.minimum(sizes, 2**32 - 1), skipped
-        inside = (places < np.array(table.shape, np.uint64)).all(axis=1)
-        table[tuple(places[inside].astype(np.int64).T)] = entries[inside]
-        found.clear()
-
-    def visit(chunk: Any) -> None:
-        found.append(chunk)
-        if len(found) == 2**16:
-            check_cancelled()
-            enter()
-
-    try:
-        stored.id.chunk_iter(visit)
-    except FAILURES as error:  # Not a DamageError: no row of it could stand in for another.
-        raise_if_io(error)
-        raise DataError(
-            f"The chunk index of {dataset} is damaged ({cause(error)}). Copy or write it again."
-        ) from None
-    if found:
-        enter()
-
-
-def _mark_unfiltered_edges(dataset: StoredDataset, stored: h5py.Dataset, table: np.ndarray) -> None:
-    """Marks partial chunks if the writer chose not to filter them, which h5py does not tell."""
-    chunks, dtype = dataset.chunks, dataset.entry.dtype
-    partial = np.zeros(table.shape, bool)
-    for axis, (size, step) in enumerate(zip(dataset.entry.shape, chunks, strict=True)):
-        np.moveaxis(partial, axis, 0)[-1] |= size % step != 0
-    partial &= table["offset"] != _UNWRITTEN
-    if not partial.any() or (table["size"][partial] != math.prod(chunks) * dtype.itemsize).any():
-        return
-    for place in np.argwhere(partial):
-        corner = tuple((place * chunks).tolist())
-        try:
-            values = read_box(stored, corner, chunks)
-        except FAILURES as error:
-            raise_if_io(error)
-            return
-        raw = np.ndarray(chunks, dtype, stored.id.read_direct_chunk(corner)[1])
-        if raw[tuple(map(slice, values.shape))].tobytes() != values.tobytes():
-            return
-    table["skipped"][partial] = _UNFILTERED
 
 
 class _Arranger:
@@ -146,10 +85,8 @@ class RawChunks(DatasetReader):
 
     plan = "chunks"
 
-    def __init__(
-        self, datasets: Sequence[StoredDataset], files: NamedFiles, resources: Resources
-    ) -> None:
-        super().__init__(datasets, files)
+    def __init__(self, datasets: Datasets, table: ChunkTable, resources: Resources) -> None:
+        super().__init__(datasets)
         first = datasets[0]
         self._resources, self._chunks, self._filters = resources, first.chunks, first.filters
         self._across = math.prod(first.grid[1:])
@@ -162,74 +99,35 @@ class RawChunks(DatasetReader):
             self._across <= 4 or self.entry.row_bytes >= 1024 * self._across
         )  # Then rows are best read out of their chunks in place, however tall those are.
         self.is_tall &= not self._gathers_pieces
-        self.index_bytes = int(self.first_slabs[-1]) * self._across * _CHUNK.itemsize
-        self._file_sizes = np.array([files.sizes[holder] for holder in self._holders])
-        self._state: PerProcess[tuple[np.ndarray, np.ndarray, _Arranger]] = PerProcess()
-
-    def _build_table(self) -> Arrays:
-        table = np.zeros((self.first_slabs[-1], self._across), _CHUNK)
-        table["offset"] = _UNWRITTEN
-        fills = np.zeros((len(self.datasets), self.entry.dtype.itemsize), np.uint8)
-        with progress("Listing chunks", table.size, "chunks") as bar:
-            for i, dataset in enumerate(self.datasets):
-                check_cancelled()
-                own = table[self.first_slabs[i] : self.first_slabs[i + 1]].reshape(dataset.grid)
-                with self._opened(dataset) as stored:
-                    _list_chunks(dataset, stored, own)
-                    if self._filters:
-                        _mark_unfiltered_edges(dataset, stored, own)
-                    place = np.unravel_index(own["offset"].argmin(), own.shape)
-                    if own["offset"][place] == _UNWRITTEN:  # Whatever h5py reads there is the fill.
-                        corner = np.multiply(place, self._chunks).tolist()
-                        fill = read_box(stored, corner, [1] * own.ndim)
-                        fills[i] = np.frombuffer(fill.tobytes(), np.uint8)
-                bar.update(own.size)
-        return {"table": table.view(np.uint8), "fills": fills}
-
-    def _prepare(self) -> tuple[np.ndarray, np.ndarray, _Arranger]:
-        if self.first_slabs[-1] * self._across < _CACHED_FROM:
-            arrays = self._build_table()
-        else:
-            key = self.identity()
-            arrays = cache.cached_arrays(self._resources, "hdf5-chunks-v1", key, self._build_table)
-        return arrays["table"].view(_CHUNK).ravel(), arrays["fills"], _Arranger(self.datasets[0])
-
-    def _damage(self, number: int, why: str) -> DamageError:
-        which = owners(self.first_slabs, number // self._across)
-        dataset = self.datasets[which]
-        place = np.unravel_index(number - self.first_slabs[which] * self._across, dataset.grid)
-        offset = int(self._state.get(self._prepare)[0]["offset"][number])
-        return chunk_damage(dataset, np.multiply(place, self._chunks).tolist(), offset, why)
+        self.index_bytes = int(self.first_slabs[-1]) * self._across * CHUNK.itemsize
+        self._table, self._arranger = table, PerProcess[_Arranger]()
+        # What turns the number of a chunk among these datasets into its number in the table.
+        self._shifts = table.starts[datasets.numbers] - self.first_slabs[:-1] * self._across
+        self._tasks = 1 if self.files.store.is_local else _REMOTE_TASKS
 
     def _fetch(self, numbers: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         """Returns chunks as uint8 [chunks, bytes]; of unfiltered ones, if asked, one row each."""
-        table, fills, _ = self._state.get(self._prepare)
-        entries = table[numbers]
-        offsets, sizes = entries["offset"], entries["size"].astype(np.int64)
         which = owners(self.first_slabs, numbers // self._across)
+        numbers, holders = numbers + self._shifts[which], self._holders[which]
         size = self._chunk_bytes if rows is None else self._piece_bytes
-        # Before reading, or a damaged index could ask for gigabytes.
-        wrong = sizes > 2 * size + 1024 if rows is None else sizes != self._chunk_bytes
-        wrong = (wrong | (offsets + sizes > self._file_sizes[which])) & (offsets != _UNWRITTEN)
-        if wrong.any():
-            i = wrong.argmax()
-            raise self._damage(numbers[i], f"its {sizes[i]:,} bytes do not fit the file or chunk")
+        bounds = (0, 2 * size + 1024) if rows is None else (self._chunk_bytes,) * 2
+        offsets, sizes, skipped = self._table.places(numbers, holders, *bounds)
 
         def fetch(kind: int, these: Any) -> np.ndarray:
-            holders = self._holders[which[these]]
-            if kind == _UNWRITTEN:
-                return np.tile(fills[which[these]], size // fills.shape[1])
+            if kind == UNWRITTEN:
+                item, own = self.entry.dtype.itemsize, self.datasets.numbers[which[these]]
+                return np.tile(self._table.load()[1][own, :item], size // item)
             if rows is not None:
-                raw = self.files.gather(holders, offsets[these] + rows[these] * size, size)
+                raw = self.files.gather(holders[these], offsets[these] + rows[these] * size, size)
                 return raw.reshape(-1, size)
             steps = [step for i, step in enumerate(self._filters) if not kind >> i & 1]
-            raw = self.files.gather(holders, offsets[these], sizes[these])
+            raw = self.files.gather(holders[these], offsets[these], sizes[these])
             try:
                 return filters.decode(raw, sizes[these], steps, size)
             except filters.BadChunkError as error:
-                raise self._damage(numbers[these][error.position], str(error)) from None
+                raise self._table.damage(numbers[these][error.position], str(error)) from None
 
-        kinds = np.where(offsets == _UNWRITTEN, _UNWRITTEN, entries["skipped"].astype(np.int64))
+        kinds = np.where(offsets == UNWRITTEN, UNWRITTEN, skipped.astype(np.int64))
         if (kinds == kinds[0]).all():
             return fetch(int(kinds[0]), slice(None))
         out = np.empty((len(numbers), size), np.uint8)
@@ -244,7 +142,7 @@ class RawChunks(DatasetReader):
         pieces = out.view(piece).reshape(len(rows), self._across)
         order = np.argsort(slabs, kind="stable")
         distinct, ranks = np.unique(slabs[order], return_inverse=True)
-        at_once = max(1, _TASK_BYTES // self._chunk_bytes)
+        at_once = max(1, _TASK_BYTES * self._tasks // self._chunk_bytes)
         width = min(at_once, self._across)
 
         def decode(task: tuple[slice, int]) -> None:
@@ -272,7 +170,8 @@ class RawChunks(DatasetReader):
         return out
 
     def read(self, indices: np.ndarray) -> np.ndarray:
-        arrange, threads = self._state.get(self._prepare)[2], thread_count(self._resources)
+        arrange = self._arranger.get(lambda: _Arranger(self.datasets[0]))
+        threads = thread_count(self._resources)
         slabs, rows = self.slabs_of(indices)
         if self._gathers_pieces:
             numbers = slabs[:, None] * self._across + np.arange(self._across)

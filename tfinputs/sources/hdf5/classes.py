@@ -11,6 +11,8 @@ import numpy as np
 
 from tfinputs.errors import DataError
 from tfinputs.sources.hdf5 import heaps, tree
+from tfinputs.sources.hdf5.datasets import DatasetCatalog
+from tfinputs.sources.parts import PartTable
 from tfinputs.sources.read_plans import owners
 from tfinputs.sources.table_features import TableColumn, as_python
 
@@ -18,6 +20,7 @@ Names = dict[int, str]
 
 _TABLES = ["class_names", "classnames", "classes", "list_classes", "label_names", "target_names"]
 _TABLES += ["category_names", "categories", "names", "vocab", "vocabulary"]
+MARKS = {*_TABLES, "flag_meanings"}  # The attributes that `declared` looks at.
 _LABEL = re.compile(r"label|class|target|categor|(^|[/_])y($|_)", re.IGNORECASE)
 _TOKENS = re.compile(r"token|(^|[/_])ids$", re.IGNORECASE)
 
@@ -73,20 +76,23 @@ def table_at(file: h5py.File, path: str) -> Names | None:
 
 
 def loose_tables(
-    file: h5py.File, columns: Mapping[str, TableColumn], rows: int
+    catalog: DatasetCatalog, columns: Mapping[str, TableColumn], rows: int
 ) -> dict[str, list[str]]:
     """Returns the tables that stand beside the columns, and the features that each may number."""
     arrays = {column.array for column in columns.values()}
     numeric = {n: c for n, c in columns.items() if c.feature.dtype.kind in "biuf"}
     found = {}
-    for group in dict.fromkeys(["", *(array.rpartition("/")[0] for array in sorted(arrays))]):
+    groups = ["", *(array.rpartition("/")[0].lstrip("/") for array in sorted(arrays))]
+    places = [(f"{group}/".lstrip("/"), group) for group in dict.fromkeys(groups)]
+    for place, group in places + [("/", "")] * bool(catalog.part):  # A part's file, too.
         for name in _TABLES:
-            path = f"{group}/{name}".lstrip("/")
-            table = None if path in arrays else table_at(file, path)
+            path = place + name
+            at = tree.inside(catalog.part, path)
+            table = None if {path, f"/{path}"} & arrays else table_at(catalog.file, at)
             if not table or (name == "names" and len(table) == rows):  # Those name the examples.
                 continue
             word = _TOKENS if name.startswith("vocab") else _LABEL
-            near = {n: c for n, c in numeric.items() if c.array.startswith(group)}
+            near = {n: c for n, c in numeric.items() if c.array.lstrip("/").startswith(group)}
             found[path] = [n for n, c in near.items() if word.search(n) or word.search(c.path)] or [
                 n
                 for n, c in near.items()
@@ -114,12 +120,18 @@ class Renumberer:
     """Turns each file's class numbers into the united ones.
 
     A number that its file does not name stays as it is, such as -1 for a missing category.
+    Part i of `parts` has the names `tables[table_of[i]]`.
     """
 
     def __init__(
-        self, tables: Sequence[Names], names: Names, starts: np.ndarray, places: Sequence[str]
+        self,
+        tables: Sequence[Names],
+        names: Names,
+        parts: PartTable,
+        table_of: np.ndarray,
+        path: str,
     ) -> None:
-        self._starts, self._places = starts, places
+        self._parts, self._table_of, self._path = parts, table_of, path
         self._taken = np.array(list(names), np.int64)
         self._codes = np.unique([code for table in tables for code in table]).astype(np.int64)
         numbers = {name: number for number, name in names.items()}
@@ -132,13 +144,15 @@ class Renumberer:
         self._keys, self._numbers = np.array(pairs, np.int64).T.copy()
 
     def __call__(self, stored: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        files, codes = owners(self._starts, indices, stored.ndim), stored.astype(np.int64)
+        parts, codes = owners(self._parts.starts, indices, stored.ndim), stored.astype(np.int64)
         ranks = self._codes.searchsorted(codes).clip(max=len(self._codes) - 1)
-        keys = files * len(self._codes) + ranks
+        keys = self._table_of[parts].astype(np.int64) * len(self._codes) + ranks
         at = self._keys.searchsorted(keys).clip(max=len(self._keys) - 1)
         named = (self._codes[ranks] == codes) & (self._keys[at] == keys)
         if not named.all() and (wrong := ~named & np.isin(codes, self._taken)).any():
-            place = self._places[np.broadcast_to(files, codes.shape)[wrong][0]]
+            part = np.broadcast_to(parts, codes.shape)[wrong][0]
+            path = tree.inside(self._parts.name_of(part), self._path)
+            place = f"{path!r} in {self._parts.file_of(part)}"
             raise DataError(
                 f"{place} holds the class {codes[wrong][0]}, which has no name in that file and "
                 "has one in another. Correct the file, or pass unpack=False for the stored numbers."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Collection
@@ -11,10 +12,11 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tfinputs.errors import DataError
-from tfinputs.sources.hdf5 import conventions, filters, tree, unwritten
+from tfinputs.errors import ConfigError, DataError, choices
+from tfinputs.sources.hdf5 import conventions, filters, heaps, tree, unwritten
 from tfinputs.sources.hdf5.opening import FAILURES, cause, opened
 from tfinputs.sources.table_features import Entry
+from tfinputs.storage.paths import is_remote
 from tfinputs.storage.ranges import open_file_limit
 
 MAX_CHUNK_BYTES = 2**30
@@ -38,6 +40,8 @@ class StoredDataset:
     raw_chunks: bool = False  # Whether chunks can be found and decoded without h5py.
     others: tuple[str, ...] = ()  # Further files that h5py reads for it.
     transposed: bool = False  # Whether `entry` and `chunks` have the stored axes reversed.
+    whole: bool = False  # Whether it is one row, so that `entry` and `chunks` have gained an axis.
+    sparse: bool = False  # Whether it is the group of a CSR matrix, and `entry` the dense array.
     stopped_at: int | None = None  # The first row that its writer did not get to.
     cwd: str = dataclasses.field(default_factory=os.getcwd, compare=False)  # HDF5 looks there too.
 
@@ -53,13 +57,21 @@ class StoredDataset:
         """The number of chunks along each axis."""
         return tuple(-(-n // c) for n, c in zip(self.entry.shape, self.chunks, strict=True))
 
+    def as_stored(self) -> StoredDataset:
+        """Returns it without the axis that `whole` adds."""
+        if not self.whole:
+            return self
+        entry = Entry(self.entry.shape[1:], self.entry.dtype)
+        return dataclasses.replace(self, entry=entry, chunks=self.chunks[1:], whole=False)
+
 
 def _entry(node: tree.Node | None) -> Entry | None:
     if node and node.problem:
         return Entry(problem=node.problem, essential=node.link is None)
     if not node or not isinstance(node.target, (h5py.Dataset, h5py.Group)):
         return None
-    if (marked := conventions.unreadable(node)) or isinstance(node.target, h5py.Group):
+    marked = conventions.sparse_rows(node) or conventions.unreadable(node)
+    if marked or isinstance(node.target, h5py.Group):
         return marked
     try:
         return Entry(node.target.shape or (), node.target.dtype)
@@ -68,10 +80,23 @@ def _entry(node: tree.Node | None) -> Entry | None:
 
 
 class DatasetCatalog:
-    """The datasets of an open file. Those that are `transposed` have their axes reversed."""
+    """The datasets of one part of an open file, by their paths from there.
 
-    def __init__(self, file: h5py.File, name: str, transposed: Collection[str] | bool) -> None:
-        self.name, self.file, self._transposed = name, file, transposed
+    Those that are `transposed` have their axes reversed. With `whole`, each is one row.
+    """
+
+    def __init__(
+        self,
+        file: h5py.File,
+        filename: str,
+        transposed: Collection[str] | bool,
+        part: str = "",
+        whole: bool = False,
+    ) -> None:
+        self.file, self.filename, self.part, self.whole = file, filename, part, whole
+        self.name = f"{part!r} of {filename}" if part else filename
+        self._transposed = transposed
+        self._nodes: dict[str, tree.Node | None] = {}
         self._entries: dict[str, Entry | None] = {}
         self._paths: list[str] | None = None
         self.complete = True  # Whether `paths` looked at every node.
@@ -79,27 +104,45 @@ class DatasetCatalog:
     def _is_transposed(self, path: str) -> bool:
         return self._transposed is True or path.strip("/") in (self._transposed or ())
 
+    def node(self, path: str) -> tree.Node | None:
+        if path not in self._nodes:
+            self._nodes[path] = tree.find(self.file, tree.inside(self.part, path))
+        return self._nodes[path]
+
     def _note(self, path: str, node: tree.Node | None) -> Entry | None:
         entry = _entry(node)
-        if entry and self._is_transposed(path):
-            entry = dataclasses.replace(entry, shape=entry.shape[::-1])
+        if node and entry and not entry.problem:
+            is_turned = self._is_transposed(path)
+            if isinstance(node.target, h5py.Group) and (is_turned or self.whole):
+                problem = "is a sparse matrix, which is read only by its rows. Leave out `whole` "
+                entry = Entry(problem=f"{problem}and `transpose`", essential=True)
+            elif self.whole and node.target.shape is None:
+                entry = Entry(problem="is empty: it has no shape")
+            elif is_turned or self.whole:
+                shape = (1,) * self.whole + entry.shape[:: -1 if is_turned else 1]
+                entry = Entry(shape, entry.dtype, is_cut=self.whole)
         self._entries[path] = entry
         return entry
 
     def find(self, path: str) -> Entry | None:
         if path not in self._entries:
-            self._note(path, tree.find(self.file, path))
+            self._note(path, self.node(path))
         return self._entries[path]
 
-    def dataset(self, path: str) -> h5py.Dataset:
-        return self.file[path.encode("utf-8", "surrogateescape")]
+    def dataset(self, path: str) -> Any:
+        node = self.node(path)
+        assert node is not None
+        return node.target
 
     def paths(self) -> list[str]:
         if self._paths is not None:
             return self._paths
         paths = self._paths = []
+        if self.part and not isinstance(getattr(self.node("."), "target", None), h5py.Group):
+            paths.append(".")
+            return paths
         in_anndata, closed = conventions.is_anndata(self.file), tuple[str, ...]()
-        for count, node in enumerate(tree.walk(self.file)):
+        for count, node in enumerate(tree.walk(self.file, self.part)):
             if count > MAX_FOUND:
                 self.complete = False
                 break
@@ -108,42 +151,96 @@ class DatasetCatalog:
             entry = self._note(node.path, node)
             if entry and (entry.problem or entry.shape):
                 paths.append(node.path)
-                if entry.problem:  # The parts of a sparse matrix, say, are not features.
+                if not isinstance(node.target, h5py.Dataset):  # A sparse matrix's members, say.
                     closed += (f"{node.path}/".lstrip("/"),)
         return paths
 
+    def _owner(self, path: str) -> tuple[tree.Node | None, str]:
+        """Returns the node that would have the attribute `path`, and the attribute's name."""
+        at = path.find("/@") + 1 if "/@" in path else 0 if path[:1] == "@" else path.rfind("/") + 1
+        node = self.node(path[:at].rstrip("/") or ("." if self.part and not at else "/"))
+        return node if node and node.target is not None else None, path[at:].removeprefix("@")
+
     def explain(self, path: str) -> str:
-        parent, _, name = path.rpartition("/")
-        node, owner = tree.find(self.file, path), tree.find(self.file, parent)
-        if node and conventions.is_categorical(node.target):
-            return f"That is a categorical column; its class numbers are '{path}/codes'. "
+        node, (owner, name) = self.node(path), self._owner(path)
         if node and isinstance(node.target, h5py.Group):
             return "That is a group; name the datasets in it. "
-        if owner and name.removeprefix("@") in list(getattr(owner.target, "attrs", ())):
-            return f"That is an attribute, in source.metadata[{path.replace('@', '')!r}]. "
+        if owner and name in owner.marks:
+            return f"That is an attribute; name it {path.removesuffix(name) + '@' + name!r}. "
         return ""
 
-    def locate(self, path: str) -> list[StoredDataset]:
-        """Returns the stored datasets that, end to end, are the dataset `path`."""
-        parts, entry = locate(self.file, self.name, path), self.find(path)
-        if not (entry and len(entry.shape) > 1 and self._is_transposed(path)):
-            return parts
-        # Its plan decodes whole stored chunks, and enough of them to make the seeks worthwhile.
-        stored = (parts[0].chunks or (1,))[-1]
-        height = stored * max(1, _TRANSPOSED_BYTES // max(1, stored * entry.row_bytes))
-        chunks = (height, *(max(1, size) for size in entry.shape[1:]))
-        others = tuple({name: 0 for part in parts for name in part.files if name != self.name})
-        whole = StoredDataset(self.name, path, entry, parts[0].holder, None, chunks)
-        return [
-            dataclasses.replace(whole, filters=parts[0].filters, others=others, transposed=True)
-        ]
+    def is_attribute(self, path: str) -> bool:
+        return "/@" in f"/{path}" and self.node(path) is None
+
+    def is_constant(self, path: str) -> bool:
+        """Returns whether `path` is one value for the whole part, which the catalogue can hold."""
+        if self.is_attribute(path):
+            return True
+        entry = self.find(path)
+        if not entry or entry.problem or len(entry.shape) > self.whole:
+            return False
+        # A part's one string of fixed size may well be an image, which is data like any other.
+        is_text = h5py.check_string_dtype(entry.dtype) and (entry.dtype.hasobject or not self.whole)
+        return bool(is_text) or entry.dtype.kind in "biufc"
+
+    def constant(self, path: str, is_attribute: bool) -> Any:
+        """Returns the value of an attribute or of a scalar dataset."""
+        if not is_attribute:
+            if not self.is_constant(path):
+                raise DataError(f"{self.name} lacks the single value {path!r}, which others have.")
+            value = heaps.read_all(self.dataset(path))
+            return "" if isinstance(value, h5py.Empty) else value
+        owner, name = self._owner(path)
+        if not owner or name not in owner.marks:
+            known = (
+                [path.removesuffix(name) + mark for mark in sorted(owner.marks)] if owner else []
+            )
+            raise ConfigError(f"{self.name} has no attribute {path!r}. {choices(path, known)}")
+        value = heaps.read_attribute(owner.target, name)
+        if np.shape(value) == (1,) and "_NCProperties" in self.file.attrs:  # netCDF has no scalars.
+            return value[0]
+        return "" if isinstance(value, h5py.Empty) else value
+
+    def locate(self, path: str, joined: bool = False) -> list[StoredDataset]:
+        """Returns the stored datasets that, end to end, are `path`; just one, if `joined`."""
+        entry, target, name = self.find(path), self.dataset(path), self.filename
+        assert entry is not None
+        place = tree.inside(self.part, path)
+        if isinstance(target, h5py.Group):
+            return [StoredDataset(name, place, entry, name, sparse=True)]
+        parts = locate(target, name, place)
+        is_turned = len(entry.shape) > 1 + self.whole and self._is_transposed(path)
+        is_one = len(parts) == 1 and (parts[0].file, parts[0].path) == (name, place)
+        if is_turned or ((self.whole or joined) and not is_one):  # Only h5py can read it then.
+            others = tuple({file: 0 for part in parts for file in part.files if file != name})
+            chunks: tuple[int, ...] = ()
+            if is_turned and not self.whole:
+                # Its plan decodes whole stored chunks, and enough to make the seeks worthwhile.
+                stored = (parts[0].chunks or (1,))[-1]
+                height = stored * max(1, _TRANSPOSED_BYTES // max(1, stored * entry.row_bytes))
+                chunks = (height, *(max(1, size) for size in entry.shape[1:]))
+            found = StoredDataset(
+                name, place, entry, parts[0].holder, None, chunks, parts[0].filters
+            )
+            return [
+                dataclasses.replace(found, others=others, transposed=is_turned, whole=self.whole)
+            ]
+        if self.whole:
+            chunks = (1, *parts[0].chunks) if parts[0].chunks else ()
+            return [dataclasses.replace(parts[0], entry=entry, chunks=chunks, whole=True)]
+        return parts
+
+
+@functools.lru_cache(maxsize=256)
+def _needs_no_conversion(encoded: bytes) -> bool:
+    stored = h5py.h5t.decode(encoded)
+    dtype = stored.dtype
+    return not dtype.hasobject and stored.equal(h5py.h5t.py_create(dtype, logical=True))
 
 
 def _is_as_numpy_holds_it(dataset: h5py.Dataset) -> bool:
     """Returns whether h5py would convert nothing: no padding of strings, no odd precision."""
-    return not dataset.dtype.hasobject and dataset.id.get_type().equal(
-        h5py.h5t.py_create(dataset.dtype, logical=True)
-    )
+    return _needs_no_conversion(dataset.id.get_type().encode())
 
 
 def _source_file(name: str, holder: str, where: str) -> str:
@@ -207,7 +304,7 @@ def _virtual(found: StoredDataset, creation: Any, depth: int) -> list[StoredData
                         f"{found} is virtual, and its source {path!r} in {file} "
                         f"{entry.problem if entry else 'is missing'}. Put it back."
                     )
-                known[file, path] = entry, locate(source, file, path, depth + 1)
+                known[file, path] = entry, locate(source[tree.encoded(path)], file, path, depth + 1)
             others += [file, *(name for part in known[file, path][1] for name in part.files)]
         entry, parts = known[file, path]
         taken, filled = creation.get_virtual_srcspace(i), creation.get_virtual_vspace(i)
@@ -265,22 +362,36 @@ def check_links(file: h5py.File, dataset: StoredDataset) -> None:
         return
     entry = _entry(tree.find(file, dataset.path))
     catalog = DatasetCatalog(file, dataset.file, dataset.transposed)
-    if not entry or entry.problem or catalog.locate(dataset.path) != [dataset]:
+    joined = dataset.whole or bool(dataset.others)
+    found = catalog.locate(dataset.path, joined) if entry and not entry.problem else []
+    if [part.files for part in found] != [dataset.files]:
         raise DataError(
             f"{dataset} links to files that were found from the working folder {dataset.cwd}, "
             "which has changed. Stay there, or put those files beside it."
         )
 
 
-def locate(file: h5py.File, name: str, path: str, depth: int = 0) -> list[StoredDataset]:
-    """Returns the stored datasets that, end to end, are the dataset `path` of the file `name`."""
-    dataset = file[path.encode("utf-8", "surrogateescape")]
-    creation = dataset.id.get_create_plist()
-    holder = os.path.abspath(os.fsdecode(h5py.h5f.get_name(dataset.id)))
-    entry = Entry(dataset.shape or (), dataset.dtype)
+def locate(dataset: h5py.Dataset, name: str, path: str, depth: int = 0) -> list[StoredDataset]:
+    """Returns the stored datasets that, end to end, are `dataset`, at `path` in the file `name`."""
+    creation, entry = dataset.id.get_create_plist(), Entry(dataset.shape or (), dataset.dtype)
+    layout, holder = creation.get_layout(), os.fsdecode(h5py.h5f.get_name(dataset.id))
+    holder = name if holder == name or is_remote(name) else os.path.abspath(holder)
+    is_external = creation.get_external_count()
+    if is_remote(name) and (layout == h5py.h5d.VIRTUAL or is_external):
+        raise DataError(
+            f"{path!r} in {name} keeps its values in other datasets or files, which are not "
+            "followed in a bucket. Give those to HDF5 instead, or copy the files to a disk."
+        )
+    # The size first: after a user block, an unwritten dataset has a made-up offset.
+    if (
+        layout == h5py.h5d.CONTIGUOUS
+        and not is_external
+        and dataset.id.get_storage_size() == math.prod(entry.shape) * entry.dtype.itemsize > 0
+        and _is_as_numpy_holds_it(dataset)
+    ):
+        return [StoredDataset(name, path, entry, holder, dataset.id.get_offset())]
     stopped_at = unwritten.stopped_at(dataset) if entry.shape else None
     found = StoredDataset(name, path, entry, holder, stopped_at=stopped_at)
-    layout = creation.get_layout()
     if layout == h5py.h5d.VIRTUAL:
         return _virtual(found, creation, depth)
     if layout == h5py.h5d.CHUNKED:
@@ -297,10 +408,6 @@ def locate(file: h5py.File, name: str, path: str, depth: int = 0) -> list[Stored
         if not raw or depth:  # h5py may have to read the sources of a virtual dataset.
             filters.require(steps, str(found))
         return [dataclasses.replace(found, chunks=chunks, filters=steps, raw_chunks=raw)]
-    if creation.get_external_count():
+    if is_external:
         return [dataclasses.replace(found, others=_external_files(found, creation))]
-    # The size first: after a user block, an unwritten dataset has a made-up offset.
-    written = dataset.id.get_storage_size() == dataset.nbytes > 0
-    if layout == h5py.h5d.CONTIGUOUS and written and _is_as_numpy_holds_it(dataset):
-        return [dataclasses.replace(found, offset=dataset.id.get_offset())]
     return [found]

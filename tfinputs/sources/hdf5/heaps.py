@@ -13,34 +13,45 @@ import functools
 import io
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import h5py
 
-_SIGNATURE = b"GCOL\x01"
+from tfinputs.storage.paths import is_remote
+
+SIGNATURE = b"GCOL\x01"
 _HEADER_BYTES = 16  # Of a heap, and of each object in it.
 # The number and size of an object, by how many bytes the file gives to sizes.
 _OBJECT = {2: struct.Struct("<H6xH"), 4: struct.Struct("<H6xI"), 8: struct.Struct("<H6xQ")}
 
 
-@functools.lru_cache(maxsize=2**16)
-def _check_heap(version: tuple[Any, int, int], offset: int, width: int) -> None:
-    """Raises unless stepping through a heap ends. `version` is a path, its size and its ctime."""
+class BadHeapError(ValueError):
+    """HDF5 would never get to the end of a heap."""
+
+
+def check(read: Callable[[int, int], bytes], file_size: int, offset: int, width: int) -> None:
+    """Raises unless stepping through a heap ends. `read` takes an offset and a size."""
     unpack = _OBJECT[width].unpack_from
-    with open(version[0], "rb", buffering=0) as file:
-        _, size = unpack(os.pread(file.fileno(), _HEADER_BYTES, offset).ljust(_HEADER_BYTES))
-        if offset + size > version[1]:  # HDF5 reports that itself.
-            return
-        heap = os.pread(file.fileno(), size, offset)
+    _, size = unpack(read(offset, _HEADER_BYTES).ljust(_HEADER_BYTES))
+    if offset + size > file_size:  # HDF5 reports that itself.
+        return
+    heap = read(offset, size)
     at, last = _HEADER_BYTES, len(heap) - _HEADER_BYTES
     while at <= last:
         number, size = unpack(heap, at)
         # Object 0 is the free space, whose size includes its header. Others are padded to 8 bytes.
         step = _HEADER_BYTES + (size + 7 & -8) if number else size
         if not 0 < step < 2**63:
-            raise ValueError(f"the heap at offset {offset:,} has an object of {size:,} bytes")
+            raise BadHeapError(f"the heap at offset {offset:,} has an object of {size:,} bytes")
         at += step
+
+
+@functools.lru_cache(maxsize=2**16)
+def _check_local(version: tuple[Any, int, int], offset: int, width: int) -> None:
+    """`version` is a path, its size and its ctime."""
+    with open(version[0], "rb", buffering=0) as file:
+        check(lambda at, size: os.pread(file.fileno(), size, at), version[1], offset, width)
 
 
 class _CheckingFile(io.FileIO):
@@ -51,17 +62,52 @@ class _CheckingFile(io.FileIO):
 
     def readinto(self, buffer: Any) -> int | None:
         count = super().readinto(buffer)
-        if count and memoryview(buffer)[: len(_SIGNATURE)] == _SIGNATURE:
-            _check_heap(self._version, self.tell() - count, self._width)
+        if count and memoryview(buffer)[: len(SIGNATURE)] == SIGNATURE:
+            _check_local(self._version, self.tell() - count, self._width)
         return count
+
+
+def width_of(file: h5py.h5f.FileID) -> int:
+    return min(file.get_create_plist().get_sizes()[1], 8)
+
+
+@contextlib.contextmanager
+def _checking(node: Any) -> Iterator[h5py.File]:
+    holder = h5py.h5i.get_file_id(node.id)
+    with _CheckingFile(holder.name, width_of(holder)) as raw, h5py.File(raw, "r") as file:
+        yield file
+
+
+# For each open file, by its name, what returns its checking twin. h5py's lock guards this.
+_twins: dict[bytes, Callable[[], h5py.File]] = {}
+
+
+@contextlib.contextmanager
+def one_twin(file: h5py.File) -> Iterator[None]:
+    """Within this block, `file` is opened again only once, however many values are read."""
+    name = file.id.name
+    with contextlib.ExitStack() as stack:
+        if name not in _twins:
+            _twins[name] = functools.cache(lambda: stack.enter_context(_checking(file)))
+            stack.callback(_twins.pop, name)
+        yield
 
 
 @contextlib.contextmanager
 def _reopened(node: Any) -> Iterator[Any]:
-    holder = h5py.h5i.get_file_id(node.id)
-    width = min(holder.get_create_plist().get_sizes()[1], 8)
-    with _CheckingFile(holder.name, width) as raw, h5py.File(raw, "r") as file:
-        yield file[node.ref]
+    name = h5py.h5f.get_name(node.id)
+    if is_remote(os.fsdecode(name)):  # A `RemoteFile` checks by itself.
+        yield node
+        return
+    with contextlib.nullcontext(_twins[name]()) if name in _twins else _checking(node) as file:
+        yield wrapped(h5py.h5r.dereference(node.ref, file.id))
+
+
+def wrapped(opened: Any) -> Any:
+    """Returns h5py's object for an identifier, in a third of the time that indexing takes."""
+    if isinstance(opened, h5py.h5d.DatasetID):
+        return h5py.Dataset(opened, readonly=True)
+    return h5py.Group(opened) if isinstance(opened, h5py.h5g.GroupID) else h5py.Datatype(opened)
 
 
 def guarded(dataset: h5py.Dataset) -> contextlib.AbstractContextManager[h5py.Dataset]:

@@ -1,62 +1,158 @@
-"""The datasets of one path in all files, as one array."""
+"""The datasets of one path in all parts, as one array."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tfinputs.dense.arrays import join
 from tfinputs.resources import Resources
-from tfinputs.sources.hdf5 import chunks, readers
-from tfinputs.sources.hdf5.datasets import StoredDataset
-from tfinputs.sources.hdf5.readers import NamedFiles
+from tfinputs.sources.hdf5 import readers
+from tfinputs.sources.hdf5.boxes import Boxes
+from tfinputs.sources.hdf5.chunk_table import ChunkTable
+from tfinputs.sources.hdf5.chunks import RawChunks
+from tfinputs.sources.hdf5.columnar import Datasets
+from tfinputs.sources.hdf5.memo import Memo
+from tfinputs.sources.hdf5.sparse import SparseRows
 from tfinputs.sources.read_plans import Plans, owners, runs, starts_of
-from tfinputs.sources.table_features import TableColumn, features_of
+from tfinputs.sources.table_features import MAX_ROW_BYTES, TableColumn, features_of
 from tfinputs.spec import Arrays
-from tfinputs.storage.files import take_rows
+
+# Each reader costs a batch about 0.1 ms. Beyond so many, one `Boxes` is faster, unless chunks are
+# tall: only readers of like datasets have the plans that decode those once.
+_MOST_READERS = 8
 
 
-def _reader(datasets: list[StoredDataset], files: NamedFiles, resources: Resources) -> Any:
-    first = datasets[0]
-    if first.offset is not None:
-        return readers.Contiguous(datasets, files)
-    if first.raw_chunks and 0 < sum(math.prod(d.grid) for d in datasets) <= chunks.MAX_CHUNKS:
-        return chunks.RawChunks(datasets, files, resources)
-    return readers.ThroughH5py(datasets, files)
+def _alike(datasets: Datasets) -> list[np.ndarray]:
+    """Returns the places of datasets that are stored alike, in the order of their first ones."""
+    known: dict[Any, int] = {}
+    kinds = [
+        known.setdefault(
+            (t.entry, repr(t.entry.dtype.metadata), t.filters, t.raw_chunks, t.sparse), len(known)
+        )
+        for t in datasets.templates
+    ]
+    keys = [datasets.of_kinds(kinds), datasets.offsets < 0, *datasets.shapes.T[1:]]
+    keys = [key for key in (*keys, *datasets.chunks.T) if (key != key[0]).any()]
+    if not keys:
+        return [np.arange(len(datasets))]
+    order = np.lexsort(keys)
+    cuts = np.flatnonzero(np.any([key[order][1:] != key[order][:-1] for key in keys], axis=0))
+    return sorted(np.split(order, cuts + 1), key=lambda members: members[0])
+
+
+def _scattered(count: int, parts: Sequence[tuple[Any, Arrays]]) -> Arrays:
+    """Returns one dense batch from batches and the places of their rows."""
+    batch = {}
+    for name, first in parts[0][1].items():
+        shape = [max(sizes) for sizes in zip(*{part[name].shape[1:] for _, part in parts})]  # noqa: B905
+        batch[name] = out = readers.aligned_zeros((count, *shape), first.dtype)
+        for places, part in parts:
+            out[(places, *map(slice, part[name].shape[1:]))] = part[name]
+    return batch
 
 
 class Joined:
-    """Datasets end to end. Those that are stored alike share one of the `readers`."""
+    """Datasets end to end. Those that are stored alike share one of the `readers`.
 
-    def __init__(self, datasets: list[StoredDataset], files: NamedFiles, resources: Resources):
-        datasets = [dataset for dataset in datasets if dataset.entry.shape[0]]
-        self._starts = starts_of([dataset.entry.shape[0] for dataset in datasets])
-        alike: dict[Any, list[int]] = {}
-        for i, d in enumerate(datasets):
-            kind = (d.entry.shape[1:], d.entry.dtype, d.offset is None, d.chunks, d.filters)
-            alike.setdefault((*kind, d.raw_chunks), []).append(i)
+    `members` has the `data`, `indices` and `indptr` of those that are sparse.
+    """
+
+    def __init__(
+        self, datasets: Datasets, members: Sequence[Datasets], memo: Memo, resources: Resources
+    ) -> None:
+        self.tables = [ChunkTable(each, memo) for each in (datasets, *members)]
+        pairs = zip(members, self.tables[1:], strict=True)
+        self._members = [Boxes(each, table, resources) for each, table in pairs]
+        self.datasets = datasets = datasets.take(np.flatnonzero(datasets.shapes[:, 0]))
+        self._resources, self._starts = resources, starts_of(datasets.shapes[:, 0])
         self.readers: list[readers.DatasetReader] = []
-        self._reader_of, self._shifts = np.zeros((2, len(datasets)), np.int64)
-        for members in alike.values():
-            reader = _reader([datasets[i] for i in members], files, resources)
-            self._reader_of[members] = len(self.readers)
-            self._shifts[members] = reader.starts[:-1] - self._starts[members]
-            self.readers.append(reader)
+        self._boxes: Boxes | None = None
+        if not len(datasets):
+            return
+        groups, first = _alike(datasets), datasets[0]
+        if first.whole:
+            is_plain = len(groups) == 1 and first.offset is not None
+            is_ragged = not is_plain or first.entry.row_bytes > MAX_ROW_BYTES
+        else:
+            is_tall = np.minimum(datasets.chunks[:, 0], datasets.shapes[:, 0]) > readers.FEW_ROWS
+            is_odd = any(t.sparse or t.entry.dtype.hasobject for t in datasets.templates)
+            is_ragged = len(groups) > _MOST_READERS and not (is_odd or is_tall.any())
+        if is_ragged:
+            self.readers.append(self._in_boxes())
+            return
+        self.readers += [self._reader(datasets.take(places)) for places in groups]
+        if len(groups) > 1:
+            self._reader_of, self._shifts = np.zeros((2, len(datasets)), np.int64)
+            for number, (places, reader) in enumerate(zip(groups, self.readers, strict=True)):
+                self._reader_of[places] = number
+                self._shifts[places] = reader.starts[:-1] - self._starts[places]
+
+    def _reader(self, datasets: Datasets) -> readers.DatasetReader:
+        first = datasets[0]
+        if first.sparse:
+            return SparseRows(datasets, self._members)
+        if first.offset is not None:
+            return readers.Contiguous(datasets)
+        if self.tables[0].listed[datasets.numbers].all():
+            return RawChunks(datasets, self.tables[0], self._resources)
+        return readers.ThroughH5py(datasets)
+
+    def _in_boxes(self) -> Boxes:
+        self._boxes = self._boxes or Boxes(self.datasets, self.tables[0], self._resources)
+        return self._boxes
+
+    def _rows(self, reader: Any, indices: np.ndarray, plans: Plans) -> np.ndarray:
+        if isinstance(reader, SparseRows):
+            return reader.read(indices, plans[reader].kept_chunks())
+        return plans[reader].read(indices)
 
     def read(self, indices: np.ndarray, wanted: Mapping[str, TableColumn], plans: Plans) -> Arrays:
-        if len(self.readers) == 1:
-            return features_of(plans[self.readers[0]].read(indices), wanted, indices)
-        which = owners(self._starts, indices)
-        order = np.argsort(self._reader_of[which], kind="stable")
-        numbers, rows = self._reader_of[which[order]], (indices + self._shifts[which])[order]
-        parts = [
-            features_of(
-                plans[self.readers[numbers[run.start]]].read(rows[run]), wanted, indices[order[run]]
-            )
-            for run in runs(numbers)
+        first, parts = self.readers[0], list[tuple[Any, np.ndarray]]()
+        if isinstance(first, Boxes):
+            rows = first.rows(indices, plans[first].kept_chunks())
+            parts = [(slice(i, i + 1), row) for i, row in enumerate(rows)]
+        elif len(self.readers) == 1:
+            return features_of(self._rows(first, indices, plans), wanted, indices)
+        else:
+            which = owners(self._starts, indices)
+            numbers, shifted = self._reader_of[which], indices + self._shifts[which]
+            order = np.argsort(numbers, kind="stable")
+            for places in (order[run] for run in runs(numbers[order])):
+                reader = self.readers[numbers[places[0]]]
+                parts.append((places, self._rows(reader, shifted[places], plans)))
+        batches = [(places, features_of(rows, wanted, indices[places])) for places, rows in parts]
+        return batches[0][1] if len(batches) == 1 else _scattered(len(indices), batches)
+
+    def has_boxes(self, column: TableColumn) -> bool:
+        """Returns whether the axes of a feature are just the later axes of the datasets."""
+        return all(
+            not template.sparse
+            and template.entry.dtype.kind in "biufc"
+            and len(template.entry.shape) == 1 + len(column.feature.shape)
+            for template in self.datasets.templates
+        )
+
+    def shapes(self, indices: np.ndarray) -> np.ndarray:
+        return self.datasets.shapes[owners(self._starts, indices), 1:]
+
+    def read_boxes(
+        self,
+        indices: np.ndarray,
+        corners: np.ndarray,
+        sizes: np.ndarray,
+        column: TableColumn,
+        plans: Plans,
+    ) -> list[np.ndarray] | None:
+        """Returns a box of each row, or None if whole rows are at hand anyway."""
+        if any(plans[reader].name in ("memory", "disk") for reader in self.readers):
+            return None
+        reader = self._in_boxes()
+        which, rows = reader.place(indices)
+        corners, sizes = np.column_stack([rows, corners]), np.insert(sizes, 0, 1, axis=1)
+        kept = plans[reader].kept_chunks() if reader in plans else None
+        return [
+            features_of(box, {"": column}, indices[i : i + 1])[""][0]
+            for i, box in enumerate(reader.boxes(which, corners, sizes, kept))
         ]
-        back = np.argsort(order)
-        return {name: take_rows(values, back) for name, values in join(parts).items()}

@@ -14,6 +14,7 @@ import numpy as np
 from tfinputs.errors import DataError
 from tfinputs.sources.hdf5 import heaps, tree
 from tfinputs.sources.read_plans import owners
+from tfinputs.sources.table_features import as_python
 
 # What netCDF puts where nothing was written, in a variable that has no _FillValue. Bytes have
 # no value to spare for that.
@@ -27,6 +28,11 @@ _DEFAULT_FILLS = {
     "f4": 9.969209968386869e36,
     "f8": 9.969209968386869e36,
 }
+
+# The attributes by which this module can tell anything of a variable.
+MARKS = {"scale_factor", "add_offset", "_Unsigned", "_FillValue", "missing_value", "units"}
+MARKS |= {"valid_range", "valid_min", "valid_max"}
+MARKS |= {"_Netcdf4Coordinates", "_Netcdf4Dimid", "DIMENSION_LIST"}
 
 # The spellings of units that are often confused. Others are too many to be compared as text.
 _UNITS = {
@@ -118,18 +124,28 @@ def packing(dataset: h5py.Dataset, where: str) -> Packing | None:
     if not (declared or missing):
         return None
     low, high = valid
-    return Packing(dtype, unsigned, scale, offset, tuple(set(missing)), low, high, declared)
+    return Packing(
+        dtype, unsigned, float(scale), float(offset), (*sorted(set(missing)),), low, high, declared
+    )
 
 
 class Unpacker:
-    """Turns the stored rows of several files into `dtype`, each by the packing of its own file."""
+    """Turns the stored rows of several parts into `dtype`.
+
+    The part that begins at `starts[i]` has `packings[numbers[i]]`.
+    """
 
     def __init__(
-        self, packings: Sequence[Packing | None], starts: np.ndarray, dtype: np.dtype
+        self,
+        packings: Sequence[Packing | None],
+        starts: np.ndarray,
+        numbers: np.ndarray,
+        dtype: np.dtype,
     ) -> None:
         each = [found or Packing(dtype) for found in packings]
         each = each[:1] if len(set(each)) == 1 else each
-        self._starts, self._dtype = starts[: len(each)], dtype
+        self._starts, self._dtype = starts, dtype
+        self._numbers = numbers if len(each) > 1 else None
         _, unsigned, scale, offset, missing, low, high, _ = zip(*each, strict=True)
         self._unsigned = np.array(unsigned)
         # For each step that any file needs: its operation, and its operand in each file.
@@ -141,7 +157,9 @@ class Unpacker:
         )
 
     def __call__(self, stored: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        files = owners(self._starts, indices, stored.ndim) if len(self._starts) > 1 else 0
+        files: Any = 0
+        if self._numbers is not None:
+            files = self._numbers[owners(self._starts, indices, stored.ndim)]
         values = stored.astype(self._dtype)
         if stored.dtype.kind == "i" and self._unsigned.any():
             unsigned = stored.view(stored.dtype.str.replace("i", "u"))
@@ -181,12 +199,29 @@ def _dimensions(dataset: h5py.Dataset) -> list[Any]:
     return [axis[0].id if len(axis) else None for axis in dataset.dims]
 
 
+def inner_axes(dataset: h5py.Dataset, skipped: int) -> tuple[tuple[str, int], ...]:
+    """Returns the coordinate of each later axis, and whether it ascends (1) or descends (-1)."""
+    found = []
+    for scale in _dimensions(dataset)[skipped:]:
+        name, way = "", 0
+        if scale is not None and (values := h5py.Dataset(scale)).ndim == 1:
+            name = as_python(values.name).rpartition("/")[2]
+            if values.dtype.kind in "iuf" and len(values) > 1:
+                first, second = values[:2].tolist()
+                way = (second > first) - (second < first)
+        found.append((name, way))
+    return tuple(found)
+
+
 def off_axis(arrays: dict[str, h5py.Dataset]) -> list[str]:
     """Returns the coordinates and fixed fields, such as `lat` and `mask(lat, lon)`.
 
     The examples are the first dimension of the variable with the most axes. Names tell the
     dimensions apart, since their lengths may be equal by chance.
     """
+    arrays = {path: node for path, node in arrays.items() if isinstance(node, h5py.Dataset)}
+    if not arrays:
+        return []
     dimensions = {path: _dimensions(dataset) for path, dataset in arrays.items()}
     main = max(arrays, key=lambda path: (arrays[path].ndim, arrays[path].size))
     if (examples := dimensions[main][0]) is None:

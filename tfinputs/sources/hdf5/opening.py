@@ -7,12 +7,18 @@ import fcntl
 import os
 import re
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
 
 import h5py
 from h5py._objects import phil
 
 from tfinputs.errors import DamageError, DataError, Error
+from tfinputs.sources.hdf5 import heaps
+from tfinputs.sources.hdf5.remote import RemoteFile
+from tfinputs.storage.files import Files
 from tfinputs.storage.foreign import foreign
+from tfinputs.storage.paths import is_remote
 from tfinputs.storage.store import is_io_error, unreadable
 
 # What h5py turns the library's failures into.
@@ -25,7 +31,10 @@ os.register_at_fork(before=phil.acquire, after_in_parent=phil.release, after_in_
 
 
 def recognises(path: str | os.PathLike[str]) -> bool:
-    """Returns whether `path` is a local file with the HDF5 signature, after any user block."""
+    """Returns whether `path` is a file with the HDF5 signature, after any user block."""
+    if is_remote(os.fspath(path)):  # One request, which covers the usual sizes of a user block.
+        head = _head(os.fspath(path), 4096 + len(_SIGNATURE))
+        return any(head.startswith(_SIGNATURE, at) for at in (0, 512, 1024, 2048, 4096))
     if not os.path.isfile(path):
         return False
     with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
@@ -37,9 +46,13 @@ def recognises(path: str | os.PathLike[str]) -> bool:
     return False
 
 
-def is_matlab(path: str) -> bool:
-    with open(path, "rb") as file:
-        return file.read(10) == b"MATLAB 7.3"
+def _head(path: str, size: int) -> bytes:
+    file = Files([path])
+    return file.read(0, 0, min(size, file.sizes[0])).tobytes()
+
+
+def is_matlab(file: h5py.File, path: str) -> bool:
+    return bool(file.userblock_size) and _head(path, 10) == b"MATLAB 7.3"
 
 
 def cause(error: BaseException) -> str:
@@ -93,15 +106,20 @@ def check_closed(path: str) -> None:
         pass
 
 
-def _refusal(path: str, error: Exception) -> DataError:
+def _refusal(path: str, error: Exception, size: int | None = None) -> DataError:
+    """`size` is that of a remote file."""
     if _is_io(error):
         return unreadable(path, cause(error))
-    try:  # The stdio driver forgets the cause as it closes the file; the usual one keeps it.
-        h5py.File(path, "r", locking=False).close()
-    except FAILURES as fuller:
-        error = fuller
-    else:
-        return unreadable(path, cause(error))
+    if size is None:
+        try:  # The stdio driver forgets the cause as it closes the file; the usual one keeps it.
+            h5py.File(path, "r", locking=False).close()
+        except FAILURES as fuller:
+            error = fuller
+        else:
+            return unreadable(path, cause(error))
+        if _is_io(error):
+            return unreadable(path, cause(error))
+        size = os.path.getsize(path)
     if "already open for write" in str(error):
         return DataError(
             f"{path} is marked as open for writing. Let its writer finish; if that was killed, "
@@ -109,35 +127,58 @@ def _refusal(path: str, error: Exception) -> DataError:
         )
     if sizes := re.search(r"truncated file: eof = (\d+).*stored_eof = (\d+)", str(error)):
         return DamageError(
-            f"{path} is truncated: it ends at offset {os.path.getsize(path):,} and should have "
+            f"{path} is truncated: it ends at offset {size:,} and should have "
             f"{int(sizes[2]):,} bytes. Copy or write it again."
         )
-    if not (_is_io(error) or recognises(path)):
+    if not recognises(path):
         if said := foreign(path):
             return DataError(said)
-        what = "it lacks the signature" if os.path.getsize(path) else "it is empty"
+        what = "it lacks the signature" if size else "it is empty"
         return DataError(f"{path} is not an HDF5 file: {what}. Check the path, or copy it again.")
     return _failure(path, error)
 
 
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[h5py.File]:
+def _open(path: str, remote: RemoteFile | None) -> Iterator[h5py.File]:
+    try:
+        # HDF5 shares a file among all who open it by one driver, and refuses those whose
+        # locking differs. A driver that nobody uses keeps us apart from the user's handles.
+        file = h5py.File(remote, "r") if remote else h5py.File(path, "r", "stdio", locking=False)
+    except FAILURES as error:
+        if remote and remote.failure:
+            raise
+        raise _refusal(path, error, remote.size if remote else None) from None
+    try:
+        if remote:
+            remote.width = heaps.width_of(file.id)
+        with heaps.one_twin(file):
+            yield file
+    except FAILURES as error:
+        if isinstance(error, Error):
+            raise
+        raise _failure(path, error) from error
+    finally:
+        file.close()
+
+
+@contextlib.contextmanager
+def opened(path: str, remote: RemoteFile | None = None) -> Iterator[h5py.File]:
     """Opens `path` read-only. A failure of h5py inside the block is reported with its cause.
 
     No handle outlives the block, so none meets a fork, a pickle or the limit on open files.
+    A remote file is read through `remote`, or else as it is now.
     """
-    with phil:
-        try:
-            # HDF5 shares a file among all who open it by one driver, and refuses those whose
-            # locking differs. A driver that nobody uses keeps us apart from the user's handles.
-            file = h5py.File(path, "r", driver="stdio", locking=False)
-        except FAILURES as error:
-            raise _refusal(path, error) from None
-        try:
+    if remote is None and is_remote(path):
+        remote = RemoteFile(Files([path]), 0)
+    try:
+        with phil, _open(path, remote) as file:
             yield file
-        except FAILURES as error:
-            if isinstance(error, Error):
-                raise
-            raise _failure(path, error) from error
-        finally:
-            file.close()
+    finally:
+        if remote and remote.failure:  # Whatever HDF5 made of the zeros that it got does not count.
+            raise remote.failure from None
+
+
+def pinned(files: Files, number: int, first: Any = None) -> AbstractContextManager[h5py.File]:
+    """Opens one of `files`. `first` is a remote file's first block, if that is at hand."""
+    path = files.paths[number]
+    return opened(path, RemoteFile(files, number, first) if is_remote(path) else None)

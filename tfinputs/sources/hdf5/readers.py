@@ -6,19 +6,23 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import h5py
 import numpy as np
 
+from tfinputs._process import check_cancelled
+from tfinputs.dense.arrays import zeros
 from tfinputs.errors import DamageError, DataError
 from tfinputs.sources.hdf5 import filters, heaps, tree
+from tfinputs.sources.hdf5.columnar import Datasets, NamedFiles
 from tfinputs.sources.hdf5.datasets import StoredDataset, check_links
-from tfinputs.sources.hdf5.opening import FAILURES, cause, opened, phil, raise_if_io
+from tfinputs.sources.hdf5.opening import FAILURES, cause, phil, pinned, raise_if_io
 from tfinputs.sources.read_plans import ArrayReader, runs
 from tfinputs.sources.table_features import as_rows
-from tfinputs.storage.files import Files, take_rows
+from tfinputs.storage.files import take_rows
+from tfinputs.storage.paths import is_remote
 
 FEW_ROWS = 8  # In a chunk that is decoded anew for each row.
 
@@ -26,6 +30,14 @@ _OBJECT_ROWS, _CONTIGUOUS_ROWS = 2**12, 2**16  # What stands in for a slab where
 _OBJECT_OVERHEAD = 16  # A small array takes this many times the bytes of a pointer to it.
 _POINTS = 16  # Rows of up to this many elements are selected as one list of points.
 _RUNS = 256  # In one selection.
+
+
+def aligned_zeros(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """Returns padding on a 64-byte boundary, which TensorFlow adopts without a copy."""
+    if dtype.hasobject:
+        return zeros(shape, dtype)
+    spare = np.zeros(math.prod(shape) * dtype.itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, spare.data, -spare.ctypes.data % 64)
 
 
 def chunk_damage(
@@ -39,33 +51,52 @@ def chunk_damage(
     )
 
 
-class NamedFiles(Files):
-    @functools.cached_property
-    def numbers(self) -> dict[str, int]:
-        return {path: number for number, path in enumerate(self.paths)}
+@contextlib.contextmanager
+def _unchanged(files: NamedFiles, paths: Iterable[str]) -> Iterator[None]:
+    # Each request for a remote file is for the version that was pinned.
+    numbers = [files.numbers[path] for path in paths if not is_remote(path)]
+    for number in numbers:
+        files.check_unchanged(number)
+    try:
+        yield
+    finally:  # Also after an error: a change is not damage, and must not be skipped.
+        for number in numbers:
+            files.check_unchanged(number)
+
+
+def each_in_h5py(
+    datasets: Datasets, which: Iterable[int], visit: Callable[[int, StoredDataset, Any], None]
+) -> None:
+    """Calls `visit` with each place, its dataset, and that in h5py. Raises if a file changed."""
+    files, pairs = datasets.files, ((i, datasets[i]) for i in which)
+    for path, run in itertools.groupby(pairs, lambda pair: pair[1].file):
+        with _unchanged(files, [path]), pinned(files, files.numbers[path]) as file:
+            for i, dataset in run:
+                check_cancelled()
+                if not dataset.raw_chunks:  # This may be a new process.
+                    filters.require(dataset.filters, str(dataset))
+                with _unchanged(files, set(dataset.files) - {path}):
+                    check_links(file, dataset)
+                    with heaps.guarded(file[tree.encoded(dataset.path)]) as stored:
+                        visit(i, dataset, stored)
 
 
 class DatasetReader(ArrayReader):
     """Reads datasets that are stored alike as one array, their rows end to end."""
 
-    def __init__(self, datasets: Sequence[StoredDataset], files: NamedFiles) -> None:
-        self.datasets, self.files = datasets, files
-        first, sizes = datasets[0], [dataset.entry.shape[0] for dataset in datasets]
+    def __init__(self, datasets: Datasets) -> None:
+        self.datasets, self.files = datasets, datasets.files
+        first, sizes = datasets[0], datasets.shapes[:, 0]
         height = first.chunks[0] if first.chunks else _CONTIGUOUS_ROWS
         if first.entry.dtype.hasobject:
             height = _OBJECT_ROWS
         elif first.chunks and first.entry.row_bytes:
-            self.is_tall = min(height, max(sizes)) > FEW_ROWS
-        super().__init__(first.path, first.entry, sizes, height)
-        self._holders = np.array([files.numbers[dataset.holder] for dataset in datasets])
-        self._offsets = np.array([dataset.offset or 0 for dataset in datasets], np.int64)
+            self.is_tall = min(height, int(sizes.max())) > FEW_ROWS
+        super().__init__(datasets.path, first.entry, sizes, height)
+        self._holders = datasets.holders
 
     def identity(self) -> Any:
-        return [
-            [dataset.path, *(self.files.identities[self.files.numbers[f]] for f in dataset.files)]
-            + ["transposed"] * dataset.transposed
-            for dataset in self.datasets
-        ]
+        return [self.datasets.digest(), self.files.digest]
 
     def describe(self) -> dict[str, Any]:
         first = self.datasets[0]
@@ -78,28 +109,11 @@ class DatasetReader(ArrayReader):
     def kept_bytes(self) -> int | None:
         if not self.entry.dtype.hasobject:
             return self.size
-        if any(dataset.others for dataset in self.datasets):
+        if any(template.others for template in self.datasets.templates):
             return None
         # The bytes of objects are not recorded, but heaps are never compressed: files bound them.
-        return sum(self.files.sizes[file] for file in self._holders) + self.size * _OBJECT_OVERHEAD
-
-    def _check_unchanged(self, dataset: StoredDataset) -> None:
-        for path in dict.fromkeys(dataset.files):
-            self.files.check_unchanged(self.files.numbers[path])
-
-    @contextlib.contextmanager
-    def _opened(self, dataset: StoredDataset) -> Iterator[h5py.Dataset]:
-        """Opens a dataset in h5py. What was read in the block counts only if no file changed."""
-        if self.plan == "h5py":  # This may be a new process.
-            filters.require(dataset.filters, str(dataset))
-        self._check_unchanged(dataset)
-        try:
-            with opened(dataset.file) as file:
-                check_links(file, dataset)
-                with heaps.guarded(file[dataset.path.encode("utf-8", "surrogateescape")]) as stored:
-                    yield stored
-        finally:  # Also after an error: a change is not damage, and must not be skipped.
-            self._check_unchanged(dataset)
+        held = sum(self.files.sizes[file] for file in np.unique(self._holders))
+        return held + self.size * _OBJECT_OVERHEAD
 
 
 class Contiguous(DatasetReader):
@@ -110,7 +124,9 @@ class Contiguous(DatasetReader):
     def read(self, indices: np.ndarray) -> np.ndarray:
         which, rows = self.place(indices) if len(self.datasets) > 1 else (0, indices)
         size = self.entry.row_bytes
-        raw = self.files.gather(self._holders[which], self._offsets[which] + rows * size, size)
+        raw = self.files.gather(
+            self._holders[which], self.datasets.offsets[which] + rows * size, size
+        )
         return as_rows(raw, len(indices), self.entry)
 
 
@@ -129,14 +145,18 @@ class ThroughH5py(DatasetReader):
         # Zeros, as h5py has: HDF5 leaves unwritten rows alone if they have no fill value.
         out = np.zeros((len(ascending), *self.entry.shape[1:]), self.entry.dtype)
         which, rows = self.place(ascending)
-        for run in runs(which) if out.size else ():
-            dataset = self.datasets[which[run.start]]
-            read = _read_transposed if dataset.transposed else _read_sorted
-            with self._opened(dataset) as stored:
-                try:
-                    read(stored, rows[run], out[run])
-                except FAILURES as error:
-                    raise _damage(dataset, stored, rows[run], error) from None
+        spans = {int(which[run.start]): run for run in runs(which) if out.size}
+
+        def read(i: int, dataset: StoredDataset, stored: h5py.Dataset) -> None:
+            run = spans[i]
+            try:
+                (_read_transposed if dataset.transposed else _read_sorted)(
+                    stored, rows[run], out[run]
+                )
+            except FAILURES as error:
+                raise damage(dataset, stored, rows[run], error) from None
+
+        each_in_h5py(self.datasets, spans, read)
         _mend_byte_order(out, self.entry.dtype.base)
         return out if np.array_equal(ascending, indices) else take_rows(out, back)
 
@@ -196,7 +216,7 @@ def _read_sorted(dataset: h5py.Dataset, rows: np.ndarray, out: np.ndarray) -> No
             read(out[near[0].start : near[-1].stop])
 
 
-def _damage(
+def damage(
     dataset: StoredDataset, stored: h5py.Dataset, rows: np.ndarray, error: Exception
 ) -> DataError:
     """Returns the error for a failed read, with the chunk at fault if one can be found."""

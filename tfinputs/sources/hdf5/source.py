@@ -5,142 +5,160 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
+import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import h5py
 import numpy as np
 
-from tfinputs._process import progress
-from tfinputs.errors import ConfigError, DamageError, DataError, choices
+from tfinputs.errors import ConfigError, DamageError
 from tfinputs.resources import Resources
-from tfinputs.sources import layouts
-from tfinputs.sources.hdf5 import conventions, datasets, matlab, netcdf, tree, unwritten
-from tfinputs.sources.hdf5.agreement import Agreement
+from tfinputs.sources import contents
+from tfinputs.sources.base import check_indices
+from tfinputs.sources.hdf5 import catalogue, classes, conventions, encoded, netcdf, tree, unwritten
+from tfinputs.sources.hdf5.columnar import Datasets, NamedFiles, digest
+from tfinputs.sources.hdf5.constants import Constant
 from tfinputs.sources.hdf5.joined import Joined
-from tfinputs.sources.hdf5.opening import check_closed, is_matlab, opened, recognises
-from tfinputs.sources.hdf5.readers import NamedFiles
+from tfinputs.sources.hdf5.memo import Memo, Recorder
+from tfinputs.sources.hdf5.opening import check_closed, recognises
+from tfinputs.sources.hdf5.parts import patterns
+from tfinputs.sources.parts import PartTable
 from tfinputs.sources.table import Table
-from tfinputs.sources.table_features import (
-    Entry,
-    Features,
-    TableColumn,
-    choose_columns,
-    common_length,
-    entries,
-    without_side_tables,
-)
-from tfinputs.spec import Arrays
-from tfinputs.storage.files import Files
-from tfinputs.storage.globs import expand, listed
+from tfinputs.sources.table_features import Features, Recode, TableColumn, requested
+from tfinputs.spec import Arrays, Feature
+from tfinputs.storage.globs import expand
+from tfinputs.storage.index import Index, Section
 from tfinputs.storage.listing import data_files
-from tfinputs.storage.paths import Paths, local
+from tfinputs.storage.paths import Path, Paths, is_remote, listed_once
 
 __all__ = ["HDF5", "recognises"]
 
 _OLDEST_LIBRARY = (1, 14, 3)
-_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
+_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad")
+_CACHED_FROM = 16  # Files. Fewer are opened faster than a cache is.
 
 
 def _is_wanted(path: str) -> bool:
     """Also by name, so that a damaged file in a folder is an error, and not left out."""
-    return path.lower().endswith(_SUFFIXES) or recognises(path)
+    suffixes = (*_SUFFIXES, ".nc", ".nc4", ".mat") if is_remote(path) else _SUFFIXES
+    return path.lower().endswith(suffixes) or recognises(path)
 
 
-def _check_written(found: Mapping[str, list[datasets.StoredDataset]]) -> None:
-    """Raises if a writer stopped before the end of a dataset."""
-    for parts in found.values():
-        for part in parts:
-            if part.stopped_at is None:
-                continue
-            # The last stored chunk may itself be only partly written.
-            height = (part.chunks or (1,))[0]
-            sure = max(0, part.stopped_at - height * (height > 1))
-            keep = f" and keep the rows before with .select(range({sure}))"
-            raise DataError(
-                f"Rows {part.stopped_at:,} to {part.entry.shape[0] - 1:,} of {part} were never "
-                "written, and would read as zeros. Finish writing the file; or pass "
-                f"allow_unwritten=True{keep * (len(parts) == 1 and sure > 0)}."
-            )
+def _column(record: Mapping[str, Any], parts: PartTable, variants: np.ndarray) -> TableColumn:
+    """Returns the column that `Agreement` has described."""
+    feature = Feature(record["shape"], record["dtype"])
+    column = TableColumn(record["array"], tuple(record["fields"]), feature)
+    recode: Recode | None = None
+    if "packings" in record:
+        packings = [
+            p and netcdf.Packing(np.dtype(p[0]), *p[1:4], tuple(p[4]), *p[5:])
+            for p in record["packings"]
+        ]
+        recode = netcdf.Unpacker(packings, parts.starts, variants, feature.dtype)
+    elif "encoded" in record:
+        recode = encoded.as_bytes
+    elif "tables" in record:
+        tables, names = list(map(dict, record["tables"])), dict(record["names"])
+        recode = classes.Renumberer(tables, names, parts, variants, column.path)
+    return dataclasses.replace(column, recode=recode)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class HDF5(Table):
-    """Datasets that share their first axis, in one HDF5 file or several.
+    """Datasets that share their first axis, in the parts of one HDF5 file or several.
 
     Attributes:
-        paths: A file, a folder, a glob, or a list of them. Files are joined end to end.
-        features: Paths of datasets, or a dict from feature names to paths. A column of a compound
-            dataset is "table/column". None: the datasets that the file has.
+        paths: A file, a folder, a glob, or a list of them, on a disk or in a bucket.
+        features: Paths from a part, or a dict from feature names to paths. A column of a compound
+            dataset is "table/column", an attribute "@name" or "node/@name", and the part itself
+            ".". None: the datasets that the first part has.
+        parts: The groups or datasets in each file whose rows are joined end to end: a glob, a list
+            of paths, or the path of a dataset that lists their names. None: each file is a part.
+        whole: Whether each part is one example.
         unpack: Whether to give the values that a file means: netCDF's packed, unsigned and missing
             values decoded, and classes numbered alike in all files. False: the stored values.
         transpose: True, or paths of datasets, to reverse their axes, so that MATLAB's rows are the
             examples. None is like False, but refuses MATLAB arrays that seem to need it.
         allow_unwritten: Whether rows at the end that were never written may read as zeros.
+        index: What `tfinputs.index` wrote. None: the one beside the data, if there is one.
         resources: The budgets from which each dataset's read plan is chosen.
     """
 
     paths: Paths
     _: dataclasses.KW_ONLY
     features: Features = None
+    parts: str | Sequence[str] | None = None
+    whole: bool = False
     unpack: bool = True
     transpose: bool | Sequence[str] | None = None
     allow_unwritten: bool = False
+    index: Path | None = None
     resources: Resources = dataclasses.field(default_factory=Resources)
 
+    @listed_once()
     def __post_init__(self) -> None:
         if h5py.version.hdf5_version_tuple < _OLDEST_LIBRARY:
             raise ConfigError(
                 f"This h5py uses HDF5 {h5py.version.hdf5_version}, which can misreport where "
                 "chunks lie. Install one with HDF5 1.14.3 or later: pip install -U h5py"
             )
-        paths = [local(path, "HDF5") for path in listed(self.paths)]
-        for name in ("unpack", "allow_unwritten"):
+        for name in ("whole", "unpack", "allow_unwritten"):
             if not isinstance(getattr(self, name), bool):
                 raise ConfigError(f"{name} is {getattr(self, name)!r}; give True or False.")
-        given, transposed = Files(data_files(paths, _is_wanted)), self._transposed()
-        found: dict[str, list[datasets.StoredDataset]] = {}
-        size, notes = 0, list[str]()
-        with progress("Opening files", len(given.paths), "files") as bar:
-            for number, name in enumerate(given.paths):
-                check_closed(name)
-                with opened(name) as file:
-                    catalog = datasets.DatasetCatalog(file, name, transposed)
-                    if not number:
-                        chosen = self._choose(catalog, notes)
-                        agreement = Agreement(chosen, self.unpack)
-                        own_names = tree.attribute(file, "class_names") is not None
-                    size += agreement.add(catalog)
-                    for path in dict.fromkeys(column.array for column in chosen.values()):
-                        found.setdefault(path, []).extend(catalog.locate(path))
-                bar.update()
-        for path in () if isinstance(transposed, bool) else transposed:
-            if path not in (known := [array.strip("/") for array in found]):
-                raise ConfigError(
-                    f"transpose names {path!r}, which is not read. {choices(path, known)}"
-                )
-        linked = [name for parts in found.values() for part in parts for name in part.files]
-        files = NamedFiles(list(dict.fromkeys(given.paths + linked)))
-        for name in files.paths[len(given.paths) :]:
-            check_closed(name)
-        for number in range(len(given.paths)):  # What was noted of a file must be what is pinned.
-            given.check_unchanged(number)
-        if not self.allow_unwritten:
-            _check_written(found)
-        chosen = agreement.columns()
-        arrays = {path: Joined(found[path], files, self.resources) for path in found}
-        # The file's own attribute of that name keeps its place, as long as it is true.
-        hidden = own_names and not agreement.class_names.keys() & set(agreement.changed)
-        metadata = tree.Metadata(files, {} if hidden else agreement.class_names)
-        self._set(_given=given.paths, _files=files, _arrays=arrays, _metadata=metadata)
-        self._set(_changed=agreement.changed)
-        self._start(chosen, {path: array.readers for path, array in arrays.items()}, size, notes)
+        given = NamedFiles(data_files(self.paths, _is_wanted), resources=self.resources)
+        request = catalogue.Request(
+            None if self.features is None else requested(self.features, given.paths[0]),
+            patterns(self.parts),
+            self.whole,
+            self.unpack,
+            None if self.transpose is None else self._transposed(),
+            self.allow_unwritten,
+        )
+        self._set(_request=request, _given=given, _index=Index(given, self.index, self.resources))
+        meant = request.parts, self.whole, self.unpack, request.transpose or False
+        self._set(_arguments=digest(meant))
+        self._open(Memo(given, self.resources, self._index))
+
+    def _open(self, memo: Memo) -> None:
+        given = files = self._given
+        for path in given.paths:
+            check_closed(path)
+        scan = functools.cache(lambda: catalogue.scan(given, self._request))
+        slow = self.parts is not None or len(given.paths) >= _CACHED_FROM
+        found = memo.get(catalogue.KIND, self._request, scan, slow=slow)
+        if (about := catalogue.about(found))["linked"]:  # Those files may have changed since.
+            about = catalogue.about(found := scan())
+            files = NamedFiles(list(dict.fromkeys(given.paths + about["linked"])))
+            memo = Memo(files, self.resources)
+            for path in about["linked"]:
+                check_closed(path)
+        parts = PartTable(found["starts"], given.paths, found.get("files"), found.get("names"))
+
+        def datasets(key: str, path: str) -> Datasets:
+            return Datasets(path, about["kinds"][key], catalogue.of_path(found, key), parts, files)
+
+        def array(path: str) -> Joined | Constant:
+            if path not in about["kinds"]:
+                return Constant(catalogue.of_path(found, path), parts.starts)
+            keys = {m: catalogue.member_key(path, m) for m in conventions.SPARSE_MEMBERS}
+            members = [datasets(k, f"{path}/{m}") for m, k in keys.items() if k in about["kinds"]]
+            return Joined(datasets(path, path), members, memo, self.resources)
+
+        records = about["columns"]
+        columns = {name: _column(r, parts, found["variants"]) for name, r in records.items()}
+        arrays = {path: array(path) for path in dict.fromkeys(c.array for c in columns.values())}
+        names = {name: classes.as_metadata(dict(t)) for name, t in about["class_names"].items()}
+        self._set(_files=files, _arrays=arrays, _parts=parts, _memo=memo, _about=about)
+        self._set(_metadata=tree.Metadata(files, names))
+        readers = {path: array.readers for path, array in arrays.items()}
+        self._start(columns, readers, int(parts.starts[-1]), about["notes"])
 
     @staticmethod
     def describe_file(paths: Paths, most: int | None) -> dict[str, Any]:
         """Returns up to `most` nodes of the first of `paths`, for `inspect`."""
-        return tree.describe(expand(paths, recognises)[0], most=most)
+        return tree.describe(expand(paths, _is_wanted)[0], most=most)
 
     def _transposed(self) -> bool | list[str]:
         given = False if self.transpose is None else self.transpose
@@ -149,35 +167,6 @@ class HDF5(Table):
         if isinstance(given, (list, tuple)) and all(isinstance(path, str) for path in given):
             return [path.strip("/") for path in given]
         raise ConfigError(f"transpose is {given!r}; give True, False or a list of datasets.")
-
-    def _choose(self, catalog: datasets.DatasetCatalog, notes: list[str]) -> dict[str, TableColumn]:
-        def arrays() -> dict[str, Entry]:
-            return entries(catalog, (column.array for column in chosen.values()))
-
-        def without(paths: list[str], why: str) -> dict[str, TableColumn]:
-            kept = {name: column for name, column in chosen.items() if column.array not in paths}
-            notes.extend(f"{path!r} is left out: {why}." for path in paths if kept)
-            return kept or chosen
-
-        from_matlab = is_matlab(catalog.name)
-        if self.features is None:
-            readable = entries(catalog, catalog.paths())
-            layouts.check_not_sparse(catalog.name, readable)
-            if not (catalog.complete and conventions.is_anndata(catalog.file)):
-                layouts.check_not_in_parts(catalog.name, readable, catalog.complete)
-        chosen = choose_columns(catalog, self.features, notes)
-        if self.features is None:
-            coordinates = netcdf.off_axis({path: catalog.dataset(path) for path in arrays()})
-            chosen = without(coordinates, "its first dimension is not that of the examples")
-            scalars = [path for path, entry in arrays().items() if entry.shape == (1, 1)]
-            chosen = without(scalars * from_matlab, "it is a single value")
-        if from_matlab and self.transpose is None:
-            matlab.check_axes(catalog.name, {path: entry.shape for path, entry in arrays().items()})
-        if self.features is None:
-            chosen = without_side_tables(catalog, chosen, notes)
-            common_length(catalog, chosen)
-            layouts.check_one_split(catalog.name, arrays())
-        return chosen
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -190,52 +179,139 @@ class HDF5(Table):
     @property
     def unpacked(self) -> tuple[str, ...]:
         """The features whose values `unpack=False` would change."""
-        return tuple(name for name in self._changed if name in self._columns)
+        return tuple(name for name in self._about["changed"] if name in self._columns)
 
-    def fingerprint(self) -> str:
-        if self.unpacked:
-            return super().fingerprint()
-        # Without netCDF's default fill value as NaN: states hold the hash of the stored values.
-        stored = copy.copy(self)
-        stored._set(
-            _columns={n: dataclasses.replace(c, recode=None) for n, c in self._columns.items()}
-        )
-        return Table.fingerprint(stored)
+    def part_table(self) -> PartTable:
+        return self._parts
 
     def _read_array(
         self, array: str, indices: np.ndarray, wanted: dict[str, TableColumn]
     ) -> Arrays:
         return self._arrays[array].read(indices, wanted, self._plans)
 
-    def _datasets(self) -> list[datasets.StoredDataset]:
-        return [dataset for plan in self.read_plans() for dataset in plan.reader.datasets]
+    def _with_boxes(self, name: str) -> Joined | None:
+        array = self._arrays[self._columns[name].array]
+        return array if isinstance(array, Joined) and array.has_boxes(self._columns[name]) else None
+
+    def shapes(self, name: str, indices: np.ndarray) -> np.ndarray | None:
+        array = self._with_boxes(name)
+        return array.shapes(check_indices(self, indices)) if array else None
+
+    def read_boxes(
+        self, name: str, indices: np.ndarray, corners: np.ndarray, sizes: np.ndarray
+    ) -> list[np.ndarray] | None:
+        if (array := self._with_boxes(name)) is None:
+            return None
+        indices, shapes = check_indices(self, indices), array.shapes(indices)
+        corners, sizes = (np.broadcast_to(x, shapes.shape).astype(int) for x in (corners, sizes))
+        if ((corners < 0) | (sizes < 0) | (corners + sizes > shapes)).any():
+            raise ConfigError(f"A box lies outside {name!r} of {self}. Keep it within `shapes`.")
+        return array.read_boxes(indices, corners, sizes, self._columns[name], self._plans)
+
+    def _meaning(self, name: str) -> Any:
+        """Returns JSON that decides a feature's values, given the files."""
+        return [self._about["columns"][name], self._arguments]
+
+    def _remembered(self, kind: str, key: Any, build: Any, slow: bool = True) -> bytes:
+        def arrays() -> Arrays:
+            return {"bytes": np.frombuffer(build(), np.uint8)}
+
+        return self._memo.get(kind, key, arrays, slow=slow)["bytes"].tobytes()
+
+    def fingerprint(self) -> str:
+        key = [[name, self._meaning(name)] for name in sorted(self._columns)]
+        return self._remembered("hdf5-fingerprint-v1", key, self._fingerprint, False).decode()
+
+    def _fingerprint(self) -> bytes:
+        if self.whole:  # 1,024 whole examples may be all of the data.
+            every = [[name, self._sample(name, 16, 2**16)] for name in sorted(self._columns)]
+            return digest(every)[:16].encode()
+        stored = copy.copy(self)
+        # Without netCDF's default fill value as NaN: states hold the hash of the stored values.
+        if not self.unpacked:
+            columns = {n: dataclasses.replace(c, recode=None) for n, c in self._columns.items()}
+            stored._set(_columns=columns)
+        return Table.fingerprint(stored).encode()
+
+    def _sample(self, name: str, count: int, most: int) -> str:
+        """Returns a hash of `count` examples, of each at most `most` values about its middle."""
+        places = np.arange(count := min(count, len(self))) * (len(self) - 1) // max(count - 1, 1)
+        source, shapes, sums = self.narrowed([name]), self.shapes(name, places), list[Any]()
+        for i, index in enumerate(places[:, None]):
+            try:
+                if shapes is None:
+                    sums.append(repr([x.tolist() for x in source.read(index, index).values()]))
+                    continue
+                size = shapes[i].copy()
+                while size.prod(dtype=float) > most:
+                    size[size.argmax()] //= 2
+                corner = (shapes[i] - size) // 2
+                boxes = self.read_boxes(name, index, corner[None], size[None])
+                box = tuple(map(slice, corner, corner + size))
+                values = boxes[0] if boxes else source.read(index, index)[name][(0, *box)]
+                sums.append(digest(shapes[i], np.asarray(values)))
+            except DamageError:  # For the job itself to raise or skip.
+                sums.append("damaged")
+        return digest(sums)
+
+    def run_checksums(self, name: str) -> bytes:
+        """Returns what `contents.run_checksums` does, from the index if that has it."""
+
+        def build() -> bytes:
+            shapes = self.shapes(name, np.arange(len(self))) if self.whole else None
+            if shapes is None or shapes.prod(axis=1, dtype=float).max() <= 2**20:
+                return contents.run_checksums(self, name)
+            return self._sample(name, 256, 2**21).encode()  # A volume may not even fit memory.
+
+        return self._remembered("hdf5-checksum-v1", self._meaning(name), build)
+
+    def shared_index(self) -> Index:
+        return self._index
+
+    def index_sections(self) -> Iterable[Section]:
+        fresh, recorder = copy.copy(self), Recorder(self._given, self.resources)
+        fresh._open(recorder)
+        for array in fresh._joined():
+            for table in (table for table in array.tables if table.listed.any()):
+                table.load()
+        fresh.fingerprint()
+        for name in fresh._columns:
+            fresh.run_checksums(name)
+        return recorder.sections()
+
+    def _joined(self) -> list[Joined]:
+        arrays = (self._arrays[path] for path in self._by_array())
+        return [array for array in arrays if isinstance(array, Joined)]
 
     def unwritten_rows(self) -> Iterator[tuple[int, str]]:
         """Yields, for `check`, a file's first row that was never written, and an account of it."""
         paths = collections.defaultdict(list)
-        for dataset in self._datasets():
-            paths[dataset.file].append(dataset.path)
+        # Among many short parts some end in blank rows by chance, and a volume's mask has gaps.
+        for array in () if self.parts is not None or self.whole else self._joined():
+            for dataset in (dataset for dataset in array.datasets if not dataset.sparse):
+                paths[dataset.file].append(dataset.path)
         for file in paths:
             yield from unwritten.findings(file, paths[file])
 
     def __str__(self) -> str:
-        more = f" and {len(self._given) - 1:,} more" if len(self._given) > 1 else ""
-        return f"HDF5({os.path.basename(self._given[0])}{more})"
+        paths = self._given.paths
+        more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+        return f"HDF5({os.path.basename(paths[0])}{more})"
 
     def check_intact(self) -> None:
-        for dataset in self._datasets():
-            if dataset.offset is None:
-                continue
-            end = dataset.offset + dataset.entry.shape[0] * dataset.entry.row_bytes
-            if end > (size := self._files.sizes[self._files.numbers[dataset.holder]]):
+        for datasets in (array.datasets for array in self._joined()):
+            ends = np.where(datasets.offsets < 0, 0, datasets.offsets + datasets.stored_bytes())
+            sizes = np.array(self._files.sizes)[datasets.holders]
+            for i in np.flatnonzero(ends > sizes):
                 raise DamageError(
-                    f"{dataset.holder} is truncated: {dataset.path!r} ends at offset {end:,}, "
-                    f"the file at {size:,}. Copy or write it again."
+                    f"{datasets[i].holder} is truncated: {datasets[i].path!r} ends at offset "
+                    f"{int(ends[i]):,}, the file at {sizes[i]:,}. Copy or write it again."
                 )
 
     def cache_identity(self) -> Any:
-        arguments = [self.unpack, self._transposed()]
-        return ["HDF5", self._given, self._files.identities, self._column_identity(), arguments]
+        meanings = digest([[name, self._meaning(name)] for name in self._columns])
+        return ["HDF5", len(self._given.paths), self._files.digest, meanings]
 
     def storage_layout(self) -> dict[str, Any]:
-        return self._layout("HDF5", self._files, [tree.MATLAB_NOTE] * is_matlab(self._given[0]))
+        layout = self._layout("HDF5", self._files, [tree.MATLAB_NOTE] * self._about["matlab"])
+        return layout if self.parts is None else {**layout, "parts": len(self._parts.starts) - 1}

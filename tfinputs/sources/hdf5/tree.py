@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -22,10 +23,12 @@ from tfinputs.sources.hdf5.opening import (
     check_closed,
     is_matlab,
     opened,
+    pinned,
     raise_if_io,
 )
 from tfinputs.sources.table_features import as_python
 from tfinputs.storage.files import Files
+from tfinputs.storage.paths import absolute, is_remote
 
 MAX_DEPTH = 256
 
@@ -47,6 +50,47 @@ class Node:
     problem: str | None = None
     same_as: str | None = None  # For a group that was met before, and is not entered again.
 
+    @functools.cached_property
+    def marks(self) -> set[str]:
+        """The names of its attributes."""
+        found: list[bytes] = []
+        h5py.h5a.iterate(self.target.id, found.append, order=h5py.h5.ITER_NATIVE)
+        return set(map(text, found))
+
+
+def text(name: str | bytes) -> str:
+    """Returns a name as text that `encoded` turns back into the same bytes."""
+    return name.decode("utf-8", "surrogateescape") if isinstance(name, bytes) else str(name)
+
+
+def encoded(name: str) -> bytes:
+    return name.encode("utf-8", "surrogateescape")
+
+
+def inside(part: str, path: str) -> str:
+    """Returns the path in the file of what is at `path` in a part. "." is the part itself."""
+    if not part or path.startswith("/"):
+        return path
+    return part if path == "." else f"{part}/{path.removeprefix('./')}"
+
+
+def names(group: h5py.Group) -> list[str]:
+    found: list[bytes] = []
+    group.id.links.iterate(found.append)  # One pass; iterating a Group starts anew each time.
+    return list(map(text, found))
+
+
+def in_bucket(node: Any) -> bool:
+    return is_remote(os.fsdecode(h5py.h5f.get_name(node.id)))
+
+
+def _open(group: h5py.Group, path: bytes) -> Any:
+    target = h5py.h5o.open(group.id, path)
+    # HDF5 looks for a linked file in the same object, and may find a node of that name there.
+    if in_bucket(group) and target.fileno != group.id.fileno:
+        raise KeyError(path)
+    return heaps.wrapped(target)
+
 
 def node_at(group: h5py.Group, name: bytes, path: str) -> Node:
     """Returns the child `name` of `group`, which must have such a link."""
@@ -57,27 +101,32 @@ def node_at(group: h5py.Group, name: bytes, path: str) -> Node:
     elif kind == h5py.h5l.TYPE_EXTERNAL:
         link = ":".join(as_python(group.id.links.get_val(name)))
     try:
-        return Node(path, group[name], link)
+        return Node(path, _open(group, name), link)
     except FAILURES as error:
         raise_if_io(error)
         if link is None:
             return Node(path, None, problem=account(error))
+        if kind == h5py.h5l.TYPE_EXTERNAL and in_bucket(group):
+            problem = f"links to {link}, and links are not followed in a bucket. Name that file"
+            return Node(path, None, link, problem)
         what = "a cycle of links" if "too many links" in str(error) else "a dangling link"
         return Node(path, None, link, f"is {what}: {link} cannot be opened")
 
 
 def find(file: h5py.File, path: str) -> Node | None:
     """Returns the node at `path`, or the broken link on the way there, without a walk."""
+    levels = list(filter(None, path.split("/")))
+    if "." in levels or "\0" in path:
+        return None
+    with contextlib.suppress(*FAILURES):  # The steps below find out what is wrong.
+        return Node("/".join(levels), _open(file, encoded("/".join(levels) or "/")))
     node = Node("", file["/"])
-    for name in filter(None, path.split("/")):
+    for name in levels:
         if node.problem:
             break
-        encoded = name.encode("utf-8", "surrogateescape")
-        if not isinstance(node.target, h5py.Group) or name == "." or "\0" in name:
+        if not (isinstance(node.target, h5py.Group) and node.target.id.links.exists(encoded(name))):
             return None
-        if not node.target.id.links.exists(encoded):
-            return None
-        node = node_at(node.target, encoded, f"{node.path}/{name}".lstrip("/"))
+        node = node_at(node.target, encoded(name), f"{node.path}/{name}".lstrip("/"))
     return node
 
 
@@ -85,12 +134,13 @@ def _address(group: h5py.Group) -> tuple[str, Any]:
     return os.path.realpath(h5py.h5f.get_name(group.id)), h5py.h5g.get_objinfo(group.id).objno
 
 
-def walk(file: h5py.File) -> Iterator[Node]:
-    """Yields the root, whose path is "", and every name below it. Enters each group once."""
-    yield Node("", file["/"])
-    seen = {_address(file["/"]): "/"}
+def walk(file: h5py.File, top: str = "") -> Iterator[Node]:
+    """Yields the group `top`, as "", and every name below it. Enters each group once."""
+    start = encoded(f"{top}/")
+    yield Node("", file[start])
+    seen = {_address(file[start]): "/"}
     # Paths, not groups: each open group of an external file would hold a descriptor.
-    waiting = collections.deque([("", b"/")])
+    waiting = collections.deque([("", start)])
     linked: collections.deque[tuple[Node, bytes]] = collections.deque()
 
     def entered(node: Node, place: bytes) -> Node:
@@ -111,11 +161,9 @@ def walk(file: h5py.File) -> Iterator[Node]:
             yield entered(dataclasses.replace(node, target=file[place]), place)
             continue
         path, place = waiting.popleft()
-        group, names = file[place], list[bytes]()
-        group.id.links.iterate(names.append)  # One pass; iterating a Group starts anew each time.
-        for name in names:
-            text = name.decode("utf-8", "surrogateescape")
-            node = node_at(group, name, f"{path}/{text}".lstrip("/"))
+        group = file[place]
+        for name in map(encoded, names(group)):
+            node = node_at(group, name, f"{path}/{text(name)}".lstrip("/"))
             if not isinstance(node.target, h5py.Group):
                 yield node
             elif node.link is None:
@@ -196,7 +244,7 @@ class Metadata(Mapping[str, Any]):
             return self._everything[key]
         if isinstance(key, str):
             self._files.check_unchanged(0)
-            with opened(self._files.paths[0]) as file:
+            with pinned(self._files, 0) as file:
                 for value in self._look_up(file, key):
                     return value
         raise KeyError(key)
@@ -268,17 +316,17 @@ def describe(path: str | os.PathLike[str], *, most: int | None = None) -> dict[s
     "same_as" and "problem". A dataset also has "shape", "dtype", "storage", "chunks" and
     "filters", and a scalar its "value".
     """
-    path = os.path.abspath(path)
+    path = absolute(path)
     check_closed(path)
     with opened(path) as file:
         walked = walk(file)
         nodes = [_described(node) for node in itertools.islice(walked, most)]
         complete = next(walked, None) is None
-    notes = [MATLAB_NOTE] if is_matlab(path) else []
+        notes = [MATLAB_NOTE] if is_matlab(file, path) else []
     notes += [f"{node['path']!r} {node['problem']}." for node in nodes if "problem" in node]
     return {
         "path": path,
-        "bytes": os.path.getsize(path),
+        "bytes": Files([path]).sizes[0],
         "nodes": sorted(nodes, key=lambda node: (node["path"] != "/", node["path"].split("/"))),
         "complete": complete,
         "metadata": _flattened(nodes),

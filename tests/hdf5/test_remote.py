@@ -1,0 +1,124 @@
+"""HDF5 in a bucket gives the batches and states of a local copy, and little of it is fetched."""
+
+import itertools
+import pickle
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+
+import tfinputs
+from tests.hdf5.support import gzipped, noise, read, write
+from tests.hdf5.test_parts import STORAGES, write_demos, write_year
+from tests.hdf5.test_sparse import cells, write_cells
+from tfinputs import HDF5, DamageError, DataError, InputFn, Resources
+
+
+def write_layouts(folder):
+    """Returns the arguments for each."""
+    for i, options in enumerate(STORAGES.values()):
+        write_demos(folder / f"demos-{i}.h5", [3, 12], seed=2 * i, **options)
+        write(folder / f"scan-{i}.h5", raw=(noise(4, 4, 4 + i), options), names=["a", "b"])
+    for i in range(2):
+        write_year(folder / f"year-{i}.nc", i)
+        write_cells(folder / f"cells-{i}.h5ad", cells(9, i), compression=[None, "gzip"][i])
+    return {
+        "demos-*": {"parts": "mask/train", "features": ["obs/x", "@number", "task"]},
+        "scan-*": {"whole": True},
+        "year-*": {"features": ["t"]},
+        "cells-*": {},
+    }
+
+
+def on_a_new_machine(tmp_path, numbers=itertools.count()):  # noqa: B008
+    return Resources(cache_dir=tmp_path / f"cache-{next(numbers)}")
+
+
+@pytest.mark.parametrize(("scheme", "indexed"), [("s3", False), ("gs", True)])
+def test_every_layout_reads_as_on_a_disk(bucket, tmp_path, scheme, indexed):
+    (local := tmp_path / "local").mkdir()
+    for name, arguments in write_layouts(local).items():
+        here = HDF5(local / name, **arguments)
+        if indexed:
+            tfinputs.index(here)
+        shutil.copytree(local, bucket.folder, dirs_exist_ok=True)
+        bucket.reset()
+        there = HDF5(bucket.url(name, scheme), **arguments, resources=on_a_new_machine(tmp_path))
+        one, other = (InputFn(s, batch_size=4, training=True).state(3) for s in (here, there))
+        assert one.to_json() == other.to_json()
+        fetched = {request.key for request in bucket.log if request.method == "GET"}
+        assert (fetched == {"tfinputs.index"}) == indexed
+        order = np.random.default_rng(0).integers(len(here), size=20)
+        np.testing.assert_equal(read(pickle.loads(pickle.dumps(there)), order), read(here, order))
+
+
+def test_with_an_index_the_first_batch_takes_a_hundredth_of_the_file(bucket, tmp_path):
+    images = noise(6000, 48, 48)
+    path = write(bucket.folder / "a.h5", images=gzipped(images, 1, 48, 48, compression_opts=1))
+    tfinputs.index(HDF5(path), out=bucket.folder / "kept.index")
+    source = HDF5(
+        bucket.url("a.h5", "http"),
+        index=bucket.url("kept.index", "http"),
+        resources=on_a_new_machine(tmp_path),
+    )
+    InputFn(source, batch_size=8, training=True).state(0)
+    np.testing.assert_array_equal(read(source, [5000, 3, 700])["images"], images[[5000, 3, 700]])
+    assert bucket.counts()["bytes"] < path.stat().st_size / 100
+
+
+def test_an_index_serves_other_names_and_no_other_data(bucket, tmp_path):
+    for seed in (0, 1):
+        images = noise(4000, 200, seed=seed)
+        path = write(bucket.folder / "a.h5", images=(images, {"chunks": (1, 200)}), y=images[:, 0])
+        if not seed:
+            tfinputs.index(HDF5(path))
+        bucket.reset()
+        arguments = {"features": {"x": "images"}, "resources": on_a_new_machine(tmp_path)}
+        source = HDF5(bucket.url("a.h5"), **arguments)
+        assert source.run_checksums("x") == HDF5(path).run_checksums("images")
+        np.testing.assert_array_equal(read(source, [3999, 0])["x"], images[[3999, 0]])
+        assert (bucket.counts()["bytes"] < images.nbytes / 2) == (not seed)
+
+
+def test_a_refusal_by_the_store_is_not_damage(bucket):
+    texts = [b"%d" % i * 70_000 for i in range(3)]
+    write(bucket.folder / "a.h5", x=texts)
+    source = HDF5(bucket.url("a.h5"))
+    for allowed, work in [(1, lambda: read(source)), (0, lambda: source.metadata["x"])]:
+        bucket.reset()
+        bucket.fault = lambda request, allowed=allowed: 403 if len(bucket.log) > allowed else None
+        with pytest.raises(DataError, match="a.h5.*403") as caught:
+            work()
+        assert not isinstance(caught.value, DamageError)
+    bucket.fault = lambda request: None
+    assert read(source)["x"].tolist() == texts
+
+
+def test_what_cannot_be_read_in_a_bucket_is_named(bucket):
+    whole = write(bucket.folder / "b.h5", x=[1, 2]).read_bytes()
+    (bucket.folder / "cut.h5").write_bytes(whole[:-1])
+    (bucket.folder / "text.h5").write_text("hello")
+    with h5py.File(write(bucket.folder / "a.h5", x=[3, 4]), "a") as file:
+        file["linked"], file["soft"] = h5py.ExternalLink("b.h5", "x"), h5py.SoftLink("linked")
+        layout = h5py.VirtualLayout((2,), "i8")
+        layout[:] = h5py.VirtualSource("b.h5", "x", (2,))
+        file.create_virtual_dataset("virtual", layout)
+    for name, feature, message in [
+        ("a.h5", "linked", "not followed in a bucket"),
+        ("a.h5", "soft", "dangling link"),
+        ("a.h5", "virtual", "not followed in a bucket"),
+        ("cut.h5", "x", "is truncated"),
+        ("text.h5", "x", "is not an HDF5 file"),
+    ]:
+        with pytest.raises(DataError, match=message):
+            HDF5(bucket.url(name), features=[feature])
+
+
+@pytest.mark.slow
+def test_episodes_in_minio(minio, tmp_path):
+    demos = write_demos(tmp_path / "a.h5", [3, 12], **STORAGES["gzip"])
+    tfinputs.storage.store.copy_into(minio, [tmp_path / "a.h5"])
+    tfinputs.index(tfinputs.open(minio, parts="data/*"))
+    source = HDF5(minio, parts="data/*", resources=on_a_new_machine(tmp_path))
+    np.testing.assert_array_equal(read(source)["obs/x"], np.concatenate(demos))

@@ -1,0 +1,102 @@
+"""Features with one value for each part: attributes, and scalar datasets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tfinputs.dense.arrays import stack, trimmed
+from tfinputs.errors import DataError
+from tfinputs.sources.read_plans import owners, starts_of
+from tfinputs.sources.table_features import TableColumn, delivered
+from tfinputs.spec import STRING, Arrays, Feature, length_key
+
+# What writers put where a number is missing, since an attribute cannot be None.
+_BLANKS = {b"", b"none", b"nan", b"na", b"n/a", b"null"}
+
+
+class ConstantWriter:
+    """Is given the value of each part, and then returns them as arrays of numbers."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._values: list[np.ndarray] = []  # The distinct ones.
+        self._known: dict[Any, int] = {}
+        self._codes: list[int] = []
+
+    def add(self, value: Any, where: str) -> None:
+        array = np.array(value, object) if isinstance(value, (str, bytes)) else np.asarray(value)
+        if array.dtype.kind in "biufc":
+            array = array.astype(delivered(array.dtype).newbyteorder("=").str)
+            key: Any = array.dtype, array.shape, array.tobytes()
+        elif all(isinstance(item, (str, bytes)) for item in array.ravel().tolist()):
+            items = [
+                item.encode("utf-8", "surrogateescape") if isinstance(item, str) else bytes(item)
+                for item in array.ravel().tolist()
+            ]
+            array, key = np.array(items, object).reshape(array.shape), (array.shape, *items)
+        else:
+            raise DataError(
+                f"{self._path!r} in {where} is {value!r:.60}, which is neither numbers nor text. "
+                "Leave it out of `features`."
+            )
+        self._codes.append(self._known.setdefault(key, len(self._values)))
+        if self._codes[-1] == len(self._values):
+            self._values.append(array)
+
+    def finish(self, where: Callable[[int], str]) -> tuple[Feature, Arrays]:
+        """`where` names a part by its number."""
+        values = self._values
+        if numbers := [value for value in values if value.dtype != STRING]:
+            blank = np.full(numbers[0].shape, np.nan, np.float32)
+            values = [
+                blank if v.dtype == STRING and not v.ndim and v.item().lower() in _BLANKS else v
+                for v in values
+            ]
+        forms = [(value.dtype == STRING, value.ndim) for value in values]
+        if len(set(forms)) > 1:
+            other = next(i for i, form in enumerate(forms) if form != forms[0])
+            first, second = (
+                f"{values[i].tolist()!r:.60} in {where(self._codes.index(i))}" for i in (0, other)
+            )
+            raise DataError(
+                f"The parts disagree: {self._path!r} is {first}, but is {second}. Store it as one "
+                "type, or leave it out of `features`."
+            )
+        sizes = zip(*{value.shape for value in values}, strict=True)
+        shape = [size[0] if len(set(size)) == 1 else None for size in sizes]
+        feature = Feature(shape, np.result_type(*{value.dtype for value in values}))
+        arrays = stack("values", feature, values if shape else [value[()] for value in values])
+        if feature.dtype == STRING:  # End to end, since one long text must not pad all others.
+            texts = arrays["values"].ravel().tolist()
+            arrays["text"] = np.frombuffer(b"".join(texts), np.uint8)
+            arrays["ends"] = starts_of(list(map(len, texts)))
+            arrays["values"] = np.arange(len(texts)).reshape(arrays["values"].shape)
+        return feature, {**arrays, "codes": np.array(self._codes, np.int32)}
+
+
+class Constant:
+    """Repeats each part's value for its rows. `arrays` are a `ConstantWriter`'s."""
+
+    readers = ()
+
+    def __init__(self, arrays: Arrays, starts: np.ndarray) -> None:
+        self._arrays, self._starts = arrays, starts
+
+    def read(self, indices: np.ndarray, wanted: Mapping[str, TableColumn], plans: Any) -> Arrays:
+        arrays, batch = self._arrays, {}
+        codes = arrays["codes"][owners(self._starts, indices)]
+        values = arrays["values"][codes]
+        if "text" in arrays:
+            distinct, back = np.unique(values, return_inverse=True)
+            spans = zip(arrays["ends"][distinct], arrays["ends"][distinct + 1], strict=True)
+            texts = np.array([arrays["text"][start:end].tobytes() for start, end in spans], object)
+            values = texts[back].reshape(values.shape)
+        for name, column in wanted.items():
+            meant = column.recode(values, indices) if column.recode else values
+            batch[name] = meant.astype(column.feature.dtype, copy=False)
+            if None in column.feature.shape:
+                batch[length_key(name)] = arrays[length_key("values")][codes]
+        return trimmed({name: column.feature for name, column in wanted.items()}, batch)

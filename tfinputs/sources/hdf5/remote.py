@@ -1,0 +1,82 @@
+"""An object in a bucket as a file for h5py, which fetches only the blocks that HDF5 asks for."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+import numpy as np
+
+from tfinputs.sources.hdf5 import heaps
+from tfinputs.storage.files import Files
+
+BLOCK_BYTES = 2**16
+_MOST_BLOCKS = 2**9  # Kept at a time.
+_MOST_AHEAD = 2**6
+
+
+def first_blocks(files: Files, numbers: range) -> list[np.ndarray]:
+    """Returns the first block of each of some files, all fetched at once."""
+    sizes = np.minimum(files.sizes[numbers.start : numbers.stop], BLOCK_BYTES)
+    data = files.gather(np.array(numbers), np.zeros_like(sizes), sizes)
+    return np.split(data, np.cumsum(sizes)[:-1])
+
+
+class RemoteFile(io.RawIOBase):
+    """One of `files`. It checks each heap that is read, as `heaps` does for local files.
+
+    Attributes:
+        failure: What a request raised. HDF5 would take it for damage, so the opener raises it.
+        width: The bytes that the file gives to sizes, once it is open.
+    """
+
+    def __init__(self, files: Files, number: int, first: np.ndarray | None = None) -> None:
+        self._files, self._number, self.size = files, number, files.sizes[number]
+        self._blocks = {} if first is None else {0: first}
+        self._at, self._next, self._ahead = 0, -1, 1
+        self.failure: BaseException | None = None
+        self.width = 8
+
+    def __repr__(self) -> str:
+        return self._files.paths[self._number]  # h5py makes this the file's name.
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self.size)[whence]
+        return self._at
+
+    def _block(self, number: int, last: int) -> np.ndarray:
+        if number not in self._blocks:
+            # Headers that lie end to end, as those of many small groups do, come in growing reads.
+            self._ahead = min(2 * self._ahead, _MOST_AHEAD) if number == self._next else 1
+            self._next = max(number + self._ahead, last + 1)
+            start, end = number * BLOCK_BYTES, min(self._next * BLOCK_BYTES, self.size)
+            data = self._files.read(self._number, start, end - start)
+            for old in list(self._blocks)[:-_MOST_BLOCKS]:
+                del self._blocks[old]
+            for at in range(0, len(data), BLOCK_BYTES):
+                self._blocks[number + at // BLOCK_BYTES] = data[at : at + BLOCK_BYTES].copy()
+        self._blocks[number] = self._blocks.pop(number)  # The least recently used go first.
+        return self._blocks[number]
+
+    def bytes_at(self, offset: int, size: int) -> bytes:
+        """Returns a range, cut at the end of the file."""
+        if (end := min(offset + size, self.size)) <= offset:
+            return b""
+        first, last = offset // BLOCK_BYTES, (end - 1) // BLOCK_BYTES
+        blocks = [self._block(number, last) for number in range(first, last + 1)]
+        data = blocks[0] if first == last else np.concatenate(blocks)
+        return data[offset - first * BLOCK_BYTES :][: end - offset].tobytes()
+
+    def readinto(self, buffer: Any) -> int:
+        view, data = memoryview(buffer).cast("B"), b""
+        try:
+            data = b"" if self.failure else self.bytes_at(self._at, len(view))
+            if data.startswith(heaps.SIGNATURE):
+                heaps.check(self.bytes_at, self.size, self._at, self.width)
+        except heaps.BadHeapError:
+            raise
+        except BaseException as error:  # It cannot pass through HDF5, which gets zeros instead.
+            self.failure, data = error, b""
+        view[:] = data.ljust(len(view), b"\0")
+        self._at += len(view)
+        return len(view)

@@ -1,0 +1,52 @@
+"""Reads the rows of CSR matrices as dense rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfinputs.errors import DamageError
+from tfinputs.sources.hdf5.boxes import Boxes
+from tfinputs.sources.hdf5.columnar import Datasets
+from tfinputs.sources.hdf5.readers import DatasetReader, aligned_zeros
+from tfinputs.sources.read_plans import KeptChunks
+
+
+class SparseRows(DatasetReader):
+    """Matrices of one width and dtype. `members` read `data`, `indices` and `indptr` of all."""
+
+    plan = "sparse"
+
+    def __init__(self, datasets: Datasets, members: Sequence[Boxes]) -> None:
+        super().__init__(datasets)
+        self._members = members
+        self._places = members[0].datasets.parts.searchsorted(datasets.parts)
+        self.index_bytes = sum(member.index_bytes for member in members)
+        self.chunk_bytes = sum(member.chunk_bytes for member in members)
+
+    def _check(self, wrong: np.ndarray, indices: np.ndarray, what: str) -> None:
+        if wrong.any():
+            which, row = self.place(indices[wrong.argmax()])
+            raise DamageError(
+                f"{self.datasets[which]} is damaged: row {row} of the sparse matrix {what}. Copy "
+                'or write the file again, or pass on_error="skip".'
+            )
+
+    def read(self, indices: np.ndarray, kept: KeptChunks | None = None) -> np.ndarray:
+        (data, columns, pointers), (which, rows) = self._members, self.place(indices)
+        which, width = self._places[which], self.entry.shape[1]
+        bounds = pointers.runs(which, rows, np.full(len(rows), 2), kept).astype(np.int64)
+        starts, ends = bounds.reshape(-1, 2).T
+        wrong = (starts < 0) | (ends < starts) | (ends > data.datasets.shapes[which, 0])
+        self._check(wrong, indices, "lies outside its values")
+        counts = ends - starts
+        places = columns.runs(which, starts, counts, kept)
+        if len(places) and not 0 <= places.min() <= places.max() < width:
+            wrong = (places < 0) | (places >= width)
+            self._check(wrong, indices.repeat(counts), f"has a column that is not one of {width:,}")
+        out = aligned_zeros((len(rows), width), self.entry.dtype.newbyteorder("="))
+        places = np.add(places, (np.arange(len(rows)) * width).repeat(counts), dtype=np.int64)
+        values = data.runs(which, starts, counts, kept).astype(out.dtype, copy=False)
+        np.add.at(out.reshape(-1), places, values)  # A column that is given twice means their sum.
+        return out
