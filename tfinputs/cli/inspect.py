@@ -19,7 +19,7 @@ from tfinputs.config.loading import Config
 from tfinputs.errors import ConfigError, DamageError, Error
 from tfinputs.sources import layouts
 from tfinputs.sources.base import Source
-from tfinputs.sources.sequential import sequential_parts
+from tfinputs.sources.sequential import needs_download, sequential_parts
 from tfinputs.sources.wrapper import leaves
 from tfinputs.spec import dtype_name
 
@@ -86,7 +86,12 @@ def _report(pipeline: Config, everything: bool) -> dict[str, Any]:
 
 def _count(source: Source, everything: bool) -> int | None:
     parts = None if everything else sequential_parts(source)
-    if parts and not parts.declared and sum(parts.sizes) > _MOST_BYTES_COUNTED:
+    if (
+        parts
+        and (parts.compressed or needs_download(source))
+        and not parts.declared
+        and sum(parts.sizes) > _MOST_BYTES_COUNTED
+    ):
         return None
     return len(source)
 
