@@ -34,6 +34,7 @@ PLANS = {
     "disk": "decode once into a row-major cache on disk, then gather",
     "boxes": "read what a batch needs of each dataset, and keep decoded chunks as memory allows",
     "sparse": "gather the stored values of each row, and spread them into dense rows",
+    "library": "ask the array's own library, in sorted batches",
     "h5py": "h5py itself, in sorted batches",
 }
 
@@ -91,7 +92,7 @@ class ArrayReader(abc.ABC):
 
     @abc.abstractmethod
     def identity(self) -> Any:
-        """Returns JSON that changes with the contents."""
+        """Returns JSON that changes with the contents. With None, they get no copy on disk."""
 
     @abc.abstractmethod
     def describe(self) -> dict[str, Any]:
@@ -285,9 +286,10 @@ def _without_room(reader: ArrayReader, memory: Budget) -> ReadPlan:
             f"{reader} must be unpacked before its rows can be read, and its {reader.size:,} bytes "
             "fit neither budget. Raise Resources(disk=...), or save it uncompressed and in C order."
         )
+    budget = "disk" if reader.identity() else "memory"
     note = (
         f"{reader.name!r} has chunks of {reader.height:,} rows, and its {reader.size:,} bytes fit "
-        "neither budget, so a full shuffle is slow. Raise Resources(disk=...), or train with "
+        f"neither budget, so a full shuffle is slow. Raise Resources({budget}=...), or train with "
         f"shuffle=tfinputs.Blocks({reader.height}) and a window that fits memory."
     )
     if memory.take(slab := reader.height * reader.entry.row_bytes):
@@ -310,7 +312,7 @@ def choose_plans(readers: Sequence[ArrayReader], memory: Budget, resources: Reso
         plan: ReadPlan
         if gains and (size := reader.kept_bytes()) and memory.take(size):
             plan = _InMemory("memory", reader, size)
-        elif reader.is_tall and disk.take(_copy_bytes(reader)):
+        elif reader.is_tall and reader.identity() and disk.take(_copy_bytes(reader)):
             plan = _OnDisk(reader, resources)
             memory.charge(plan.memory)
         elif reader.is_tall or reader.plan is None:
