@@ -180,6 +180,11 @@ def test_an_op_that_does_not_suit_the_batch_says_so(op, message):
 
 # Each op with arguments as TOML gives them, and wrong values for some.
 ARGUMENTS = {
+    "Boxes": (["x", "y"], {"format": "yx", "of": "x", "along": ["y"]}),
+    "Hash": (["x", 9], {"buckets": 1}),
+    "Lookup": (["x", ["a"]], {"vocabulary": 3}),
+    "RandomAffine": (["x"], {"scale": (0, 1), "axes": 0, "nearest": "y", "degrees": -1}),
+    "Stack": ([["x", "y"]], {"into": "_z", "default": "0"}),
     "AddNoise": (["x", 1], {"stddev": -1, "training_only": "no"}),
     "Apply": ([dict], {"fn": "dict"}),
     "ApplyPerExample": ([dict], {"fn": None}),
@@ -189,6 +194,9 @@ ARGUMENTS = {
     "ColorJitter": (["x"], {"hue": 0.6, "contrast": -1, "value_range": [1, 1]}),
     "DecodeImage": (["x", 3, [2, 2]], {"channels": 2, "size": 0}),
     "DecodeRaw": (["x", "int32", [2]], {"dtype": ">i4", "shape": [2, -1]}),
+    "Mix": (["x", "y"], {"among": 1, "mixup": -1, "label": "x"}),
+    "RandAugment": (["x"], {"magnitude": 31, "layers": 1.5}),
+    "RandomErase": (["x"], {"rate": 2, "scale": [0, 1]}),
     "Normalize": (["x", [0, 1], [1, 2]], {"std": [1, 0], "mean": []}),
     "OneHot": (["x", 3], {"depth": 2.5}),
     "PadOrTrim": (["x", [2, 3]], {"length": 0, "value": [1]}),

@@ -34,6 +34,17 @@ def _turns(most: float) -> np.ndarray:
     return (np.linalg.inv(_TO_YUV) @ turns @ _TO_YUV).round(7).astype(np.float32)
 
 
+def color_images(op: OfKey, batch: Batch) -> Pixels:
+    """Returns an op's feature, which must be RGB or grey with its channels last."""
+    images = Pixels(op, batch, op.key)
+    if images.channels_first or images.value.shape[-1] not in (1, 3):
+        raise op._refuse(
+            f"each {op.key!r} has the shape {images.feature.shape[1:]}. Give images whose "
+            "last axis has 1 or 3 channels; if they have channels first, use ops.Transpose."
+        )
+    return images
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class ColorJitter(OfKey):
     """Varies the colours of RGB or grey images, as float32. In evaluation it only casts.
@@ -66,12 +77,7 @@ class ColorJitter(OfKey):
         return ColorJitter(self.key, value_range=self.value_range)
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        images = Pixels(self, batch, self.key)
-        if images.channels_first or images.value.shape[-1] not in (1, 3):
-            raise self._refuse(
-                f"each {self.key!r} has the shape {images.feature.shape[1:]}. Give images whose "
-                "last axis has 1 or 3 channels; if they have channels first, use ops.Transpose."
-            )
+        images = color_images(self, batch)
         blended = images.note.blended or images.dtype.is_integer
         if not self._random:
             return replaced(batch, self.key, tf.cast(images.feature, tf.float32), blended=blended)

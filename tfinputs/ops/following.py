@@ -64,6 +64,7 @@ def followed(name: str, before: Batch, after: Batch) -> Batch:
                 plane=note.plane if kept else None,
                 unmeasured=note.unmeasured or (old not in before and _made_of(value, padded)),
                 doubt=layout.lasting_doubt(before, old, value),
+                tie=note.stale_tie,
             )
         if lengths is None:
             lost = (note.unmeasured or was != ()) and bool(padding.varying(value.shape))

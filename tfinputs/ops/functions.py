@@ -171,5 +171,6 @@ class ApplyPerExample(_Function):
             if mark is not None:
                 result[name] = missing.marked(rows.values, result[length_key(name)], mark)
             doubt = layout.lasting_doubt(batch, name, rows.values)
-            notes[name] = Note(padded=axes, marked=mark is not None, doubt=doubt)
+            tie = note_of(batch, name).stale_tie
+            notes[name] = Note(padded=axes, marked=mark is not None, doubt=doubt, tie=tie)
         return noted(result, notes)

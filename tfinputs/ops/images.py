@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from tfinputs._tf import tf
 from tfinputs.dense.decoder import Decoder
 from tfinputs.dense.graph import checked, first, row_count, sizes_of
 from tfinputs.dense.rows import stack_rows
-from tfinputs.ops import layout, padding
+from tfinputs.ops import exif, layout, padding
 from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.notes import Note, note_of
 from tfinputs.ops.raw import encoded
@@ -116,13 +117,13 @@ class Pixels(Images):
 class Encoded(Images):
     """One JPEG, PNG, GIF or BMP file for each example, told by content and decoded on demand."""
 
-    def __init__(self, op: BuiltIn, batch: Batch, decoder: Decoder) -> None:
+    def __init__(self, op: BuiltIn, batch: Batch, decoder: Decoder, orient: bool = False) -> None:
         self.key, self.dtype, self.channels = decoder.name, decoder.result_dtype, decoder.channels
         self._decoder, self._subject = decoder, [f"{op!r}: an example's {self.key!r}"]
         self._files = encoded(op, batch, self.key)
         self._kinds = decoder.kinds(self._files, self._subject)
         self.rows, self.frames, self.grey = row_count(self._files), 1, self.channels == 1
-        self.after = [self.channels]
+        self.after, self._turns = [self.channels], exif.turns(self._files) if orient else None
         self.note = Note(range=(0, 255) if self.dtype == tf.uint8 else None)
 
     def measured(self) -> Encoded:
@@ -131,13 +132,20 @@ class Encoded(Images):
         def sides(row: tf.Tensor) -> tf.Tensor:
             return self._decoder.sides(at(self._files, row), at(self._kinds, row))
 
-        height, width = tf.unstack(stack_rows(sides, self.rows, tf.int32, [2]), axis=1)
+        table = stack_rows(sides, self.rows, tf.int32, [2])
+        if self._turns is not None:
+            table = tf.where(self._turns[:, :1], table[:, ::-1], table)
+        height, width = tf.unstack(table, axis=1)
         self.sides = height, width
         return self
 
     def row(self, row: tf.Tensor, box: tf.Tensor | None = None) -> tf.Tensor:
         file, kind = at(self._files, row), at(self._kinds, row)
-        return tf.expand_dims(self._decoder.pixels(file, kind, self._subject, box), 0)
+        decode = functools.partial(self._decoder.pixels, file, kind, self._subject)
+        if self._turns is None:
+            return tf.expand_dims(decode(box), 0)
+        sides = None if box is None else [at(side, row) for side in self.sides]
+        return tf.expand_dims(exif.upright(decode, at(self._turns, row), sides, box), 0)
 
 
 def at(side: Any, row: tf.Tensor) -> Any:

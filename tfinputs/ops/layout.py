@@ -28,10 +28,10 @@ def axes_of(op: BuiltIn, batch: Batch, key: str, axes: Sequence[int]) -> list[in
     return found
 
 
-def plane_of(op: BuiltIn, batch: Batch, key: str) -> tuple[int, int]:
-    """Returns the batch's axes for height and width: as given, as noted, or as the shape shows."""
+def plane_of(op: BuiltIn, batch: Batch, key: str, *, given: bool = True) -> tuple[int, int]:
+    """Returns the batch's axes for height and width: as `given`, as noted, or by the shape."""
     shape = op._numeric(batch, key).shape[1:]
-    if (axes := getattr(op, "axes", None)) is not None:
+    if given and (axes := getattr(op, "axes", None)) is not None:
         height, width = axes_of(op, batch, key, axes)
         if width != height + 1:
             raise op._refuse("the width must follow the height. Use ops.Transpose first.")
@@ -81,11 +81,12 @@ def require_pictures(op: BuiltIn, batch: Batch, keys: Sequence[str]) -> None:
         table = len(shape) == 2 and 1 < (shape[1] or 0) <= _MOST_COORDINATES and not role_of(key)
         # So narrow a picture is believed only if it has the sides of the other keys.
         apart = table and not all(_has_plane(shape, other) for other in large)
-        if apart or holds_points(key, batch[key]):
+        if apart or holds_points(key, batch[key]) or note_of(batch, key).tie:
             raise op._refuse(
                 f"{key!r}, of shape {tuple(shape)}, seems to hold boxes or keypoints, and this op "
-                "moves only pixels. Move both in one ops.ApplyPerExample. If it is an image, name "
-                "it so with ops.Rename."
+                "moves only pixels. Leave it out of keys, and declare boxes with ops.Boxes before, "
+                "or move both in one ops.ApplyPerExample. If it is an image, name it so with "
+                "ops.Rename."
             )
 
 
@@ -95,14 +96,23 @@ def left_behind(op: BuiltIn, batch: Batch, keys: Sequence[str], *, masks: bool =
     for key, value in batch.items():
         if key in keys or key.startswith("_"):
             continue
+        if tie := note_of(batch, key).tie:
+            if (tie.stale and tie.of in keys) or not {tie.of, *tie.along} <= {*batch}:
+                raise op._refuse(
+                    f"since ops.Boxes, an op has changed the boxes {key!r} or renamed what belongs "
+                    "to them. Declare them again with ops.Boxes, or put that op after this one."
+                )
+            continue
         if holds_points(key, value):
             problem = (
-                f"the boxes or keypoints {key!r} would no longer match {keys[0]!r}. Move both in "
-                f"one ops.ApplyPerExample, or leave {key!r} out with ops.Select."
+                f"the boxes or keypoints {key!r} would no longer match {keys[0]!r}. Declare boxes "
+                "with ops.Boxes before, or move both in one ops.ApplyPerExample, or leave "
+                f"{key!r} out with ops.Select."
             )
         elif masks and _is_mask(key, value, batch[keys[0]]):
+            remedy = "Name both in keys" if hasattr(op, "keys") else "Leave this op out"
             problem = (
-                f"the mask {key!r} would no longer match {keys[0]!r}. Name both in keys. If it is "
+                f"the mask {key!r} would no longer match {keys[0]!r}. {remedy}. If it is "
                 "an image of its own, name it so with ops.Rename."
             )
         else:
@@ -123,7 +133,8 @@ def lasting_doubt(batch: Batch, key: str, value: tf.Tensor) -> str | None:
 def resized_beside(op: BuiltIn, batch: Batch, image: str) -> Batch:
     """Returns `batch` with a doubt on coordinates, which resizing spoils if they count pixels."""
     for key, value in batch.items():
-        if not key.startswith("_") and holds_points(key, value):
+        tie = note_of(batch, key).tie
+        if not key.startswith("_") and holds_points(key, value) and (not tie or tie.stale):
             refusal = op._refuse(
                 f"the boxes or keypoints {key!r} count pixels, and would no longer match "
                 f"{image!r}. Divide them by the image's sides in ops.ApplyPerExample, or leave "

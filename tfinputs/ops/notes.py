@@ -11,6 +11,16 @@ from tfinputs.spec import Batch
 
 
 @dataclasses.dataclass(frozen=True)
+class Tie:
+    """What `ops.Boxes` has declared of a feature. It is `stale` once an op has changed that."""
+
+    of: str
+    format: str
+    along: tuple[str, ...]
+    stale: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
 class Note:
     """Facts about one feature, all known while tracing. Axes count the batch's too.
 
@@ -24,6 +34,7 @@ class Note:
         blended: Whether it holds integer pixels that resizing or jitter has given fractions.
         doubt: Why it would be wrong as a label, as a whole message.
         doubt_in_pixels: The same for coordinates that are wrong unless they run from 0 to 1.
+        tie: The image that it follows, if it holds boxes.
     """
 
     padded: tuple[int, ...] | None = None
@@ -35,6 +46,11 @@ class Note:
     blended: bool = False
     doubt: str | None = None
     doubt_in_pixels: str | None = None
+    tie: Tie | None = None
+
+    @property
+    def stale_tie(self) -> Tie | None:
+        return self.tie and dataclasses.replace(self.tie, stale=True)
 
 
 class Noted(dict[str, Any]):
@@ -63,5 +79,20 @@ def note_of(batch: Batch, key: str) -> Note:
 
 def replaced(batch: Batch, key: str, value: tf.Tensor, **changes: Any) -> Noted:
     """Returns `batch` with a new value for a feature, and `changes` to its note."""
-    note = dataclasses.replace(note_of(batch, key), **changes)
+    note = note_of(batch, key)
+    if value is not batch.get(key):
+        changes = {"tie": note.stale_tie, **changes}
+    note = dataclasses.replace(note, **changes)
     return noted({**batch, key: value}, {**notes_of(batch), key: note})
+
+
+def renamed_notes(batch: Batch, names: Mapping[str, str | None]) -> dict[str, Note]:
+    """Returns the notes once features have new `names`. None stands for one that is dropped."""
+    notes = {}
+    for old, note in notes_of(batch).items():
+        if tie := note.tie:
+            of, *along = (names.get(name, name) for name in (tie.of, *tie.along))
+            tie = dataclasses.replace(tie, of=of, along=tuple(filter(None, along))) if of else None
+        if new := names.get(old, old):
+            notes[new] = dataclasses.replace(note, tie=tie)
+    return notes

@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from tfinputs._tf import tf
 from tfinputs.dense import missing
 from tfinputs.dense.tensors import Sizes, filled
@@ -85,7 +87,10 @@ def zeroed(batch: Batch, key: str) -> tf.Tensor:
 def refilled(op: BuiltIn, batch: Batch, key: str, value: tf.Tensor, **changes: Any) -> Batch:
     """Returns `batch` with new values for a feature, and the padding as it was."""
     fill = note_of(batch, key).fill or 0
-    value = filled(value, measured_sizes(op, batch, key), tf.constant(fill * 1.0, value.dtype))
+    filler = tf.constant(np.array(fill, value.dtype.as_numpy_dtype))
+    value = filled(value, measured_sizes(op, batch, key), filler)
+    if not value.dtype.is_floating:
+        return replaced(batch, key, value, fill=fill, marked=False, **changes)
     return marked_again(replaced(batch, key, value, fill=fill, **changes), key, math.nan)
 
 

@@ -1,4 +1,4 @@
-"""Ops that decode and resize images: bilinear, with half-pixel centres and no antialiasing."""
+"""Ops that decode and resize images, with half-pixel centres."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from tfinputs._tf import tf
 from tfinputs.dense.decoder import Decoder
 from tfinputs.dense.rows import stack_rows
 from tfinputs.dense.tensors import padded_to
+from tfinputs.ops import boxes as tied
 from tfinputs.ops import draws, layout
 from tfinputs.ops.base import BuiltIn, Keys, OfKey, Op, Plane, Size
 from tfinputs.ops.images import Encoded, Images, Pixels, at, require_aligned
@@ -23,9 +24,11 @@ _MOST_SHORT_SIDE = 2**14
 _RATIOS = 1024  # A table of aspect ratios: exp() may round differently from row to row.
 
 
-def _resized(frames: tf.Tensor, size: Any, nearest: bool) -> tf.Tensor:
-    """Returns [frames, height, width, channels] at another size."""
-    if nearest:  # By index, as the kernel for it takes neither bools nor every integer type.
+def _resized(op: _Resizing, images: Images, frames: tf.Tensor, size: Any) -> tf.Tensor:
+    """Returns [frames, height, width, channels] of `images` at another size."""
+    if (
+        images.key in op.nearest
+    ):  # By index, as the kernel for it takes neither bools nor every integer type.
         for axis, new in enumerate([size[0], size[1]], 1):
             old = tf.shape(frames, tf.int64)[axis]
             new = tf.cast(new, tf.int64)
@@ -33,12 +36,29 @@ def _resized(frames: tf.Tensor, size: Any, nearest: bool) -> tf.Tensor:
         return frames
     if frames.dtype.name not in ("uint8", "float32"):
         frames = tf.cast(frames, tf.float32)
-    return tf.raw_ops.ResizeBilinear(images=frames, size=size, half_pixel_centers=True)
+    if op.method == "bilinear" and not op.antialias:
+        return tf.raw_ops.ResizeBilinear(images=frames, size=size, half_pixel_centers=True)
+    # Not ResizeBicubic, which rounds its weights to a table.
+    frames = tf.raw_ops.ScaleAndTranslate(
+        images=frames,
+        size=size,
+        scale=tf.cast(size, tf.float32) / tf.cast(tf.shape(frames)[1:3], tf.float32),
+        translation=[0.0, 0.0],
+        kernel_type="triangle" if op.method == "bilinear" else "keyscubic",
+        antialias=op.antialias,
+    )
+    ends = images.note.range
+    if ends is None and images.dtype.is_integer:
+        ends = images.dtype.min, images.dtype.max
+    if ends is None:
+        return frames
+    # A cubic overshoots at edges, and sums of weights by a rounding.
+    return tf.clip_by_value(frames, float(np.min(ends[0])), float(np.max(ends[1])))
 
 
 def _resampled(
+    op: _Resizing,
     images: Images,
-    nearest: bool,
     sides: Sequence[Any],
     *,
     boxes: tf.Tensor | None = None,
@@ -48,7 +68,8 @@ def _resampled(
 
     A side is an int, or a tensor with one for each row; without `crop` the result is then padded.
     """
-    dtype, varies = images.dtype if nearest else tf.float32, any(map(tf.is_tensor, sides))
+    dtype = images.dtype if images.key in op.nearest else tf.float32
+    varies = any(map(tf.is_tensor, sides))
     final = crop or [tf.reduce_max(side) if tf.is_tensor(side) else side for side in sides]
     shape = [images.frames, *final, images.channels]
     corner = [(side - kept) // 2 for side, kept in zip(sides, final, strict=True)]
@@ -56,7 +77,7 @@ def _resampled(
     if isinstance(images, Pixels) and not images.padded and boxes is None:
         frames = tf.reshape(images.value, [images.rows * images.frames, *images.sides, shape[-1]])
         if tuple(sides) != images.sides:
-            frames = _resized(frames, sides, nearest)
+            frames = _resized(op, images, frames, sides)
         frames = frames[:, corner[0] : corner[0] + final[0], corner[1] : corner[1] + final[1]]
         return tf.reshape(tf.cast(frames, dtype), [images.rows, *shape])
 
@@ -65,7 +86,7 @@ def _resampled(
 
     def one(row: tf.Tensor) -> tf.Tensor:
         frames = images.row(row, None if boxes is None else at(boxes, row))
-        frames = _resized(frames, at(sizes, row) if varies else sizes, nearest)
+        frames = _resized(op, images, frames, at(sizes, row) if varies else sizes)
         if crop:
             return tf.slice(frames, at(starts, row), [-1, *crop, -1])
         return padded_to(frames, {1: final[0], 2: final[1]}) if varies else frames
@@ -77,12 +98,19 @@ def _resampled(
 class _Resizing(BuiltIn):
     nearest: Keys = ()
     interpolate: Keys = dataclasses.field(default=(), compare=False)  # It changes no value.
+    method: str = "bilinear"
+    antialias: bool = False
 
     @property
     def _keys(self) -> Sequence[str]:
         return vars(self).get("keys") or [vars(self)["key"]]
 
     def _check_arguments(self) -> None:
+        if self.method not in ("bilinear", "bicubic"):
+            raise self._refuse(
+                "method must be 'bilinear' or 'bicubic'. For the nearest pixel, name the feature "
+                "in nearest."
+            )
         for field in ("nearest", "interpolate"):
             for key in {*getattr(self, field)} - {*self._keys}:
                 raise self._refuse(f"{field} names {key!r}; name it in keys too.")
@@ -105,7 +133,12 @@ class _Resizing(BuiltIn):
                 doubt = layout.interpolated(self, batch, key, images.grey, among)
                 changes["doubt"] = images.note.doubt or doubt
         batch = layout.resized_beside(self, batch, key)
-        value = _resampled(images, key in self.nearest, sides, boxes=boxes, crop=crop)
+        if crop and tied.following(batch, key):
+            corner = [(side - kept) // 2 for side, kept in zip(sides, crop, strict=True)]
+            batch = tied.cropped(batch, images, [*corner, *crop], sides)
+        elif boxes is not None and tied.following(batch, key):
+            batch = tied.cropped(batch, images, tf.unstack(boxes, axis=1), images.sides)
+        value = _resampled(self, images, sides, boxes=boxes, crop=crop)
         return images.put(batch, value, (None, None) if crop else sides, **changes)
 
     def _pixels(self, batch: Batch, key: str) -> Pixels:
@@ -120,6 +153,7 @@ class _Decoding(_Resizing):
     channels: int = 3
     dtype: str | None = None
     palette: str | None = None
+    orient: bool = False
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
@@ -133,11 +167,16 @@ class _Decoding(_Resizing):
 
     def _encoded(self, batch: Batch, key: str) -> Encoded:
         palette = self.palette or ("indices" if key in self.nearest else None)
-        return Encoded(self, batch, Decoder(key, self.channels, self.dtype, palette))
+        return Encoded(self, batch, Decoder(key, self.channels, self.dtype, palette), self.orient)
 
     def _images(self, batch: Batch, key: str) -> Images:
         if self._get(batch, key).dtype == tf.string:
             return self._encoded(batch, key).measured()
+        if self.orient and all(batch[other].dtype != tf.string for other in self._keys):
+            raise self._refuse(
+                f"{key!r} is decoded already, and pixels have no EXIF orientation. Give orient to "
+                "the op that decodes it, or have the source keep it as bytes."
+            )
         return self._pixels(batch, key)
 
 
@@ -153,6 +192,7 @@ class DecodeImage(_Decoding, OfKey):
             8 bits. None: a 16-bit PNG is an error.
         palette: Whether one channel holds a palette file's "indices" or the grey of its "colors".
             None: the feature's name decides, or it is an error where the two differ.
+        orient: Whether to turn each image upright, as its EXIF orientation says.
     """
 
     channels: int = 3
@@ -178,7 +218,8 @@ class Resize(_Resizing):
 
     Those of `keys` that `nearest` names, such as segmentations, take the nearest pixel instead
     and keep their dtype. Integers that may be classes are refused unless `nearest` or
-    `interpolate` names them. `axes` are an example's axes of height and width.
+    `interpolate` names them. `axes` are an example's axes of height and width. `method` is
+    "bilinear" or "bicubic", and with `antialias` they shrink as Pillow's do.
     """
 
     keys: Keys

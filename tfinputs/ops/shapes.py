@@ -12,9 +12,10 @@ import numpy as np
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked, first, row_count
 from tfinputs.dense.tensors import filled, padded_to
-from tfinputs.ops import padding
+from tfinputs.ops import boxes, layout, padding
 from tfinputs.ops.base import BuiltIn, Keys, OfKey
-from tfinputs.ops.notes import Note, note_of, noted, notes_of, replaced
+from tfinputs.ops.images import Pixels
+from tfinputs.ops.notes import Note, note_of, noted, renamed_notes, replaced
 from tfinputs.spec import Batch, check_name, length_key
 
 
@@ -27,7 +28,7 @@ class Select(BuiltIn):
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         kept = {key: self._get(batch, key) for key in self.keys}
         kept |= {name: batch[name] for name in map(length_key, self.keys) if name in batch}
-        return noted(kept, notes_of(batch))
+        return noted(kept, renamed_notes(batch, dict.fromkeys(batch.keys() - kept.keys())))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -61,7 +62,7 @@ class Rename(BuiltIn):
                     "ops.Select."
                 )
             renamed[new] = value
-        return noted(renamed, {names.get(old, old): note for old, note in notes_of(batch).items()})
+        return noted(renamed, renamed_notes(batch, names))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -78,6 +79,7 @@ class Reshape(OfKey):
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         value = self._ranked(batch, self.key)
+        boxes.require_none(self, batch, self.key)
         sizes, old = padding.measured_sizes(self, batch, self.key), tuple(value.shape[1:])
         given = abs(math.prod(self.shape))
         if None not in old:
@@ -142,6 +144,11 @@ class Transpose(OfKey):
                 f"{value.shape.rank - 1} axes; the batch's axis is not counted."
             )
         order = [0, *(axis + 1 for axis in self.axes)]
+        if boxes.following(batch, self.key):
+            height, width = layout.plane_of(self, batch, self.key, given=False)
+            if order.index(height) + 1 != order.index(width):
+                boxes.require_none(self, batch, self.key)
+            batch = replaced(batch, self.key, value, plane=(height, width))
         sizes = {order.index(a): size for a, size in padding.real_sizes(batch, self.key).items()}
         moved = sorted(map(order.index, note_of(batch, self.key).plane or ()))
         plane = tuple(moved) if moved and moved[0] + 1 == moved[1] else None
@@ -181,7 +188,15 @@ class PadOrTrim(OfKey):
                 f"each {self.key!r} has the shape {value.shape[1:]}. Give one length for each "
                 f"axis to pad: {len(axes)} in all."
             )
-        wanted = dict(zip(axes, lengths, strict=True))
+        wanted, tie = dict(zip(axes, lengths, strict=True)), note.tie
+        if boxes.following(batch, self.key):
+            images = Pixels(self, batch, self.key)
+            # Boxes count across the real part, which only lengths tell from the padding.
+            kept = [
+                tf.minimum(side, wanted[axis]) if axis in sizes else wanted.get(axis, side)
+                for axis, side in zip(images.axes, images.sides, strict=True)
+            ]
+            batch = boxes.cropped(batch, images, [0, 0, *kept], images.sides)
         value = value[tuple(slice(wanted.get(axis)) for axis in range(value.shape.rank))]
         sizes = {axis: tf.minimum(size, wanted[axis]) for axis, size in sizes.items()}
         filler = self._filler(value.dtype)
@@ -190,7 +205,9 @@ class PadOrTrim(OfKey):
         if self.value or note.fill or (note.fill is None and not note.marked):
             value, note = filled(value, sizes, filler), Note(fill=self.value)
         value = padded_to(value, wanted, filler)
-        batch = padding.put(batch, self.key, value, sizes, fill=note.fill, marked=note.marked)
+        batch = padding.put(
+            batch, self.key, value, sizes, fill=note.fill, marked=note.marked, tie=tie
+        )
         # A mark fills its whole row, so the new padding takes it from the old.
         return padding.marked_again(batch, self.key, value[..., :1]) if note.marked else batch
 

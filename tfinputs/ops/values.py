@@ -14,7 +14,7 @@ from tfinputs.dense.graph import checked
 from tfinputs.dense.tensors import filled
 from tfinputs.errors import ConfigError, check_int
 from tfinputs.ops import padding, ranges
-from tfinputs.ops.base import OfKey
+from tfinputs.ops.base import OfKey, Op
 from tfinputs.ops.notes import note_of, replaced
 from tfinputs.spec import Batch
 
@@ -247,12 +247,21 @@ class Normalize(OfKey):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class OneHot(OfKey):
-    """Turns integers from 0 to `depth` - 1 into float32 vectors. Any other value is an error."""
+    """Turns integers from 0 to `depth` - 1 into float32 vectors. Any other value is an error.
+
+    In training, `smoothing` is the share of each vector's weight that is spread over all classes.
+    """
 
     depth: int
+    smoothing: float = 0.0
 
     def _check_arguments(self) -> None:
         self._set(depth=self._int("depth", self.depth, most=_MOST_CLASSES))
+        if not 0 <= self.smoothing < 1:
+            raise self._refuse("smoothing is a share; give at least 0 and less than 1.")
+
+    def for_evaluation(self) -> Op:
+        return dataclasses.replace(self, smoothing=0.0)
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         value = _numbers(self._numeric(batch, self.key))
@@ -268,7 +277,9 @@ class OneHot(OfKey):
         )
         classes = filled(tf.cast(value, tf.int32), sizes, -1)  # -1 gives zeros.
         plane = note_of(batch, self.key).plane or ((1, 2) if value.shape.rank == 3 else None)
-        value = tf.one_hot(classes, self.depth)
+        spread = self.smoothing / self.depth
+        value = tf.one_hot(classes, self.depth, 1 - self.smoothing + spread, spread)
+        value = filled(value, sizes if self.smoothing else {})
         return padding.put(
             batch, self.key, value, sizes, fill=0, marked=False, range=(0, 1), plane=plane
         )
