@@ -197,6 +197,7 @@ ARGUMENTS = {
     "Mix": (["x", "y"], {"among": 1, "mixup": -1, "label": "x"}),
     "RandAugment": (["x"], {"magnitude": 31, "layers": 1.5}),
     "RandomErase": (["x"], {"rate": 2, "scale": [0, 1]}),
+    "NextToken": (["x"], {"key": 3}),
     "Normalize": (["x", [0, 1], [1, 2]], {"std": [1, 0], "mean": []}),
     "OneHot": (["x", 3], {"depth": 2.5}),
     "PadOrTrim": (["x", [2, 3]], {"length": 0, "value": [1]}),

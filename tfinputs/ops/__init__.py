@@ -14,6 +14,7 @@ from tfinputs.ops.raw import DecodeRaw
 from tfinputs.ops.resizing import DecodeImage, RandomResizedCrop, Resize, ResizeShortSide
 from tfinputs.ops.shapes import PadOrTrim, Rename, Reshape, Select, Transpose
 from tfinputs.ops.tables import Hash, Lookup, Stack
+from tfinputs.ops.tokens import NextToken
 from tfinputs.ops.values import Cast, CheckRange, Normalize, OneHot, Rescale
 from tfinputs.ops.warping import RandomAffine
 
@@ -31,6 +32,7 @@ __all__ = [
     "Hash",
     "Lookup",
     "Mix",
+    "NextToken",
     "Normalize",
     "OneHot",
     "Op",
