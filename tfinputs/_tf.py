@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tfinputs._process import INTERRUPTED, Cancellation, Cancelled, callback, guard_callbacks, log
+from tfinputs.account import DECODE, charged
 from tfinputs.errors import DataError, Error
 
 
@@ -78,7 +79,7 @@ def call_on_cpu(function: Callable[..., Any], arrays: Mapping[str, Any]) -> dict
             with contextlib.suppress(RuntimeError, ValueError):  # The program has set them up.
                 tf.config.experimental.set_memory_growth(gpu, True)
     try:
-        with tf.__internal__.eager_context.eager_mode(), tf.device("CPU"):
+        with charged(DECODE), tf.__internal__.eager_context.eager_mode(), tf.device("CPU"):
             tensors = {
                 name: tf.convert_to_tensor(array, tf.as_dtype(array.dtype))
                 for name, array in arrays.items()

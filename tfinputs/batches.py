@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,8 @@ from tfinputs._tf import as_error, leave_gpus_alone, tf
 from tfinputs.errors import Error
 
 if TYPE_CHECKING:
+    from tfinputs.account import Account
+    from tfinputs.meter import Meter
     from tfinputs.resume import ResumeState
 
 
@@ -34,17 +37,19 @@ class Batches:
         assemble: Callable[..., Any],
         state: Callable[[int], ResumeState],
         errors: Sequence[Error],
+        meter: Callable[[], Meter],
     ) -> None:
         """`assemble` makes a batch from one element of each of the `datasets`."""
         leave_gpus_alone()
         self.step = step
         self._datasets, self._assemble, self._state = datasets, assemble, state
         self._errors, self._closed = errors, False
+        self._meter, self._first_arrival = meter(), 0.0
         self._start()
 
     def _start(self) -> None:
         cancellation = Cancellation()
-        options = {"start_step": self.step, "cancellation": cancellation}
+        options = {"start_step": self.step, "cancellation": cancellation, "meter": self._meter}
         if tf.executing_eagerly():
             with tf.device("CPU"):
                 iterators = [dataset.as_numpy_iterator() for dataset in self._datasets(**options)]
@@ -63,6 +68,7 @@ class Batches:
             raise StopIteration
         if not self._iterators:
             self._start()
+        asked = time.perf_counter()
         try:
             batch = self._assemble(*[next(iterator) for iterator in self._iterators])
         except BaseException as failure:
@@ -73,6 +79,11 @@ class Batches:
             error: Error = as_error(failure)
         else:
             self.step += 1
+            if not self._first_arrival:
+                self._first_arrival = time.perf_counter()
+            else:
+                self._meter.waited += (now := time.perf_counter()) - asked
+                self._meter.elapsed = now - self._first_arrival
             return batch
         if INTERRUPTED in str(error):  # By a Ctrl-C that the program has caught elsewhere.
             return next(self)
@@ -82,6 +93,10 @@ class Batches:
     def state(self) -> ResumeState:
         """Returns what to save beside a checkpoint, to go on with the next batch."""
         return self._state(self.step)
+
+    def account(self) -> Account:
+        """Returns how much of its time this iterator's caller has waited, and for what."""
+        return self._meter.account()
 
     def close(self) -> None:
         """Stops the reading threads and frees their buffers. The iterator then ends."""

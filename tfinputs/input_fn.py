@@ -32,6 +32,7 @@ from tfinputs.sources.base import Source
 from tfinputs.spec import Batch
 
 if TYPE_CHECKING:
+    from tfinputs.account import Account
     from tfinputs.resume import Resumed, ResumeState
 
 # The limits keep every position in the stream, the step times the batch size, within int64.
@@ -264,7 +265,17 @@ class InputFn:
             assemble=assemble,
             state=state,
             errors=self.pipeline.errors,
+            meter=self.pipeline.new_meter,
         )
+
+    def account(self) -> Account:
+        """Returns the running account of the latest call of `keras`, `numpy` or `jax`."""
+        if not self.pipeline.meters:
+            raise ConfigError(
+                "Only the batches of keras(), numpy() and jax() keep an account, in the process "
+                "that reads them. For another job, measure its input with tfinputs.bench."
+            )
+        return self.pipeline.meters[0].account()
 
     def steps(self, batch_size: int | None = None) -> int:
         """Returns the global steps of one pass over the data, counting a last partial one.

@@ -12,6 +12,7 @@ from tfinputs._process import Cancellation
 from tfinputs._tf import plain, prepare_process, tf
 from tfinputs.buckets import Bucketed, BucketPlan, Buckets, padded_keys
 from tfinputs.errors import ConfigError, Error
+from tfinputs.meter import Done, Meter
 from tfinputs.order import Blocks, Groups
 from tfinputs.push_down import push_down
 from tfinputs.reading import Start, indexed, service, stop_at_first_error, streamed, with_options
@@ -44,6 +45,7 @@ class Pipeline:
         hosts: The number of hosts for which a stream was last built, if one was.
         descriptions: What resume states have said of this pipeline.
         errors: The latest error of an indexed read. TensorFlow passes on only its text.
+        meters: That of the latest iterator, or dataset for Keras.
     """
 
     source: Source
@@ -66,6 +68,7 @@ class Pipeline:
     descriptions: dict[Any, dict[str, Any]] = dataclasses.field(default_factory=dict)
     _traces: dict[tuple[bool, bool], Traced] = dataclasses.field(default_factory=dict)
     errors: list[Error] = dataclasses.field(default_factory=list)
+    meters: list[Meter] = dataclasses.field(default_factory=list)
 
     @property
     def read(self) -> str:
@@ -86,7 +89,11 @@ class Pipeline:
         return {0: share.global_batch, **self.batch_changes}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "errors": []}  # Their causes may not pickle.
+        return {**vars(self), "errors": [], "meters": []}  # Neither is sure to pickle.
+
+    def new_meter(self) -> Meter:
+        self.meters[:] = [meter := Meter(len(self.ops) + len(self.tpu_ops))]
+        return meter
 
     @functools.cached_property
     def _pushed_down(self) -> tuple[Source, Sequence[Any]]:
@@ -150,6 +157,7 @@ class Pipeline:
         pad: bool = False,
         cancellation: Cancellation | None = None,
         allowance: Allowance | None = None,
+        meter: Meter | None = None,
     ) -> indexed.Reader:
         """Returns the indexed reader of `source`, which has the rows of this pipeline's own."""
         rows: plan.Plan
@@ -188,6 +196,7 @@ class Pipeline:
             unused=unused,
             cancellation=cancellation or Cancellation(),
             allowance=allowance or Allowance.of(source, False, share.rows_per_batch, 0),
+            timers=meter,
         )
 
     def stream(
@@ -226,6 +235,8 @@ class Pipeline:
         convert: Callable[[Any], Any] = lambda element: element,
         cancellation: Cancellation | None = None,
         lists: str = "padded",
+        meter: Meter | None = None,
+        times_waiting: bool = False,
     ) -> tf.data.Dataset:
         """Returns the caller's `share` of the batches.
 
@@ -240,52 +251,64 @@ class Pipeline:
             convert: A last function of each element. It must treat each row by itself.
             cancellation: Ends the reads under way.
             lists: The form of the `ragged` features: "padded", "ragged" or "sparse".
+            meter: Keeps the account. The dataset must then run in this process.
+            times_waiting: Whether the dataset also tells `meter` how long its consumer waits.
         """
         prepare_process()
         dense, pad = self.transform(mode == TRAIN, tpu), pad and mode == EVAL
         ragged = () if lists == "padded" else self.ragged
         transform = dataclasses.replace(dense, ragged=ragged, sparse=lists == "sparse")
 
-        def element(stored: Batch) -> Any:
-            return convert(transform(_without_padded_segments(stored) if pad else stored))
+        def element(stored: Batch, done: Done = lambda *_: None) -> Any:
+            return convert(transform(_without_padded_segments(stored) if pad else stored, done))
 
+        def timed(parse: Callable[..., Batch], *read: Any) -> Any:
+            if meter is None:
+                return element(parse(*read))
+            return meter.staged(lambda done: element(parse(*read), done))
+
+        watch = meter.delivered if meter and times_waiting else lambda batches: batches
         traced = self.traced(mode == TRAIN, tpu, share.rows_per_batch)
         if traced.assumes_range:
             value_ranges.check(dense, streamed=self.streams)
         if self.service is not None and mode == TRAIN:
-            return service.training(
-                self.service,
-                transform.source,
-                share,
-                element,
-                seed=self.seed,
-                start_step=start_step() if callable(start_step) else start_step,
-                shuffle=bool(self.shuffle),
-                cycle_length=self.cycle_length,
-                buffer_size=self.buffer_rows,
+            return watch(
+                service.training(
+                    self.service,
+                    transform.source,
+                    share,
+                    element,
+                    seed=self.seed,
+                    start_step=start_step() if callable(start_step) else start_step,
+                    shuffle=bool(self.shuffle),
+                    cycle_length=self.cycle_length,
+                    buffer_size=self.buffer_rows,
+                )
             )
         allowance = Allowance.of(self.source, self.streams, share.rows_per_batch, traced.row_bytes)
         source = transform.source
         if self.streams:
             stream = self.stream(source, share, mode, start_step, pad)
+            stream = stream._replace(batches=meter.streamed(stream.batches)) if meter else stream
         else:
             source, parse = unparsed.split(source) if self.skipped is None else (source, dict)
-            reader = self.reader(source, share, mode, start_step, pad, cancellation, allowance)
+            reader = self.reader(
+                source, share, mode, start_step, pad, cancellation, allowance, meter
+            )
             if mode == TRAIN and traced.row_wise:
-                together = reader.transformed_together(
-                    lambda read: element(parse(read)), traced.row_bytes
-                )
+                work = functools.partial(timed, parse)
+                together = reader.transformed_together(work, traced.row_bytes, watch)
                 if together is not None:
                     # One thread more than the readers use. Without it, splitting a ready group
                     # into batches queues behind the next reads, and the training loop waits.
                     return with_options(together, allowance.calls() + 1, 1, divided=divided)
             stream = streamed.Stream(reader.dataset(), parse)
         batches = stream.batches.map(
-            plain(lambda *read: element(stream.stored(*read))),
+            plain(functools.partial(timed, stream.stored)),
             num_parallel_calls=allowance.calls(),
             deterministic=True,
         )
-        batches = stop_at_first_error(batches).prefetch(2 * share.batches_per_step)
+        batches = watch(stop_at_first_error(batches).prefetch(2 * share.batches_per_step))
         each = allowance.threads_per_call(traced.computes)
         return with_options(batches, allowance.calls() * (each + 1), each, divided=divided)
 

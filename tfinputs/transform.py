@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tfinputs._tf import tf
+from tfinputs.account import DECODE
 from tfinputs.dense.graph import DRY_RUN, checked, in_dry_run
 from tfinputs.dense.tensors import padded_to
 from tfinputs.errors import ConfigError, choices
+from tfinputs.meter import Done
 from tfinputs.ops import captures, layout, ranges
 from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.notes import notes_of
@@ -57,14 +59,15 @@ class Transform:
     ragged: Sequence[str] = ()
     sparse: bool = False  # Whether the `ragged` features become sparse tensors instead.
 
-    def __call__(self, stored: Batch) -> Any:
+    def __call__(self, stored: Batch, done: Done = lambda *_: None) -> Any:
         stored = dict(stored)
         seeds, mask = stored.pop(SEEDS), stored.pop(MASK, None)
         length = stored.pop(BUCKET_LENGTH, None)
         batch = self.decoded(stored, seeds.shape[0])
         for name in self.bucket_keys:
             batch[name] = _pad_to_bucket(name, batch[name], length[0])
-        return self.after_decoding(batch, seeds, mask)
+        done(DECODE)
+        return self.after_decoding(batch, seeds, mask, done)
 
     def decoded(self, stored: Batch, rows: int | None) -> Batch:
         batch = dict(self.source.decode(dict(stored)))
@@ -72,9 +75,11 @@ class Transform:
             batch[name].set_shape([rows, *feature.shape])
         return batch
 
-    def after_decoding(self, batch: Batch, seeds: tf.Tensor, mask: tf.Tensor | None) -> Any:
+    def after_decoding(
+        self, batch: Batch, seeds: tf.Tensor, mask: tf.Tensor | None, done: Done | None = None
+    ) -> Any:
         batch = with_padded_axes(batch, self.source.spec)
-        batch = run_ops(self.ops, batch, seeds, training=self.training)
+        batch = run_ops(self.ops, batch, seeds, training=self.training, done=done)
         batch = self._with_checked_labels(batch)
         captures.copy_into_graph()
         if self.tpu:

@@ -7,9 +7,9 @@ from tests.helpers import ROOT
 
 # A module or folder may import only from the lines above its own.
 LAYERS = [
-    "errors hashing _process _quiet",
+    "account errors hashing _process _quiet",
     "spec resources schedules _tf _workers",
-    "order share storage dense",
+    "meter order share storage dense",
     "plan ragged sources ops",
     "buckets push_down transform",
     "reading value_ranges",

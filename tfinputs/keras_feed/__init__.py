@@ -118,6 +118,8 @@ class _Feed:
             divided=divided,
             convert=self._converter(weight, tokens),
             lists="ragged",
+            meter=None if _is_coordinator() else pipeline.new_meter(),
+            times_waiting=True,
         )
         first = fn._first_step(mode)
         counted = None

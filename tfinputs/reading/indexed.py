@@ -12,6 +12,7 @@ import numpy as np
 from tfinputs import hashing
 from tfinputs._process import Cancellation, log, retrying
 from tfinputs._tf import call_python, plain, tf
+from tfinputs.account import READ, Timers, charged
 from tfinputs.buckets import BucketPlan
 from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.plan import Evaluation, Plan, Rows
@@ -55,6 +56,7 @@ class Reader:
         skipped: Receives the indices of damaged rows. None: damage is an error.
         errors: Receives the latest error, of which TensorFlow keeps only the text.
         cancellation: Ends the reads under way.
+        timers: Receive the time that reading takes.
         allowance: Says how many calls may run at once.
         unused: Equals `source`, but holds no rows in memory yet. It takes the place of `source`
             once the dataset is dropped, which frees those rows.
@@ -74,7 +76,9 @@ class Reader:
         unused: Source,
         cancellation: Cancellation,
         allowance: Allowance,
+        timers: Timers | None,
     ) -> None:
+        self._timers = timers
         self._cancellation, self._allowance = cancellation, allowance
         self._salted = not source.traits.stored
         self._source, self._plan, self._start_step, self._unused = source, plan, start_step, unused
@@ -119,12 +123,12 @@ class Reader:
         return self._counted(batches, end + bool(short))
 
     def transformed_together(
-        self, transform: Callable[[Batch], Any], row_bytes: int
+        self, transform: Callable[[Batch], Any], row_bytes: int, watch: Callable[[Any], Any]
     ) -> tf.data.Dataset | None:
         """Returns training batches after `transform`, which runs once a call, not once a batch.
 
         For small batches, that saves more than the ops cost. Returns None for large ones.
-        `row_bytes` is the size of a row after `transform`.
+        `row_bytes` is the size of a row after `transform`. `watch` wraps the dataset of calls.
         """
         if not (size := self._rows):
             return None
@@ -135,7 +139,7 @@ class Reader:
         def several(first: tf.Tensor) -> Any:
             return self._split(transform(self._tensors(first, count, count * size)), count)
 
-        calls = stop_at_first_error(self._calls(several, _ENDLESS, count))
+        calls = watch(stop_at_first_error(self._calls(several, _ENDLESS, count)))
         # Unlike `unbatch`, this hands out slices without copying them.
         slices = plain(lambda *parts: tf.data.Dataset.from_tensor_slices(_as_element(parts)))
         return self._counted(calls.flat_map(slices), _ENDLESS)
@@ -185,7 +189,8 @@ class Reader:
 
     def _call(self, first: np.ndarray, count: np.ndarray) -> list[np.ndarray]:
         try:
-            return retrying(lambda: self._arrays(int(first), int(count)))
+            with charged(READ, self._timers):
+                return retrying(lambda: self._arrays(int(first), int(count)))
         except Error as error:
             failure = error
         except Exception as error:  # Above all StopIteration, which would end the data in silence.
