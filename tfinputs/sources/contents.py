@@ -46,6 +46,19 @@ def checksum(source: Source) -> str:
 
 
 def _of_feature(leaf: Source, name: str) -> bytes:
+    def build() -> Arrays:
+        sums = own(name) if own else run_checksums(leaf, name)
+        return {"sum": np.frombuffer(hashlib.sha256(name.encode() + sums).digest(), np.uint8)}
+
+    own = getattr(leaf, "run_checksums", None)  # A format that keeps them, as in its index.
+    if own or (identity := leaf.narrowed([name]).cache_identity()) is None:
+        return build()["sum"].tobytes()
+    found = cache.cached_arrays(leaf.traits.resources, "checksum-v2", [identity, name], build)
+    return found["sum"].tobytes()
+
+
+def run_checksums(leaf: Source, name: str) -> bytes:
+    """Returns the hashes of runs of a feature's rows, end to end. Its name does not count."""
     source, feature = leaf.narrowed([name]), leaf.stored_spec[name]
     values = math.prod(_UNKNOWN_BYTES if size is None else size for size in feature.shape)
     row_bytes = values * (_UNKNOWN_BYTES if feature.dtype == STRING else feature.dtype.itemsize)
@@ -71,18 +84,9 @@ def _of_feature(leaf: Source, name: str) -> bytes:
         bar.update()
         return digest.digest()
 
-    def build() -> Arrays:
-        threads = min(thread_count(leaf.traits.resources), _THREADS)
-        digest = hashlib.sha256(
-            name.encode() + b"".join(parallel_map(of_run, range(taken), threads))
-        )
-        return {"sum": np.frombuffer(digest.digest(), np.uint8)}
-
+    threads = min(thread_count(leaf.traits.resources), _THREADS)
     with progress(f"Checksumming {name}", taken, "runs") as bar:
-        if (identity := source.cache_identity()) is None:
-            return build()["sum"].tobytes()
-        found = cache.cached_arrays(leaf.traits.resources, "checksum-v2", [identity, name], build)
-        return found["sum"].tobytes()
+        return b"".join(parallel_map(of_run, range(taken), threads))
 
 
 def _bytes(array: np.ndarray) -> bytes:
