@@ -89,7 +89,7 @@ CASES = {
     "JSON list": text(json.dumps([{"x": x} for x in X], indent=2)),
     "CSV file": lambda path: table().to_csv(path, index=False),
     "CSV file compressed": packed(gzip, text("\ufeffx;y\r\n3;a\r\n\r\n1;b\r\n2;c\r\n")),
-    "CSV": text("3\ta\n1\tb\n2\tc\n"),
+    "CSV": text("x\ty\n3\ta\n1\tb\n2\tc\n"),
     "ArrayRecord": array_record,
     "pickle": lambda path: path.write_bytes(pickle.dumps({"x": np.array(X)})),
     "tar archive": archive("tar"),
