@@ -13,8 +13,10 @@ from tfinputs._process import log
 from tfinputs._tf import tf
 from tfinputs.batches import Batches, by_device
 from tfinputs.buckets import Buckets
+from tfinputs.dense import statistics
 from tfinputs.errors import ConfigError, DamageError, DataError, check_choice, check_int
 from tfinputs.jax_feed import Placement
+from tfinputs.ops.shapes import Select
 from tfinputs.order import Blocks
 from tfinputs.pipeline import EVAL, INFER, TRAIN, Pipeline
 from tfinputs.reading import service
@@ -284,6 +286,22 @@ class InputFn:
         """
         params = {"batch_size": batch_size}
         return self.pipeline.steps(share_for(self._batch_size(params), params), bool(self.training))
+
+    def statistics(self, names: str | Sequence[str]) -> dict[str, statistics.Statistics]:
+        """Returns the mean, std, min, max and count of features after the ops, for the last axis.
+
+        It takes one evaluation pass, whose result depends on no batch size or number of hosts.
+        """
+        once = InputFn(
+            self.source,
+            batch_size=statistics.batch_size(self.source.spec),
+            training=False,
+            seed=self.seed,
+            ops=[*self.ops, Select(names)],
+            on_error=self.on_error,
+        )
+        shapes = once.pipeline.transform(False, False).shapes()
+        return statistics.of_batches(once.numpy(), {n: shapes[n] for n in once.ops[-1].keys})  # type: ignore[attr-defined]
 
     def state(
         self, step: int, *, batch_size: int | None = None, hosts: int | None = None

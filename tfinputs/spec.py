@@ -128,6 +128,11 @@ def length_key(name: str) -> str:
     return f"_length_{name}"
 
 
+def valid_key(name: str) -> str:
+    """Returns the name of the feature that marks the real steps of the padded window `name`."""
+    return f"_valid_{name}"
+
+
 def varying_axes(feature: Feature) -> list[int]:
     return [axis for axis, size in enumerate(feature.shape) if size is None]
 

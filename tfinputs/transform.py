@@ -109,6 +109,11 @@ class Transform:
             seeds = tf.raw_ops.Placeholder(dtype=tf.int64, shape=[rows])
             return self.after_decoding(batch, seeds, None)
 
+    def shapes(self) -> dict[str, list[int | None]]:
+        """Returns the shape of each feature of one example, after the ops."""
+        batch = dataclasses.replace(self, label=None)._dry_run(8)
+        return {name: value.shape.as_list()[1:] for name, value in batch.items()}
+
     def trace(self, rows: int) -> Traced:
         """Traces the ops once, so that a mistake is an error now and not in the middle of a job."""
         with ranges.recorded() as assumptions:

@@ -20,6 +20,7 @@ from tfinputs.input_fn import InputFn
 from tfinputs.sources.base import Source
 from tfinputs.sources.formats import FORMATS, source_class
 from tfinputs.sources.mixture import Mixture
+from tfinputs.storage.paths import Path
 
 Factory = Callable[..., Any]
 
@@ -40,11 +41,23 @@ def select(
     return source.select(slice(start, stop, step) if indices is None else indices)
 
 
+def join(
+    source: Source, *, other: Source | Path, on: str | list[str] | dict[str, str] | None = None
+) -> Source:
+    """`Source.join`, where a table is a source."""
+    return source.join(other, on=on)
+
+
 STEPS: dict[str, Factory] = {
     "balance": Source.balance,
+    "join": join,
     "pack": Source.pack,
     "partition": Source.partition,
+    "patches": Source.patches,
     "select": select,
+    "tiles": Source.tiles,
+    "windows": Source.windows,
+    "with_origin": Source.with_origin,
 }
 
 

@@ -17,6 +17,7 @@ from tfinputs.dense.arrays import unstack
 from tfinputs.errors import ConfigError, DamageError, choices
 from tfinputs.resources import Resources
 from tfinputs.sources import fingerprint
+from tfinputs.sources.parts import PartTable
 from tfinputs.spec import Arrays, Batch, Feature, Spec
 
 Example = dict[str, Any]
@@ -145,16 +146,91 @@ class Source(abc.ABC):
         return subset.Subset(self, indices=indices)
 
     def partition(
-        self, fraction: float, *, seed: int = 0, group: str | Sequence[Any] | None = None
+        self,
+        fraction: float,
+        *,
+        seed: int = 0,
+        group: str | Sequence[Any] | None = None,
+        stratify: str | Sequence[Any] | None = None,
+        hash: str | Sequence[Any] | None = None,
     ) -> tuple[Source, Source]:
         """Returns a random `fraction` of the examples and the rest, the same in every process.
 
         Examples stay on one side if they share a value of `group`: a feature's name, or a value
-        for each example. So do those that are made from one stored row or one video.
+        for each example. So do those that are made from one stored row or one episode.
+        `stratify` cuts each of its values in proportion, as nearly as the groups allow. `hash` is
+        a group whose side depends on its value alone, so that the data may grow.
         """
         from tfinputs.sources import partition
 
-        return partition.partition(self, fraction, seed, group)
+        return partition.partition(self, fraction, seed, group, stratify, hash)
+
+    def with_origin(self) -> Source:
+        """Adds "origin/file" (its name), "origin/part" and "origin/row" (in that part)."""
+        from tfinputs.sources import join
+
+        return join.with_origin(self)
+
+    def join(
+        self, other: Any, *, on: str | Sequence[str] | Mapping[str, str] | None = None
+    ) -> Source:
+        """Adds the features of `other`: a source, a dict of columns or the path of a CSV file.
+
+        Examples are matched by position, or by the features `on`. A dict gives, for each of
+        those, its name in `other`.
+        """
+        from tfinputs.sources import join
+
+        return join.join(self, other, on)
+
+    def windows(
+        self,
+        offsets: Mapping[str, int | Sequence[int] | Mapping[str, Any]],
+        *,
+        stride: int = 1,
+        pad: str | None = None,
+        across: bool = False,
+    ) -> Source:
+        """Returns an example for every `stride`-th row, with features of the rows about it.
+
+        A list of `offsets` adds a first axis to a feature, one offset adds none, and
+        `{"of": "image", "at": 8}` makes a new feature. No window leaves its part, unless `across`.
+        Those that do not fit are left out, or with `pad` "edge" or "zero" gain `_valid_x`.
+        """
+        from tfinputs.sources import windows
+
+        return windows.windows(self, offsets, stride, pad, across)
+
+    def patches(
+        self,
+        keys: str | Sequence[str],
+        *,
+        size: Sequence[int],
+        count: int = 1,
+        foreground: str | None = None,
+        axes: Sequence[int] | None = None,
+    ) -> Source:
+        """Returns `count` random boxes of each example, anew in each epoch, with their "corner".
+
+        The features `keys` are cut along their last axes, or `axes`. A third of the boxes lie
+        about a nonzero value of `foreground`.
+        """
+        from tfinputs.sources.patches import Patches
+
+        return Patches(self, keys=keys, size=size, axes=axes, count=count, foreground=foreground)
+
+    def tiles(
+        self,
+        keys: str | Sequence[str],
+        *,
+        size: Sequence[int],
+        stride: Sequence[int] | None = None,
+        axes: Sequence[int] | None = None,
+    ) -> Source:
+        """Like `patches`, but on a grid whose last box on each axis is flush with the edge."""
+        from tfinputs.sources.patches import Tiles
+
+        return Tiles(self, keys=keys, size=size, axes=axes, stride=stride)
 
     def filter(
         self, keep: Callable[[Example], Any], *, features: Sequence[str] | None = None
@@ -266,6 +342,27 @@ class Source(abc.ABC):
     def row_origins(self, indices: np.ndarray) -> list[Origin]:
         """Returns what the examples at `indices` are made from, which a partition must not cut."""
         return [Origin(self, np.arange(len(indices)), indices)]
+
+    def part_table(self) -> PartTable:
+        """Returns the files, episodes or volumes that the rows lie in. By default there is one."""
+        return PartTable(np.array([0, len(self)]))
+
+    def unrolled(self) -> Source:
+        """Returns the rows that `windows` takes: the steps, if each example is a whole episode."""
+        return self
+
+    def shapes(self, name: str, indices: np.ndarray) -> np.ndarray | None:
+        """Returns a feature's shape in each of some examples, if that takes no reading."""
+        return None
+
+    def read_boxes(
+        self, name: str, indices: np.ndarray, corners: np.ndarray, sizes: np.ndarray
+    ) -> Sequence[np.ndarray] | None:
+        """Returns a box of a feature from each of some examples, if the rest need not be read.
+
+        `corners` and `sizes` have a row for each index, and a column for each of its axes.
+        """
+        return None
 
     def confined_to(self, indices: np.ndarray) -> Source:
         """Returns this source such that the examples at `indices` draw partners only among them."""
