@@ -22,7 +22,7 @@ from tfinputs import order, schedules
 from tfinputs._tf import tf
 from tfinputs.pipeline import Pipeline
 from tfinputs.share import Share
-from tfinputs.sources import contents
+from tfinputs.sources import contents, fingerprint, sequential
 from tfinputs.sources.python import Generator
 from tfinputs.spec import Feature, as_dtype, dtype_name
 
@@ -47,13 +47,10 @@ _WORDS = {
 }
 
 
-def describe(
-    pipeline: Pipeline, share: Share, *, training: bool, version: int, download: bool = True
-) -> dict[str, Any]:
+def describe(pipeline: Pipeline, share: Share, *, training: bool, version: int) -> dict[str, Any]:
     """Returns all that decides the rows and the random draws of each step, but for the hosts.
 
-    Version 1 leaves out arguments at their default, and has no checksum of all rows. Without
-    `download`, remote files are described by their sizes alone.
+    Version 1 leaves out arguments at their default, and has no checksum of all rows.
     """
     source, served = pipeline.source, training and pipeline.service is not None
     plain = functools.partial(_plain, defaults=version > 1)
@@ -70,8 +67,8 @@ def describe(
         "ops": [plain(op) for op in pipeline.ops],
     }
     is_generator = isinstance(source, Generator)
-    if download or is_generator or not (pipeline.streams and source.traits.streamed):
-        found["data"] = source.fingerprint()
+    by_sizes = pipeline.streams and sequential.needs_download(source)
+    found["data"] = fingerprint.by_sizes(source) if by_sizes else source.fingerprint()
     parts = source.stream_parts() if pipeline.streams else None
     # Counting streamed files would read them all; their sizes say as much.
     if parts is None or parts.declared or is_generator:
@@ -121,6 +118,10 @@ def changes(
         now["ops"] = list(map(_as_then, then["ops"], now["ops"], pipeline.ops))
     now["shuffle"] = _as_then(then["shuffle"], now["shuffle"], pipeline.shuffle)
     now["buckets"] = _as_then(then.get("buckets"), now.get("buckets"), pipeline.buckets)
+    if differing := [key for key in now if then.get(key) != now[key]]:
+        download = differing == ["data"]  # It is not worth one if the state is refused anyway.
+        if "data" in differing and fingerprint.matches(pipeline.source, then["data"], download):
+            del now["data"]
     return [
         change for key in now for change in _changes(_WORDS.get(key, key), then.get(key), now[key])
     ]

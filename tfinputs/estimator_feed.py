@@ -108,12 +108,7 @@ def _checked(fn: InputFn, share: Share, model_dir: str) -> InputFn:
     if not tf.compat.v1.executing_eagerly_outside_functions():
         turns.append(path)
     step = _checkpoint_step(model_dir)
-    # A remote fingerprint would download the whole dataset before each job.
-    sizes: dict[str, Any] = {
-        "batch_size": share.global_batch,
-        "hosts": share.count,
-        "download": False,
-    }
+    sizes: dict[str, Any] = {"batch_size": share.global_batch, "hosts": share.count}
     if step and fn.start_step is None and store.exists(path):
         state = resume.ResumeState.load(path)
         state.step = step

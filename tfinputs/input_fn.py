@@ -29,7 +29,7 @@ from tfinputs.share import (
     require_one_process,
     share_for,
 )
-from tfinputs.sources import mixture
+from tfinputs.sources import mixture, sequential
 from tfinputs.sources.base import Source
 from tfinputs.spec import Batch
 
@@ -108,7 +108,9 @@ class InputFn:
     def __post_init__(self) -> None:
         self._check_arguments()
         pipeline = self.pipeline
-        if not pipeline.streams:
+        # A state may yet say that this job streams, and then nothing must be downloaded for it.
+        may_stream = self.read == "auto" and not self._needs_index()
+        if not (pipeline.streams or (may_stream and sequential.needs_download(self.source))):
             with contextlib.suppress(*[DamageError] if self.on_error == "skip" else []):
                 self.source.check_intact()
             if len(self.source) == 0:

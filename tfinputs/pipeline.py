@@ -19,7 +19,7 @@ from tfinputs.reading import Start, indexed, service, stop_at_first_error, strea
 from tfinputs.reading.allowance import Allowance, shuffle_buffer_rows
 from tfinputs.resources import thread_count
 from tfinputs.share import Share
-from tfinputs.sources import keeping, mixture
+from tfinputs.sources import keeping, mixture, sequential
 from tfinputs.sources.base import Source
 from tfinputs.sources.tfrecord import unparsed
 from tfinputs.sources.wrapper import decoding_in_read
@@ -121,7 +121,7 @@ class Pipeline:
         if self.buckets is not None:
             return BucketPlan(share, self.bucketed, self.seed, False, False).epoch_steps
         sizes = self.batch_schedule(share) if training else {0: share.global_batch}
-        return schedules.steps_for(sizes, len(self.source))
+        return schedules.steps_for(sizes, sequential.count(self.source, self.streams))
 
     def evaluation_rows(self, share: Share) -> tuple[int, int]:
         """Returns how many rows a padded evaluation delivers in all, and how many are real."""
@@ -160,6 +160,8 @@ class Pipeline:
         meter: Meter | None = None,
     ) -> indexed.Reader:
         """Returns the indexed reader of `source`, which has the rows of this pipeline's own."""
+        full_shuffle = mode == TRAIN and self.shuffle is True
+        sequential.check_indexed(self.source, full_shuffle, skipping=self.skipped is not None)
         rows: plan.Plan
         if self.buckets is not None:
             if mode == INFER:

@@ -118,25 +118,23 @@ class Resumed:
     unevenness: float
 
 
-def state_of(
-    fn: InputFn, step: int, *, batch_size: int | None, hosts: int | None, download: bool = True
-) -> ResumeState:
-    """See `InputFn.state`, and `description.describe` for `download`."""
-    state = ResumeState(step, _describe(fn, batch_size, hosts, _VERSION, download))
+def state_of(fn: InputFn, step: int, *, batch_size: int | None, hosts: int | None) -> ResumeState:
+    """See `InputFn.state`."""
+    state = ResumeState(step, _describe(fn, batch_size, hosts, _VERSION))
     if hosts is None and state._pipeline["read"] == "streamed":
         state._hosts = fn.pipeline.hosts
     return state
 
 
 def _describe(
-    fn: InputFn, batch_size: int | None, hosts: int | None, version: int, download: bool
+    fn: InputFn, batch_size: int | None, hosts: int | None, version: int
 ) -> dict[str, Any]:
     params = {"batch_size": batch_size}
     share, training = share_for(fn._batch_size(params), params), fn.training is not False
-    key = (share.global_batch, version, download)
+    key = (share.global_batch, version)
     if key not in fn.pipeline.descriptions:  # Describing reads data, and jobs save many states.
         fn.pipeline.descriptions[key] = description.describe(
-            fn.pipeline, share, training=training, version=version, download=download
+            fn.pipeline, share, training=training, version=version
         )
     found = dict(fn.pipeline.descriptions[key])
     if hosts is not None and check_int("hosts", hosts) and found["read"] == "streamed":
@@ -151,7 +149,6 @@ def resumed(
     batch_size: int | None,
     hosts: int | None,
     allow_changes: bool,
-    download: bool = True,
     remedy: str = "pass allow_changes=True",
 ) -> InputFn:
     """Returns `fn` from the state's step on, or raises if it would give other batches there."""
@@ -182,7 +179,7 @@ def resumed(
     fn = dataclasses.replace(
         fn, start_step=state.step, read=read, shuffle_buffer_size=buffer_size, _resumed=origin
     )
-    now = _describe(fn, batch_size, hosts, state._version, download)
+    now = _describe(fn, batch_size, hosts, state._version)
     if state._version == 1:  # Optional TFDS features had no companion, and some another dtype.
         features = dict(now["features"])
         for name in then["features"].keys() & features.keys():
@@ -210,7 +207,7 @@ def resumed(
         object.__setattr__(fn, "_resumed", dataclasses.replace(origin, hosts=None))
     # Or a checkpoint's member would be refused, or checked less well, at every restart.
     kept = {"hosts": then["hosts"]} if "hosts" in then else {}
-    state._pipeline = {**kept, **_describe(fn, batch_size, hosts, _VERSION, download)}
+    state._pipeline = {**kept, **_describe(fn, batch_size, hosts, _VERSION)}
     state._version = _VERSION
     state._pipeline, state._hosts = state._described(), fn.pipeline.hosts
     return fn

@@ -64,7 +64,7 @@ def _by_index(records: Records, count: int, size: int) -> Samples:
     indices = np.setdiff1d(indices, index.damaged)
     indices = indices[:: 1 + index.sizes(indices).sum() // max(_MOST_BYTES, 2 * size)]
     try:
-        payloads = records.payloads(indices)
+        payloads = records.sampled(indices)
     except DamageError:  # For the job itself to raise or skip.
         damaged = damaged_rows(records, indices, hashing.fold(0, indices))
         indices = np.delete(indices, list(damaged))
@@ -97,8 +97,7 @@ def _from_starts(records: Records, count: int, size: int) -> Samples:
 
 def samples_of(records: Records, count: int = 2048, size: int = 2**22) -> Samples:
     """Returns about `count` intact records, or fewer if they would take far over `size` bytes."""
-    in_place = all(shard.seekable for shard in records.shards)
-    samples = (_by_index if in_place else _from_starts)(records, count, size)
+    samples = (_by_index if records.is_at_hand else _from_starts)(records, count, size)
     if not samples.places:
         records.check_intact()
         records.payloads(np.arange(1))  # Raises, with the place and the cause.
