@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import collections
 import dataclasses
+import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,6 +20,7 @@ from tfinputs.resources import Resources
 from tfinputs.sources import fingerprint
 from tfinputs.sources.parts import PartTable
 from tfinputs.spec import Arrays, Batch, Feature, Spec
+from tfinputs.storage.paths import private_repr
 
 Example = dict[str, Any]
 
@@ -77,6 +79,12 @@ class Source(abc.ABC):
     Define `__len__`, `spec` and `read`. If part of the work is better done in TensorFlow, also
     define `stored_spec` and `decode`. The specs and `metadata` may be attributes or properties.
     """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        has_paths = "Path" in str(inspect.get_annotations(cls)) and "__repr__" not in vars(cls)
+        if has_paths and cls.__module__.startswith("tfinputs."):
+            cls.__repr__ = private_repr  # type: ignore[method-assign, assignment]
 
     @abc.abstractmethod
     def __len__(self) -> int:
