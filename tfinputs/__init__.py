@@ -33,12 +33,16 @@ if TYPE_CHECKING:  # Only for type checkers and editors, which cannot follow `__
     from tfinputs.sources.hdf5.source import HDF5 as HDF5
     from tfinputs.sources.images.source import ImageFolder as ImageFolder
     from tfinputs.sources.indexing import index as index
+    from tfinputs.sources.json_lines.source import JSONLines as JSONLines
     from tfinputs.sources.mixture import Mixture as Mixture
     from tfinputs.sources.python import Generator as Generator
     from tfinputs.sources.python import Indexable as Indexable
     from tfinputs.sources.t2t.source import T2T as T2T
+    from tfinputs.sources.tabular.source import Table as Table
+    from tfinputs.sources.text.source import Lines as Lines
     from tfinputs.sources.tfds.source import TFDS as TFDS
     from tfinputs.sources.tfrecord.source import TFRecords as TFRecords
+    from tfinputs.sources.tokens.source import Tokens as Tokens
     from tfinputs.sources.wrapper import Derived as Derived
     from tfinputs.spec import Feature as Feature
 

@@ -22,7 +22,7 @@ from tfinputs import order, schedules
 from tfinputs._tf import tf
 from tfinputs.pipeline import Pipeline
 from tfinputs.share import Share
-from tfinputs.sources import contents, fingerprint, sequential
+from tfinputs.sources import contents, fingerprint, mixture, sequential
 from tfinputs.sources.python import Generator
 from tfinputs.spec import Feature, as_dtype, dtype_name
 
@@ -42,6 +42,7 @@ _WORDS = {
     "hosts": "the number of hosts",
     "order_version": "the version of the order",
     "read": "the way of reading",
+    "results": "the checksum of what preprocess_fun gives",
     "rows": "the checksum of the data's rows",
     "weight_changes": "the weights from later examples on",
 }
@@ -82,6 +83,8 @@ def describe(pipeline: Pipeline, share: Share, *, training: bool, version: int) 
             found["shuffle_buffer_size"] = pipeline.buffer_rows
     elif version > 1:
         found["rows"] = contents.checksum(source)
+        sampled = (getattr(part, "sample_results", None) for part in mixture.within(source))
+        found["results"] = [results() for results in sampled if results]
         if training and pipeline.weights:
             found["groups"] = _members_digest(pipeline.weights[0][0])
         if pipeline.buckets is not None:

@@ -13,7 +13,7 @@ from tfinputs.dense.graph import DRY_RUN, checked, in_dry_run
 from tfinputs.dense.tensors import padded_to
 from tfinputs.errors import ConfigError, choices
 from tfinputs.meter import Done
-from tfinputs.ops import captures, layout, ranges
+from tfinputs.ops import captures, layout, ranges, tokens
 from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.notes import notes_of
 from tfinputs.ops.run import run_ops, with_padded_axes
@@ -79,7 +79,8 @@ class Transform:
         self, batch: Batch, seeds: tf.Tensor, mask: tf.Tensor | None, done: Done | None = None
     ) -> Any:
         batch = with_padded_axes(batch, self.source.spec)
-        batch = run_ops(self.ops, batch, seeds, training=self.training, done=done)
+        ops = tokens.with_mask(self.ops, mask)
+        batch = run_ops(ops, batch, seeds, training=self.training, done=done)
         batch = self._with_checked_labels(batch)
         captures.copy_into_graph()
         if self.tpu:

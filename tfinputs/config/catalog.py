@@ -51,6 +51,7 @@ def join(
 STEPS: dict[str, Factory] = {
     "balance": Source.balance,
     "join": join,
+    "cache": Source.cache,
     "pack": Source.pack,
     "partition": Source.partition,
     "patches": Source.patches,

@@ -278,16 +278,29 @@ class Source(abc.ABC):
 
         return mixture.Balanced(self, key=key)
 
-    def pack(self, lengths: int | Mapping[str, int], *, overlong: str = "error") -> Source:
+    def cache(self) -> Source:
+        """Returns the same examples, computed once, now, and kept in the cache folder.
+
+        A `map` under it needs a `cache_key`, and takes no `rng`. Data in memory stays in memory.
+        """
+        from tfinputs.sources import cached
+
+        return cached.Cached(self)
+
+    def pack(
+        self, lengths: int | Mapping[str, int], *, overlong: str = "error", split: bool = False
+    ) -> Source:
         """Returns rows of fixed `lengths`, by feature name, that each hold several sequences.
 
         One number serves for every feature whose first axis varies. A feature `x` gains
         `x_segment_ids` (from 1; 0 is padding) and `x_positions`. An example that fits no row is an
-        error, or with `overlong="drop"` is counted and left out.
+        error, or with `overlong="drop"` is counted and left out. With `split`, the examples are
+        laid end to end and cut where rows end, so that only the last row is padded.
         """
         from tfinputs.sources import packed
 
-        return packed.Packed(self, lengths=lengths, overlong=overlong)
+        kind = packed.PackedEndToEnd if split else packed.Packed
+        return kind(self, lengths=lengths, overlong=overlong)
 
     def vocabulary(self, key: str | Sequence[str], *, size: int | None = None) -> Any:
         """Returns the `size` commonest values of a feature, commonest first, for `ops.Lookup`.

@@ -23,11 +23,13 @@ class Format:
         module_name: The module that defines the class.
         reads: Whether one source reads many "files", one "file" or a "folder".
         title: What messages call its files.
+        suffixes: If it is known by these, and so is tried only where no other format is found.
     """
 
     module_name: str
     reads: Literal["files", "file", "folder"]
     title: str
+    suffixes: tuple[str, ...] = ()
 
     @property
     def module(self) -> types.ModuleType:
@@ -48,6 +50,17 @@ FORMATS = {
     "TFRecords": Format("tfinputs.sources.tfrecord.source", "files", "TFRecord"),
     "TFDS": Format("tfinputs.sources.tfds.source", "folder", "TFDS"),
     "T2T": Format("tfinputs.sources.t2t.source", "folder", "Tensor2Tensor"),
+    "Table": Format(
+        "tfinputs.sources.tabular.source",
+        "files",
+        "Parquet, CSV",
+        (".parquet", ".pq", ".csv", ".tsv"),
+    ),
+    "JSONLines": Format(
+        "tfinputs.sources.json_lines.source", "files", "JSON lines", (".jsonl", ".ndjson", ".json")
+    ),
+    "Lines": Format("tfinputs.sources.text.source", "files", "text", (".txt", ".text")),
+    "Tokens": Format("tfinputs.sources.tokens.source", "files", "tokens", (".bin",)),
     "ImageFolder": Format("tfinputs.sources.images.source", "folder", "image"),
 }
 
