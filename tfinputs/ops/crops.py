@@ -10,7 +10,7 @@ from typing import Any
 from tfinputs._tf import tf
 from tfinputs.dense.graph import sizes_of
 from tfinputs.dense.rows import stack_rows
-from tfinputs.ops import draws, layout, padding
+from tfinputs.ops import boxes, draws, layout, padding
 from tfinputs.ops.base import Axes, BuiltIn, Keys, Nothing, Op, Plane, Size
 from tfinputs.ops.images import Pixels, require_aligned
 from tfinputs.ops.notes import replaced
@@ -30,13 +30,13 @@ def _cropped(images: Pixels, top: Any, left: Any, size: Sequence[int]) -> tf.Ten
     height, width = size
     if not tf.is_tensor(top) and not tf.is_tensor(left):
         return images.value[:, :, top : top + height, left : left + width]
-    boxes = images.per_row(top, left, height, width)
+    windows = images.per_row(top, left, height, width)
     if (images.value.shape[1] or 1) * height * width <= _MOST_GATHERED:
-        lines = _picked(images.value, 2, boxes[:, :1] + tf.range(height))
-        return _picked(lines, 3, boxes[:, 1:2] + tf.range(width))
+        lines = _picked(images.value, 2, windows[:, :1] + tf.range(height))
+        return _picked(lines, 3, windows[:, 1:2] + tf.range(width))
     shape = [images.frames, height, width, images.channels]
     return stack_rows(
-        lambda row: images.row(row, tf.gather(boxes, row)), images.rows, images.dtype, shape
+        lambda row: images.row(row, tf.gather(windows, row)), images.rows, images.dtype, shape
     )
 
 
@@ -111,6 +111,9 @@ def _crop(op: CenterCrop | RandomCrop, batch: Batch, seeds: tf.Tensor | None) ->
         shared = corner(views[0])
     for images in views:
         top, left = shared or corner(images)
+        if boxes.following(batch, images.key):
+            window = [top - margin, left - margin, *size]
+            batch = boxes.cropped(batch, images, window, images.sides)
         if margin:
             value = tf.reshape(padding.zeroed(batch, images.key), sizes_of(images.value))
             images.value = tf.pad(value, [[0, 0]] * 2 + [[margin] * 2] * 2 + [[0, 0]])
@@ -162,6 +165,7 @@ class RandomFlip(BuiltIn):
             value, sizes = batch[key], padding.measured_sizes(self, batch, key)
             for axis, rows in zip(axes, drawn, strict=True):
                 value = _mirrored(value, axis, rows, sizes.get(axis))
+                batch = boxes.flipped(self, batch, key, axis, rows)
             batch = replaced(batch, key, value)
         return batch
 
