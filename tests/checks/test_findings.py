@@ -8,7 +8,7 @@ import pytest
 
 from tests.cli.support import flip_byte, images, tfinputs_command, write_hdf5, write_records
 from tests.helpers import corpus
-from tfinputs import Arrays, InputFn, TFRecords, ops
+from tfinputs import HDF5, Arrays, InputFn, TFRecords, ops
 from tfinputs._tf import tf
 from tfinputs.checks import machines, scan, shuffle
 from tfinputs.checks.examine import examine
@@ -380,3 +380,26 @@ def test_a_recipe_is_checked_like_any_input_function(tmp_path):
     )
     assert findings("tpu", config, "--tpu") == []
     assert "has the label 7" in findings("open", config, "--set=recipe.num_classes=7")[0]
+
+
+def test_a_schedule_of_batch_sizes_is_measured_by_its_first():
+    fn = InputFn(Arrays({"label": SORTED}), batch_size={0: 40, 3: 80}, shuffle=False)
+    report = examine(lambda: fn.source, lambda: fn, JobFacts(hosts=2))
+    assert [finding.check for finding in report.findings] == ["shuffle"]
+
+
+@pytest.mark.parametrize("group, parts", [("origin/part", "demo_*"), ("origin/file", None)])
+def test_an_episode_or_scan_on_both_sides_is_found(tmp_path, group, parts):
+    for n in range(4):
+        write_hdf5(tmp_path / f"{n}.h5", **{f"demo_{n}/x" if parts else "x": images(6, seed=n)})
+    source = HDF5(tmp_path, features=["x"], parts=parts)
+
+    def found(train, held):
+        fn = InputFn(train, batch_size=2)
+        return examine(lambda: train, lambda: fn, JobFacts(), lambda: held).findings
+
+    [finding] = found(source.select(slice(0, 12, 2)), source.select(slice(1, None, 2)))
+    assert len(finding.places) == 2 and f"group={group!r}" in finding.remedy
+    assert found(*source.with_origin().partition(0.5, group=group)) == []
+    if not parts:
+        assert found(source.select(slice(9)), source.select(slice(9, None))) == []

@@ -63,9 +63,7 @@ def test_a_bucket_reads_like_its_local_copy(bucket, scheme):
     assert ImageFolder(bucket.url("pets/val", scheme))[0]["label"] == 1
     bucket.reset()
     ImageFolder(remote)
-    assert (
-        bucket.counts()["requests"] <= 9
-    )  # A listing of each of 4 folders, and 2 looks into files.
+    assert bucket.counts()["requests"] <= 10  # 4 folders, and 2 for each of 3 odd names.
     draw(bucket.folder / "pets/train", "Dog/0.png", "Dog/1.JPG", kind="BMP")
     with pytest.raises(DataError, match="1.JPG changed"):
         source[0]
@@ -138,7 +136,7 @@ def test_a_folder_that_would_give_wrong_labels_is_refused(tmp_path, names, argum
 
 
 def test_a_train_may_be_a_class_and_pictures_do_not_hide_other_data(tmp_path):
-    draw(tmp_path, "things/train/0.png", "things/test_tube/0.png", "data/plots/0.png")
+    draw(tmp_path, "things/train/0.png", "things/test_tube/0.png", "data/0.png", "data/1.png")
     assert ImageFolder(tmp_path / "things").metadata["class_names"] == ["test_tube", "train"]
     shutil.copy(
         os.path.join(os.path.dirname(__file__), "../stored/data/table.npy"), tmp_path / "data"

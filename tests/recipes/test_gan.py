@@ -300,3 +300,25 @@ def test_estimator_trains_from_it_and_goes_on_where_it_stopped(data, tmp_path, w
     estimator.train(train, steps=2).train(train, steps=2)
     batches = take(train({"batch_size": 4}).as_numpy_iterator(), 4)
     np.testing.assert_equal(seen, [(labels, x["random_noise"]) for x, labels in batches])
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_data_files_and_parser_are_read_when_a_dataset_is_built(data, way):
+    fn = InputFunction(False, 2, "imagenet", 1000, data, batch_size=9, read=way)
+    assert (fn.is_training, fn.noise_dim, fn.num_classes) == (False, 2, 1000)
+    assert fn.data_files == [str(data / "imagenet_test_labeled_128.tfrecords")]
+    fn.data_files.append(shard(data / "more", [7]))
+    features, labels = next(iter(fn({})))
+    assert labels.numpy().tolist() == [0, 1, 2, 3, 4, 7]
+
+    usual = fn.parser
+    fn.parser = lambda record: (-usual(record)[0], usual(record)[1] + 1)
+    [(negated, labels)] = fn.numpy()
+    assert labels.tolist() == [1, 2, 3, 4, 5, 8] and negated["random_noise"].shape == (6, 2)
+    np.testing.assert_allclose(negated["real_images"], -features["real_images"], atol=1e-6)
+
+    fn.data_files = [write(data / "bare", [b"ab", b"abc"])]  # Only the next parser can read it.
+    fn.parser = lambda record: (tf.zeros([1, 1, 1]), tf.strings.length(record))
+    assert next(fn.resume(fn.state(0)).numpy())[1].tolist() == [2, 3]
+    with pytest.raises(AttributeError, match="Give noise_dim to InputFunction"):
+        fn.noise_dim = 3

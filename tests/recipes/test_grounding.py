@@ -8,6 +8,7 @@ import shutil
 import h5py
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tfinputs
 from tests.helpers import ROOT, global_batches, joined
@@ -587,3 +588,34 @@ def test_the_example_learns(tmp_path):
     losses, accuracy = grounding.train(grounding.write_scenes(tmp_path))
     assert losses[-1] < losses[0] / 2
     assert accuracy > 0.8
+
+
+@pytest.mark.parametrize("augmented", [False, True])
+def test_the_originals_attributes(tmp_path, augmented):
+    write(tmp_path)
+    data = loader(tmp_path, use_augmented=augmented, batch_size=1)
+    assert (data.split, data.is_train, data.args.max_boxes) == ("train", True, 8)
+    assert (data.success_thresh, data.region_feature_dim, data.neg_to_pos_ratio) == (0.6, 4, 2)
+    assert data.pairs.tolist() == [list(pair[:4]) for pair in PAIRS]
+    assert data.data["_".join(data.pairs[1, :3])][3] == 0.7
+    data = pickle.loads(pickle.dumps(data))
+    more = {"10": [0, 1, 2], "3": [4]} if augmented else {}
+    assert data.im2pairs == {"10": [0, 1], "2_b": [3], "4": [5], **more}
+    assert data.im2numgt == {"10": 2, "2_b": 1, "4": 1, **({"3": 0} if augmented else {})}
+    data.pair_index = list(data.pair_index)[::-1]
+    assert data.get_batch(0)[1].tolist() == [[[0] * 8]]  # The image "4", whose best IoU is 0.55.
+    data.success_thresh, data.neg_to_pos_ratio = 0.5, 0
+    assert data.get_batch(0)[1].tolist() == [[[0, 1] + [0] * 6]]
+
+
+def test_the_originals_update_runs_the_model_in_its_session(with_validation):
+    train, val = loader(with_validation, npa=True, max_phrases=2), loader(with_validation, "val")
+    train.update_confusion_table(val, lambda regions, ids: np.outer(ids[:, 0] - 3.5, regions[:, 0]))
+    expected, train.confusion_table = dict(train.confusion_table), None
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        types = {"regions": "float32", "phrases": "int32", "boxes_per_image": "int32"}
+        plh = {name: tf.compat.v1.placeholder(dtype) for name, dtype in types.items()}
+        regions = tf.reshape(plh["regions"], [-1, 1, plh["boxes_per_image"], 4])[..., 0]
+        scores = (tf.cast(plh["phrases"][..., :1], "float32") - 3.5) * regions
+        train.update_confusion_table([None, None, None, scores], val, plh, session)
+    assert train.confusion_table == expected and expected["dog"] != expected["ball"]

@@ -17,6 +17,7 @@ from tfinputs.sources.base import Source, require_feature
 from tfinputs.transform import Transform
 
 _TRIAL_STEPS = 2
+_OF_THE_SCAN = ("damage", "schema", "images", "nan", "labels", "overlap")
 _OF_THE_INPUT_FN = ("pipeline", "shuffle", "hosts", "tpu", "remote")
 
 
@@ -97,7 +98,7 @@ def _scan(
         if judge:
             judge.conclude(report)
         if not scan.whole:
-            report.skip("the scan gave up early", "damage", "schema", "nan", "labels", "overlap")
+            report.skip("the scan gave up early", *_OF_THE_SCAN)
         unwritten.report(data, report)
 
     content = (
@@ -121,6 +122,9 @@ def _scan(
         judge = values.Values(source, labels, job, " of the evaluation data")
         watch(evaluation, transform, what, alike and judge, content and evaluated)
         overlap.compare(trained, evaluated, report)
+        overlap.compare_parts(source, evaluation, report)
+    if not report.saw_images:
+        report.skip("no feature holds image files", "images")
     return columns
 
 
@@ -140,7 +144,7 @@ def _try_out(input_fn: InputFn, columns: shuffle.Columns, job: JobFacts, report:
         return
     if job.hosts > 1:
         machines.hosts(input_fn, job, report)
-    if report.has("damage", "schema", "pipeline"):
+    if report.has("damage", "schema", "pipeline") or report.saw_bad_images:
         report.skip("some examples cannot be read", "pipeline", "shuffle")
         return
     try:

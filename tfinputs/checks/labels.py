@@ -31,6 +31,8 @@ def with_labels(element: Any, label: str | Sequence[str] | None) -> dict[str, An
 
 def class_names(source: Source) -> dict[str, dict[int, str]]:
     """Returns each feature's class names by number. Those of an enum may have gaps."""
+    if isinstance(source.metadata.get("class_names"), list) and "label" in source.spec:
+        return numbering.classes_of(source, {"label": ()})
     declared = numbering.table_of(source.metadata, "class_names")
     return numbering.classes_of(source, {}) if declared else {}
 

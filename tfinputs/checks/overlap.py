@@ -13,11 +13,18 @@ from tfinputs.checks.labels import numbered
 from tfinputs.checks.report import Report, counted
 from tfinputs.checks.scan import ScannedRows
 from tfinputs.dense.arrays import unstack
+from tfinputs.errors import DataError
+from tfinputs.sources import mixture, origins
 from tfinputs.sources.base import Source
+from tfinputs.sources.hdf5.source import HDF5
 from tfinputs.sources.numbering import first_conflict
+from tfinputs.sources.patches import Patches, Tiles
+from tfinputs.sources.windows import Windows
+from tfinputs.sources.wrapper import leaves
 from tfinputs.spec import STRING, Feature, Spec
 
 _CONTENT_VALUES = 16  # An array of at least so many numbers is content, not an id or a label.
+_SCAN_ROWS = 1000  # HDF5 files of fewer rows are each a scan or an episode. Shards have more.
 
 
 def _agree(one: Feature, other: Feature) -> bool:
@@ -56,6 +63,42 @@ def compare_classes(training: Source, evaluation: Source, report: Report) -> Non
             )
 
 
+def compare_parts(training: Source, evaluation: Source, report: Report) -> None:
+    """Reports episodes, scans and the like that give examples to both sides."""
+    is_cut = any(isinstance(x, (Windows, Patches, Tiles)) for x in mixture.within(training))
+    files = [leaf for leaf in leaves(training) if isinstance(leaf, HDF5)]
+    if not (is_cut or files or any(not leaf.stream_parts() for leaf in leaves(training))):
+        return  # The files of records are mere shards.
+    try:
+        shared = sorted(origins.used_parts(training) & origins.used_parts(evaluation))
+    except DataError:  # The scan reports what cannot be read.
+        return
+    parts, noun, group = (
+        [f"{name} of {file}" for file, name in shared if name],
+        "part",
+        origins.PART,
+    )
+    # One file on both sides is a plain split of rows, or the place of a cut in time.
+    if not parts and len(shared) > 1 and (is_cut or files):
+        parts, noun, group = [file for file, _ in shared], "file", origins.FILE
+        rows = np.concatenate([np.diff(leaf.part_table().starts) for leaf in leaves(training)])
+        if not is_cut and np.median(rows) >= _SCAN_ROWS:
+            report.unseen.append(
+                f"Whether the {len(parts):,} files that are on both sides are mere shards. If each "
+                "is one scan or subject, partition by file."
+            )
+            return
+    if parts:
+        report.add(
+            "overlap",
+            f"Both training and evaluation have examples of {counted(len(parts), noun)}, first "
+            f"{parts[0]}. The rows of one episode or scan are nearly alike.",
+            "Scores will look better than they are. Split with "
+            f"source.with_origin().partition(fraction, group={group!r}).",
+            places=parts,
+        )
+
+
 def content_names(training: Spec, evaluation: Spec, labels: Sequence[str]) -> list[str]:
     """Returns the features that make two examples the same: a copy may get a new id or label."""
     shared = [n for n in training if n in evaluation and _agree(training[n], evaluation[n])]
@@ -72,7 +115,9 @@ def content_names(training: Spec, evaluation: Spec, labels: Sequence[str]) -> li
 
 def _is_id(name: str) -> bool:
     word = name.lower().replace("_", "/").rsplit("/", 1)[-1]
-    return word in ("id", "index", "idx", "key", "name", "filename", "path")
+    return word in ("id", "index", "idx", "key", "name", "filename", "path") or name.startswith(
+        "origin/"
+    )
 
 
 class Digests:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 from tfinputs.errors import DamageError, Error
 
@@ -11,6 +13,7 @@ CHECKS = (
     "damage",
     "unwritten",
     "schema",
+    "images",
     "nan",
     "labels",
     "pipeline",
@@ -35,9 +38,13 @@ class JobFacts:
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
+    """`examples` are all that have the problem, if it is theirs, and `places` where each lies."""
+
     check: str
     problem: str
     remedy: str
+    examples: Sequence[int] = ()
+    places: Sequence[str] = ()
 
 
 @dataclasses.dataclass
@@ -48,9 +55,11 @@ class Report:
     unchecked: dict[str, str] = dataclasses.field(default_factory=dict)
     unseen: list[str] = dataclasses.field(default_factory=list)
     examples: int = 0
+    saw_images: bool = False
+    saw_bad_images: bool = False
 
-    def add(self, check: str, problem: str, remedy: str) -> None:
-        self.findings.append(Finding(check, problem, remedy))
+    def add(self, check: str, problem: str, remedy: str, **rows: Any) -> None:
+        self.findings.append(Finding(check, problem, remedy, **rows))
 
     def add_error(self, check: str, error: Error | str) -> None:
         """Adds one of our own errors, whose last sentence is its remedy."""

@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfinputs import hashing
 from tfinputs._process import progress
-from tfinputs._tf import as_error, plain, tf
+from tfinputs._tf import as_error, call_on_cpu, plain, tf
+from tfinputs.checks.images import Images
 from tfinputs.checks.labels import with_labels
+from tfinputs.checks.places import listed, places
 from tfinputs.checks.report import Report, counted
 from tfinputs.errors import DamageError, DataError
 from tfinputs.reading.streamed import batched
@@ -86,20 +88,29 @@ class Scan:
                 break
         self.report.examples += reached
         among = f"{'' if self.whole else 'the first '}{counted(reached)}"
+        unread = {failure.first for failure in failures if failure.check in ("damage", "schema")}
+        if bad_images := self._images.conclude(self.report, unread):  # They fail the ops too.
+            failures = [failure for failure in failures if failure.first not in bad_images]
         for check, (fault, remedy) in _FAULTS.items():
             if bad := [failure for failure in failures if failure.check == check]:
-                where = listed([failure.first for failure in bad])
-                problem = f"{len(bad):,} of {among} in {self.what} {fault}: {where}."
-                self.report.add(check, f"{problem} The first: {bad[0].message}", remedy)
+                rows = [failure.first for failure in bad]
+                problem = f"{len(bad):,} of {among} in {self.what} {fault}: {listed(rows)}."
+                problem += f" The first: {bad[0].message}"
+                self.report.add(check, problem, remedy, examples=rows, places=places(source, rows))
         if not parts and not any(failure.check == "damage" for failure in failures):
             try:
                 source.check_intact()  # For damage that belongs to no row.
             except DamageError as error:
                 self.report.add_error("damage", error)
 
+    @functools.cached_property
+    def _images(self) -> Images:
+        return Images(self.source, self.transform.ops if self.transform else (), self.what)
+
     def _by_index(self) -> Iterator[tuple[np.ndarray, Arrays | DamageError]]:
         def load(indices: np.ndarray) -> Arrays:
-            return base.load(self.source, indices, hashing.fold(0, indices))
+            self._images.see(indices, stored := self.source.read(indices, hashing.fold(0, indices)))
+            return call_on_cpu(self.source.decode, stored) if self.source.decodes else stored
 
         read = functools.partial(self._tried, load)
         return scan.chunks(self.source, "Scanning", read=read, parallel=False)
@@ -107,12 +118,16 @@ class Scan:
     def _by_part(self, parts: base.Parts) -> Iterator[tuple[np.ndarray, Arrays | DamageError]]:
         """Streams the data, which cannot go past damage, and so finds the first in each shard."""
 
-        def decode(chunk: Any, positions: tf.Tensor) -> Batch:
+        def decode(chunk: Any, positions: tf.Tensor) -> tuple[Batch, Batch]:
             rows = tf.nest.map_structure(lambda column: tf.gather(column, positions), chunk)
-            return self.source.decode(parts.parse(rows))
+            stored = parts.parse(rows)
+            strings = {name: x for name, x in stored.items() if x.dtype == tf.string}
+            return strings, self.source.decode(stored)
 
         def load(chunk: Any, indices: np.ndarray) -> Arrays:
-            return _in_numpy(decode(chunk, indices - first))
+            strings, decoded = map(_in_numpy, decode(chunk, indices - first))
+            self._images.see(indices, strings)
+            return decoded
 
         def chunks_of(part: Any) -> tf.data.Dataset:
             rows = sequential.whole_part(parts, part)
@@ -215,11 +230,3 @@ def _in_numpy(batch: Batch) -> Arrays:
 
 def _of_stage(stage: str, both: Arrays) -> Arrays:
     return {name.removeprefix(stage): x for name, x in both.items() if name.startswith(stage)}
-
-
-def listed(indices: Sequence[int], most: int = 5) -> str:
-    """Returns ascending indices as a few runs, such as "examples 3, 8 to 11"."""
-    runs = np.split(np.asarray(indices), np.flatnonzero(np.diff(indices) != 1) + 1)
-    words = [f"{run[0]}" if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs[:most]]
-    noun = "example" if len(indices) == 1 else "examples"
-    return f"{noun} {', '.join(words)}{' and more' if len(runs) > most else ''}"

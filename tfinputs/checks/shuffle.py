@@ -65,13 +65,14 @@ class Columns:
 
 def _delivered(input_fn: InputFn, names: Sequence[str], rows: int) -> dict[str, np.ndarray]:
     """Returns the first `rows` values of each feature in training's order, before any op."""
-    own, size = input_fn.pipeline, input_fn.batch_size or _FEWEST_ROWS
+    own, size = input_fn.pipeline, input_fn._batch_sizes.get(0, _FEWEST_ROWS)
     # The same order, over fewer features. A default shuffle buffer would grow with smaller rows.
     pipeline = dataclasses.replace(
         own,
         source=own.source if own.buckets else own.source.narrowed(names),
         ops=(),
         label=None,
+        batch_changes={},
         shuffle_buffer_size=own.buffer_rows if own.streams else None,
     )
     dataset = pipeline.dataset(
@@ -122,7 +123,7 @@ def too_alike(stored: np.ndarray, batches: np.ndarray) -> tuple[float, float] | 
 
 
 def measure(input_fn: InputFn, columns: Columns, report: Report) -> None:
-    size = max(input_fn.batch_size or 0, _FEWEST_ROWS)
+    size = max(input_fn._batch_sizes.get(0, 0), _FEWEST_ROWS)
     steps = min(_STEPS, max(columns.rows // size, 1))
     delivered = _delivered(input_fn, list(columns.parts), steps * size) if columns.parts else {}
     measured, weak = 0, []

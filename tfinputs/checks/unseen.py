@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from tfinputs._process import log
 from tfinputs.checks.report import Report
 from tfinputs.sources.base import Source
+from tfinputs.sources.images.source import ImageFolder
 from tfinputs.sources.wrapper import Wrapper
 
 _FILTERS_WITH_CHECKSUM = {"gzip", "fletcher32", "zip"}
@@ -45,6 +46,8 @@ def of_source(source: Source, report: Report) -> None:
     name, layout = str(source), source.storage_layout()
     if not layout:
         return
+    if isinstance(source, ImageFolder):  # What it passed over.
+        report.unseen += layout["notes"]
     if getattr(source, "features", None) is not None:
         report.unseen.append(f"Any feature of {name} other than {_some(list(source.spec))}.")
     if hasattr(source, "split") and len(splits := list(source.metadata.get("splits", ()))) > 1:

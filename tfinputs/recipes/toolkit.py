@@ -11,7 +11,7 @@ needs beyond it, a user's own loader probably needs too, and then it should be p
     Paths and files          Files, Path, Paths, atomic, cache, globs, listing, normalized,
                              one_file, store
     Formats                  RecordWriter, serialize_example, opening (of HDF5 files),
-                             image_catalogue, Records, h5py_file
+                             image_catalogue, Records, ShuffledRecords, h5py_file
     Named datasets           default_data_dir, prepare, problem_of
 """
 
@@ -34,6 +34,7 @@ from tfinputs.sources.base import check_indices
 from tfinputs.sources.hdf5 import opening
 from tfinputs.sources.images import catalogue as image_catalogue
 from tfinputs.sources.tfrecord.records import Records
+from tfinputs.sources.tfrecord.source import ShuffledRecords
 from tfinputs.sources.tfrecord.writing import RecordWriter, serialize_example
 from tfinputs.sources.windows import Windows
 from tfinputs.sources.wrapper import Computed

@@ -12,7 +12,7 @@ import numpy as np
 from tfinputs import ConfigError, DataError, Feature, InputFn, Resources, Source, TFRecords, ops
 from tfinputs.recipes.gan import layout
 from tfinputs.recipes.gan.layout import IMAGE, LABEL
-from tfinputs.recipes.toolkit import Path, Paths, Records, check_int, globs, tf
+from tfinputs.recipes.toolkit import Path, Paths, Records, ShuffledRecords, check_int, globs, tf
 
 
 def _scalar_samples(files: Paths, resources: Resources) -> dict[str, list[tuple[Any, str]]]:
@@ -99,7 +99,7 @@ class _Recipe:
         shape = tuple(_image_shape(samples, self.image_size))
         features = {IMAGE: Feature(shape, "uint8", encoding="raw"), LABEL: Feature((), "int64")}
         images = [ops.Rename({IMAGE: "real_images"}), ops.Rescale("real_images", -1.0, 1.0)]
-        source = TFRecords(files, features=features, resources=self.resources)
+        source = ShuffledRecords(files, features=features, resources=self.resources)
         return source, [*labels, *images, *draws], RawPixels(shape)
 
 

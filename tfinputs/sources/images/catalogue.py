@@ -73,8 +73,8 @@ def unpacked(array: np.ndarray) -> list[str]:
     return os.fsdecode(array.tobytes()).split("\0")[:-1]
 
 
-class Catalogue:
-    """The images below a folder, sorted by the parts of their paths. It holds a few flat arrays.
+class Catalogue(Sequence[str]):
+    """The paths of the images below a folder, sorted by their parts, in a few flat arrays.
 
     Attributes:
         root: The folder.
@@ -96,17 +96,15 @@ class Catalogue:
     def __len__(self) -> int:
         return len(self._starts) - 1
 
-    def name(self, row: int) -> str:
-        return os.fsdecode(self.names[self._starts[row] : self._starts[row + 1] - 1].tobytes())
-
-    def path(self, row: int) -> str:
-        return os.path.join(self.root, self.name(row))
+    def __getitem__(self, row: int) -> str:  # type: ignore[override]
+        name = self.names[self._starts[row] : self._starts[row + 1] - 1]
+        return os.path.join(self.root, os.fsdecode(name.tobytes()))
 
     def stat(self, row: int) -> store.Stat:
         """Returns an object as it was listed, or a local file as it is now."""
         if self._sizes is None or self._versions is None:
-            return store.stat(self.path(row))
-        return store.Stat(self.path(row), int(self._sizes[row]), self._versions[row])
+            return store.stat(self[row])
+        return store.Stat(self[row], int(self._sizes[row]), self._versions[row])
 
     def stamps(self) -> tuple[np.ndarray, bytes]:
         """Returns each image's size, and bytes that change when any image does.

@@ -19,6 +19,7 @@ from tfinputs.resources import Resources
 from tfinputs.sources.base import Source, Traits, check_indices
 from tfinputs.sources.formats import FORMATS
 from tfinputs.sources.images import catalogue, classes
+from tfinputs.sources.parts import PartTable
 from tfinputs.spec import STRING, Arrays, Feature
 from tfinputs.storage import globs, store
 from tfinputs.storage.files import Files
@@ -49,7 +50,8 @@ def _some_files(folder: str) -> Iterator[str]:
 @listed_once()
 def recognises(path: str) -> bool:
     """Returns whether a folder holds many images, and no data of another format at its top."""
-    readers = [entry.module for entry in FORMATS.values() if entry.reads != "folder"]
+    signed = (entry for entry in FORMATS.values() if entry.reads != "folder" and not entry.suffixes)
+    readers = [entry.module for entry in signed]
     images = others = 0
     for file in itertools.islice(_some_files(path), 4 * _LOOKED_AT):
         if catalogue.is_image(file):
@@ -60,7 +62,8 @@ def recognises(path: str) -> bool:
         is_plain = not store.of(file).is_local or os.path.isfile(file)
         if is_own and is_plain and any(reader.recognises(file) for reader in readers):
             return False
-    return images > 0 and 2 * images + 2 >= others  # Each may have an annotation or two.
+    # Each image may have an annotation or two, but one picture beside other files is a figure.
+    return images > bool(others) and 2 * images >= others
 
 
 def _read_local(path: str) -> bytes:
@@ -143,7 +146,7 @@ class ImageFolder(Source):
 
     def file_of(self, index: int) -> str:
         """Returns the path of the image at `index`."""
-        return self._found.path(int(check_indices(self, [index])[0]))
+        return self._found[int(check_indices(self, [index])[0])]
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         indices, batch = check_indices(self, indices), {}
@@ -156,7 +159,7 @@ class ImageFolder(Source):
 
     def _contents(self, rows: Sequence[int]) -> list[bytes]:
         if store.of(self._found.root).is_local:
-            return [_read_local(self._found.path(row)) for row in rows]
+            return [_read_local(self._found[row]) for row in rows]
         objects = [self._found.stat(row) for row in rows]
         sizes = np.array([_checked_size(found.path, found.size) for found in objects], np.int64)
         files = np.flatnonzero(sizes)
@@ -188,6 +191,9 @@ class ImageFolder(Source):
         spec = {name: feature for name, feature in self.spec.items() if name in names}
         vars(twin).update(spec=spec or self.spec)
         return twin
+
+    def part_table(self) -> PartTable:
+        return PartTable(np.arange(len(self) + 1), self._found)
 
     def shared_index(self) -> Index:
         return self._index
