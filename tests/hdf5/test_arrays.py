@@ -12,6 +12,7 @@ import netCDF4
 import numpy as np
 import pytest
 
+import tfinputs
 from tests.hdf5.support import BUDGETS, assert_rows, cached_copies, flip, noise, plans, read, write
 from tfinputs import Arrays, ConfigError, DamageError, DataError, Error, Feature, InputFn, Resources
 from tfinputs.sources import npy
@@ -287,3 +288,71 @@ def test_a_ruined_file_is_not_left_out_of_a_folder(tmp_path):
     (tmp_path / "b.npy").write_bytes(bytes(200))
     with pytest.raises(Error, match="2 files|b.npy"):
         Arrays(tmp_path)
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs", "http"])
+def test_a_remote_file_is_read_in_place(bucket, scheme):
+    large, small = noise(40, 20_000, dtype="f4"), noise(50_000, 3, dtype="f4")
+    np.save(bucket.folder / "large.npy", large)
+    np.save(bucket.folder / "small.npy", small)
+    np.savez_compressed(bucket.folder / "both.npz", x=small[:9], y=np.arange(9))
+    source = tfinputs.open(bucket.url("large.npy", scheme))
+    bucket.reset()
+    np.testing.assert_array_equal(read(source, [31, 2])["data"], large[[31, 2]])
+    assert bucket.counts()["bytes"] == 2 * large[0].nbytes
+    source, rows = Arrays(bucket.url("small.npy", scheme)), np.arange(0, 50_000, 9_000)
+    read(source, [0])
+    bucket.reset()
+    np.testing.assert_array_equal(read(source, rows)["data"], small[rows])
+    assert not bucket.log  # Small rows come a block at a time, and are kept.
+    assert Arrays(bucket.url("both.npz", scheme))[8]["y"] == 8
+
+
+@pytest.mark.parametrize("kind", ["npy", "npz", "fortran", "zarr", "h5py"])
+def test_tiles_are_cut_from_any_array_on_disk(tmp_path, kind):
+    data = noise(3, 2, 9, 7, dtype=">f4" if kind == "npy" else "f4")
+    with contextlib.ExitStack() as stack:
+        if kind == "zarr":
+            given = pytest.importorskip("zarr").array(data, chunks=(2, 1, 4, 4))
+        elif kind == "h5py":
+            given = stack.enter_context(h5py.File(write(tmp_path / "a.h5", x=data)))["x"]
+        elif kind == "npz":
+            np.savez(given := tmp_path / "a.npz", data=data)
+        else:
+            np.save(given := tmp_path / "a.npy", data.copy("F" if kind == "fortran" else "C"))
+        source = Arrays(given, resources=Resources(memory=0)).with_origin()
+    tiles = list(source.tiles("data", size=(5, 4)))
+    assert len(tiles) == 12
+    for tile in tiles:
+        y, x = tile["corner"]
+        np.testing.assert_equal(tile["data"], data[tile["origin/row"], :, y : y + 5, x : x + 4])
+
+
+def test_a_patch_of_a_npy_file_is_read_without_the_rest(bucket):
+    np.save(bucket.folder / "a.npy", np.zeros((2, 4000, 256), np.uint8))
+    patches = Arrays(bucket.url("a.npy")).patches("data", size=(8, 8))
+    bucket.reset()
+    patches[1]
+    assert bucket.counts()["bytes"] == 8 * 256
+
+
+def test_zarr_chunks_are_decoded_once_and_only_when_asked_for(tmp_path):
+    zarr = pytest.importorskip("zarr")
+    data = noise(40, 5, dtype="f4")
+    array = zarr.open(str(tmp_path / "a"), mode="w", shape=data.shape, chunks=(20, 5), dtype="f4")
+    array[:] = data
+    source = Arrays(array)
+    read(source, [3])
+    array[:] = 0
+    np.testing.assert_equal(read(source, [19, 20])["data"], [data[19], np.zeros(5)])
+    array.attrs["scale_factor"] = 0.5
+    with pytest.raises(Error, match="packed codes.*xarray.open_zarr"):
+        Arrays(array)
+
+
+def test_a_fixed_field_of_xarray_is_no_feature_even_if_its_length_fits():
+    xarray = pytest.importorskip("xarray")
+    fields = {"t": (("time", "lat"), np.ones((3, 3))), "land": ("lat", np.ones(3))}
+    with pytest.raises(Error, match=r"\['land'\] do not start with .*features=\['t'\]"):
+        Arrays(xarray.Dataset(fields))
+    assert len(Arrays(xarray.Dataset(fields), features=["t"])) == 3

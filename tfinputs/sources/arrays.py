@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from tfinputs.resources import Resources
 from tfinputs.sources import inference, layouts, lazy, npy
 from tfinputs.sources.base import Traits
 from tfinputs.sources.npy import recognises
+from tfinputs.sources.parts import PartTable
+from tfinputs.sources.read_plans import ArrayReader
 from tfinputs.sources.table import Table
 from tfinputs.sources.table_features import (
     Entry,
@@ -32,7 +34,7 @@ from tfinputs.sources.table_features import (
 from tfinputs.spec import STRING, Feature
 from tfinputs.storage.files import take_rows
 from tfinputs.storage.listing import data_files
-from tfinputs.storage.paths import local
+from tfinputs.storage.paths import listed_once, normalized
 
 __all__ = ["Arrays", "recognises"]
 
@@ -65,6 +67,7 @@ class _Given:
 
     def __init__(self, data: Mapping[str, Any], resources: Resources) -> None:
         self._given, self._resources = dict(data), resources
+        self.origin = str(getattr(data, "encoding", {}).get("source", ""))  # xarray's file.
         self.kept_bytes = 0  # What is loaded of lazy arrays, or is kept by their readers.
         for key, values in self._given.items():
             if isinstance(values, (Mapping, Set, Iterator)):
@@ -99,7 +102,7 @@ class _Given:
             resources = dataclasses.replace(self._resources, memory=left)
             if rows := lazy.by_rows(path, values, resources):
                 self.lazy[path] = rows
-                self.kept_bytes += rows.kept_bytes
+                self.kept_bytes += rows.kept_bytes if isinstance(rows, lazy.InFile) else 0
                 return rows.entry
             values = values[:]
             self.kept_bytes += np.asanyarray(values).nbytes
@@ -121,8 +124,8 @@ class _Given:
         return {n: as_python(np.asarray(v)) for n, v in self._given.items() if _is_scalar(v)}
 
     def read(self, path: str, indices: np.ndarray, wanted: Mapping[str, TableColumn]) -> Any:
-        if path in self.lazy:
-            return self.lazy[path].read(indices, wanted)
+        if isinstance(rows := self.lazy.get(path), lazy.InFile):
+            return rows.read(indices, wanted)
         return features_of(take_rows(self._data[path], indices), wanted, indices)
 
 
@@ -138,12 +141,12 @@ def _catalog(data: Any, resources: Resources) -> _Given | npy.NpyFile:
         )
     # Also by name, so that a damaged file in a folder is an error, and not left out.
     first, *others = data_files(
-        local(data, "Arrays"),
+        normalized(data),
         lambda path: path.lower().endswith((".npy", ".npz")) or recognises(path),
     )
     if others:
         raise ConfigError(f"{data} names {len(others) + 1} files, and Arrays reads one. Name it.")
-    return npy.NpyFile(first)
+    return npy.NpyFile(first, resources)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -151,9 +154,9 @@ class Arrays(Table):
     """Arrays that share their first axis.
 
     Attributes:
-        data: A dict of arrays or lists; one array, which becomes the feature "data"; or the path
-            of a .npy or .npz file. Arrays are not copied, so leave them unchanged. Those of h5py,
-            Zarr or netCDF4 are read by rows, unless they fit `resources.memory`.
+        data: A dict of arrays or lists, or an xarray Dataset; one array, which becomes the feature
+            "data"; or the path or URL of a .npy or .npz file. Arrays are not copied, so leave them
+            unchanged. Those of other libraries, such as Zarr or h5py, are read by rows.
         features: Names of arrays, or a dict from feature names to those. A field of a structured
             array is "table/field". None: all.
         resources: The budgets for arrays that must be loaded or unpacked.
@@ -166,10 +169,12 @@ class Arrays(Table):
 
     _catalog: _Given | npy.NpyFile = dataclasses.field(init=False)
 
+    @listed_once()
     def __post_init__(self) -> None:
         catalog = _catalog(self.data, self.resources)
         notes: list[str] = []
-        features, readers, metadata = self.features, {}, catalog.scalars()
+        readers: dict[str, list[ArrayReader]]
+        features, metadata = self.features, catalog.scalars()
         if isinstance(catalog, _Given) and features is None:
             features = catalog.paths() or None  # Named, so that none is left out with a warning.
         if features is None:
@@ -180,13 +185,17 @@ class Arrays(Table):
             chosen = without_side_tables(catalog, choose_columns(catalog, None, notes), notes)
         else:
             chosen = choose_columns(catalog, features, notes)
-        size = common_length(catalog, chosen)
         names = list(dict.fromkeys(column.array for column in chosen.values()))
+        if isinstance(catalog, _Given):
+            lazy.check_first_dimensions({name: catalog._given[name] for name in names})
+        size = common_length(catalog, chosen)
         if self.features is None and not isinstance(self.data, dict):  # A dict is a choice.
             layouts.check_one_split(catalog.name, entries(catalog, names))
         if isinstance(catalog, npy.NpyFile):
             metadata = catalog.scalars(unread=catalog.members.keys() - set(names))
             readers = {name: [npy.MemberReader(catalog, name, self.resources)] for name in names}
+        else:
+            readers = {n: [r] for n in names if isinstance(r := catalog.lazy.get(n), lazy.Indexed)}
         # The metadata: the values that have no axes, and as "class_names" a file's list of those.
         self._set(_catalog=catalog, metadata=metadata)
         self._start(chosen, readers, size, notes)
@@ -204,20 +213,51 @@ class Arrays(Table):
     def _read_array(
         self, array: str, indices: np.ndarray, wanted: dict[str, TableColumn]
     ) -> dict[str, np.ndarray]:
-        if isinstance(self._catalog, _Given):
+        if isinstance(self._catalog, _Given) and array not in self._readers:
             return self._catalog.read(array, indices, wanted)
         return features_of(self._plans[self._readers[array][0]].read(indices), wanted, indices)
 
+    def part_table(self) -> PartTable:
+        return PartTable(np.array([0, len(self)]), [self._catalog.origin])
+
+    def shapes(self, name: str, indices: np.ndarray) -> np.ndarray | None:
+        column, catalog = self._columns[name], self._catalog
+        if not isinstance(catalog, _Given) or column.fields or column.array in catalog.lazy:
+            return None
+        rows = catalog._data[column.array]
+        return np.array([rows[index].shape for index in indices.tolist()], np.int64)
+
+    def read_boxes(
+        self, name: str, indices: np.ndarray, corners: np.ndarray, sizes: np.ndarray
+    ) -> Sequence[np.ndarray] | None:
+        column, catalog = self._columns[name], self._catalog
+        entry = catalog.find(column.array) or Entry()
+        if not (entry.ragged or entry.dtype.kind in "biufc"):
+            return None
+        rows: Any = self._readers.get(column.array, [None])[0]
+        if isinstance(catalog, _Given):
+            rows = catalog.lazy.get(column.array)
+        if isinstance(rows, (lazy.InFile, npy.MemberReader)):
+            return rows.read_boxes(indices, corners, sizes)
+        ends = (corners + sizes).tolist()
+        boxes = [tuple(map(slice, *pair)) for pair in zip(corners.tolist(), ends, strict=True)]
+        if rows is not None:
+            return list(map(rows.read_box, indices.tolist(), boxes))
+        assert isinstance(catalog, _Given)
+        return [catalog._data[column.array][i][box] for i, box in zip(indices, boxes, strict=True)]
+
     def __str__(self) -> str:
-        return f"Arrays({os.path.basename(self._catalog.name)})" if self._readers else "Arrays"
+        name = os.path.basename(self._catalog.origin)
+        return f"Arrays({name})" if name else "Arrays"
 
     def kept_bytes(self) -> int:
-        given = self._catalog
-        return given.kept_bytes if isinstance(given, _Given) else super().kept_bytes()
+        given = self._catalog.kept_bytes if isinstance(self._catalog, _Given) else 0
+        return given + super().kept_bytes()
 
     @property
     def traits(self) -> Traits:
-        if isinstance(self._catalog, _Given) and self._catalog.lazy.keys() & self._by_array():
+        catalog, unplanned = self._catalog, self._by_array().keys() - self._readers.keys()
+        if isinstance(catalog, _Given) and catalog.lazy.keys() & unplanned:
             return Traits(stored=True, resources=self.resources)
         return super().traits
 

@@ -23,6 +23,7 @@ from tfinputs.sources.table_features import MAX_ROW_BYTES, Entry, as_python, as_
 from tfinputs.storage import cache, store
 from tfinputs.storage.files import Files
 from tfinputs.storage.foreign import foreign
+from tfinputs.storage.paths import is_remote
 
 LONE = "data"  # The name of an array that has none.
 MAX_HEADER_BYTES = 2**20
@@ -31,13 +32,14 @@ PASS_BYTES = 2**27  # Of a column-major array, kept in each pass over it.
 _MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
 _BLOCK_BYTES = 2**22
 _SMALL_BYTES = 2**24  # Verified anew in each process, which is quicker than a cache.
+_REQUEST_BYTES = 2**20  # Smaller rows of a remote file are fetched and kept this much at a time.
 _CLASS_NAMES = ("class_names", "classnames", "classes", "label_names", "target_names")
 
 
 def recognises(path: str | os.PathLike[str]) -> bool:
     """Returns whether `path` is a .npy file, or a zip archive that holds one."""
     with contextlib.suppress(DataError, zipfile.BadZipFile, ValueError, NotImplementedError):
-        if os.path.isfile(path):
+        if is_remote(os.fspath(path)) or os.path.isfile(path):
             with store.open(path) as file:
                 if not (head := file.read(30)).startswith(_ZIP_MAGIC):
                     return head.startswith(_MAGIC)
@@ -102,8 +104,9 @@ def _member(
 class NpyFile:
     """The arrays of a .npy or .npz file."""
 
-    def __init__(self, path: str) -> None:
-        self.name, self.files = path, Files([path])
+    def __init__(self, path: str, resources: Resources) -> None:
+        self.name, self.files = path, Files([path], resources=resources)
+        self.origin = self.files.paths[0]
         self.members: dict[str, Member] = {}
         with self._opened("") as file:
             head = file.read(len(_MAGIC))
@@ -139,7 +142,7 @@ class NpyFile:
                     f"{self.name} is damaged{inside} ({why:.200}). Copy or write it again."
                 ) from None
             finally:  # Also after an error: a change is not damage, and must not be skipped.
-                self.files.check_unchanged(0, file.fileno())
+                self.files.check_unchanged(0, None if is_remote(self.name) else file.fileno())
 
     def _list(self, file: IO[bytes]) -> None:
         archive = zipfile.ZipFile(file)
@@ -221,11 +224,15 @@ class MemberReader(ArrayReader):
 
     def __init__(self, file: NpyFile, name: str, resources: Resources) -> None:
         member = file.members[name]
-        count = member.entry.shape[0]
-        super().__init__(member.name, member.entry, [count], max(count, 1))
+        count, row_bytes = member.entry.shape[0], member.entry.row_bytes
+        in_place = not member.size or (member.start is not None and not member.column_major)
+        height = max(count, 1)
+        if in_place and member.size and is_remote(file.name):
+            height = max(_REQUEST_BYTES // row_bytes, 1)
+        super().__init__(member.name, member.entry, [count], height)
         self._file, self._member, self._resources = file, member, resources
-        self.is_tall = bool(member.size) and (member.start is None or member.column_major)
-        self.plan = None if self.is_tall else "contiguous"
+        self.is_tall = not in_place or (is_remote(file.name) and 0 < row_bytes <= 2**16)
+        self.plan = "contiguous" if in_place else None
         self._verified: PerProcess[None] = PerProcess()
 
     def __str__(self) -> str:
@@ -272,16 +279,40 @@ class MemberReader(ArrayReader):
             raise
 
     def decode(self, first: int, end: int) -> Iterator[np.ndarray | int]:
+        if self.plan:
+            yield from super().decode(first, end)
+            return
         by_columns = self._member.column_major
         with self._failing_once():
             yield from self._column_major_blocks() if by_columns else self._row_major_blocks()
 
-    def read(self, indices: np.ndarray) -> np.ndarray:
-        member, size = self._member, self.entry.row_bytes
-        if not size:
-            return np.zeros((len(indices), *self.entry.shape[1:]), self.entry.dtype)
+    def _gather(self, offsets: np.ndarray, sizes: Any) -> np.ndarray:
+        member = self._member
         with self._failing_once():
             self._verified.get(lambda: self._file.verify(member, self._resources))
             start = (member.start or 0) + member.header_bytes
-            raw = self._file.files.gather(0, start + indices * size, size)
-        return as_rows(raw, len(indices), self.entry)
+            return self._file.files.gather(0, start + offsets, sizes)
+
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        if not (size := self.entry.row_bytes):
+            return np.zeros((len(indices), *self.entry.shape[1:]), self.entry.dtype)
+        return as_rows(self._gather(indices * size, size), len(indices), self.entry)
+
+    def read_boxes(
+        self, indices: np.ndarray, corners: np.ndarray, sizes: np.ndarray
+    ) -> list[np.ndarray] | None:
+        """Reads whole lines along the last axis, since many short reads cost more than those."""
+        shape, dtype = self.entry.shape, self.entry.dtype
+        if self.is_tall or len(shape) < 3 or not len(indices) or not sizes.all():
+            return None
+        lines = []
+        for index, corner, size in zip(indices, corners, sizes, strict=True):
+            places = np.ix_([index], *map(np.arange, corner[:-1], (corner + size)[:-1]))
+            lines.append(np.ravel_multi_index(places, shape[:-1]).reshape(-1))
+        line_bytes = shape[-1] * dtype.itemsize
+        raw = self._gather(np.concatenate(lines) * line_bytes, line_bytes)
+        parts = np.split(raw.view(dtype).reshape(-1, shape[-1]), np.cumsum(list(map(len, lines))))
+        return [
+            part[:, corner[-1] : corner[-1] + size[-1]].reshape(size)
+            for part, corner, size in zip(parts, corners, sizes, strict=False)
+        ]

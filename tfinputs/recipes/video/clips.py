@@ -65,10 +65,9 @@ class Clips(Computed):
             self._report(short, lengths, span)
         windows = Windows(
             frames,
+            picks={"data": ("data", tuple(range(0, span, self.stride)))},
             firsts=firsts[kept],
-            counts=lengths[kept] - span + 1,
-            length=self.sequence_length,
-            stride=self.stride,
+            sizes=lengths[kept],
             choose="all" if self.every_window else "random",
         )
         vars(self).update(source=windows, skipped=short.tolist(), _numbers=np.flatnonzero(kept))

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +12,6 @@ from tfinputs.sources import scan
 from tfinputs.sources.base import Source
 from tfinputs.sources.t2t.contents import FRAME_NUMBER
 from tfinputs.sources.windows import Windows
-from tfinputs.spec import Batch, Feature, Spec
 
 
 def _frame_numbers(frames: Source) -> np.ndarray:
@@ -67,41 +64,18 @@ def windows(
                 "target_frames, or pass too_short='skip'."
             )
         log.warning("%s, and are left out.", problem)
-    firsts, counts = starts[whole], counts[whole] - length + 1
-    return _Sides(frames, firsts=firsts, counts=counts, length=length, inputs=input_frames), short
+    sides = {"input": range(input_frames), "target": range(input_frames, length)}
+    picks = {f"{side}_{x}": (x, tuple(at)) for x in frames.spec for side, at in sides.items()}
+    cuts = {"firsts": starts[whole], "sizes": counts[whole]}
+    text = f"({input_frames}+{target_frames})"
+    return _Sides(frames, picks=picks, **cuts, choose="first", text=text), short
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class _Sides(Windows):
-    """Each feature `x` of a window as `input_x`, its first `inputs` frames, and `target_x`."""
+    """Windows under the fingerprint that resume states hold."""
 
-    inputs: int
-
-    @property
-    def spec(self) -> Spec:
-        return {
-            f"{side}_{name}": Feature((count, *feature.shape), feature.dtype)
-            for name, feature in self.source.spec.items()
-            for side, count in (("input", self.inputs), ("target", self.length - self.inputs))
-        }
-
-    def decode(self, batch: Batch) -> Batch:
-        sides = {}
-        for name, window in super().decode(batch).items():
-            sides[f"input_{name}"] = window[:, : self.inputs]
-            sides[f"target_{name}"] = window[:, self.inputs :]
-        return sides
-
-    @property
-    def decodes(self) -> bool:
-        return True
+    text: str
 
     def fingerprint(self) -> str:
-        return f"{self.source.fingerprint()}({self.inputs}+{self.length - self.inputs})"
-
-    def cache_identity(self) -> Any:
-        windows = super().cache_identity()
-        return windows and [windows, self.inputs]
-
-    def narrowed(self, names: Sequence[str]) -> Source:
-        return super().narrowed([name.partition("_")[2] for name in names])
+        return self.source.fingerprint() + self.text
