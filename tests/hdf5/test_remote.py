@@ -1,5 +1,6 @@
 """HDF5 in a bucket gives the batches and states of a local copy, and little of it is fetched."""
 
+import gc
 import itertools
 import pickle
 import shutil
@@ -93,6 +94,14 @@ def test_a_refusal_by_the_store_is_not_damage(bucket):
         assert not isinstance(caught.value, DamageError)
     bucket.fault = lambda request: None
     assert read(source)["x"].tolist() == texts
+
+
+def test_the_collector_cannot_run_while_h5py_waits_for_a_request(bucket):
+    """On the thread of the requests it would wait for h5py's lock, to free an object."""
+    source, seen = HDF5(bucket.url(write(bucket.folder / "a.h5", x=["a"]).name)), set()
+    bucket.fault = lambda request: seen.add(gc.isenabled())
+    assert read(source)["x"].tolist() == [b"a"]
+    assert seen == {False} and gc.isenabled()
 
 
 def test_what_cannot_be_read_in_a_bucket_is_named(bucket):

@@ -15,7 +15,7 @@ from h5py._objects import phil
 
 from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.sources.hdf5 import heaps
-from tfinputs.sources.hdf5.remote import RemoteFile
+from tfinputs.sources.hdf5.remote import RemoteFile, locked
 from tfinputs.storage.files import Files
 from tfinputs.storage.foreign import foreign
 from tfinputs.storage.paths import is_remote
@@ -171,7 +171,7 @@ def opened(path: str, remote: RemoteFile | None = None) -> Iterator[h5py.File]:
     if remote is None and is_remote(path):
         remote = RemoteFile(Files([path]), 0)
     try:
-        with phil, _open(path, remote) as file:
+        with locked() if remote else phil, _open(path, remote) as file:
             yield file
     finally:
         if remote and remote.failure:  # Whatever HDF5 made of the zeros that it got does not count.

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import io
+import os
+import threading
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from h5py._objects import phil
 
 from tfinputs.sources.hdf5 import heaps
 from tfinputs.storage.files import Files
@@ -13,6 +20,37 @@ from tfinputs.storage.files import Files
 BLOCK_BYTES = 2**16
 _MOST_BLOCKS = 2**9  # Kept at a time.
 _MOST_AHEAD = 2**6
+
+_collecting: set[int] = set()  # The thread in which the garbage collector is running.
+
+
+def _note_collection(phase: str, info: Any) -> None:
+    (_collecting.add if phase == "start" else _collecting.discard)(threading.get_ident())
+
+
+gc.callbacks.append(_note_collection)
+os.register_at_fork(after_in_child=_collecting.clear)
+
+
+@contextlib.contextmanager
+def locked() -> Iterator[None]:
+    """Holds h5py's lock such that the holder may wait for a request.
+
+    Freeing an object of h5py takes that lock. If the collector did so on the thread that makes the
+    requests, each would wait for the other. So it is off meanwhile.
+    """
+    while True:
+        with phil:
+            was_on = gc.isenabled()
+            gc.disable()
+            try:
+                if not _collecting - {threading.get_ident()}:
+                    yield
+                    return
+            finally:
+                if was_on:
+                    gc.enable()
+        time.sleep(0.001)
 
 
 def first_blocks(files: Files, numbers: range) -> list[np.ndarray]:
