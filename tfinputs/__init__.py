@@ -45,6 +45,7 @@ if TYPE_CHECKING:  # Only for type checkers and editors, which cannot follow `__
     from tfinputs.sources.tokens.source import Tokens as Tokens
     from tfinputs.sources.wrapper import Derived as Derived
     from tfinputs.spec import Feature as Feature
+    from tfinputs.timing import bench as bench
 
 __version__ = "0.1.0"
 
@@ -65,6 +66,7 @@ _NAMES = {
     "sources.python": ["Generator", "Indexable"],
     "sources.wrapper": ["Derived"],
     "spec": ["Feature"],
+    "timing": ["bench"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 _MODULES = ("hashing", "ops", "recipes")

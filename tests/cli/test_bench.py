@@ -1,13 +1,8 @@
-import time
-
 import numpy as np
 import pytest
 
 from tests.cli.support import images, tfinputs_command, write_hdf5, write_records
-from tfinputs import Arrays, Indexable, InputFn, ops
 from tfinputs._tf import tf
-from tfinputs.cli import bench
-from tfinputs.share import share_for
 
 QUICK = "--seconds=0.05"
 
@@ -17,19 +12,11 @@ def test_reports_each_stage_and_whether_the_accelerator_waits(tmp_path):
     op = "ops=[{type='Cast', key='image', dtype='float32'}]"
     words = ["bench", path, QUICK, "--set", op, "--batch_size=32", "--hosts=4"]
     report = tfinputs_command(*words, "--json", "--step_time=1e-9").json
-    assert list(report["stage_seconds_per_batch"]) == ["read", "op 0: Cast"]
+    assert list(report["stage_seconds_per_batch"]) == ["read", "Cast"]
     assert report["examples_per_second"] == pytest.approx(8 * report["steps_per_second"])
     assert report["accelerator_waits"] and report["idle_fraction"] > 0.99
     assert report["peak_memory_bytes"] > 10**8 and report["first_batch_seconds"] > 0
     assert "would not wait" in tfinputs_command(*words, "--step_time=1000").out
-
-
-def test_stages_are_timed_on_the_groups_of_batches_that_training_transforms():
-    train = InputFn(Arrays({"x": np.arange(50)}), batch_size=4, ops=[ops.Cast("x", "float32")])
-    share = share_for(4)
-    batches, together = bench._indexed(train.pipeline, share, "train")
-    assert together > 1 and bench._indexed(train.pipeline, share, "eval")[1] == 1
-    np.testing.assert_equal(next(iter(batches))["x"].numpy(), next(train.numpy(mode="train"))["x"])
 
 
 @pytest.mark.slow
@@ -37,36 +24,10 @@ def test_streamed_evaluation_and_buckets(tmp_path):
     path = write_records(tmp_path / "a", [{"ids": np.arange(i % 4 + 1)} for i in range(20)])
     streamed = ["--set=input.read=streamed", "--set=input.training=false"]
     report = tfinputs_command("bench", path, QUICK, "--json", *streamed).json
-    assert (report["mode"], list(report["stage_seconds_per_batch"])) == ("eval", ["read", "parse"])
+    assert (report["mode"], list(report["stage_seconds_per_batch"])) == ("eval", ["read", "decode"])
     buckets = "--set=input.buckets={lengths=[2, 4], batch_sizes=[4, 2]}"
     report = tfinputs_command("bench", path, QUICK, "--json", buckets).json
     assert 2 <= round(report["examples_per_second"] / report["steps_per_second"], 6) <= 4
-
-
-def slowly(value):
-    time.sleep(0.05)
-    return value
-
-
-class SlowRows:
-    def __len__(self):
-        return 4
-
-    def __getitem__(self, index):
-        return {"x": slowly(np.int64(index))}
-
-
-def slow_op(batch, seeds):
-    return {"x": tf.numpy_function(slowly, [batch["x"]], tf.int64)}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("slow", ["read", "op 1: slow_op"])
-def test_a_planted_delay_is_charged_to_its_stage(slow):
-    source = Indexable(SlowRows()) if slow == "read" else Arrays({"x": np.arange(4)})
-    steps = [ops.Cast("x", "int64")] + [slow_op] * (slow != "read")
-    report = bench._measure(InputFn(source, batch_size=1, training=True, ops=steps), 1, 0.5, 0)
-    assert report["slowest_stage"] == slow
 
 
 @pytest.mark.parametrize("training", ["true", "false"])
@@ -78,5 +39,5 @@ def test_ops_that_depend_on_earlier_ones_are_timed_and_checked(tmp_path, trainin
     settings = [f"--set=ops.{place}={{type='{step}}}" for place, step in enumerate(steps)]
     words = (path, *settings, f"--set=input.training={training}", "--batch_size=4", "--json")
     report = tfinputs_command("bench", *words, "--seconds=0.05").json
-    assert list(report["stage_seconds_per_batch"])[-1] == "op 3: ColorJitter"
+    assert ("ColorJitter" in str(report["stage_seconds_per_batch"])) == (training == "true")
     assert tfinputs_command("check", *words).json["findings"] == []

@@ -181,7 +181,7 @@ def _compare(whole: tfinputs.InputFn, resumed: tfinputs.InputFn, stop: int) -> N
 
 
 def _examples_a_second(train: tfinputs.InputFn) -> float:
-    from tfinputs.cli.bench import batches_a_second
+    from tfinputs.timing import batches_a_second
 
     batches = iter(train())
     next(batches)

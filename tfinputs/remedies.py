@@ -1,0 +1,119 @@
+"""The changes that may speed up each stage of a pipeline, built so that `bench` can time them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from tfinputs.account import DECODE, READ
+from tfinputs.input_fn import InputFn
+from tfinputs.order import Blocks
+from tfinputs.resources import thread_count
+from tfinputs.sources import mixture, sequential
+from tfinputs.sources.base import Source
+from tfinputs.sources.mapped import Mapped
+from tfinputs.sources.python import Indexable
+from tfinputs.sources.wrapper import Derived, Wrapper, leaves
+from tfinputs.spec import Arrays
+
+Trial = tuple[str, Callable[[], AbstractContextManager[InputFn]]]
+
+_SAMPLE_ROWS = 4096
+_MOST_PROCESSES = 16
+_MOST_REQUESTS = 1024
+
+
+def for_stage(fn: InputFn, stage: str, hosts: int, rows: int) -> Iterator[Trial]:
+    """Yields each remedy that `fn` lacks, with what builds it. A sample has about `rows`."""
+
+    def trial(**changes: Callable[[], Any]) -> Callable[[], AbstractContextManager[InputFn]]:
+        return lambda: contextlib.nullcontext(
+            dataclasses.replace(fn, start_step=None, **{n: make() for n, make in changes.items()})
+        )
+
+    source, resources = fn.source, fn.source.traits.resources
+    parts = list(mixture.within(source))
+    in_python = any(isinstance(part, (Mapped, Indexable)) for part in parts)
+    if stage in (READ, "map") and in_python:
+        count = min(thread_count(resources), _MOST_PROCESSES)
+        if count > max(resources.processes, 1):
+            more = functools.partial(_with_resources, source, processes=count)
+            yield f"Give the source Resources(processes={count}).", trial(source=more)
+    if stage in (READ, "map", DECODE) and any(isinstance(part, Mapped) for part in parts):
+        cached = trial(source=lambda: _sample(_rebuilt(source, _keyed), rows).cache())
+        yield "Keep the results, with source.map(function, cache_key=...).cache().", cached
+    if stage == READ and any(map(_is_remote, leaves(source))) and not fn.pipeline.streams:
+        count = min(max(4 * (resources.requests or 128), 256), _MOST_REQUESTS)
+        more = functools.partial(_with_resources, source, requests=count)
+        yield f"Give the source Resources(requests={count}).", trial(source=more)
+    if stage == READ and fn.shuffle is True and fn.training is not False and not in_python:
+        blocks = Blocks(lanes=max(math.gcd(fn._batch_size(None) or 1, 8 * hosts), hosts))
+        advice = f"Read in block order, with shuffle=Blocks(lanes={blocks.lanes})."
+        yield advice, trial(shuffle=lambda: blocks)
+
+
+def notes(fn: InputFn) -> list[str]:
+    """Returns what is known to be missing, whatever the timings."""
+    found = []
+    if sequential.needs_download(fn.source):
+        found.append("The data has no index, so each host scans it first. Run `tfinputs index`.")
+    return found
+
+
+def otherwise(stage: str, tried: Sequence[str]) -> str:
+    """Returns the advice for a stage that no remedy has helped."""
+    none = f"No remedy helped, of {len(tried)} tried." if tried else "There is no remedy to try."
+    if stage == READ:
+        return f"{none} Use faster storage, or raise Resources(memory=) until the data fits."
+    if stage in (DECODE, "map"):
+        return f"{none} Use more cores, or store the results once with tfinputs.convert."
+    return f"{none} Use more cores, or move {stage} into the model."
+
+
+def _is_remote(leaf: Source) -> bool:
+    return "://" in str(leaf)
+
+
+def _rebuilt(source: Source, change: Callable[[Source], Source]) -> Source:
+    """Returns `source` with `change` of each source in it, from the innermost on."""
+    if isinstance(source, Wrapper):
+        source = source.over(*(_rebuilt(child, change) for child in source.children))
+    return change(source)
+
+
+def _with_resources(source: Source, **changes: int) -> Source:
+    def change(part: Any) -> Source:
+        if isinstance(part, Mapped):  # It takes its workers from its source when it is made.
+            return dataclasses.replace(part)
+        if isinstance(part, Wrapper) or not dataclasses.is_dataclass(part):
+            return part
+        resources = dataclasses.replace(part.traits.resources, **changes)  # type: ignore[union-attr]
+        return (
+            dataclasses.replace(part, resources=resources) if hasattr(part, "resources") else part
+        )  # type: ignore[type-var, return-value]
+
+    return _rebuilt(source, change)
+
+
+def _keyed(part: Source) -> Source:
+    needs_key = isinstance(part, Mapped) and part.cache_key is None
+    return dataclasses.replace(part, cache_key="bench") if needs_key else part  # type: ignore[type-var]
+
+
+class _Passing(Derived):
+    """The rows of a source without its identity, so that nothing is left in the cache folder."""
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        return self.source.read(indices, seeds)
+
+
+def _sample(source: Source, rows: int) -> Source:
+    count = min(max(rows, 16), _SAMPLE_ROWS, len(source))
+    return _Passing(source.select(np.linspace(0, len(source) - 1, count).astype(np.int64)))
