@@ -14,10 +14,12 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tfinputs import ops
 from tfinputs.errors import ConfigError
 from tfinputs.input_fn import InputFn
-from tfinputs.sources.base import Source
+from tfinputs.sources.base import Source, check_indices
 from tfinputs.sources.formats import FORMATS, source_class
 from tfinputs.sources.mixture import Mixture
 from tfinputs.storage.paths import Path
@@ -31,11 +33,16 @@ def select(
     source: Source,
     *,
     indices: list[int] | None = None,
+    without: list[int] | None = None,
     start: int | None = None,
     stop: int | None = None,
     step: int | None = None,
 ) -> Source:
-    """`Source.select`, with a slice spelt out, as TOML has none."""
+    """`Source.select`, with a slice spelt out, as TOML has none; or all `without` some."""
+    if without is not None and indices is None:
+        indices = np.delete(np.arange(len(source)), check_indices(source, without)).tolist()
+    elif without is not None:
+        raise ConfigError("Give either indices or without.")
     if (indices is None) == ((start, stop, step) == (None, None, None)) or step == 0:
         raise ConfigError("Give either indices, or start, stop and a step other than 0.")
     return source.select(slice(start, stop, step) if indices is None else indices)
