@@ -13,7 +13,7 @@ from tfinputs.dense.decoder import Decoder
 from tfinputs.dense.rows import stack_rows
 from tfinputs.dense.tensors import padded_to
 from tfinputs.ops import boxes as tied
-from tfinputs.ops import draws, layout
+from tfinputs.ops import draws, layout, windowed
 from tfinputs.ops.base import BuiltIn, Keys, OfKey, Op, Plane, Size
 from tfinputs.ops.images import Encoded, Images, Pixels, at, require_aligned
 from tfinputs.spec import Batch
@@ -185,7 +185,8 @@ class DecodeImage(_Decoding, OfKey):
     """Decodes a JPEG, PNG, GIF or BMP file in each example, to 1, 3 or 4 `channels`.
 
     The result is uint8, padded, with its heights and widths in `_length_x`. With `size`, each
-    image is resized as by `Resize`, whose `nearest` and `interpolate` apply.
+    image is resized as by `Resize`, whose `nearest` and `interpolate` apply. A window of files
+    becomes (frames, height, width, channels).
 
     Attributes:
         dtype: "uint16" keeps the values of 16-bit PNGs and all other files. "uint8" keeps the top
@@ -199,6 +200,8 @@ class DecodeImage(_Decoding, OfKey):
     size: Size | None = None
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        if windowed.is_window(batch, self.key):
+            return windowed.decoded(self, batch, self.key, seeds)
         files = self._encoded(batch, self.key)
         if self.size is not None:
             return self._put(batch, files, self._size("size", self.size))

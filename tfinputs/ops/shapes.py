@@ -16,7 +16,7 @@ from tfinputs.ops import boxes, layout, padding
 from tfinputs.ops.base import BuiltIn, Keys, OfKey
 from tfinputs.ops.images import Pixels
 from tfinputs.ops.notes import Note, note_of, noted, renamed_notes, replaced
-from tfinputs.spec import Batch, check_name, length_key
+from tfinputs.spec import Batch, check_name, length_key, valid_key
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -27,7 +27,8 @@ class Select(BuiltIn):
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         kept = {key: self._get(batch, key) for key in self.keys}
-        kept |= {name: batch[name] for name in map(length_key, self.keys) if name in batch}
+        beside = [*map(length_key, self.keys), *map(valid_key, self.keys)]
+        kept |= {name: batch[name] for name in beside if name in batch}
         return noted(kept, renamed_notes(batch, dict.fromkeys(batch.keys() - kept.keys())))
 
 
@@ -50,7 +51,7 @@ class Rename(BuiltIn):
         return hash(frozenset(self.names.items()))
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        names = {length_key(old): length_key(new) for old, new in self.names.items()}
+        names = {k(old): k(new) for old, new in self.names.items() for k in (length_key, valid_key)}
         for old, new in self.names.items():
             self._get(batch, old)
             names[old] = new
