@@ -29,7 +29,8 @@ def numbers(folder, split="train"):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    """An index notes when its files were written, so only its presence is compared."""
+    return {p.name: p.name == "tfinputs.index" or p.read_bytes() for p in folder.iterdir()}
 
 
 def strings(*shape):
@@ -293,7 +294,7 @@ def test_a_remote_folder(remote):
     assert sorted(real_rows(both)["n"]) == [0, 1, 2, 3, 4, 7, 8]
     convert(counting(1, 9), remote + "/x", overwrite=True)
     assert sorted(numbers(remote + "/x", "all")) == [7, 8, 9]
-    assert len(tf.io.gfile.listdir(remote + "/x")) == 5
+    assert len(tf.io.gfile.listdir(remote + "/x")) == 6
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ def test_other_files_in_the_folder_stay_even_with_overwrite(tmp_path):
         "dataset_info.json",
         "features.json",
         "raw-train.tfrecord-00000-of-00001",
+        "tfinputs.index",
         "tfinputs.json",
         "x-train.tfrecord-00000-of-00001",
     ]

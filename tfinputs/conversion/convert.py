@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -20,14 +21,18 @@ from tfinputs.conversion.jobs import Job, Serializer, Shards, Spill
 from tfinputs.conversion.metadata import Description
 from tfinputs.errors import ConfigError, DataError, check_int
 from tfinputs.resources import thread_count
+from tfinputs.sources import indexing
 from tfinputs.sources.base import Source
 from tfinputs.sources.mapped import require_unweighted
 from tfinputs.sources.sequential import sequential_parts
+from tfinputs.sources.tfds.source import TFDS
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.wrapper import Wrapper
 from tfinputs.spec import Spec
+from tfinputs.storage import atomic, index
+from tfinputs.storage.cache import cache_folder
 from tfinputs.storage.files import Files
-from tfinputs.storage.paths import Path, absolute
+from tfinputs.storage.paths import Path, absolute, is_remote
 
 __all__ = ["convert"]
 
@@ -49,7 +54,7 @@ def convert(
 ) -> None:
     """Writes `source` into the folder `out`, which `tfinputs.TFDS` and TFDS itself then read.
 
-    The files depend only on the source, `shards`, `shuffle` and `seed`. If the work is cut short,
+    The shards depend only on the source, `shards`, `shuffle` and `seed`. If the work is cut short,
     the folder holds what it held or the whole result. The same call then goes on from the finished
     shards if the source is known to be unchanged, and otherwise starts again.
 
@@ -75,10 +80,11 @@ def convert(
     seed = check_int("seed", seed, least=-(2**63))
     if workers is not None and beam_options is not None:
         raise ConfigError("Beam chooses its own workers. Give workers or beam_options, not both.")
+    resources = next(iter(sources.values())).traits.resources
     run = functools.partial(
         running.run,
         workers=None if workers is None else check_int("workers", workers),
-        cores=thread_count(next(iter(sources.values())).traits.resources),
+        cores=thread_count(resources),
         beam=None if beam_options is None else running.beam_options_of(beam_options),
     )
     folder = absolute(out)
@@ -87,8 +93,19 @@ def convert(
             f"The path {os.fsencode(folder)!r} is not UTF-8, so TensorFlow and TFDS could not "
             "read it. Give another folder."
         )
-    with folders.held(folder):
-        _Conversion(folders.Output(folder), shards, shuffle, seed, overwrite, run).write(sources)
+    with folders.held(folder), contextlib.ExitStack() as stack:
+        spills = None
+        if is_remote(folder) and beam_options is None:  # Only Beam's workers are on other machines.
+            with atomic.explained(home := cache_folder(resources)):
+                home.mkdir(parents=True, exist_ok=True)
+                spills = stack.enter_context(atomic.scratch(home))
+        output = folders.Output(folder)
+        _Conversion(output, shards, shuffle, seed, overwrite, run, spills).write(sources)
+    outer = index.rebuilding.set(True)  # An earlier index may describe shards that are gone.
+    try:
+        indexing.index(TFDS(folder, split="+".join(sources), resources=resources))
+    finally:
+        index.rebuilding.reset(outer)
 
 
 def _own_split(source: Source) -> str:
@@ -129,6 +146,7 @@ class _Conversion:
     seed: int
     overwrite: bool
     run: Callable[[str, Sequence[Job]], None]
+    spills: str | None  # Where streams are copied. None: beside the unfinished shards.
 
     def write(self, given: Mapping[str, Source]) -> None:
         out, before = self.output.out, self.output.before
@@ -156,7 +174,11 @@ class _Conversion:
         splits = dict(kept)
         for split, job in jobs.items():
             splits[split] = np.diff(job.bounds).tolist(), sum(Files(job.paths).sizes)
-        self.output.publish(dataclasses.replace(after, splits=splits), keys)
+        unshuffled = [
+            s for s in splits if (s in before.unshuffled if s in kept else not self.shuffle)
+        ]
+        after = dataclasses.replace(after, splits=splits, unshuffled=unshuffled)
+        self.output.publish(after, keys)
 
     def _check_new(self, splits: Iterable[str]) -> None:
         for split in sorted(splits):
@@ -197,7 +219,9 @@ class _Conversion:
         }
         spec = after.spec
         spills = {
-            split: Spill(source, spec, os.path.join(works[split], folders.SPILL), parts)
+            split: Spill(
+                source, spec, os.path.join(self.spills or works[split], f".{split}"), parts
+            )
             for split, source in sources.items()
             if (parts := sequential_parts(source))
         }

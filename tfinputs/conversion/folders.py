@@ -27,8 +27,6 @@ from tfinputs.storage import atomic, store
 from tfinputs.storage.objects import check_writable
 from tfinputs.storage.paths import absolute
 
-SPILL = ".spill"
-
 # Written before anything else changes in the folder, for the run that follows a killed one. "files"
 # are the names that conversions have used there, and "added" has the keys of the new splits.
 _CLAIMS = "claims.json"

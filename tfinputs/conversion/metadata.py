@@ -40,6 +40,8 @@ class Description:
     spec: Spec
     metadata: Mapping[str, Any]
     splits: Mapping[str, tuple[list[int], int]]
+    # Not TFDS's `disable_shuffling`: that is for all splits, and forbids `shuffle_files`.
+    unshuffled: Sequence[str] = ()
 
     @classmethod
     def new(cls, out: str) -> Description:
@@ -59,7 +61,9 @@ class Description:
         try:
             spec = encoding.from_json(notes["features"])
             noted = {**notes["metadata"], "class_names": dict(notes["metadata"]["class_names"])}
-            return cls(info.name, str(info.version), spec, noted, splits)
+            return cls(
+                info.name, str(info.version), spec, noted, splits, notes.get("unshuffled", ())
+            )
         except (KeyError, TypeError, AttributeError):
             raise DataError(f"{folder}/{prepared.NOTES} is damaged. Give another folder.") from None
 
@@ -133,6 +137,7 @@ class Description:
             "features": encoding.as_json(self.spec),
             "flattened": {n: f.shape for n, f in self.spec.items() if encoding.is_flattened(f)},
             "metadata": self.metadata,
+            "unshuffled": sorted(self.unshuffled),
         }
         with open(os.path.join(folder, prepared.NOTES), "w") as file:
             json.dump(notes, file, indent=2)

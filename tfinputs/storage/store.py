@@ -224,10 +224,13 @@ def is_folder(path: Path) -> bool:
 
 def list_folder(folder: Path, *, denied_ok: bool = False) -> list[str]:
     """Returns the sorted names in a folder; none if it is no folder, or closed and `denied_ok`."""
-    ignored = (FileNotFoundError, PermissionError) if denied_ok else (FileNotFoundError,)
-    with _reaching(folder, "list") as (store, folder), contextlib.suppress(*ignored):
-        return sorted(store.list_folder(folder))
-    return []
+    with _reaching(folder, "list") as (store, folder):
+        try:
+            return sorted(store.list_folder(folder))
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) or (denied_ok and error.errno == errno.EACCES):
+                return []
+            raise
 
 
 def glob(pattern: str) -> list[str]:
