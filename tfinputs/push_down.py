@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tfinputs.ops.base import Nothing
+from tfinputs.ops.base import BuiltIn, Nothing
 from tfinputs.ops.raw import DecodeRaw
-from tfinputs.ops.shapes import Select
+from tfinputs.ops.resizing import DecodeImage, RandomResizedCrop, Resize, ResizeShortSide
+from tfinputs.ops.shapes import Rename, Select
 from tfinputs.sources.base import Source
+from tfinputs.sources.images import predecoded
 from tfinputs.spec import Feature
 
 
@@ -31,3 +33,32 @@ def push_down(source: Source, ops: Sequence[Any]) -> tuple[Source, Sequence[Any]
         else:
             break
     return source, tuple(ops)
+
+
+def with_handles(source: Source, ops: Sequence[Any]) -> tuple[Source, Sequence[Any]]:
+    """Has the op that first resizes a predecoded image read its pixels from where they are kept.
+
+    The source then gives only handles, which mean nothing outside this process.
+    """
+    ops = list(ops)
+    for key in source.spec:
+        if (handled := predecoded.with_handles(source, key)) is None:
+            continue
+        for place, op in enumerate(ops):
+            if type(op) is Rename:
+                key = op.names.get(key, key)
+            elif not isinstance(op, BuiltIn) or (type(op) is not Select and repr(key) in repr(op)):
+                if (reading := _reading_handles(op, key)) is not None:
+                    source, ops[place] = handled, reading
+                break
+    return source, tuple(ops)
+
+
+def _reading_handles(op: Any, key: str) -> BuiltIn | None:
+    if type(op) not in (Resize, ResizeShortSide, RandomResizedCrop) or key in op.nearest or op.axes:
+        return None
+    if type(op) is Resize:
+        way = {"size": op.size, "method": op.method, "antialias": op.antialias}
+        return DecodeImage(key, **way) if op.keys == (key,) else None
+    plain = op.channels == 3 and op.dtype != "uint16" and not op.orient
+    return op if plain and getattr(op, "crop", ()) is not None else None

@@ -56,8 +56,8 @@ static void to_samples(i16 *restrict blocks, int pairs, const i16 *restrict quan
   }
 }
 
-static void to_rgb(const u8 *luma, const u8 *cb, const u8 *cr, int count, u8 *restrict out) {
-  for (int x = 0; x < count; x++) {
+static void to_rgb(const u8 *luma, const u8 *cb, const u8 *cr, size_t count, u8 *restrict out) {
+  for (size_t x = 0; x < count; x++) {
     int blue = cb[x] - 128, red = cr[x] - 128;
     out[3 * x] = clamped(luma[x] + ((91881 * red + 32768) >> 16));
     out[3 * x + 1] = clamped(luma[x] + ((32768 - 22554 * blue - 46802 * red) >> 16));
@@ -118,10 +118,10 @@ WIDE inline Words share(Words x, i16 factor) {
   return (Words)V(srai_epi16, (__m256i)(twice + 1), 1);
 }
 
-WIDE void to_rgb_wide(const u8 *luma, const u8 *cb, const u8 *cr, int count, u8 *out) {
+WIDE void to_rgb_wide(const u8 *luma, const u8 *cb, const u8 *cr, size_t count, u8 *out) {
 #define LANES(...) V(setr_epi8, __VA_ARGS__, __VA_ARGS__)
   const __m256i weights = V(set1_epi32, 18734 << 16 | (u16)-22554), half = V(set1_epi32, 32768);
-  for (int x = 0; x < count; x += 16, out += 48) {
+  for (size_t x = 0; x < count; x += 16, out += 48) {
     Words y = widened(luma + x), blue = widened(cb + x) - 128, red = widened(cr + x) - 128;
     __m256i low = V(madd_epi16, V(unpacklo_epi16, (__m256i)blue, (__m256i)red), weights);
     __m256i high = V(madd_epi16, V(unpackhi_epi16, (__m256i)blue, (__m256i)red), weights);
@@ -147,16 +147,16 @@ WIDE void to_rgb_wide(const u8 *luma, const u8 *cb, const u8 *cr, int count, u8 
 
 /* Makes a line of chroma from the `count` samples of the nearest line and of the next nearest,
  * which is above for an `even` line. `sums` has room for two more. */
-INLINE void upsample(const u8 *near, const u8 *far, int count, const Component *luma, bool even,
+INLINE void upsample(const u8 *near, const u8 *far, size_t count, const Component *luma, bool even,
                      u16 *restrict sums, u8 *restrict out) {
   if (luma->across == 1) {
-    for (int x = 0; x < count; x++) out[x] = (u16)(3 * near[x] + far[x] + 2 - even) >> 2;
+    for (size_t x = 0; x < count; x++) out[x] = (u16)(3 * near[x] + far[x] + 2 - even) >> 2;
     return;
   }
   u16 left = luma->down == 2 ? 8 : 4, right = luma->down == 2 ? 7 : 8;
-  for (int x = 0; x < count; x++) sums[x + 1] = 3 * near[x] + far[x];
+  for (size_t x = 0; x < count; x++) sums[x + 1] = 3 * near[x] + far[x];
   sums[0] = sums[1], sums[count + 1] = sums[count];
-  for (int x = 0; x < count; x++) {
+  for (size_t x = 0; x < count; x++) {
     out[2 * x] = (u16)(3 * sums[x + 1] + sums[x] + left) >> 4;
     out[2 * x + 1] = (u16)(3 * sums[x + 1] + sums[x + 2] + right) >> 4;
   }

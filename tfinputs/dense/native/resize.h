@@ -3,7 +3,7 @@
 
 /* What to make of one image. `compiled.py` has the same columns. */
 typedef struct {
-  i32 kind;        /* JPEG, PIXELS or RESIZED. */
+  i32 kind;        /* JPEG or PIXELS. */
   i32 stride;      /* The pixels in a line of PIXELS. */
   Box box;
   i32 sides[2];    /* What the box is resized to. */
@@ -11,7 +11,7 @@ typedef struct {
   i32 flips[2];
 } Job;
 
-enum { JPEG, PIXELS, RESIZED };
+enum { JPEG, PIXELS };
 
 /* Colours become matrix * colour + offset + weight * the image's mean luma, within low and high. */
 typedef struct { float matrix[3][3], offset, weight, low, high; } Jitter;
@@ -29,9 +29,9 @@ INLINE Tap tap_of(const Job *job, int axis, int place, int count) {
 
 /* Resizes a line. For each pixel, `starts` has its first byte and `weights` has its weight 4 times.
  * Both are filled up to an even number of pixels, and `line` and `out` have SLACK. */
-static void resize_line(const u8 *line, const i32 *starts, const float *weights, int count,
+static void resize_line(const u8 *line, const i32 *starts, const float *weights, size_t count,
                         float *restrict out) {
-  for (int x = 0; x < count; x++) {
+  for (size_t x = 0; x < count; x++) {
     const u8 *left = line + starts[x];
     float pixel[4];
     for (int c = 0; c < 4; c++) pixel[c] = left[c] + (left[c + 3] - left[c]) * weights[4 * x + c];
@@ -40,11 +40,11 @@ static void resize_line(const u8 *line, const i32 *starts, const float *weights,
 }
 
 #ifdef __x86_64__
-WIDE void resize_line_wide(const u8 *line, const i32 *starts, const float *weights, int count,
+WIDE void resize_line_wide(const u8 *line, const i32 *starts, const float *weights, size_t count,
                            float *out) {
 #define SPREAD(n) V(setr_epi32, n, n + 1, n + 2, -1, n, n + 1, n + 2, -1) | V(set1_epi32, -256)
   const __m256i lefts = SPREAD(0), rights = SPREAD(3);
-  for (int x = 0; x < count; x += 2, out += 6) {
+  for (size_t x = 0; x < count; x += 2, out += 6) {
     int64_t first, second;
     memcpy(&first, line + starts[x], 8), memcpy(&second, line + starts[x + 1], 8);
     __m256i both = V(blend_epi32, V(set1_epi64x, first), V(set1_epi64x, second), 0xF0);
@@ -57,44 +57,35 @@ WIDE void resize_line_wide(const u8 *line, const i32 *starts, const float *weigh
 }
 #endif
 
-enum { PERIOD = 24 };  /* Whole pixels, and whole vectors. */
-
-/* Jitters and scales an image in place. `line` has room for one of its lines, and SLACK. */
-INLINE void jitter_image(float *image, int height, int values, const Jitter *jitter,
-                         const float *shifts, const float *factors, float *restrict line) {
+/* Jitters and scales an image in place. `memory` has 6 lines of `room` floats. */
+INLINE void jitter_image(float *restrict image, int height, size_t values, const Jitter *jitter,
+                         const float *shifts, const float *factors, float *restrict memory,
+                         size_t room) {
+  float *restrict line = memset(memory + 5 * room, 0, room * sizeof(float));
   double total = 0;
-  for (int y = 0; jitter->weight && y < height; y++) {
-    const float *own = image + (size_t)y * values, luma[3] = {0.299f, 0.587f, 0.114f};
-    float sums[PERIOD] = {0}, sum = 0;
-    int at = 0;
-    for (; at + PERIOD <= values; at += PERIOD)
-      for (int i = 0; i < PERIOD; i++) sums[i] += own[at + i];
-    for (int i = 0; at + i < values; i++) sums[i] += own[at + i];
-    for (int i = 0; i < PERIOD; i++) sum += sums[i] * luma[i % 3];
-    total += sum;
+  if (jitter->weight) {
+    for (int y = 0; y < height; y++)
+      for (size_t i = 0; i < values; i++) line[i + 2] += image[(size_t)y * values + i];
+    for (size_t i = 2; i < values + 2; i += 3)
+      total += 0.299 * line[i] + 0.587 * line[i + 1] + 0.114 * line[i + 2];
   }
   const float offset = jitter->offset + jitter->weight * (float)(3 * total / height / values);
   const float low = jitter->low, high = jitter->high;
   /* A value is a sum over its neighbours up to 2 away, with the weight 0 for other pixels' values.
    * So the channels need not be taken apart. */
-  float weights[5][PERIOD];
-  for (int i = 0; i < PERIOD; i++)
-    for (int j = 0, from = i % 3 - 2; j < 5; j++, from++)
-      weights[j][i] = from >= 0 && from < 3 ? jitter->matrix[i % 3][from] : 0;
-  memset(line, 0, (values + PERIOD + 4) * sizeof(float));
+  for (int j = 0; j < 5; j++)
+    for (int channel = 0, from = j - 2; channel < 3; channel++, from++)
+      for (size_t i = channel; i < values; i += 3)
+        memory[j * room + i] = from >= 0 && from < 3 ? jitter->matrix[channel][from] : 0;
   for (int y = 0; y < height; y++, image += values) {
     memcpy(line + 2, image, values * sizeof(float));
-    for (int at = 0; at < values; at += PERIOD) {
-      float done[PERIOD];
-      for (int i = 0; i < PERIOD; i++) {
-        float value = offset;
-        for (int j = 0; j < 5; j++) value += weights[j][i] * line[at + i + j];
-        value = MOST(value, low);
-        done[i] = (LEAST(value, high) + shifts[i]) * factors[i];
-      }
-      if (at + PERIOD <= values) memcpy(image + at, done, sizeof done);
-      else memcpy(image + at, done, (values - at) * sizeof(float));
+    for (size_t i = 0; i < values; i++) {
+      float value = offset;
+      for (size_t j = 0; j < 5; j++) value += memory[j * room + i] * line[i + j];
+      value = MOST(value, low);
+      image[i] = LEAST(value, high);
     }
+    for (size_t i = 0; i < values; i++) image[i] = (image[i] + shifts[i]) * factors[i];
   }
 }
 
@@ -103,15 +94,15 @@ INLINE void jitter_image(float *image, int height, int values, const Jitter *jit
 INLINE bool resize(const Decoder *d, const u8 *pixels, const u8 *end, const Job *job,
                    const Jitter *jitter, const float *scale, float *out, int height, int width,
                    Buffer *memory, bool wide) {
-  const int values = 3 * width;
+  const size_t values = 3 * width;
   const size_t room = CEILING(values, 8) * 8 + SLACK, line_bytes = 3 * (size_t)job->box.width;
-  float *shifts = reserve(memory, 7 * room * sizeof(float) + line_bytes + SLACK);
+  float *shifts = reserve(memory, 8 * room * sizeof(float) + line_bytes + SLACK);
   if (!shifts) return false;
   float *factors = shifts + room, *lines[2] = {factors + room, factors + 2 * room};
   float *weights = factors + 3 * room;
   i32 *starts = (i32 *)(weights + 2 * room), held[2] = {-1, -1};
-  u8 *rgb = (u8 *)(starts + room);
-  for (int i = 0; i < values + PERIOD; i++) shifts[i] = scale[i % 3], factors[i] = scale[3 + i % 3];
+  u8 *rgb = (u8 *)(starts + 2 * room);
+  for (size_t i = 0; i < values; i += 3) memcpy(shifts + i, scale, 12), memcpy(factors + i, scale + 3, 12);
   for (int x = 0; x <= width; x++) {
     Tap tap = tap_of(job, 1, LEAST(x, width - 1), width);
     starts[x] = 3 * tap.lower;
@@ -119,10 +110,6 @@ INLINE bool resize(const Decoder *d, const u8 *pixels, const u8 *end, const Job 
   }
   for (int y = 0; y < height; y++) {
     float *restrict to = out + (size_t)y * values;
-    if (job->kind == RESIZED) {
-      for (int i = 0; !jitter && i < values; i++) to[i] = (to[i] + shifts[i]) * factors[i];
-      continue;
-    }
     Tap tap = tap_of(job, 0, y, height);
     int upper = tap.lower + (tap.weight > 0);
     for (int line = tap.lower; line <= upper; line++) {
@@ -139,11 +126,11 @@ INLINE bool resize(const Decoder *d, const u8 *pixels, const u8 *end, const Job 
     }
     const float *above = lines[tap.lower % 2], *below = lines[upper % 2], weight = tap.weight;
     if (jitter)
-      for (int i = 0; i < values; i++) to[i] = above[i] + (below[i] - above[i]) * weight;
+      for (size_t i = 0; i < values; i++) to[i] = above[i] + (below[i] - above[i]) * weight;
     else
-      for (int i = 0; i < values; i++)
+      for (size_t i = 0; i < values; i++)
         to[i] = (above[i] + (below[i] - above[i]) * weight + shifts[i]) * factors[i];
   }
-  if (jitter) jitter_image(out, height, values, jitter, shifts, factors, lines[0]);
+  if (jitter) jitter_image(out, height, values, jitter, shifts, factors, lines[0], room);
   return true;
 }
