@@ -21,6 +21,7 @@ import tensorflow as tf
 import tfinputs
 from tests.helpers import take
 from tfinputs import Feature, ops
+from tfinputs.sources import mixture
 
 SPEC = {
     "id": Feature((), "int64"),
@@ -233,7 +234,12 @@ def unshuffled(data, rng):
 
 def blocks(data, rng):
     order = tfinputs.Blocks(rng.randint(1, 4), lanes=4, window=rng.randint(1, 3))
-    return None if data.weights else {**shuffled(data, rng), "shuffle": order}
+    is_balanced = any(isinstance(part, mixture.Balanced) for part in mixture.within(data.source))
+    return None if is_balanced else {**shuffled(data, rng), "shuffle": order}
+
+
+def scheduled(data, rng):
+    return {"batch_size": {0: 4, rng.randint(1, 5): 12, 7: 8}}
 
 
 def buckets(data, rng):
@@ -244,7 +250,7 @@ def streamed(data, rng):
     return {"batch_size": rng.choice([4, 8]), "read": "streamed", "cycle_length": 2}
 
 
-ORDERS = {f.__name__: f for f in (shuffled, unshuffled, blocks, buckets, streamed)}
+ORDERS = {f.__name__: f for f in (shuffled, unshuffled, blocks, scheduled, buckets, streamed)}
 
 
 # An op's entry is the op, the feature that it changes, and a function from that feature's value to
