@@ -95,6 +95,16 @@ class ColorJitter(OfKey):
 
     def _map(self, images: Pixels, pixels: tf.Tensor, seeds: tf.Tensor) -> tuple[Any, Any]:
         """Returns each row's matrix, [to, from], and offset."""
+        matrix, offset, weight = self._terms(seeds, pixels.shape[-1])
+        if self.contrast:
+            luma = _LUMA.tolist() if pixels.shape[-1] == 3 else [1.0]
+            means = tf.unstack(self._means(images, pixels), axis=1)
+            mean = sum(share * mean for share, mean in zip(luma, means, strict=True))
+            offset += weight * (mean - self.value_range[0])
+        return matrix, offset
+
+    def _terms(self, seeds: tf.Tensor, channels: int) -> tuple[Any, Any, Any]:
+        """Returns what is drawn of the map, and the weight of the mean grey in its offset."""
         chances = tf.unstack(draws.uniform(seeds, [4]), axis=1)
         brightness, contrast, saturation = (
             max(1 - most, 0) + chance * (1 + most - max(1 - most, 0))
@@ -102,21 +112,16 @@ class ColorJitter(OfKey):
                 (self.brightness, self.contrast, self.saturation), chances, strict=False
             )
         )
-        low, luma = self.value_range[0], _LUMA if pixels.shape[-1] == 3 else np.ones(1)
         matrix = (brightness * contrast)[:, None, None]
-        if len(luma) == 3:
+        if channels == 3:
             turn = np.eye(3, dtype=np.float32)
             if self.hue:
                 turn = tf.gather(_turns(self.hue), tf.cast(chances[3] * _HUES, tf.int32))
-            grey = np.tile(luma, (3, 1)).astype(np.float32)
+            grey = np.tile(_LUMA, (3, 1)).astype(np.float32)
             matrix *= saturation[:, None, None] * (turn - grey) + grey
         # Brightness scales the distance from black, and contrast that from the mean grey.
-        offset = low * (1 - brightness * contrast)
-        if self.contrast:
-            means = tf.unstack(self._means(images, pixels), axis=1)
-            mean = sum(weight * mean for weight, mean in zip(luma.tolist(), means, strict=True))
-            offset += brightness * (1 - contrast) * (mean - low)
-        return matrix, offset
+        offset = self.value_range[0] * (1 - brightness * contrast)
+        return matrix, offset, brightness * (1 - contrast)
 
     def _means(self, images: Pixels, pixels: tf.Tensor) -> tf.Tensor:
         step = (self.value_range[1] - self.value_range[0]) / _LEVELS

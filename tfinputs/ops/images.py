@@ -121,18 +121,23 @@ class Encoded(Images):
         self.key, self.dtype, self.channels = decoder.name, decoder.result_dtype, decoder.channels
         self._decoder, self._subject = decoder, [f"{op!r}: an example's {self.key!r}"]
         self._files = encoded(op, batch, self.key)
-        self._kinds = decoder.kinds(self._files, self._subject)
+        self._kinds = self._checked_kinds()
         self.rows, self.frames, self.grey = row_count(self._files), 1, self.channels == 1
         self.after, self._turns = [self.channels], exif.turns(self._files) if orient else None
         self.note = Note(range=(0, 255) if self.dtype == tf.uint8 else None)
 
-    def measured(self) -> Encoded:
-        """Sets `sides`, from the headers."""
+    def _checked_kinds(self) -> Any:
+        return self._decoder.kinds(self._files, self._subject)
 
+    def _stored_sides(self) -> tf.Tensor:
         def sides(row: tf.Tensor) -> tf.Tensor:
             return self._decoder.sides(at(self._files, row), at(self._kinds, row))
 
-        table = stack_rows(sides, self.rows, tf.int32, [2])
+        return stack_rows(sides, self.rows, tf.int32, [2])
+
+    def measured(self) -> Encoded:
+        """Sets `sides`, from the headers."""
+        table = self._stored_sides()
         if self._turns is not None:
             table = tf.where(self._turns[:, :1], table[:, ::-1], table)
         height, width = tf.unstack(table, axis=1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from tfinputs.dense.decoder import Decoder
 from tfinputs.dense.rows import stack_rows
 from tfinputs.dense.tensors import padded_to
 from tfinputs.ops import boxes as tied
-from tfinputs.ops import draws, layout, windowed
+from tfinputs.ops import draws, layout, rendering, windowed
 from tfinputs.ops.base import BuiltIn, Keys, OfKey, Op, Plane, Size
 from tfinputs.ops.images import Encoded, Images, Pixels, at, require_aligned
 from tfinputs.spec import Batch
@@ -81,6 +82,11 @@ def _resampled(
         frames = frames[:, corner[0] : corner[0] + final[0], corner[1] : corner[1] + final[1]]
         return tf.reshape(tf.cast(frames, dtype), [images.rows, *shape])
 
+    if isinstance(images, rendering.Colour):
+        resize = functools.partial(_resized, op, images.without_tensors())
+        bilinear = op.method == "bilinear" and not op.antialias
+        return images.resampled(boxes, sides, corner, final, resize, bilinear)
+
     sizes = images.per_row(*sides) if varies else tf.constant(sides)
     starts = images.per_row(0, *corner, 0) if crop else None
 
@@ -130,7 +136,7 @@ class _Resizing(BuiltIn):
             changes["blended"] = images.note.blended or images.dtype.is_integer
             if key not in self.interpolate:
                 among = len({*self._keys} - {*self.nearest})
-                doubt = layout.interpolated(self, batch, key, images.grey, among)
+                doubt = layout.interpolated(self, batch, key, images.grey, among, images.row)
                 changes["doubt"] = images.note.doubt or doubt
         batch = layout.resized_beside(self, batch, key)
         if crop and tied.following(batch, key):
@@ -167,7 +173,9 @@ class _Decoding(_Resizing):
 
     def _encoded(self, batch: Batch, key: str) -> Encoded:
         palette = self.palette or ("indices" if key in self.nearest else None)
-        return Encoded(self, batch, Decoder(key, self.channels, self.dtype, palette), self.orient)
+        decoder = Decoder(key, self.channels, self.dtype, palette)
+        plain = key not in self.nearest and getattr(self, "crop", ()) is not None
+        return rendering.files(self, batch, decoder, self.orient, plain)
 
     def _images(self, batch: Batch, key: str) -> Images:
         if self._get(batch, key).dtype == tf.string:
@@ -206,6 +214,8 @@ class DecodeImage(_Decoding, OfKey):
         if self.size is not None:
             return self._put(batch, files, self._size("size", self.size))
         height, width = map(tf.reduce_max, files.measured().sides)
+        if isinstance(files, rendering.Colour):
+            return files.put(batch, files.whole(), files.sides)
         value = stack_rows(
             lambda row: padded_to(files.row(row), {1: height, 2: width}),
             files.rows,

@@ -184,10 +184,13 @@ class Rescale(OfKey):
                     f"after the ops before, {self.key!r} runs from {np.min(known[0]):g} to "
                     f"{np.max(known[1]):g}, not from 0 to 255. Give its range as from_range."
                 )
-        shift = self.low * (end - start) / (self.high - self.low) - start
-        value = _scaled(value, shift, (self.high - self.low) / (end - start))
+        shift, factor = self._shift_and_factor((start, end))
         ends = min(self.low, self.high), max(self.low, self.high)
-        return _put_scaled(self, batch, value, ends, moves_zero=shift)
+        return _put_scaled(self, batch, _scaled(value, shift, factor), ends, moves_zero=shift)
+
+    def _shift_and_factor(self, from_range: Sequence[float] = ()) -> tuple[Any, Any]:
+        (start, end), span = from_range or self.from_range, self.high - self.low
+        return self.low * (end - start) / span - start, span / (end - start)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -210,6 +213,9 @@ class Normalize(OfKey):
             self._set(**{field: self._numbers(field, array.astype(object))})
         if np.min(self.std) <= 0:
             raise self._refuse("std must be above 0. Give 1 for a constant channel.")
+
+    def _shift_and_factor(self) -> tuple[Any, Any]:
+        return np.negative(self.mean), np.reciprocal(self.std)
 
     def _numbers(self, field: str, given: Any) -> Any:
         if isinstance(given, np.ndarray) and given.ndim and given.size:
@@ -236,7 +242,7 @@ class Normalize(OfKey):
                     f"{' x '.join(map(str, given))}. Give one number, one for each place on the "
                     "last axis, or for channels first an array of shape (channels, 1, 1)."
                 )
-        value = _scaled(value, np.negative(self.mean), np.reciprocal(self.std))
+        value = _scaled(value, *self._shift_and_factor())
         ends = note_of(batch, self.key).range
         if ends is not None and not np.ndim(ends[0]):
             ends = tuple(np.subtract(end, self.mean) / self.std for end in ends)
