@@ -132,7 +132,11 @@ def _let_interrupt_through() -> None:
 
 
 def call_python(
-    function: Callable[..., Any], inputs: Any, dtypes: Any, cancellation: Cancellation | None = None
+    function: Callable[..., Any],
+    inputs: Any,
+    dtypes: Any,
+    cancellation: Cancellation | None = None,
+    stateful: bool = True,
 ) -> Any:
     """Returns `tf.numpy_function`, with our errors marked, and with a way to cancel the call."""
 
@@ -145,7 +149,7 @@ def call_python(
         except Cancelled:  # TensorFlow would log a traceback for any other exception.
             raise StopIteration(INTERRUPTED) from None
 
-    outputs = tf.numpy_function(call, inputs, dtypes, name="tfinputs_read")
+    outputs = tf.numpy_function(call, inputs, dtypes, stateful, name="tfinputs_read")
     # From 2.22 on, TensorFlow frees the function with its dataset, which a graph can outlive.
     if tf.compat.v1.executing_eagerly_outside_functions():
         graph = tf.compat.v1.get_default_graph()

@@ -14,7 +14,7 @@ from tfinputs.buckets import Bucketed, BucketPlan, Buckets, padded_keys
 from tfinputs.errors import ConfigError, Error
 from tfinputs.meter import Done, Meter
 from tfinputs.order import Blocks, Groups
-from tfinputs.push_down import push_down
+from tfinputs.push_down import push_down, with_handles
 from tfinputs.reading import Start, indexed, service, stop_at_first_error, streamed, with_options
 from tfinputs.reading.allowance import Allowance, shuffle_buffer_rows
 from tfinputs.resources import thread_count
@@ -260,6 +260,9 @@ class Pipeline:
         dense, pad = self.transform(mode == TRAIN, tpu), pad and mode == EVAL
         ragged = () if lists == "padded" else self.ragged
         transform = dataclasses.replace(dense, ragged=ragged, sparse=lists == "sparse")
+        if not self.streams and self.buckets is None:
+            handled, ops = with_handles(transform.source, transform.ops)
+            transform = dataclasses.replace(transform, source=handled, ops=ops)
 
         def element(stored: Batch, done: Done = lambda *_: None) -> Any:
             return convert(transform(_without_padded_segments(stored) if pad else stored, done))

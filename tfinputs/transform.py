@@ -13,16 +13,18 @@ from tfinputs.dense.graph import DRY_RUN, checked, in_dry_run
 from tfinputs.dense.tensors import padded_to
 from tfinputs.errors import ConfigError, choices
 from tfinputs.meter import Done
-from tfinputs.ops import captures, layout, ranges, tokens
+from tfinputs.ops import captures, layout, ranges, rendering, tokens
 from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.notes import notes_of
 from tfinputs.ops.run import run_ops, with_padded_axes
 from tfinputs.ragged import with_lists
 from tfinputs.sources.base import Source
+from tfinputs.sources.images.access import SourceAccess
 from tfinputs.spec import MASK, Batch, with_lengths
 
 # What a reader adds to the features of a batch.
 SEEDS = "_seeds"  # int64, one for each row.
+INDICES = "_indices"  # Of the examples. Only a reader in Python gives them, and only with strings.
 BUCKET_LENGTH = "_bucket_length"  # The length to pad to, only with buckets.
 
 _TPU_CASTS = {
@@ -62,12 +64,13 @@ class Transform:
     def __call__(self, stored: Batch, done: Done = lambda *_: None) -> Any:
         stored = dict(stored)
         seeds, mask = stored.pop(SEEDS), stored.pop(MASK, None)
-        length = stored.pop(BUCKET_LENGTH, None)
+        length, indices = stored.pop(BUCKET_LENGTH, None), stored.pop(INDICES, None)
         batch = self.decoded(stored, seeds.shape[0])
         for name in self.bucket_keys:
             batch[name] = _pad_to_bucket(name, batch[name], length[0])
         done(DECODE)
-        return self.after_decoding(batch, seeds, mask, done)
+        with rendering.hosted(SourceAccess(self.source), indices):
+            return self.after_decoding(batch, seeds, mask, done)
 
     def decoded(self, stored: Batch, rows: int | None) -> Batch:
         batch = dict(self.source.decode(dict(stored)))

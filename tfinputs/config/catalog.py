@@ -62,6 +62,7 @@ STEPS: dict[str, Factory] = {
     "pack": Source.pack,
     "partition": Source.partition,
     "patches": Source.patches,
+    "predecode": Source.predecode,
     "select": select,
     "tiles": Source.tiles,
     "windows": Source.windows,

@@ -20,8 +20,8 @@ from tfinputs.reading import Start, starting, stop_at_first_error
 from tfinputs.reading.allowance import Allowance
 from tfinputs.sources.base import Source
 from tfinputs.sources.damage import damaged_rows
-from tfinputs.spec import MASK, Arrays, Batch, Feature, Spec, with_lengths
-from tfinputs.transform import BUCKET_LENGTH, SEEDS
+from tfinputs.spec import MASK, STRING, Arrays, Batch, Feature, Spec, with_lengths
+from tfinputs.transform import BUCKET_LENGTH, INDICES, SEEDS
 
 _BYTES_PER_CALL = 4 * 2**20
 _TRANSFORMED_BYTES_PER_CALL = 28 * 2**20  # From 32 MiB on, glibc maps fresh pages for every buffer.
@@ -89,6 +89,10 @@ class Reader:
         self._rows = None if self._drop_damaged else plan.batch_rows
         self._stored = with_lengths(source.stored_spec)
         self._outputs: Spec = {**self._stored, SEEDS: Feature((), np.int64)}
+        if any(
+            feature.dtype == STRING for feature in source.spec.values()
+        ):  # Image files, perhaps.
+            self._outputs[INDICES] = Feature((), np.int64)
         if masked:
             self._outputs[MASK] = Feature((), bool)
         if isinstance(plan, BucketPlan):
@@ -236,7 +240,7 @@ class Reader:
             rows = _real(rows) if self._drop_damaged else rows
             batch = self._source.read(rows.indices, self._source_seeds(rows.seeds))
         self._check(batch, len(rows.indices))
-        batch = {**batch, SEEDS: rows.seeds}
+        batch = {**batch, SEEDS: rows.seeds, INDICES: rows.indices}
         if rows.real is not None:
             batch[MASK] = rows.real
         if rows.length is not None:

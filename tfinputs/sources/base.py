@@ -287,6 +287,16 @@ class Source(abc.ABC):
 
         return cached.Cached(self)
 
+    def predecode(self, key: str, *, short_side: int | None = None) -> Source:
+        """Returns the examples with the image files `key` as RGB pixels, decoded once, now.
+
+        They are kept in memory if they fit, and else in the cache folder. With `short_side`, larger
+        images are shrunk to it. A crop that resizes reads only the lines that it needs.
+        """
+        from tfinputs.sources.images import predecoded
+
+        return predecoded.Predecoded(self, key=key, short_side=short_side)
+
     def pack(
         self, lengths: int | Mapping[str, int], *, overlong: str = "error", split: bool = False
     ) -> Source:
