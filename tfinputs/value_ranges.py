@@ -1,8 +1,9 @@
-"""Judges from a sample of the source whether floats that ops take for 0 to 255 are so."""
+"""Judges from a sample of the source what tracing the ops leaves open, such as a float's range."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from tfinputs import hashing
 from tfinputs._tf import plain, tf
 from tfinputs.dense.graph import row_count
 from tfinputs.errors import ConfigError, Error
-from tfinputs.ops import ranges
+from tfinputs.ops import Mix, ranges
 from tfinputs.sources.base import Source
 from tfinputs.spec import Batch, with_lengths
 from tfinputs.transform import Transform
@@ -31,27 +32,40 @@ Measure = Callable[[Batch], Any]
 def check(transform: Transform, *, streamed: bool) -> None:
     """Raises if floats that an op takes for 0 to 255 are on another scale throughout a sample.
 
+    Also raises if the sample's first batch bears out a `ranges.Suspicion`.
+
     The sample depends on the data alone, so all hosts and all restarts of a job agree. Running it
     starts TensorFlow's devices, so it must wait until a dataset is asked for.
     """
-    source, assumptions = transform.source, list[ranges.Assumption]()
+    source = transform.source
+    assumptions, suspicions = list[ranges.Assumption](), list[ranges.Suspicion]()
+    row_bytes = sum(feature.nbytes or _VARYING_BYTES for feature in source.spec.values())
+    rows = min(max(_BATCH_BYTES // row_bytes, 2), _BATCH_ROWS)
+    steps = [op.for_evaluation() if isinstance(op, Mix) else op for op in transform.ops]
+    transform = dataclasses.replace(transform, ops=steps)  # Mix would refuse some sizes.
 
-    def measure(stored: Batch) -> tf.Tensor:
+    def measure(stored: Batch) -> tuple[tf.Tensor, tf.Tensor]:
         batch = transform.decoded(stored, None)
-        seeds = tf.range(row_count(next(iter(batch.values()))), dtype=tf.int64)
+        seeds = tf.range(rows, dtype=tf.int64)
+        # A short batch is repeated, since ops may count on a static number of rows.
+        picks = tf.range(rows) % row_count(next(iter(batch.values())))
+        batch = {name: tf.gather(value, picks) for name, value in batch.items()}
         with ranges.recorded() as found:
             transform.after_decoding(batch, seeds, None)
         # What lies within a loop or branch of a user's op cannot be reached from here.
-        assumptions[:] = [each for each in found if each.values.graph is seeds.graph]
-        return tf.reshape([_extremes(each.values) for each in assumptions], [-1, 2])
+        found = [each for each in found if each.values.graph is seeds.graph]
+        assumptions[:] = [each for each in found if isinstance(each, ranges.Assumption)]
+        suspicions[:] = [each for each in found if isinstance(each, ranges.Suspicion)]
+        extremes = tf.reshape([_extremes(each.values) for each in assumptions], [-1, 2])
+        return extremes, tf.convert_to_tensor([each.test() for each in suspicions], tf.bool)
 
-    row_bytes = sum(feature.nbytes or _VARYING_BYTES for feature in source.spec.values())
-    rows = min(max(_BATCH_BYTES // row_bytes, 1), _BATCH_ROWS)
     seen: list[np.ndarray] = []
     lows = highs = np.zeros(0)
     with tf.__internal__.eager_context.eager_mode(), tf.device("CPU"):
-        for extremes in (_streamed if streamed else _indexed)(source, rows, measure):
-            seen.append(extremes)
+        for extremes, confirmed in (_streamed if streamed else _indexed)(source, rows, measure):
+            if not seen and confirmed.numpy().any():
+                raise ConfigError(suspicions[confirmed.numpy().argmax()].refusal)
+            seen.append(extremes.numpy())
             lows, highs = np.min(seen, axis=0)[:, 0], np.max(seen, axis=0)[:, 1]
             if all(highs > 0) and all(map(_like_bytes, lows, highs)):
                 return
@@ -74,7 +88,7 @@ def _like_bytes(low: float, high: float) -> bool:
     return not (0 < high < 2 or low < -abs(high) / 2 or high > 511)
 
 
-def _indexed(source: Source, rows: int, measure: Measure) -> Iterator[np.ndarray]:
+def _indexed(source: Source, rows: int, measure: Measure) -> Iterator[Any]:
     """Yields the `measure` of batches of rows from all over the source."""
     signature = {
         name: tf.TensorSpec([None, *feature.shape], tf.as_dtype(feature.dtype))
@@ -86,10 +100,10 @@ def _indexed(source: Source, rows: int, measure: Measure) -> Iterator[np.ndarray
     for indices in np.split(sample, range(rows, len(sample), rows)):
         with contextlib.suppress(*_UNREADABLE, tf.errors.OpError):
             stored = source.read(indices, hashing.fold(0, indices))
-            yield function({name: stored[name] for name in signature}).numpy()
+            yield function({name: stored[name] for name in signature})
 
 
-def _streamed(source: Source, rows: int, measure: Measure) -> Iterator[np.ndarray]:
+def _streamed(source: Source, rows: int, measure: Measure) -> Iterator[Any]:
     """Yields the `measure` of batches from the starts of parts all over the source."""
     parts = source.stream_parts()
     assert parts is not None
@@ -102,5 +116,4 @@ def _streamed(source: Source, rows: int, measure: Measure) -> Iterator[np.ndarra
     with contextlib.suppress(*_UNREADABLE, tf.errors.OpError):
         sample = tf.data.Dataset.range(0, len(parts.sizes), step).flat_map(plain(batches))
         sample = sample.enumerate()  # Or `map` would unpack a chunk that is a tuple.
-        for extremes in sample.map(plain(lambda _, chunk: measure(parts.parse(chunk)))):
-            yield extremes.numpy()
+        yield from sample.map(plain(lambda _, chunk: measure(parts.parse(chunk))))

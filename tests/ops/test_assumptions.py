@@ -9,6 +9,7 @@ import tensorflow as tf
 from PIL import Image
 
 import tfinputs
+from tests.helpers import real_rows
 from tests.ops.helpers import bilinear, decode, encode, padded, picture, run, strings
 from tests.ops.test_pipelines import write_records
 from tfinputs import ConfigError, DataError, Feature, InputFn, hashing, ops
@@ -289,3 +290,20 @@ def test_a_missing_value_does_not_become_zero(op, expected):
     source = tfinputs.Indexable(rows, features={"x": Feature([None], "int64", missing=-1)})
     test = InputFn(source, batch_size=1, training=False, ops=[op, ops.PadOrTrim("x", 2)])
     equal([batch["x"][0] for batch in test.numpy()], expected)
+
+
+@pytest.mark.parametrize("encoded", [False, True])
+def test_a_mask_with_a_neutral_name_is_known_by_its_values(encoded):
+    def resized(image, **options):
+        rows = strings(*[encode(image, "PNG", "L")] * 3) if encoded else np.stack([image] * 3)
+        steps = [ops.ResizeShortSide("x", 13, channels=1, **options)]
+        return real_rows(
+            InputFn(tfinputs.Arrays({"x": rows}), batch_size=3, training=False, ops=steps)
+        )
+
+    grey = picture(30, 30)[:, :, 0]
+    mask = grey // 100 * 7
+    with pytest.raises(ConfigError, match="'x' may hold classes.*nearest='x'"):
+        resized(mask)
+    assert set(resized(mask, nearest="x")["x"].flat) == {0, 7, 14}
+    assert resized(mask, interpolate="x")["x"].dtype == resized(grey)["x"].dtype == np.float32

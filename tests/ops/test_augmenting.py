@@ -7,7 +7,8 @@ import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
 import tfinputs
-from tests.helpers import global_batches, real_rows
+from examples import photos
+from tests.helpers import ROOT, global_batches, real_rows
 from tests.ops.helpers import padded, picture, run, traced
 from tfinputs import ConfigError, InputFn, hashing, ops
 from tfinputs.ops.policy import OPERATIONS
@@ -207,3 +208,21 @@ def test_the_recipe_is_identical_on_any_number_of_hosts_and_off_in_evaluation(si
 def test_what_cannot_be_mixed_is_refused(batch, message):
     with pytest.raises(ConfigError, match=message):
         run([ops.Mix("x", "y")], batch)
+
+
+@pytest.mark.slow
+def test_the_modern_imagenet_config_serves_training_and_evaluation(tmp_path, monkeypatch):
+    (tmp_path / "train").mkdir()
+    photos.write_patterns(tmp_path / "train")
+    monkeypatch.setenv("DATA_DIR", str(tmp_path))
+    config, small = ROOT / "configs/imagenet_modern.toml", ["input.batch_size=8"]
+    features, labels = next(tfinputs.load_config(config, overrides=small).numpy())
+    assert features["image"].shape == (8, 224, 224, 3) and np.abs(features["image"]).max() < 2.7
+    close([labels.sum(1), labels[:, 3:].sum(1)], [[1] * 8, [0.0997] * 8], atol=1e-5)
+    test = tfinputs.load_config(config, overrides=[*small, "input.training=false"])
+    equal(next(test.numpy())[1], np.eye(1000)[[0] * 8])
+
+
+@pytest.mark.slow
+def test_the_example_learns_from_a_class_folder(tmp_path):
+    assert photos.train(photos.write_patterns(tmp_path), size=24, steps=100) > 0.9

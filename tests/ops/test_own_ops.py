@@ -112,6 +112,26 @@ def test_an_op_that_mixes_rows_is_refused(function):
         training(ops.Apply(lambda batch, seeds: {"x": function(batch["x"], seeds)}))
 
 
+def in_python(function):
+    return lambda x: tf.ensure_shape(tf.numpy_function(function, [x], x.dtype), x.shape)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: tf.tensordot(tf.ones([x.shape[0]] * 2), x, 1),
+        lambda x: tf.stack(tf.unstack(x)[::-1]),
+        lambda x: x - tf.reduce_min(tf.reshape(x[:, 0, 0, 0], [-1, 2])),
+        lambda x: tf.scan(tf.add, x),
+        in_python(lambda x: x * 0.9 + np.roll(x, 1, 0) * 0.1),
+        in_python(lambda x: x + np.random.default_rng().random(x.shape, np.float32)),
+    ],
+)
+def test_mixing_that_a_graph_does_not_show_is_found_in_a_sample(function):
+    with pytest.raises(ConfigError, match="another result among other rows"):
+        training(on_x(function))()
+
+
 def test_ops_that_keep_to_their_rows_are_not_refused():
     functions = [
         tf.image.per_image_standardization,
@@ -122,6 +142,7 @@ def test_ops_that_keep_to_their_rows_are_not_refused():
         lambda x: tf.stack([row - tf.reduce_mean(row) for row in tf.unstack(x)]),
         lambda x: x - tf.reduce_mean(tf.ones([4, 3]), 0),
         lambda x: x @ tf.random.stateless_normal([3, 3], [1, 2]),
+        in_python(lambda x: np.where(x > 0, np.sort(x, 1), np.float32("nan"))),
     ]
     assert next(training(*map(on_x, functions)).numpy())["x"].shape == (4, 4, 4, 3)
 

@@ -161,10 +161,16 @@ def _corners(batch: Batch, key: str) -> list[tf.Tensor]:
     """Returns top, left, bottom and right, each as [rows, boxes]."""
     tie, value = note_of(batch, key).tie, batch[key]
     assert tie is not None
-    a, b, c, d = tf.unstack(value if value.shape.rank == 3 else value[:, None], axis=2)
-    if tie.format == "cxcywh":
+    columns = tf.unstack(value if value.shape.rank == 3 else tf.expand_dims(value, 1), axis=2)
+    return corners_of(columns, tie.format)
+
+
+def corners_of(box: Sequence[Any], form: str) -> list[Any]:
+    """Returns the top, left, bottom and right of four numbers in the format `form`."""
+    a, b, c, d = box
+    if form == "cxcywh":
         a, b = a - c / 2, b - d / 2
-    return {"yxyx": [a, b, c, d], "xyxy": [b, a, d, c]}.get(tie.format) or [b, a, b + d, a + c]
+    return {"yxyx": [a, b, c, d], "xyxy": [b, a, d, c]}.get(form) or [b, a, b + d, a + c]
 
 
 def _put(batch: Batch, key: str, ends: Sequence[tf.Tensor], *, clip: bool = True) -> Batch:

@@ -1,7 +1,7 @@
 """Reads the graph of a user's op, and refuses what would make batches differ from run to run.
 
-It refuses only what it can see to be so. It cannot see into Python code, and it follows rows only
-through common TensorFlow ops outside loops and branches.
+It refuses only what it can see to be so, and follows rows only through common TensorFlow ops
+outside loops and branches. The rest is tried on a sample, by `suspicions.py`.
 """
 
 from __future__ import annotations
@@ -39,6 +39,27 @@ _OF_FIRST = re.compile(
 _OF_WHOLE_IMAGE = re.compile("AdjustContrast.*|Resize.*|ScaleAndTranslate")
 # Ops that combine or move values along the axes that their last input names.
 _ALONG = re.compile("All|Any|ArgM..|Cum(sum|prod)|GatherV2|Max|Mean|Min|Prod|ReverseV2|Roll|Sum")
+# Other ops that cannot move a value to another row.
+_HARMLESS = re.compile(
+    "Const|Shape|Size|Rank|Range|Fill|.*Like|Assert|NoOp|ReadVariableOp|LookupTableFindV2|AsString"
+    "|String(To.*|Lower|Upper|Length|Strip)"
+)
+
+
+def can_follow(operations: Sequence[Any], rows: int) -> bool:
+    """Returns whether `require_row_wise` knows where each of `operations` puts a row."""
+    for operation in operations:
+        kind, tensors = operation.type, [*operation.inputs[:1], *operation.outputs[:1]]
+        if kind == "Pack" and not operation.inputs[0].shape.rank:  # A list of sizes.
+            continue
+        if not any(k.fullmatch(kind) for k in (_ELEMENTWISE, _OF_FIRST, _ALONG, _HARMLESS)):
+            return False
+        if (
+            kind == "Reshape"
+            and len({tuple(t.shape[:1]) == (rows,) for t in tensors if t.shape}) > 1
+        ):
+            return False
+    return True
 
 
 def nodes_in(graph: Any, operations: Iterable[Any]) -> Iterator[Any]:
@@ -145,7 +166,7 @@ def _fault(operation: Any, padded: bool, has_rows: bool) -> str | None:
     mixes = (
         f"mixes the rows of a batch ({kind} along its first axis). Use ops.ApplyPerExample for "
         "what concerns one example, and ops.Normalize with fixed numbers for statistics. To mix "
-        "rows on purpose, do it in the training step or with `map` on the finished dataset."
+        "rows on purpose, use ops.Mix, the training step or `map` on the finished dataset."
     )
     takes_padding = (
         f"takes padding for values ({kind} along a padded axis), and a batch is padded to its "

@@ -12,7 +12,7 @@ from tfinputs.dense import missing
 from tfinputs.dense.graph import DRY_RUN, checked, row_count
 from tfinputs.dense.rows import map_rows
 from tfinputs.errors import ConfigError
-from tfinputs.ops import exactness, layout, padding
+from tfinputs.ops import exactness, layout, padding, suspicions
 from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.following import followed
 from tfinputs.ops.notes import Note, note_of, noted, notes_of
@@ -54,17 +54,23 @@ def features_from(op: Any, result: Any) -> Batch:
     return features
 
 
-def run_on_batch(op: Any, call: Callable[[Batch], Any], batch: Batch, seeds: tf.Tensor) -> Batch:
-    """Returns what a user's `op` makes of a batch through `call`, with every check of it."""
+def run_on_batch(op: Any, call: Callable[..., Any], batch: Batch, seeds: tf.Tensor) -> Batch:
+    """Returns what a user's `op` makes of a batch through `call(batch, seeds)`, checked."""
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     start = len(graph.get_operations()) if graph else 0
-    # With its notes, so that built-in ops which the user's op calls know the padded axes.
-    result = features_from(op, call(noted(batch, notes_of(batch))))
+
+    def result_of(features: Batch, seeds: tf.Tensor) -> Batch:
+        # With its notes, so that built-in ops which the user's op calls know the padded axes.
+        return features_from(op, call(noted(features, notes_of(batch)), seeds))
+
+    result = result_of(batch, seeds)
     added = graph.get_operations()[start:] if graph else []
     complete = _with_every_row(op, dict(result), batch, seeds)
     if graph:
         exactness.require_stateless(name_of(op), graph, added)
         exactness.require_row_wise(name_of(op), added, batch, seeds, result)
+        if not exactness.can_follow(added, seeds.shape[0]):
+            suspicions.of_mixing(name_of(op), result_of, batch, seeds)
     return followed(name_of(op), batch, complete)
 
 
@@ -122,7 +128,7 @@ class Apply(_Function):
     """Replaces the batch by `fn(batch)`, or by `fn(batch, seeds)` if it needs two arguments."""
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        return run_on_batch(self, lambda given: self._call(given, seeds), batch, seeds)
+        return run_on_batch(self, self._call, batch, seeds)
 
 
 class ApplyPerExample(_Function):

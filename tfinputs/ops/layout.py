@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tfinputs._tf import tf
 from tfinputs.dense.roles import CLASSES, PICTURE, POINTS, role_of
+from tfinputs.ops import suspicions
 from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.notes import note_of, replaced
 from tfinputs.spec import Batch
@@ -162,10 +163,13 @@ def _is_mask(key: str, value: tf.Tensor, image: tf.Tensor) -> bool:
     return fits and _has_plane(plane, image.shape.as_list()[1:])
 
 
-def interpolated(op: BuiltIn, batch: Batch, key: str, grey: bool, among: int) -> str | None:
+def interpolated(
+    op: BuiltIn, batch: Batch, key: str, grey: bool, among: int, image: Callable[..., tf.Tensor]
+) -> str | None:
     """Refuses to blend what seems to be a mask. Returns a doubt if it could still be one.
 
     `grey` says that it has one channel, and `among` is the number of features that the op blends.
+    `image` gives the pixels of a row.
     """
     dtype, role = batch[key].dtype, role_of(key)
     signs = role == CLASSES, grey  # Floats are seldom classes, so they must show both.
@@ -178,4 +182,6 @@ def interpolated(op: BuiltIn, batch: Batch, key: str, grey: bool, among: int) ->
     unusual = dtype.name not in ("uint8", "int16", "uint16", "string")
     if not dtype.is_floating and (role == CLASSES or among > 1 or unusual):
         raise refusal
+    if not dtype.is_floating:
+        suspicions.of_mask(str(refusal), batch[key], image)
     return str(refusal)

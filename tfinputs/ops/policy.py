@@ -162,11 +162,14 @@ class RandAugment(OfKey):
     def _kernels(self, compiled: Callable[[Any], Any]) -> list[Kernel]:
         strength = self.magnitude / _STRONGEST
         factors = np.round((1 + np.array([0.9, -0.9]) * strength) * 2**_BITS).astype(np.int32)
-        tables = np.zeros((len(OPERATIONS), 2, 1, 256), np.uint8)
-        at = OPERATIONS.index
-        tables[at("brightness"), :, 0] = np.minimum(_LEVELS * factors[:, None] >> _BITS, 255)
-        tables[at("posterize")] = _LEVELS & -(1 << round(4 * strength))
-        tables[at("solarize")] = np.where(255 * (1 - strength) > _LEVELS, _LEVELS, 255 - _LEVELS)
+        # For each choice: a factor, the bits to keep, and the level from which to invert.
+        curves, at = (
+            np.tile(np.int32([2**_BITS, 255, 256]), (len(OPERATIONS), 2, 1)),
+            OPERATIONS.index,
+        )
+        curves[at("brightness"), :, 0] = factors
+        curves[at("posterize"), :, 1] = 256 - 2 ** round(4 * strength)
+        curves[at("solarize"), :, 2] = math.ceil(255 * (1 - strength))
 
         def factor(choices: tf.Tensor) -> tf.Tensor:
             return tf.gather(factors, choices % 2)
@@ -175,8 +178,7 @@ class RandAugment(OfKey):
             return compiled(_warped)(value, warping.coordinates(maps, sizes_of(value)[2:4]))
 
         def fixed(value: tf.Tensor, choices: tf.Tensor, maps: tf.Tensor) -> tf.Tensor:
-            each = np.repeat(tables.reshape(-1, 1, 256), value.shape[-1], axis=1)
-            return compiled(_looked_up)(value, tf.gather(each, choices))
+            return compiled(_curved)(value, tf.gather(curves.reshape(-1, 3), choices))
 
         def adapted(value: tf.Tensor, choices: tf.Tensor, maps: tf.Tensor) -> tf.Tensor:
             shape = [sizes_of(value)[0], value.shape[-1], 256]
@@ -192,7 +194,9 @@ class RandAugment(OfKey):
             fixed,
             adapted,
             lambda value, choices, maps: compiled(_saturated)(value, factor(choices)),
-            lambda value, choices, maps: compiled(_sharpened)(value, factor(choices)),
+            lambda value, choices, maps: _framed(
+                value, compiled(_sharpened)(value, factor(choices))
+            ),
         ]
 
 
@@ -201,13 +205,24 @@ def _warped(value: tf.Tensor, terms: Sequence[tf.Tensor]) -> tf.Tensor:
     return warping.resampled(value, terms, sides, nearest=True, fill=_GREY)
 
 
+def _curved(value: tf.Tensor, curves: tf.Tensor) -> tf.Tensor:
+    factor, bits, level = tf.unstack(tf.reshape(curves, [-1, 1, 3]), axis=2)
+    rows, *shape = sizes_of(value)
+    flat = tf.reshape(tf.cast(value, tf.int32), [rows, math.prod(shape)])
+    flat = tf.minimum(tf.bitwise.right_shift(flat * factor, _BITS), 255)
+    flat = tf.where(flat < level, tf.bitwise.bitwise_and(flat, bits), 255 - flat)
+    return tf.reshape(tf.cast(flat, tf.uint8), [rows, *shape])
+
+
 def _bins(value: tf.Tensor) -> tf.Tensor:
     """Returns each byte's place in a flat table of [rows, channels, 256]."""
     rows, frames, height, width, channels = sizes_of(value)
     # Whole lines, since broadcasting along a short last axis is slow.
     lines = tf.reshape(tf.cast(value, tf.int32), [rows, frames * height, width * channels])
-    starts = tf.range(rows)[:, None, None] * channels + tf.range(width * channels) % channels
-    return tf.reshape(lines + starts * 256, [-1])
+    tile = np.tile if isinstance(width, int) else tf.tile
+    starts = tf.range(rows)[:, None, None] * (channels * 256)
+    starts += tile(np.arange(channels, dtype=np.int32) * 256, [width])
+    return tf.reshape(lines + starts, [-1])
 
 
 def _looked_up(value: tf.Tensor, tables: tf.Tensor) -> tf.Tensor:
@@ -253,13 +268,22 @@ def _saturated(value: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
 
 
 def _sharpened(value: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
-    """Blends with a 3 x 3 mean whose centre counts five times. The border stays."""
+    """Blends the lines within the border with a 3 x 3 mean whose centre counts five times."""
     rows, frames, height, width, channels = sizes_of(value)
-    lines = tf.reshape(tf.cast(value, tf.int32), [rows, frames, height, width * channels])
+    lines = tf.reshape(tf.cast(value, tf.int16), [rows, frames, height, width * channels])
     tall = lines[:, :, :-2] + lines[:, :, 1:-1] + lines[:, :, 2:]
-    centre = lines[:, :, 1:-1, channels:-channels]
     total = tall[..., : -2 * channels] + tall[..., channels:-channels] + tall[..., 2 * channels :]
-    smooth = tf.bitwise.right_shift((total + 4 * centre + 6) * 5042, _BITS)  # Divides by 13.
-    change = _blended(smooth, centre, factors) - tf.cast(centre, tf.uint8)  # It wraps round.
-    change = tf.pad(change, [[0, 0], [0, 0], [1, 1], [channels, channels]])
-    return value + tf.reshape(change[:, :, :height, : width * channels], sizes_of(value))
+    centre = lines[:, :, 1:-1, channels:-channels]
+    total, centre = tf.cast(total + 4 * centre, tf.int32), tf.cast(centre, tf.int32)
+    smooth = tf.bitwise.right_shift((total + 6) * 5042, _BITS)  # Divides by 13.
+    return _blended(smooth, centre, factors)
+
+
+def _framed(value: tf.Tensor, inner: tf.Tensor) -> tf.Tensor:
+    """Returns `value` with all but its border taken from what `_sharpened` gives."""
+    rows, frames, height, width, channels = sizes_of(value)
+    lines = tf.reshape(value, [rows, frames, height, width * channels])
+    middle = lines[:, :, 1:-1]
+    middle = tf.concat([middle[..., :channels], inner, middle[..., -channels:]], 3)
+    whole = tf.concat([lines[:, :, :1], middle[..., : width * channels], lines[:, :, -1:]], 2)
+    return tf.reshape(whole[:, :, :height], sizes_of(value))

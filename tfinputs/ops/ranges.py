@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,12 +36,24 @@ class Assumption(NamedTuple):
     values: tf.Tensor
 
 
-_RECORD: contextvars.ContextVar[list[Assumption]] = contextvars.ContextVar("assumptions")
+class Suspicion(NamedTuple):
+    """A `refusal` to raise if `test()`, a bool in the graph of `values`, holds for a sample."""
+
+    refusal: str
+    test: Callable[[], tf.Tensor]
+    values: tf.Tensor
+
+
+_RECORD: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("assumptions")
+
+
+def record(doubt: Assumption | Suspicion) -> None:
+    _RECORD.get([]).append(doubt)
 
 
 @contextlib.contextmanager
-def recorded() -> Iterator[list[Assumption]]:
-    """Gives a list that gains each assumption which an op makes on this thread."""
+def recorded() -> Iterator[list[Assumption | Suspicion]]:
+    """Gives a list that gains all that ops on this thread leave for a sample to settle."""
     token = _RECORD.set([])
     try:
         yield _RECORD.get()
@@ -76,7 +88,7 @@ def as_bytes(op: BuiltIn, batch: Batch, key: str, argument: str) -> tf.Tensor:
     """
     value, real = batch[key], padding.zeroed(batch, key)
     if value.dtype.is_floating:
-        _RECORD.get([]).append(Assumption(op, key, argument, real))
+        record(Assumption(op, key, argument, real))
         return value
     low, high = (tf.cast(end(real), tf.float32) for end in (tf.reduce_min, tf.reduce_max))
     return checked(

@@ -141,7 +141,8 @@ class RandomAffine(BuiltIn):
         shape = batch[key].shape.as_list()
         before, after = shape[1 : axes[0]], shape[axes[-1] + 1 :]
         grey = {*after} == {1} if after else 3 not in before
-        doubt = layout.interpolated(self, batch, key, grey, len({*self.keys} - {*self.nearest}))
+        among, row = len({*self.keys} - {*self.nearest}), functools.partial(tf.gather, batch[key])
+        doubt = layout.interpolated(self, batch, key, grey, among, row)
         return {**changes, "doubt": note.doubt or doubt}
 
     def _axes(self, batch: Batch, key: str) -> Sequence[int]:

@@ -1,0 +1,138 @@
+"""Boxes follow their image. Each box is painted in a channel of its own, and found again."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfinputs
+from tests.helpers import global_batches, real_rows
+from tests.ops.helpers import padded, run
+from tfinputs import ConfigError, DataError, InputFn, ops
+
+equal, close = np.testing.assert_equal, np.testing.assert_allclose
+BOXES = np.array([[0.0, 0.0, 0.2, 0.3], [0.3, 0.4, 0.7, 0.6], [0.8, 0.7, 1.0, 0.9]], np.float32)
+DECLARED = ops.Boxes("boxes", along="classes")
+
+
+def example(row):
+    height, width, count = 60 + 10 * (row % 2), 90 - 10 * (row % 3), (row + 3) % 4
+    image = np.zeros((height, width, 3), np.uint8)
+    for channel, box in enumerate(BOXES[:count]):
+        top, left, bottom, right = np.round(box * ([height, width] * 2)).astype(int)
+        image[top:bottom, left:right, channel] = 255
+    return {"image": image, "boxes": BOXES[:count], "classes": np.arange(count)}
+
+
+def batch_of(rows):
+    return padded(**{name: [example(row)[name] for row in range(rows)] for name in example(0)})
+
+
+def require_painted(result, tolerance):
+    """Checks each box against its paint, and returns how many there are."""
+    for row, image in enumerate(result["image"]):
+        height, width = result.get("_length_image", [image.shape[:2]] * 99)[row]
+        count = result["_length_boxes"][row]
+        assert result["_length_classes"][row] == count and not result["boxes"][row, count:].any()
+        found = dict(zip(result["classes"][row, :count], result["boxes"][row], strict=False))
+        for channel in range(3):
+            y, x = np.nonzero(image[:, :, channel] > 150)
+            if len(y):
+                painted = [y.min(), x.min(), y.max() + 1, x.max() + 1]
+                close(found[channel] * ([height, width] * 2), painted, atol=tolerance)
+            elif channel in found:  # A sliver.
+                assert min((found[channel][2:] - found[channel][:2]) * [height, width]) <= tolerance
+    return result["_length_boxes"].sum()
+
+
+@pytest.mark.parametrize(
+    ("steps", "training", "drops"),
+    [
+        ([ops.RandomFlip("image", axes=(0, 1))], True, False),
+        (
+            [
+                ops.Resize("image", (40, 64)),
+                ops.RandomFlip("image"),
+                ops.Normalize("image", [0] * 3, 1),
+            ],
+            True,
+            False,
+        ),
+        ([ops.CenterCrop("image", 30)], True, True),
+        ([ops.RandomCrop("image", 40, padding=9)], True, True),
+        ([ops.RandomResizedCrop("image", 30)], True, True),
+        ([ops.RandomResizedCrop("image", 30, short_side=60)], False, True),
+        ([ops.PadOrTrim("image", (45, 100)), ops.RandomFlip("image")], True, True),
+        ([ops.RandomAffine("image", scale=(1, 2), shift=0.2)], True, True),
+        ([ops.RandomAffine("image", 30, (0.5, 0.6))], True, False),
+    ],
+)
+def test_boxes_and_their_classes_follow_every_op_that_moves_pixels(steps, training, drops):
+    batch = batch_of(12)
+    count = require_painted(run([DECLARED, *steps], batch, training=training), 1.9)
+    assert 0 < count < 18 if drops else count == 18
+
+
+@pytest.mark.parametrize(
+    ("form", "box", "expected"),
+    [
+        ("yxyx", [0.1, 0.3, 0.5, 0.9], [0.1, 0.0, 0.5, 0.9]),
+        ("xyxy", [0.3, 0.1, 0.9, 0.5], [0.0, 0.1, 0.9, 0.5]),
+        ("xywh", [0.3, 0.1, 0.6, 0.4], [0.0, 0.1, 0.9, 0.4]),
+        ("cxcywh", [0.6, 0.3, 0.6, 0.4], [0.45, 0.3, 0.9, 0.4]),
+    ],
+)
+def test_every_format_is_kept(form, box, expected):
+    steps = [ops.Boxes("b", "x", form), ops.CenterCrop("x", 10), ops.RandomFlip("x", rate=1)]
+    close(run(steps, {"x": np.zeros((1, 10, 20, 3)), "b": [box]})["b"], [expected], atol=1e-6)
+
+
+def test_boxes_follow_through_renaming_and_padding_on_any_number_of_hosts():
+    steps = [
+        DECLARED,
+        ops.Rename({"image": "x", "classes": "y"}),
+        ops.PadOrTrim("boxes", 4),
+        ops.PadOrTrim("y", 5, -1),
+        ops.RandomResizedCrop("x", 30),
+        ops.Rename({"x": "image", "y": "classes"}),
+    ]
+    source = tfinputs.Indexable([example(row) for row in range(8)])
+    train = InputFn(source, batch_size=8, training=True, ops=steps)
+    (batch,) = global_batches(train, steps=1)
+    equal(global_batches(train, hosts=4, steps=1), [batch])
+    assert 0 < require_painted(batch, 1.9) == np.sum(batch["classes"] >= 0) < 12
+    require_painted(real_rows(InputFn(source, batch_size=3, training=False, ops=steps)), 1.9)
+
+
+def doubled(batch):
+    return {**batch, "boxes": batch["boxes"] * 2}
+
+
+def without_classes(batch):
+    return {name: tf.identity(v) for name, v in batch.items() if "classes" not in name}
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ([ops.Boxes("boxes")], "'classes' seems to have an entry for each box"),
+        ([ops.RandomFlip("image"), DECLARED], "put ops.Boxes before"),
+        ([DECLARED, ops.Transpose("image", (1, 0, 2))], "cannot follow"),
+        ([DECLARED, ops.RandomAffine("image", axes=(0, 1, 2))], "cannot follow"),
+        ([DECLARED, ops.Normalize("boxes", 0, 2), ops.RandomFlip("image")], "Declare them again"),
+        ([DECLARED, ops.Apply(doubled), ops.CenterCrop("image", 9)], "Declare them again"),
+        ([DECLARED, ops.ApplyPerExample(doubled), ops.RandomFlip("image")], "Declare them again"),
+        ([DECLARED, ops.Apply(without_classes), ops.RandomFlip("image")], "Declare them again"),
+        ([ops.Boxes("classes", along=[])], r"Give \(boxes, 4\)"),
+    ],
+)
+def test_what_boxes_cannot_follow_is_refused(steps, message):
+    with pytest.raises(ConfigError, match=message):
+        run(steps, batch_of(4))
+
+
+def test_boxes_in_pixels_and_lists_of_another_length_are_errors():
+    batch = batch_of(4)
+    with pytest.raises(DataError, match="counts pixels"):
+        run([DECLARED], {**batch, "boxes": batch["boxes"] * 60})
+    with pytest.raises(DataError, match="one entry for each box"):
+        run([DECLARED], {**batch, "_length_classes": batch["_length_classes"][::-1]})
