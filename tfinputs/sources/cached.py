@@ -27,7 +27,6 @@ from tfinputs.storage.row_store import RowStore
 _SAMPLES = 8
 _PATIENCE = 4.0  # A function that would take more seconds than this goes to worker processes.
 _MOST_PROCESSES = 16
-_LOCATED_ROWS = 2**16
 
 
 def _encoder(source: Source, layout: cells.Layout) -> scan.Read:
@@ -64,10 +63,10 @@ def _produce(source: Source, layout: cells.Layout) -> Iterator[tuple[Any, Any]]:
         yield layout.absent() if isinstance(rows, DamageError) else (rows["data"], rows["sizes"])
 
 
-def _check_repeatable(source: Source) -> None:
+def check_repeatable(source: Source) -> None:
     """Raises for a source whose examples are drawn at random, or may be another function's."""
     for child in getattr(source, "children", ()):
-        _check_repeatable(child)
+        check_repeatable(child)
     if isinstance(source, Mapped):
         source.check_cacheable()
     elif source.for_evaluation() is not source or _follows_seeds(source):
@@ -98,7 +97,7 @@ class Cached(Computed):
 
     def __post_init__(self) -> None:
         source, layout = self.source, cells.Layout(self.source.spec)
-        _check_repeatable(source)
+        check_repeatable(source)
         identity = source.cache_identity()
         store = RowStore(
             source.traits.resources,
@@ -140,8 +139,7 @@ class Cached(Computed):
     def lengths(self, name: str, indices: np.ndarray) -> np.ndarray:
         """Returns the size of a feature's first axis in some examples, without reading them."""
         cell, step = self._layout.first_cells[name], self._step_bytes(name)
-        parts = np.split(indices, range(_LOCATED_ROWS, len(indices), _LOCATED_ROWS))
-        return np.concatenate([self._store.locate(part)[1][:, cell] // step for part in parts])
+        return self._store.locate(indices)[1][:, cell] // step
 
     def pieces(self, name: str, indices: np.ndarray, skips: Any, sizes: np.ndarray) -> np.ndarray:
         """Returns `[skip : skip + size]` of a feature of each example, joined along that axis."""

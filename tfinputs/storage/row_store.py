@@ -160,7 +160,7 @@ class RowStore:
         """The first row that could not be made, if there is one."""
         return None if self._trailer.first_absent < 0 else self._trailer.first_absent
 
-    def _fetch(self, offsets: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def fetch(self, offsets: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns a buffer that holds these ranges of the store, and where each starts in it."""
         end = self._end.get(self._open)
         if not self._pages:
@@ -179,7 +179,7 @@ class RowStore:
     def gather(self, offsets: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """Returns ranges of the store, such as parts of cells, end to end as uint8."""
         offsets, sizes = _merged(offsets, sizes)
-        return end_to_end(*self._fetch(offsets, sizes), sizes)
+        return end_to_end(*self.fetch(offsets, sizes), sizes)
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the offsets and the sizes of some rows' cells, as int64 (rows, cells)."""
@@ -194,5 +194,5 @@ class RowStore:
     def read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns a uint8 buffer, and the starts in it and the sizes of these rows' cells."""
         offsets, sizes = self.locate(indices)
-        buffer, starts = self._fetch(offsets[:, 0], np.maximum(sizes, 0).sum(axis=1))
+        buffer, starts = self.fetch(offsets[:, 0], np.maximum(sizes, 0).sum(axis=1))
         return buffer, offsets + (starts - offsets[:, 0])[:, None], sizes
