@@ -16,6 +16,7 @@ import numpy as np
 
 from tfinputs import hashing
 from tfinputs._process import check_cancelled
+from tfinputs.account import charged
 from tfinputs.dense import missing
 from tfinputs.dense.arrays import join
 from tfinputs.errors import ConfigError, DamageError, DataError
@@ -260,7 +261,9 @@ class Mapped(Computed):
         rows, parts = sizing.rows_per_chunk(self._row_bytes), []
         for start in range(0, len(indices) or 1, rows):
             these = indices[start : start + rows]
-            parts.append(self._run(these, _inputs(self.source, these, seeds[start : start + rows])))
+            inputs = _inputs(self.source, these, seeds[start : start + rows])
+            with charged("map"):
+                parts.append(self._run(these, inputs))
         return join(parts)
 
     def for_evaluation(self) -> Source:
