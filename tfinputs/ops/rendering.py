@@ -186,6 +186,7 @@ def joined(first: Any, op: Any, batch: Batch, seeds: tf.Tensor) -> Batch | None:
         for key in (op.keys if type(op) is RandomFlip else [op.key])
         if key in scope.latest
         and scope.latest[key].images.op is first
+        and batch[key].shape.rank == 4  # Not if the op has made windows of what it decoded.
         and (call := scope.latest[key].followed_by(op, seeds))
     }
     if not calls:

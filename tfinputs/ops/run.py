@@ -8,7 +8,7 @@ from typing import Any
 from tfinputs._tf import tf
 from tfinputs.dense import missing
 from tfinputs.errors import ConfigError, Error
-from tfinputs.ops import draws, functions, fusion
+from tfinputs.ops import draws, functions, fusion, rendering
 from tfinputs.ops.base import BuiltIn, Nothing
 from tfinputs.ops.modes import TrainingOnly
 from tfinputs.ops.notes import Note, noted, notes_of
@@ -40,6 +40,7 @@ def run_ops(
     may return the same features as other tensors, such as ones that wait for a clock.
     """
     waiting: list[fusion.Step] = []
+    latest: list[Any] = []  # An op that is not yet reported, and those that have joined its work.
 
     def reported(ops: Sequence[Any], batch: Batch) -> Batch:
         if done is None or not ops:
@@ -60,12 +61,16 @@ def run_ops(
         if isinstance(op, Nothing):
             continue
         own = draws.fold(seeds, place) if not isinstance(op, BuiltIn) or op._random else seeds
+        if latest and (joined := rendering.joined(latest[0], op, batch, own)):
+            batch, latest = joined, [*latest, op]
+            continue
+        batch, latest = reported(latest, batch), []
         if isinstance(op, BuiltIn) and fusion.admits(op, batch):
             waiting.append((op, drawn := op._draw(own), batch))
             batch = op._apply(batch, drawn)
         else:
-            batch, waiting = reported([op], _run(op, finished(batch), own)), []
-    return finished(batch)
+            batch, latest, waiting = _run(op, finished(batch), own), [op], []
+    return finished(reported(latest, batch))
 
 
 def _run(op: Any, batch: Batch, seeds: tf.Tensor) -> Batch:

@@ -23,17 +23,12 @@ typedef struct {
   const Note *notes;
   size_t note_count, note_step;
   /* The decoded MCUs: where they start in the picture, and each component's samples. */
-  int top, left, columns;
+  int top, left;
   u8 *planes[3];
   size_t strides[3];
   i16 *blocks[3];
   Buffer data_memory, restart_memory, block_memory, plane_memory, line_memory;
 } Decoder;
-
-static void free_decoder(Decoder *d) {
-  free(d->data_memory.data), free(d->restart_memory.data), free(d->block_memory.data);
-  free(d->plane_memory.data), free(d->line_memory.data);
-}
 
 /* Copies the scan without stuffed zeros and markers. It must have every marker, and its end. */
 static bool unstuff(Decoder *d) {

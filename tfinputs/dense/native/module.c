@@ -11,15 +11,37 @@
 #include "decoder.h"
 #include "resize.h"
 
-enum { VERSION = 1, LONGEST = 1 << 24 };
+enum { VERSION = 1, LONGEST = 1 << 24, MOST_KEPT = 4 << 20 };
 enum { DECLINED, DONE, DONE_BY_NOTES };
 
 static bool use_wide;
 
-typedef struct {
+/* What a call works in. Fresh pages cost the kernel more than they take to fill, so it is kept
+ * for the next call. The GIL guards the list. */
+typedef struct Scratch {
   Decoder decoder;
   Buffer memory;
+  struct Scratch *next;
 } Scratch;
+
+static Scratch *spare;
+
+static Scratch *borrow(void) {
+  Scratch *s = spare ? spare : calloc(1, sizeof *s);
+  if (s) spare = s->next;
+  else PyErr_NoMemory();
+  return s;
+}
+
+static void give_back(Scratch *s) {
+  if (!s) return;
+  Decoder *d = &s->decoder;
+  Buffer *all[] = {&s->memory,        &d->data_memory,  &d->restart_memory,
+                   &d->block_memory, &d->plane_memory, &d->line_memory};
+  for (int i = 0; i < 6; i++)
+    if (all[i]->size > MOST_KEPT) free(all[i]->data), *all[i] = (Buffer){0};
+  s->next = spare, spare = s;
+}
 
 typedef struct {
   Py_buffer *file, *notes;
@@ -137,7 +159,8 @@ static PyObject *checksums(PyObject *self, PyObject *arguments) {
 static PyObject *notes_of(PyObject *self, PyObject *argument) {
   Py_buffer file;
   if (PyObject_GetBuffer(argument, &file, PyBUF_SIMPLE)) return NULL;
-  Decoder *d = calloc(1, sizeof *d);
+  Scratch *s = borrow();
+  Decoder *d = s ? &s->decoder : NULL;
   u8 *notes = malloc(NOTES_START + file.len / BYTES_PER_NOTE * sizeof(Note));
   Py_ssize_t size = 0;
   Py_BEGIN_ALLOW_THREADS
@@ -145,8 +168,7 @@ static PyObject *notes_of(PyObject *self, PyObject *argument) {
     size = PICK(use_wide, make_notes, d, notes, checksum(file.buf, file.len, 0));
   Py_END_ALLOW_THREADS
   PyObject *result = d && notes ? PyBytes_FromStringAndSize((char *)notes, size) : PyErr_NoMemory();
-  if (d) free_decoder(d);
-  free(d), free(notes), PyBuffer_Release(&file);
+  give_back(s), free(notes), PyBuffer_Release(&file);
   return result;
 }
 
@@ -168,7 +190,7 @@ static PyObject *render(PyObject *self, PyObject *arguments) {
                has(&results, count, 1, 1) && has(&jobs, count, sizeof(Job), 4) &&
                has(&jitters, jitters.len ? count : 0, sizeof(Jitter), 4) &&
                has(&scale, scale.len ? 6 : 0, 4, 4) && has(&out, count, image, value) &&
-               ((s = calloc(1, sizeof *s)) || PyErr_NoMemory());
+               (s = borrow());
   Py_BEGIN_ALLOW_THREADS
   for (Py_ssize_t i = 0; sound && i < count; i++) {
     Task task = {&files.items[i], &notes.items[i], ((u64 *)keys.buf)[i], ((Job *)jobs.buf)[i],
@@ -176,9 +198,8 @@ static PyObject *render(PyObject *self, PyObject *arguments) {
                  (u8 *)out.buf + i * image, height, width};
     ((u8 *)results.buf)[i] = image ? PICK(use_wide, run, s, &task) : DECLINED;
   }
-  if (s) free_decoder(&s->decoder), free(s->memory.data), free(s);
   Py_END_ALLOW_THREADS
-  release(&files), release(&notes);
+  give_back(s), release(&files), release(&notes);
   Py_buffer *held[] = {&keys, &jobs, &jitters, &scale, &out, &results};
   for (int i = 0; i < 6; i++) PyBuffer_Release(held[i]);
   return sound ? Py_NewRef(Py_None) : NULL;
