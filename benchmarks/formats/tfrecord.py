@@ -44,7 +44,7 @@ def _shuffled_in_chunks(folder: pathlib.Path, buffer: int) -> Any:
     return chunks.unbatch().shuffle(buffer).repeat()
 
 
-def _unordered(dataset: Any) -> Any:
+def unordered(dataset: Any) -> Any:
     import tensorflow as tf
 
     options = tf.data.Options()
@@ -102,7 +102,11 @@ def jpeg_ours(folder: pathlib.Path) -> Any:
 
 
 def jpeg_tuned(folder: pathlib.Path) -> Any:
-    """The usual fast ImageNet pipeline: only the crop is decoded, and order is not kept."""
+    return unordered(jpeg_crops(data.jpeg_records(folder), 2048, lambda image: image * (1 / 255)))
+
+
+def jpeg_crops(shards: pathlib.Path, buffer: int, then: Callable[[Any], Any]) -> Any:
+    """The usual fast ImageNet pipeline, in which only the crop is decoded."""
     import tensorflow as tf
 
     def parse(record: Any) -> Any:
@@ -118,11 +122,11 @@ def jpeg_tuned(folder: pathlib.Path) -> Any:
         )
         window = tf.concat([begin[:2], size[:2]], 0)
         image = tf.image.resize(tf.image.decode_and_crop_jpeg(example["image"], window, 3), CROP)
-        return tf.image.random_flip_left_right(image) * (1 / 255), example["label"]
+        return then(tf.image.random_flip_left_right(image)), example["label"]
 
-    records = _shuffled_in_chunks(data.jpeg_records(folder), 2048)
+    records = _shuffled_in_chunks(shards, buffer)
     examples = records.map(parse, num_parallel_calls=tf.data.AUTOTUNE)
-    return _unordered(examples.batch(64, drop_remainder=True))
+    return examples.batch(64, drop_remainder=True)
 
 
 def jpeg_checker(folder: pathlib.Path) -> Checker:

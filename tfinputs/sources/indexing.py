@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from typing import Protocol, runtime_checkable
 
 from tfinputs.errors import ConfigError
-from tfinputs.sources.base import Source, require_feature
+from tfinputs.sources.base import Source
+from tfinputs.sources.images import notes
 from tfinputs.sources.wrapper import leaves
 from tfinputs.storage.index import Index, Section
 from tfinputs.storage.paths import Path
@@ -40,10 +41,11 @@ def index(source: Source, *, out: Path | None = None, images: str | None = None)
     if not isinstance(source, Source):
         raise ConfigError(f"source is {source!r:.80}; give a source, as from tfinputs.open.")
     if images is not None:
-        require_feature(source, images, "`images`")
+        notes.check(source, images)
     paths = [
         leaf.shared_index().write(
-            itertools.chain(leaf.index_sections(), _image_sections(leaf, images)), out
+            itertools.chain(leaf.index_sections(), notes.sections(leaf, images) if images else ()),
+            out,
         )
         for leaf in {id(leaf): leaf for leaf in leaves(source)}.values()
         if isinstance(leaf, HasIndex)
@@ -51,7 +53,3 @@ def index(source: Source, *, out: Path | None = None, images: str | None = None)
     if not paths:
         raise ConfigError(f"{source} has nothing to index. Read it as it is.")
     return paths[0]
-
-
-def _image_sections(leaf: Source, images: str | None) -> Iterable[Section]:
-    return ()
