@@ -393,7 +393,8 @@ class Index:
             added = [_Stored(kind, owners[file], *rest) for kind, file, *rest in spooled]
             if not is_remote(path):  # Another split may be indexed at the same time.
                 stack.enter_context(atomic.locked(folder))
-            with store.writing(path) as target:
+            # A link beside the data may lead to the index of the folder that this one copies.
+            with store.writing(path, follow_link=bool(out or self.given)) as target:
                 if not is_remote(path) and self.files.paths and self.files.store.is_local:
                     os.fchmod(target.fileno(), os.stat(self.files.paths[0]).st_mode & 0o666)
                 _merge(_existing(path), list(entries.values()), added, spool, target)

@@ -152,7 +152,7 @@ def first_line(error: Exception) -> str:
 
 def _versions(folder: str) -> list[str]:
     """Returns the prepared versions directly in `folder`, the newest last."""
-    named = filter(_VERSION.fullmatch, store.list_folder(folder, denied_ok=True))
+    named = filter(_VERSION.fullmatch, store.list_folder(folder, denied_ok=not is_remote(folder)))
     found = [version for version in named if store.exists(os.path.join(folder, version, INFO))]
     return sorted(found, key=lambda version: [int(part) for part in version.split(".")])
 
@@ -160,7 +160,7 @@ def _versions(folder: str) -> list[str]:
 def variants(folder: str) -> dict[str, list[str]]:
     """Returns the prepared versions of each config in a dataset's folder; "" is no config."""
     # In a bucket each look is a round trip, and a folder of shards must not cost one for each.
-    names = store.list_folder(folder, denied_ok=True)
+    names = store.list_folder(folder, denied_ok=not is_remote(folder))
     configs = ["", *(name for name in names if not _SHARD.search(name))]
     found = {config: _versions(os.path.join(folder, config)) for config in configs}
     return {config: versions for config, versions in found.items() if versions}

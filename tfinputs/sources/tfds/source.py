@@ -177,6 +177,11 @@ class TFDS(Source):
         split = Split.of(info, self.split, self.index, self.resources)
         # A stream mixes only neighbours, so the records must have been shuffled when written.
         is_shuffled = not info.disable_shuffling and isinstance(split.records, Records)
+        is_shuffled &= not any(
+            f"-{unshuffled}.tfrecord-" in os.path.basename(file)
+            for unshuffled in notes.get("unshuffled", ())
+            for file in split.records.files
+        )
         vars(self).update(_streams=is_shuffled and is_remote(split.records.files[0]))
         vars(self).update(_name=name, _split=split, metadata=_metadata(info, picks, notes))
         self._pick(picks)
