@@ -274,7 +274,7 @@ class Pipeline:
 
         watch = meter.delivered if meter and times_waiting else lambda batches: batches
         traced = self.traced(mode == TRAIN, tpu, share.rows_per_batch)
-        if traced.assumes_range:
+        if traced.needs_sample:
             value_ranges.check(dense, streamed=self.streams)
         if self.service is not None and mode == TRAIN:
             return watch(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tfinputs._tf import tf
@@ -15,7 +15,7 @@ from tfinputs.errors import ConfigError, choices
 from tfinputs.meter import Done
 from tfinputs.ops import captures, layout, ranges, rendering, tokens
 from tfinputs.ops.base import BuiltIn
-from tfinputs.ops.notes import notes_of
+from tfinputs.ops.notes import Note, notes_of
 from tfinputs.ops.run import run_ops, with_padded_axes
 from tfinputs.ragged import with_lists
 from tfinputs.sources.base import Source
@@ -43,7 +43,7 @@ class Traced(NamedTuple):
 
     row_bytes: int  # Of the output, with a string or an axis that varies counted as 1.
     row_wise: bool  # Whether several batches can go through it as one, and be split afterwards.
-    assumes_range: bool  # Whether an op takes floats to run from 0 to 255 without being told.
+    needs_sample: bool  # Whether an op has left something for `value_ranges` to judge.
     computes: bool  # Whether it does more than simple passes over memory.
 
 
@@ -100,7 +100,7 @@ class Transform:
             del batch[name]
         return batch, labels
 
-    def _dry_run(self, rows: int) -> Any:
+    def _dry_run(self, rows: int, done: Done | None = None) -> Any:
         # A bare FuncGraph, unlike tf.function, leaves TensorFlow's devices unstarted, so that a
         # strategy or a TPU can still be set up afterwards.
         with tf.__internal__.FuncGraph(DRY_RUN).as_default():
@@ -111,7 +111,13 @@ class Transform:
                 for name, feature in with_lengths(self.source.spec).items()
             }
             seeds = tf.raw_ops.Placeholder(dtype=tf.int64, shape=[rows])
-            return self.after_decoding(batch, seeds, None)
+            return self.after_decoding(batch, seeds, None, done)
+
+    def notes(self) -> Mapping[str, Note]:
+        """Returns what the ops know of each feature once they have run."""
+        seen: list[Mapping[str, Note]] = [{}]
+        self._dry_run(8, lambda _, batch: seen.append(notes_of(batch)))
+        return seen[-1]
 
     def shapes(self) -> dict[str, list[int | None]]:
         """Returns the shape of each feature of one example, after the ops."""
