@@ -1,6 +1,6 @@
 """Runs tfinputs and its peers on the same files and prints the tables of docs/benchmarks.md.
 
-python -m benchmarks [NAME ...] [--data_dir=DIR] [--rounds=N] [--seconds=S] [--list]
+python -m benchmarks [NAME ...] [--data_dir=DIR] [--rounds=N] [--seconds=S] [--photos=DIR] [--list]
 
 A NAME chooses the workloads that start with it. Linux only; needs the `benchmarks` extra.
 """
@@ -23,6 +23,7 @@ _DATA_DIR = flags.DEFINE_string(
 )
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "Turns for each contender.", lower_bound=1)
 _SECONDS = flags.DEFINE_float("seconds", 1.0, "The length of a turn.", lower_bound=0.01)
+_PHOTOS = flags.DEFINE_string("photos", None, "A folder of real JPEGs, for the photos workloads.")
 _LIST = flags.DEFINE_bool("list", False, "Only list the workloads.")
 
 
@@ -32,6 +33,8 @@ def main(argv: list[str]) -> int:
     os.environ.update(
         NO_GCE_CHECK="true", TF_CPP_MIN_LOG_LEVEL="2", XDG_CACHE_HOME=str(folder / "cache")
     )
+    if _PHOTOS.value:
+        os.environ["TFINPUTS_PHOTOS"] = os.path.abspath(_PHOTOS.value)
     modules = [
         module.name
         for package in (formats, recipes)
