@@ -6,26 +6,33 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from tfinputs.account import DECODE, READ
+from tfinputs.dense import compiled
+from tfinputs.errors import Error
 from tfinputs.input_fn import InputFn
 from tfinputs.order import Blocks
 from tfinputs.resources import thread_count
 from tfinputs.sources import mixture, sequential
 from tfinputs.sources.base import Source
+from tfinputs.sources.images import notes as jpeg_notes
+from tfinputs.sources.indexing import HasIndex
 from tfinputs.sources.mapped import Mapped
 from tfinputs.sources.python import Indexable
 from tfinputs.sources.wrapper import Derived, Wrapper, leaves
-from tfinputs.spec import Arrays
+from tfinputs.spec import STRING, Arrays, Feature
+from tfinputs.storage.index import Index, Section
 
 Trial = tuple[str, Callable[[], AbstractContextManager[InputFn]]]
 
-_SAMPLE_ROWS = 4096
+_SAMPLE_ROWS, _SAMPLE_IMAGES = 4096, 256
+_IMAGE_FILES = (b"\xff\xd8", b"\x89PNG")
 _MOST_PROCESSES = 16
 _MOST_REQUESTS = 1024
 
@@ -57,6 +64,13 @@ def for_stage(fn: InputFn, stage: str, hosts: int, rows: int) -> Iterator[Trial]
         blocks = Blocks(lanes=max(math.gcd(fn._batch_size(None) or 1, 8 * hosts), hosts))
         advice = f"Read in block order, with shuffle=Blocks(lanes={blocks.lanes})."
         yield advice, trial(shuffle=lambda: blocks)
+    for key in _image_keys(source) if stage not in (READ, "map") else ():
+        sample = functools.partial(_sample, source, min(rows, _SAMPLE_IMAGES))
+        advice = f"Decode once, with source.predecode({key!r})."
+        yield advice, trial(source=lambda sample=sample, key=key: sample().predecode(key))  # type: ignore[misc]
+        if compiled.available() and isinstance(leaf := leaves(source)[0], HasIndex):
+            advice = f"Index the JPEGs, with `tfinputs index TARGET --images={key}`."
+            yield advice, functools.partial(_with_notes, fn, sample, key, leaf.shared_index())
 
 
 def notes(fn: InputFn) -> list[str]:
@@ -64,6 +78,8 @@ def notes(fn: InputFn) -> list[str]:
     found = []
     if sequential.needs_download(fn.source):
         found.append("The data has no index, so each host scans it first. Run `tfinputs index`.")
+    if not compiled.available() and _image_keys(fn.source):
+        found.append(compiled.MISSING)
     return found
 
 
@@ -75,6 +91,16 @@ def otherwise(stage: str, tried: Sequence[str]) -> str:
     if stage in (DECODE, "map"):
         return f"{none} Use more cores, or store the results once with tfinputs.convert."
     return f"{none} Use more cores, or move {stage} into the model."
+
+
+def _image_keys(source: Source) -> list[str]:
+    """Returns the features that are image files, by the first example."""
+    keys = [key for key, feature in source.spec.items() if feature == Feature((), STRING)]
+    with contextlib.suppress(Error):
+        first = source[0] if keys else {}
+        keys = [key for key in keys if first[key].startswith(_IMAGE_FILES)]
+        return [*keys, *source.with_encoded_images()[1]]
+    return []
 
 
 def _is_remote(leaf: Source) -> bool:
@@ -112,6 +138,27 @@ class _Passing(Derived):
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         return self.source.read(indices, seeds)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Indexed(_Passing):
+    index: Index
+
+    def shared_index(self) -> Index:
+        return self.index
+
+    def index_sections(self) -> Iterable[Section]:
+        return ()
+
+
+@contextlib.contextmanager
+def _with_notes(
+    fn: InputFn, sample: Callable[[], Source], key: str, own: Index
+) -> Iterator[InputFn]:
+    with tempfile.TemporaryDirectory() as folder:
+        index, source = Index(own.files, folder, own.resources), sample()
+        index.write(jpeg_notes.sections(source, key))
+        yield dataclasses.replace(fn, source=_Indexed(source, index), start_step=None)
 
 
 def _sample(source: Source, rows: int) -> Source:

@@ -12,8 +12,10 @@ import tensorflow as tf
 
 import tfinputs
 from tests.helpers import take
+from tests.images import jpegs
 from tests.tfrecord.files import example, numbered, write
-from tfinputs import Arrays, Feature, Indexable, InputFn, Resources, TFRecords, ops
+from tfinputs import Arrays, Feature, Indexable, InputFn, Resources, TFRecords, ops, remedies
+from tfinputs.dense import compiled
 
 DELAY = 0.04
 ROWS = {"x": np.arange(4000)}
@@ -166,6 +168,38 @@ def test_bench_measures_the_remedy_for_too_few_requests(bucket):
     bucket.delay = DELAY
     source = TFRecords(bucket.url("a", "s3"), resources=Resources(requests=1, memory=2**20, disk=0))
     assert "requests=256" in advice(InputFn(source, batch_size=8))
+
+
+@pytest.mark.parametrize("built", [True, False])
+def test_the_remedies_for_jpegs_take_the_fast_paths(tmp_path, monkeypatch, built):
+    if built and not compiled.available():
+        pytest.skip("needs the compiled module")
+    for number in range(4):
+        (tmp_path / f"{number}.jpg").write_bytes(jpegs.encoded(jpegs.picture(200, 200, number)))
+    crop = [ops.RandomResizedCrop("image", 8)]
+    fn = InputFn(tfinputs.ImageFolder(tmp_path), batch_size=2, training=True, ops=crop)
+    if not built:
+        monkeypatch.setattr(compiled, "_module", lambda: None)
+        assert compiled.MISSING in str(tfinputs.bench(fn, seconds=0.01, step_time=100))
+        return
+    render, seen, ways = compiled.render, set(), {}
+
+    def noting(inputs, jobs, *others, **options):
+        results = render(inputs, jobs, *others, **options)
+        seen.update(zip(jobs["kind"].tolist(), results.tolist(), strict=True))
+        return results
+
+    monkeypatch.setattr(compiled, "render", noting)
+    for text, build in remedies.for_stage(fn, "RandomResizedCrop", 1, 4):
+        with build() as changed, changed.numpy() as batches:
+            seen.clear()
+            next(batches)
+        ways[text.split()[0]] = seen.copy()
+    assert ways == {
+        "Decode": {(compiled.PIXELS, compiled.DONE)},
+        "Index": {(compiled.JPEG, compiled.DONE_BY_NOTES)},
+    }
+    assert len(list(tmp_path.iterdir())) == 4
 
 
 def test_bench_tries_nothing_for_an_accelerator_that_would_not_wait():
