@@ -197,7 +197,9 @@ class Arrays(Table):
         else:
             readers = {n: [r] for n in names if isinstance(r := catalog.lazy.get(n), lazy.Indexed)}
         # The metadata: the values that have no axes, and as "class_names" a file's list of those.
-        self._set(_catalog=catalog, metadata=metadata)
+        self._set(_catalog=catalog)
+        if metadata:  # Else a subclass may have its own.
+            self._set(metadata=metadata)
         self._start(chosen, readers, size, notes)
 
     def __getstate__(self) -> dict[str, Any]:
