@@ -1,35 +1,139 @@
+"""`windows`, on sources whose parts are those of a mixture. tests/layouts has real files."""
+
+import dataclasses
+import io
+import pickle
+
 import numpy as np
+import pytest
+from PIL import Image
 
 import tfinputs
-from tfinputs.sources.windows import Windows
+from tests.helpers import real_rows
+from tfinputs import Arrays, ConfigError, DataError, InputFn, Mixture, ops
 
 
-def windows(choose):
-    """Returns windows of two rows, two apart, in the episodes 0 to 4 and 7 to 10."""
-    rows = tfinputs.Arrays({"x": np.arange(11), "y": np.zeros((11, 3))})
-    cuts = {"firsts": np.array([0, 7]), "counts": np.array([3, 2])}
-    return Windows(rows, **cuts, length=2, stride=2, choose=choose)
+def episodes(*sizes):
+    """Returns rows whose `x` is 100 times their episode, from 1, plus their step."""
+    rows = [100 * number + np.arange(size) for number, size in enumerate(sizes, 1)]
+    return Mixture([Arrays({"x": x, "y": np.stack([x, -x], 1) / 2}) for x in rows])
 
 
-def test_every_window_lies_inside_its_episode():
-    source = windows("all")
-    assert [example["x"].tolist() for example in source] == [
-        [0, 2],
-        [1, 3],
-        [2, 4],
-        [7, 9],
-        [8, 10],
-    ]
-    assert source.spec["y"].shape == (2, 3)
-    assert list(source.narrowed(["x"]).spec) == ["x"]
-    sides = [sorted(example["x"][0] for example in side) for side in source.partition(0.5)]
-    assert sorted(sides) == [[0, 1, 2], [7, 8]]
+def column(source, name="x"):
+    return [np.asarray(example[name]).tolist() for example in source]
 
 
-def test_training_draws_a_start_and_evaluation_takes_the_first():
-    source = windows("random")
-    evaluated = source.for_evaluation()
-    indices, seeds = np.arange(100) % 2, np.arange(100)
-    assert len(source) == len(evaluated) == 2
-    assert set(source.read(indices, seeds)["x"][:, 0]) == {0, 1, 2, 7, 8}
-    assert evaluated.read(indices, seeds)["x"][:, 0].tolist() == [0, 7] * 50
+@dataclasses.dataclass
+class Counting(tfinputs.Source):
+    """Notes how many rows of each feature are read."""
+
+    source: tfinputs.Source
+    counts: dict
+
+    def __len__(self):
+        return len(self.source)
+
+    @property
+    def spec(self):
+        return self.source.spec
+
+    def narrowed(self, names):
+        return Counting(self.source.narrowed(names), self.counts)
+
+    def read(self, indices, seeds):
+        self.counts.update({name: self.counts.get(name, 0) + len(indices) for name in self.spec})
+        return self.source.read(indices, seeds)
+
+
+def test_a_list_adds_an_axis_one_offset_adds_none_and_a_table_adds_a_feature():
+    source = episodes(4, 2, 5).windows({"x": [0, -1], "goal": {"of": "x", "at": 2}})
+    source = pickle.loads(pickle.dumps(source))
+    assert column(source) == [[101, 100], [301, 300], [302, 301]]
+    assert column(source, "goal") == [103, 303, 304]
+    assert column(source, "y") == [[50.5, -50.5], [150.5, -150.5], [151, -151]]
+    assert column(source.narrowed(["y"]), "y") == column(source, "y")
+    assert column(source.with_origin(), "origin/row") == [1, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("pad", "expected"),
+    [
+        ("edge", [[100, 100, 101], [101, 102, 102], [200, 200, 200]]),
+        ("zero", [[0, 100, 101], [101, 102, 0], [0, 200, 0]]),
+    ],
+)
+def test_padding_keeps_every_anchor_and_marks_the_real_steps(pad, expected):
+    source = episodes(3, 1).windows(
+        {"x": [-1, 0, 1], "at": {"of": "x", "at": 1}}, pad=pad, stride=2
+    )
+    steps = [ops.Select(["x", "at"]), ops.Rename({"x": "z"})]
+    rows = real_rows(InputFn(source, batch_size=2, training=False, ops=steps), hosts=2)
+    assert rows["z"].tolist() == expected
+    assert rows["_valid_z"].tolist() == [[0, 1, 1], [1, 1, 0], [0, 1, 0]]
+    assert rows["_valid_at"].tolist() == [True, False, False]
+
+
+def test_across_joins_parts_but_no_window_spans_rows_that_were_left_out():
+    source = episodes(3, 3)
+    pairs = {"x": [0, 1]}
+    assert column(source.windows(pairs, across=True))[2] == [102, 200]
+    holed = source.select([0, 1, 2, 4, 5]).windows(pairs, across=True)
+    assert column(holed) == [[100, 101], [101, 102], [201, 202]]
+    slower = episodes(6).select(slice(None, None, 2))
+    assert column(slower.windows(pairs)) == [[100, 102], [102, 104]]
+    with pytest.raises(ConfigError, match="Make the windows first"):
+        episodes(50, 50).partition(0.8)[0].windows({"x": range(16)}, pad="edge")
+
+
+def test_each_feature_is_read_at_its_own_offsets_only():
+    counts = {}
+    source = Counting(episodes(40), counts).windows({"x": range(16), "y": [-1, 0]})
+    source.read(np.arange(3), np.arange(3))
+    assert counts == {"x": 48, "y": 6}
+
+
+def test_a_partition_keeps_episodes_whole_and_cuts_a_lone_series_only_between_windows():
+    sides = episodes(5, 6, 4, 7).windows({"x": [0, 1]}).partition(0.5)
+    first, rest = ({window[0] // 100 for window in column(side)} for side in sides)
+    assert first | rest == {1, 2, 3, 4}
+    assert not first & rest
+    assert list(map(len, episodes(20).windows({"x": [0, 1]}, stride=2).partition(0.7))) == [7, 3]
+    with pytest.raises(DataError, match="before cutting any windows"):
+        episodes(20).windows({"x": [0, 2]}).partition(0.7)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "options", "message"),
+    [
+        ({"x": range(9)}, {}, "spans 9 rows, but the longest part .* has 4"),
+        ({"z": [0]}, {}, "needs the feature 'z'"),
+        ({"x": []}, {}, "a list of 1 to"),
+        ({"x": [0.5]}, {}, "whole number"),
+        ({"y": {"of": "x", "at": 1}}, {}, "has a feature 'y' already"),
+        ({"x": [0]}, {"pad": "mirror"}, "'edge', 'zero'"),
+    ],
+)
+def test_a_wrong_window_is_refused(offsets, options, message):
+    with pytest.raises(tfinputs.Error, match=message):
+        episodes(4, 2).windows(offsets, **options)
+
+
+def test_rows_of_varying_shape_keep_their_lengths_or_are_refused():
+    rows = Arrays({"v": [np.ones(n) for n in (2, 2, 3)]})
+    assert column(rows.windows({"w": {"of": "v", "at": 1}}), "w") == [[1, 1], [1, 1, 1]]
+    assert rows.windows({"v": [0, 1]})[0]["v"].shape == (2, 2)
+    with pytest.raises(DataError, match="differs in shape"):
+        rows.windows({"v": [0, 1]})[1]
+
+
+@pytest.mark.parametrize("size", [None, (2, 3)])
+def test_a_window_of_files_is_decoded_and_its_zero_padding_is_black(size):
+    files = []
+    for level in (10, 20):
+        Image.new("RGB", (3, 2), (level,) * 3).save(file := io.BytesIO(), "PNG")
+        files.append(file.getvalue())
+    source = Arrays({"image": files}).windows({"image": [-1, 0]}, pad="zero")
+    fn = InputFn(source, batch_size=2, training=False, ops=[ops.DecodeImage("image", size=size)])
+    images = real_rows(fn)["image"]
+    assert images.shape == (2, 2, 2, 3, 3)
+    assert images.mean(axis=(2, 3, 4)).tolist() == [[0, 10], [10, 20]]

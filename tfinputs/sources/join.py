@@ -193,7 +193,7 @@ def _table(source: Source, path: Any, keys: Mapping[str, str]) -> Source:
     texts = [_column_named(table, keys[n]) for n in keys if source.spec[n].dtype == STRING]
     if all(table.spec[name].dtype == STRING for name in texts):
         return table
-    features = {**table.spec, **dict.fromkeys(texts, Feature((), STRING))}
+    features = {**dict.fromkeys(table.spec), **dict.fromkeys(texts, Feature((), STRING))}
     return opened(path, features=features, resources=resources)
 
 
