@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 from tfinputs.errors import DataError, choices
 from tfinputs.sources.hdf5 import classes, conventions, encoded, heaps, netcdf, tree
 from tfinputs.sources.hdf5.datasets import DatasetCatalog
-from tfinputs.sources.table_features import TableColumn, common_length, delivered, leaves
+from tfinputs.sources.table_features import Entry, TableColumn, common_length, delivered, leaves
 from tfinputs.spec import STRING, Feature, dtype_name
 
 _MARKS = classes.MARKS | netcdf.MARKS
@@ -37,6 +38,12 @@ def _genes(file: h5py.File, group: str) -> str | None:
     if not node or not isinstance(node.target, h5py.Dataset):
         return None
     return hashlib.sha256(repr(heaps.read_all(node.target).tolist()).encode()).hexdigest()
+
+
+@functools.lru_cache(maxsize=256)
+def _feature(entry: Entry, marks: str, fields: tuple[str, ...]) -> Feature | str:
+    """`marks` are those of the dtype, which do not count when entries are compared."""
+    return leaves(entry).get(fields, "has other fields")
 
 
 def _frozen(names: classes.Names | None) -> Any:
@@ -126,7 +133,7 @@ class Agreement:
                     f"{catalog.name} lacks {column.path!r}, which {self._files[0]} has. "
                     f"{choices(column.path, catalog.paths())}"
                 )
-            feature = entry.problem or leaves(entry).get(column.fields, "has other fields")
+            feature = entry.problem or _feature(entry, repr(entry.dtype.metadata), column.fields)
         if isinstance(feature, str):
             raise DataError(
                 f"The files disagree: {column.path!r} is {column.feature!r} in {self._files[0]}, "
@@ -140,9 +147,12 @@ class Agreement:
         is_new = column.array not in self._are_images and column.array not in self._constants
         if is_new and not column.fields and encoded.may_be_images(feature) and dataset.size:
             self._are_images[column.array] = encoded.holds_images(dataset, catalog.whole)
+        entry = catalog.find(column.array)
         if column.array.endswith("/values"):
             self._check_none_missing(dataset.parent, column.array.removesuffix("values"), where)
-        is_plain = not (dataset.dtype.base.metadata or column.fields or node.marks & _MARKS)
+        is_plain = not (entry and entry.dtype.base.metadata) and not (
+            column.fields or node.marks & _MARKS
+        )
         if is_plain and not column.array.endswith("/codes"):
             return _Stored(feature)
         units: tuple[str | None, str | None] = None, None

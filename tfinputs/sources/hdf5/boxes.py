@@ -27,6 +27,9 @@ _LOCAL_GAP, _REMOTE_GAP = 2**12, 2**18
 _GROUP_BYTES = 2**25  # Of chunks that are fetched together.
 _TASK_BYTES = 2**19  # Of chunks that one thread decodes at a time.
 
+# For each chunk, by its dataset and number: the arrays that need it, and what goes where in each.
+_Uses = dict[tuple[int, int], list[tuple[np.ndarray, Any, Any]]]
+
 
 class _Box(NamedTuple):
     dataset: int
@@ -127,8 +130,7 @@ class Boxes(DatasetReader):
 
     def _from_chunks(self, boxes: dict[int, _Box], out: list[Any], kept: KeptChunks | None) -> None:
         datasets = self.datasets
-        # For each chunk, by its dataset and number: the boxes, and what goes where in each.
-        uses = collections.defaultdict(list)
+        uses: _Uses = collections.defaultdict(list)
         for i, (dataset, corner, size) in boxes.items():
             shape, chunks = datasets.shapes[dataset].tolist(), datasets.chunks[dataset].tolist()
             found: list[Any] = [(0, (), ())]
@@ -147,7 +149,10 @@ class Boxes(DatasetReader):
             out[i] = np.empty(size, self._dtypes[datasets.kinds[dataset]])
             for number, source, target in found:
                 uses[dataset, first + number].append((out[i], source, target))
-        missing = []
+        self._fill(uses, kept)
+
+    def _fill(self, uses: _Uses, kept: KeptChunks | None) -> None:
+        datasets, missing = self.datasets, []
         for key, wanted in uses.items():
             if (chunk := kept and kept.get((datasets.path, key))) is None:
                 missing.append(key)
@@ -165,7 +170,7 @@ class Boxes(DatasetReader):
         which: np.ndarray,
         numbers: np.ndarray,
         decoded: np.ndarray,
-        uses: dict[tuple[int, int], list[Any]],
+        uses: _Uses,
         kept: KeptChunks | None,
     ) -> None:
         """Fetches chunks that decode to these sizes, and pastes them where they are used."""
@@ -237,20 +242,29 @@ class Boxes(DatasetReader):
         if (datasets.offsets[which] >= 0).all():
             offsets = datasets.offsets[which] + starts * item
             return self.files.gather(self._holders[which], offsets, counts * item).view(dtype)
-        if not kind.filters and self._is_listed(which).all():  # Cut where chunks end, and gathered.
-            steps = datasets.chunks[which, 0]
-            pieces = np.where(counts > 0, (starts + counts - 1) // steps - starts // steps + 1, 0)
-            run = np.arange(len(which)).repeat(pieces)
-            steps, holders = steps[run], self._holders[which[run]]
-            chunks = starts[run] // steps + np.arange(len(run)) - (np.cumsum(pieces) - pieces)[run]
-            low = np.maximum(starts[run] - chunks * steps, 0)
-            high = np.minimum((starts + counts)[run] - chunks * steps, steps)
-            numbers = self._table.starts[datasets.numbers[which[run]]] + chunks
+        if not self._is_listed(which).all():
+            return np.concatenate(self.boxes(which, starts[:, None], counts[:, None], kept))
+        steps = datasets.chunks[which, 0]  # Each run is cut into pieces where chunks end.
+        pieces = np.where(counts > 0, (starts + counts - 1) // steps - starts // steps + 1, 0)
+        run = np.arange(len(which)).repeat(pieces)
+        which, steps, holders = which[run], steps[run], self._holders[which[run]]
+        chunks = starts[run] // steps + np.arange(len(run)) - (np.cumsum(pieces) - pieces)[run]
+        low = np.maximum(starts[run] - chunks * steps, 0)
+        high = np.minimum((starts + counts)[run] - chunks * steps, steps)
+        numbers = self._table.starts[datasets.numbers[which]] + chunks
+        if not kind.filters:
             offsets = self._table.places(numbers, holders, steps * item, steps * item)[0]
             if (offsets != UNWRITTEN).all():
                 raw = self.files.gather(holders, offsets + low * item, (high - low) * item)
                 return raw.view(dtype)
-        return np.concatenate(self.boxes(which, starts[:, None], counts[:, None], kept))
+        out, at = np.empty(counts.sum(), dtype), 0
+        uses: _Uses = collections.defaultdict(list)
+        for dataset, number, start, end in np.transpose([which, numbers, low, high]).tolist():
+            uses[dataset, number].append(
+                (out, slice(start, end), slice(at, at := at + end - start))
+            )
+        self._fill(uses, kept)
+        return out
 
 
 def _paste(chunk: np.ndarray, uses: Sequence[tuple[np.ndarray, Any, Any]]) -> None:

@@ -98,6 +98,7 @@ class DatasetCatalog:
         self._transposed = transposed
         self._nodes: dict[str, tree.Node | None] = {}
         self._entries: dict[str, Entry | None] = {}
+        self._stored: dict[str, Any] = {}  # Each entry before its axes are changed.
         self._paths: list[str] | None = None
         self.complete = True  # Whether `paths` looked at every node.
 
@@ -110,7 +111,7 @@ class DatasetCatalog:
         return self._nodes[path]
 
     def _note(self, path: str, node: tree.Node | None) -> Entry | None:
-        entry = _entry(node)
+        entry = self._stored[path] = _entry(node)
         if node and entry and not entry.problem:
             is_turned = self._is_transposed(path)
             if isinstance(node.target, h5py.Group) and (is_turned or self.whole):
@@ -191,7 +192,7 @@ class DatasetCatalog:
             value = heaps.read_all(self.dataset(path))
             return "" if isinstance(value, h5py.Empty) else value
         owner, name = self._owner(path)
-        if not owner or name not in owner.marks:
+        if not owner or not h5py.h5a.exists(owner.target.id, tree.encoded(name)):
             known = (
                 [path.removesuffix(name) + mark for mark in sorted(owner.marks)] if owner else []
             )
@@ -208,7 +209,7 @@ class DatasetCatalog:
         place = tree.inside(self.part, path)
         if isinstance(target, h5py.Group):
             return [StoredDataset(name, place, entry, name, sparse=True)]
-        parts = locate(target, name, place)
+        parts = locate(target, name, place, self._stored[path])
         is_turned = len(entry.shape) > 1 + self.whole and self._is_transposed(path)
         is_one = len(parts) == 1 and (parts[0].file, parts[0].path) == (name, place)
         if is_turned or ((self.whole or joined) and not is_one):  # Only h5py can read it then.
@@ -304,7 +305,10 @@ def _virtual(found: StoredDataset, creation: Any, depth: int) -> list[StoredData
                         f"{found} is virtual, and its source {path!r} in {file} "
                         f"{entry.problem if entry else 'is missing'}. Put it back."
                     )
-                known[file, path] = entry, locate(source[tree.encoded(path)], file, path, depth + 1)
+                known[file, path] = (
+                    entry,
+                    locate(source[tree.encoded(path)], file, path, entry, depth + 1),
+                )
             others += [file, *(name for part in known[file, path][1] for name in part.files)]
         entry, parts = known[file, path]
         taken, filled = creation.get_virtual_srcspace(i), creation.get_virtual_vspace(i)
@@ -371,9 +375,11 @@ def check_links(file: h5py.File, dataset: StoredDataset) -> None:
         )
 
 
-def locate(dataset: h5py.Dataset, name: str, path: str, depth: int = 0) -> list[StoredDataset]:
+def locate(
+    dataset: h5py.Dataset, name: str, path: str, entry: Entry, depth: int = 0
+) -> list[StoredDataset]:
     """Returns the stored datasets that, end to end, are `dataset`, at `path` in the file `name`."""
-    creation, entry = dataset.id.get_create_plist(), Entry(dataset.shape or (), dataset.dtype)
+    creation = dataset.id.get_create_plist()
     layout, holder = creation.get_layout(), os.fsdecode(h5py.h5f.get_name(dataset.id))
     holder = name if holder == name or is_remote(name) else os.path.abspath(holder)
     is_external = creation.get_external_count()

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import h5py
+import numpy as np
 
 from tfinputs.storage.paths import is_remote
 
@@ -122,7 +123,11 @@ def read_all(dataset: h5py.Dataset) -> Any:
 
 
 def read_attribute(node: Any, name: str) -> Any:
-    if not node.attrs.get_id(name).dtype.hasobject:
+    attribute = h5py.h5a.open(node.id, name.encode("utf-8", "surrogateescape"))
+    if (dtype := attribute.dtype).kind in "iuf" and (shape := attribute.shape) is not None:
+        attribute.read(values := np.empty(shape, dtype))  # In half the time that `attrs` takes.
+        return values[()]
+    if not dtype.hasobject:
         return node.attrs[name]
     with _reopened(node) as checked:
         return checked.attrs[name]

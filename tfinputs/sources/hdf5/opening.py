@@ -92,11 +92,14 @@ def _failure(path: str, error: Exception) -> DataError:
 
 def check_closed(path: str) -> None:
     """Raises if a writer has the file open: what it has not flushed would read as zeros."""
-    if not os.path.isfile(path):
+    if is_remote(path):
         return
     try:
-        with open(path, "rb") as file:
+        file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A pipe must not make this wait.
+        try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        finally:
+            os.close(file)
     except BlockingIOError:
         raise DataError(
             f"{path} is open for writing, in this process or another, so rows may still be "

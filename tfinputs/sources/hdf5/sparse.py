@@ -45,8 +45,10 @@ class SparseRows(DatasetReader):
         if len(places) and not 0 <= places.min() <= places.max() < width:
             wrong = (places < 0) | (places >= width)
             self._check(wrong, indices.repeat(counts), f"has a column that is not one of {width:,}")
-        out = aligned_zeros((len(rows), width), self.entry.dtype.newbyteorder("="))
+        # `add.at` is 20 times slower for a dtype that is only equal to NumPy's own.
+        dtype = np.dtype(self.entry.dtype.type)
+        out = aligned_zeros((len(rows), width), dtype)
         places = np.add(places, (np.arange(len(rows)) * width).repeat(counts), dtype=np.int64)
-        values = data.runs(which, starts, counts, kept).astype(out.dtype, copy=False)
+        values = data.runs(which, starts, counts, kept).astype(dtype, copy=False).view(dtype)
         np.add.at(out.reshape(-1), places, values)  # A column that is given twice means their sum.
         return out
