@@ -82,9 +82,9 @@ class Source(abc.ABC):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        has_paths = "Path" in str(inspect.get_annotations(cls)) and "__repr__" not in vars(cls)
-        if has_paths and cls.__module__.startswith("tfinputs."):
-            cls.__repr__ = private_repr  # type: ignore[method-assign, assignment]
+        has_paths = "Path" in str(list(map(inspect.get_annotations, cls.__mro__)))
+        if has_paths and "__repr__" not in vars(cls) and cls.__module__.startswith("tfinputs."):
+            cls.__repr__ = private_repr  # type: ignore[method-assign]
 
     @abc.abstractmethod
     def __len__(self) -> int:
