@@ -10,8 +10,8 @@ needs beyond it, a user's own loader probably needs too, and then it should be p
     Sources                  Computed, Windows, check_indices
     Paths and files          Files, Path, Paths, atomic, cache, globs, listing, normalized,
                              one_file, store
-    Formats                  RecordWriter, serialize_example, opening (of HDF5 files),
-                             image_catalogue, Records, ShuffledRecords, h5py_file
+    Formats                  NpyFile, Records, RecordWriter, ShuffledRecords, h5py_file,
+                             image_catalogue, opening (of HDF5 files), serialize_example
     Named datasets           default_data_dir, prepare, problem_of
 """
 
@@ -33,6 +33,7 @@ from tfinputs.share import require_one_process
 from tfinputs.sources.base import check_indices
 from tfinputs.sources.hdf5 import opening
 from tfinputs.sources.images import catalogue as image_catalogue
+from tfinputs.sources.npy import NpyFile
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.tfrecord.source import ShuffledRecords
 from tfinputs.sources.tfrecord.writing import RecordWriter, serialize_example

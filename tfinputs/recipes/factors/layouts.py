@@ -13,7 +13,7 @@ import numpy as np
 import tfinputs
 from tfinputs import DataError
 from tfinputs.recipes.factors.pickled import read_pickle
-from tfinputs.recipes.toolkit import log, store
+from tfinputs.recipes.toolkit import NpyFile, log, store
 
 _ABOUT = ("title", "description", "date", "version", "author")
 _DSPRITES_NAMES = ("color", "shape", "scale", "orientation", "posX", "posY")
@@ -33,6 +33,7 @@ class Layout(NamedTuple):
 class _File:
     path: str
     resources: tfinputs.Resources
+    reshaped: NpyFile | None = None
 
     @property
     def is_npz(self) -> bool:
@@ -40,8 +41,24 @@ class _File:
             return file.read(2) == b"PK"
 
     def source(self, feature: str, dataset: str) -> tfinputs.Source:
-        kind = tfinputs.Arrays if self.is_npz else tfinputs.HDF5
-        return kind(self.path, features={feature: dataset}, resources=self.resources)
+        kind: Any = tfinputs.Arrays if self.is_npz else tfinputs.HDF5
+        return kind(
+            self.reshaped or self.path, features={feature: dataset}, resources=self.resources
+        )
+
+    def with_one_axis_of_rows(self, table: str) -> _File:
+        """Returns an .npz whose arrays have an axis for each factor, as `table` shows, as rows."""
+        if not self.is_npz or not (
+            entry := (file := NpyFile(self.path, self.resources)).find(table)
+        ):
+            return self
+        grid = entry.shape[:-1]
+        for name, member in file.members.items():
+            if member.entry.shape[: len(grid)] == grid and not member.column_major:
+                shape = math.prod(grid), *member.entry.shape[len(grid) :]
+                entry = dataclasses.replace(member.entry, shape=shape)
+                file.members[name] = dataclasses.replace(member, entry=entry)
+        return dataclasses.replace(self, reshaped=file if len(grid) > 1 else None)
 
     def images(self, dataset: str) -> tfinputs.Source:
         images = self.source("image", dataset)
@@ -85,7 +102,7 @@ class _File:
 
     def pickled_metadata(self) -> dict[str, Any]:
         try:
-            with zipfile.ZipFile(self.path) as archive:
+            with store.open(self.path) as file, zipfile.ZipFile(file) as archive:
                 if "metadata.npy" not in archive.namelist():
                     return {}
                 with archive.open("metadata.npy") as member:
@@ -156,7 +173,7 @@ def dsprites(path: str, resources: tfinputs.Resources) -> Layout:
 
 
 def shapes3d(path: str, resources: tfinputs.Resources) -> Layout:
-    file = _File(path, resources)
+    file = _File(path, resources).with_one_axis_of_rows("labels")
     images = file.images("images")
     table = file.table("labels", len(images))
     values = [np.unique(column).astype(np.float64) for column in table.T]
