@@ -127,3 +127,41 @@ def test_only_an_earlier_preview_or_the_named_file_is_replaced(tmp_path, monkeyp
 def test_classes_with_gaps_are_shown_by_name():
     view = view_of(np.array(7), np.array(1), metadata={"class_names": {"x": {7: "cat"}}})
     assert view.texts == ["cat (7)", "1"]
+
+
+def test_smoothed_and_mixed_labels_show_their_heaviest_classes():
+    rows = np.array([[0.1, 0.3, 0.6], [0.9, 0.05, 0.05]])
+    view = views.of_examples([{"label": row} for row in rows], {"class_names": list("abc")})[0]
+    assert view.texts == ["0.60 c (2) + 0.30 b (1)", "0.90 a (0)"]
+
+
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_a_mask_is_drawn_over_its_image_in_a_colour_for_each_class(one_hot):
+    mask = np.zeros((6, 8), np.uint8)
+    mask[:2], mask[5] = 1, 4
+    example = {"mask": np.eye(5)[mask] if one_hot else mask, "image": flag()}
+    view = views.of_examples([example], {})[0]
+    expected = flag()
+    for number in (1, 4):
+        expected[mask == number] = (
+            flag()[mask == number] // 2 + np.array(views.color_of(number)) // 2
+        )
+    np.testing.assert_array_equal(view.frames[0][0], expected)
+    assert "classes 0, 1, 4; in colour, over image" in view.note
+
+
+def test_a_patch_with_channels_is_drawn_slice_by_slice_under_its_labels():
+    example = {"raw": np.zeros((2, 10, 12, 12)), "label": np.ones((10, 12, 12), bool)}
+    raw, label = views.of_examples([example], {})
+    assert len(raw.frames[0]) == len(label.frames[0]) == 8 and "over raw" in label.note
+
+
+def test_declared_boxes_are_drawn_where_the_ops_have_moved_them(tmp_path):
+    boxes = np.array([[[0, 0, 0.25, 1]] * 4], np.float32)
+    path = write_hdf5(tmp_path / "a.h5", image=np.zeros((1, 16, 16, 3), np.uint8), b=boxes)
+    steps = "{type='Boxes', key='b', format='xywh'}, {type='RandomFlip', keys='image', rate=1}"
+    result = tfinputs_command("preview", path, f"--out={tmp_path}/a.png", f"--set=ops=[{steps}]")
+    assert "drawn on image" in result.out
+    pixels = np.asarray(Image.open(tmp_path / "a.png"))
+    y, x = np.nonzero((pixels == views.color_of(0)).all(axis=2))
+    assert (x.min() - 10, x.max() - 10, np.ptp(y)) == (107, 143, 143)

@@ -130,6 +130,8 @@ def test_erasing_keeps_to_each_channels_range_and_each_rows_real_size():
     close(result[0, :, :30].max((0, 1)), [1, 155 / 255, 0], atol=0.01)
     assert not result[0, :, 30:].any() and not result[1, 30:].any()
     equal(run(steps, {"x": images[1:]}, seeds=[1])["x"][0], result[1, :30])
+    first = run([steps[0], ops.Transpose("x", (2, 0, 1)), steps[1]], {"x": images[:1]})["x"]
+    close(first.max((0, 2, 3)), [1, 155 / 255, 0], atol=0.01)
 
 
 def mixed(op, rows):
@@ -183,16 +185,22 @@ RECIPE = [
 ]
 
 
-@pytest.mark.parametrize("side", [13, pytest.param(67, marks=pytest.mark.slow)])
-def test_the_recipe_is_identical_on_any_number_of_hosts_and_off_in_evaluation(side):
+@pytest.mark.parametrize(
+    ("side", "steps"),
+    [
+        (13, RECIPE[2:]),
+        *(pytest.param(side, RECIPE, marks=pytest.mark.slow) for side in (13, 67)),
+    ],
+)
+def test_the_recipe_is_identical_on_any_number_of_hosts_and_off_in_evaluation(side, steps):
     images = np.stack([picture(side, side, seed) for seed in range(12)])
     source = tfinputs.Arrays({"image": images, "label": np.arange(12)})
-    train = InputFn(source, batch_size=6, training=True, ops=RECIPE)
+    train = InputFn(source, batch_size=4, training=True, ops=steps)
     whole = global_batches(train, steps=6)
-    equal(global_batches(dataclasses.replace(train, start_step=1), hosts=3, steps=5), whole[1:])
-    with pytest.raises(ConfigError, match="a batch has 3 rows, so a run of 2 would be cut"):
-        global_batches(train, hosts=2, steps=1)
-    result = real_rows(InputFn(source, batch_size=5, training=False, ops=RECIPE))
+    equal(global_batches(dataclasses.replace(train, start_step=1), hosts=2, steps=5), whole[1:])
+    with pytest.raises(ConfigError, match="a batch has 1 rows, so a run of 2 would be cut"):
+        global_batches(train, hosts=4, steps=1)
+    result = real_rows(InputFn(source, batch_size=5, training=False, ops=steps))
     close(result["image"], (images - [120.0, 110, 100]) / 60, atol=1e-6)
     equal(result["label"], np.eye(12))
 

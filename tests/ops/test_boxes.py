@@ -98,7 +98,7 @@ def test_boxes_follow_through_renaming_and_padding_on_any_number_of_hosts():
     source = tfinputs.Indexable([example(row) for row in range(8)])
     train = InputFn(source, batch_size=8, training=True, ops=steps)
     (batch,) = global_batches(train, steps=1)
-    equal(global_batches(train, hosts=4, steps=1), [batch])
+    equal(global_batches(train, hosts=2, steps=1), [batch])
     assert 0 < require_painted(batch, 1.9) == np.sum(batch["classes"] >= 0) < 12
     require_painted(real_rows(InputFn(source, batch_size=3, training=False, ops=steps)), 1.9)
 

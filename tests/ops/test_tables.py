@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import tfinputs
 from tests.helpers import joined, real_rows
-from tests.ops.helpers import run, strings
+from tests.ops.helpers import padded, run, strings
 from tfinputs import ConfigError, DataError, InputFn, ops
 
 equal = np.testing.assert_equal
@@ -127,7 +127,7 @@ def test_stack_marks_or_fills_what_is_missing(clicks, batch_size, default):
     assert result["dense"].dtype == np.float32
 
 
-def test_stack_keeps_integers_whole_and_refuses_lists(clicks):
+def test_stack_keeps_integers_whole_and_refuses_a_list_among_scalars(clicks):
     result = run([ops.Stack(["a", "b"], "a")], {"a": [2**60 + 1], "b": np.uint8([[3]])})
     equal(result, {"a": [[2**60 + 1, 3]]})
     planes = {"u": np.zeros((1, 2, 3)), "v": np.ones((1, 2, 3))}
@@ -135,4 +135,26 @@ def test_stack_keeps_integers_whole_and_refuses_lists(clicks):
     with pytest.raises(DataError, match="ids has several values"):
         real_rows(evaluation(clicks, ops.Stack(["n", "ids"])))
     with pytest.raises(ConfigError, match="one fixed shape"):
-        evaluation(clicks, ops.PadOrTrim("ids", 2), ops.Stack(["n", "ids"]))
+        run([ops.Stack(["a", "b"])], {"a": [1], "b": [[1, 2]]})
+
+
+def test_stack_keeps_the_lengths_of_lists():
+    batch = padded(top=[[1, 2], [3]], left=[[4, 5], [6]], other=[[7], [8, 9]])
+    result = run([ops.Stack(["top", "left"], "boxes")], batch)
+    equal(
+        [result["boxes"], result["_length_boxes"]], [[[[1, 4], [2, 5]], [[3, 6], [0, 0]]], [2, 1]]
+    )
+    with pytest.raises(DataError, match="'other' and 'top' differ in length"):
+        run([ops.Stack(["top", "other"])], batch)
+
+
+@pytest.mark.slow
+@pytest.mark.estimator
+@pytest.mark.skipif(not hasattr(tf, "estimator"), reason="needs TensorFlow 2.15")
+def test_an_estimator_predicts_from_looked_up_ids(clicks, tmp_path):
+    def model_fn(features, mode):
+        return tf.estimator.EstimatorSpec(mode, predictions=features["city"])
+
+    test = evaluation(clicks, ops.Lookup("city", clicks.vocabulary("city", size=2)), batch_size=3)
+    model = tf.estimator.Estimator(model_fn, tmp_path / "model")
+    assert [list(model.predict(test)) for _ in range(2)] == [[2, 1, 2, 3]] * 2

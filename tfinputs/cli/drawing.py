@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from tfinputs.cli.output import printable
-from tfinputs.cli.views import View
+from tfinputs.cli.views import Box, View
 
 _WIDTH = 1280
 _PICTURE = 144  # The longer side of a frame, roughly.
@@ -72,11 +72,24 @@ def _scaled(frame: Image.Image) -> Image.Image:
     return frame.resize(size, Image.Resampling.NEAREST if factor >= 1 else Image.Resampling.LANCZOS)
 
 
+def _boxed(frame: Image.Image, boxes: Sequence[Box]) -> Image.Image:
+    pen = ImageDraw.Draw(frame)
+    for corners, caption, color in boxes:
+        rows, columns = sorted(corners[0::2]), sorted(corners[1::2])
+        top, bottom = (round(end * (frame.height - 1)) for end in rows)
+        left, right = (round(end * (frame.width - 1)) for end in columns)
+        pen.rectangle((left, top, right, bottom), outline=color, width=2)
+        text = _lines(caption, frame.width, 1)[0]
+        pen.text((left + 3, top + 1), text, color, _FONT, stroke_width=1, stroke_fill="black")
+    return frame
+
+
 def _card(views: Sequence[View], row: int) -> Image.Image:
     pictured = [view for view in views if view.frames][:_MOST_PICTURES]
     strips = []
     for view in pictured:
-        frames = [_scaled(frame) for frame in view.frames[row]]
+        boxes = view.boxes[row] if view.boxes else ()
+        frames = [_boxed(_scaled(frame), boxes) for frame in view.frames[row]]
         strip = _joined(frames or [_block(["no picture"], _PICTURE)], across=True, gap=2)
         if len(pictured) > 1:
             title = _block(_lines(view.name, strip.width, 1), strip.width, _FAINT)

@@ -1,8 +1,8 @@
 """Usage: tfinputs preview TARGET --out=FILE.png
 
 Draws the first examples that the input function delivers, after its ops: images in a grid with
-their labels, and videos as film strips. Examples without any picture are printed as a table, with
-token ids as text.
+their labels, boxes and masks, and videos and volumes as film strips. Examples without any picture
+are printed as a table, with token ids as text.
 """
 
 from __future__ import annotations
@@ -56,7 +56,9 @@ def run(flags: Values, arguments: Sequence[str]) -> int:
     lanes = getattr(input_fn.shuffle, "lanes", 1)
     input_fn = target.with_batch_size(input_fn, None, lanes, usual=flags.count)
     examples = _first_examples(input_fn, flags.count)
-    shown = views.of_examples(examples, input_fn.source.metadata)
+    notes = input_fn.pipeline.transform(input_fn.training is not False, False).notes()
+    ties = {name: note.tie for name, note in notes.items() if note.tie and not note.tie.stale}
+    shown = views.of_examples(examples, input_fn.source.metadata, ties)
     output.show(output.table([(view.name, view.note) for view in shown]))
     if any(view.frames for view in shown):
         _draw(shown, str(input_fn.source), out)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import colorsys
 import dataclasses
 import io
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from tfinputs.dense.roles import CLASSES, POINTS, role_of
+from tfinputs.ops.boxes import corners_of
+from tfinputs.ops.notes import Tie
 from tfinputs.sources.numbering import table_of
 from tfinputs.spec import length_key
 
@@ -20,6 +25,7 @@ _MOST_CHARACTERS = 400
 _CHANNELS = (1, 3, 4)
 _USUAL_RANGES = ((0, 1), (-0.5, 0.5), (-1, 1), (0, 255))
 _NOT_FINITE = (255, 0, 255)
+_MOST_CLASSES_LISTED = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,30 +36,102 @@ class View:
     note: str
     frames: Sequence[Sequence[Image.Image]] = ()
     texts: Sequence[str] = ()
+    boxes: Sequence[Sequence[Box]] = ()  # To draw on each example's frames.
 
 
-def of_examples(examples: Sequence[Mapping[str, Any]], metadata: Mapping[str, Any]) -> list[View]:
-    """Returns a view of each of the users' features."""
-    views = []
-    for name in examples[0]:
-        if not name.startswith("_"):
-            rows = [_unpadded(example, name) for example in examples]
-            vocabulary = table_of(metadata, "vocabularies").get(name)
-            if hasattr(vocabulary, "decode") and rows[0].dtype.kind in "iu" and rows[0].ndim == 1:
-                texts = [
-                    _decoded(vocabulary, row, example.get(f"{name}_segment_ids"))
-                    for row, example in zip(rows, examples, strict=True)
-                ]
-                views.append(View(name, f"{_about(rows)}, decoded", texts=texts))
-            else:
-                names = table_of(metadata, "class_names").get(name)
-                if not isinstance(names, Mapping):
-                    names = dict(enumerate(names)) if np.ndim(names) else {}
-                view = _pictures(name, rows)
-                views.append(
-                    view or View(name, _about(rows), texts=[_text(r, names) for r in rows])
-                )
-    return views
+class Box(NamedTuple):
+    corners: Sequence[float]  # Top, left, bottom and right, from 0 to 1.
+    caption: str
+    color: tuple[int, ...]
+
+
+def color_of(number: int) -> tuple[int, ...]:
+    """Returns a class's colour. Steps of the golden ratio keep neighbours' hues far apart."""
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.9, 1))
+
+
+def of_examples(
+    examples: Sequence[Mapping[str, Any]],
+    metadata: Mapping[str, Any],
+    ties: Mapping[str, Tie] | None = None,
+) -> list[View]:
+    """Returns a view of each of the users' features. `ties` say which hold boxes, and in what."""
+    features = [name for name in examples[0] if not name.startswith("_")]
+    columns = {name: [_unpadded(example, name) for example in examples] for name in features}
+    views, masks, ties = {}, {}, ties or {}
+    for name, rows in columns.items():
+        vocabulary, view = table_of(metadata, "vocabularies").get(name), None
+        if hasattr(vocabulary, "decode") and rows[0].dtype.kind in "iu" and rows[0].ndim == 1:
+            texts = [
+                _decoded(vocabulary, row, example.get(f"{name}_segment_ids"))
+                for row, example in zip(rows, examples, strict=True)
+            ]
+            view = View(name, f"{_about(rows)}, decoded", texts=texts)
+        elif name not in ties and (role_of(name) != POINTS or rows[0].ndim > 2):
+            view = _pictures(name, rows)
+        if view and view.frames and role_of(name) == CLASSES:
+            masks[name] = list(map(_classes, rows))
+        names = _class_names(metadata, name)
+        views[name] = view or View(name, _about(rows), texts=[_text(row, names) for row in rows])
+    pictures = [view for view in views.values() if view.frames and view.name not in masks]
+    for name, clips in masks.items():
+        if all(clip is not None for clip in clips):
+            views[name] = _overlaid(name, columns[name], clips, pictures)
+    for name, tie in ties.items():
+        if tie.of in views and views[tie.of].frames:
+            kind = next((n for n in tie.along if columns[n][0].ndim == 1), None)
+            kinds = columns[kind] if kind else [np.zeros(0)] * len(examples)
+            names, image = _class_names(metadata, kind), views[tie.of]
+            drawn = zip(image.boxes or [()] * len(kinds), columns[name], kinds, strict=True)
+            boxes = [[*old, *_boxes(row, tie.format, own, names)] for old, row, own in drawn]
+            views[tie.of] = dataclasses.replace(image, boxes=boxes)
+            views[name] = View(name, f"{views[name].note}, drawn on {tie.of}")
+    return list(views.values())
+
+
+def _class_names(metadata: Mapping[str, Any], name: str | None) -> Mapping[int, str]:
+    names = table_of(metadata, "class_names").get(name or "")
+    if name == "label" and isinstance(metadata.get("class_names"), list):
+        names = metadata["class_names"]
+    if isinstance(names, Mapping):
+        return names
+    return dict(enumerate(names)) if np.ndim(names) else {}
+
+
+def _boxes(row: np.ndarray, form: str, kinds: np.ndarray, names: Mapping[int, str]) -> list[Box]:
+    boxes = []
+    for box, kind in itertools.zip_longest(row.reshape(-1, 4).tolist(), kinds[: row.size // 4]):
+        number = int(kind) if isinstance(kind, np.integer) else 0
+        caption = "" if kind is None else _word(kind, names)
+        boxes.append(Box(corners_of(box, form), caption, color_of(number)))
+    return boxes
+
+
+def _classes(row: np.ndarray) -> np.ndarray | None:
+    """Returns a mask as (frames, height, width) of class numbers, or None if it is none."""
+    if row.dtype.kind == "f" and row.ndim > 2 and row.shape[-1] > 1 and np.allclose(row.sum(-1), 1):
+        row = row.argmax(-1)  # One-hot.
+    whole = row.dtype.kind in "biu" or (row.dtype.kind == "f" and np.all(row % 1 == 0))
+    frames = as_frames(row) if whole else None
+    return None if frames is None or frames.shape[-1] > 1 else frames[..., 0].astype(np.int64)
+
+
+def _overlaid(name: str, rows: Any, clips: Sequence[Any], pictures: Sequence[View]) -> View:
+    """Returns a mask in a colour for each class, over the first picture that has its size."""
+    classes = np.unique(np.concatenate([clip.ravel() for clip in clips]))
+    colors = np.uint8([color_of(n) if n else (0, 0, 0) for n in classes.tolist()])
+    sizes = [[frame.shape[::-1] for frame in clip] for clip in clips]
+    fitting = (v for v in pictures if [[f.size for f in clip] for clip in v.frames] == sizes)
+    under, drawn = next(fitting, None), []
+    for row, clip in enumerate(clips):
+        frames = colors[np.searchsorted(classes, clip)]
+        if under:
+            behind = np.stack(under.frames[row])
+            frames = np.where(clip[..., None] == 0, behind, behind // 2 + frames // 2)
+        drawn.append([Image.fromarray(frame) for frame in frames])
+    listed = ", ".join(map(str, classes[:_MOST_CLASSES_LISTED]))
+    note = f"{_about(rows)}, classes {listed}{', ...' * (len(classes) > _MOST_CLASSES_LISTED)}"
+    return View(name, f"{note}; in colour{f', over {under.name}' if under else ''}", frames=drawn)
 
 
 def _unpadded(example: Mapping[str, Any], name: str) -> np.ndarray:
@@ -100,6 +178,8 @@ def as_frames(row: np.ndarray) -> np.ndarray | None:
         frames = np.moveaxis(row, 0, 3)
     elif row.ndim == 4 and shape[1] in _CHANNELS:
         frames = np.moveaxis(row, 1, 3)
+    elif row.ndim > 3 and row.size:  # Several volumes or clips, of which the first is drawn.
+        return as_frames(row[0])
     else:
         return None
     if not len(frames) or min(frames.shape[1:3]) < _SMALLEST_SIDE:
@@ -161,10 +241,19 @@ def _text(row: np.ndarray, names: Mapping[int, str]) -> str:
     is_per_class = len(names) > 1 and row.shape == (len(names),) and np.isin(row, (0, 1)).all()
     if is_per_class and (row.dtype.kind in "bf" or row.sum() == 1):  # One-hot, or several of them.
         row = np.flatnonzero(row)
+    elif _is_weights(row, len(names)):  # Smoothed or mixed classes.
+        first, second = np.argsort(-row, kind="stable")[:2]
+        heavy = [first, second] if row[second] > row.min() else [first]
+        return " + ".join(f"{row[n]:.2f} {_word(n, names)}" for n in heavy)
     words = [_word(value, names) for value in row.flat[:_MOST_NUMBERS]]
     if row.size == 1:
         return words[0]
     return f"[{', '.join(words)}{', ...' if row.size > _MOST_NUMBERS else ''}]"
+
+
+def _is_weights(row: np.ndarray, classes: int) -> bool:
+    listed = row.ndim == 1 and (len(row) == classes > 1 or len(row) > _MOST_NUMBERS)
+    return listed and row.dtype.kind == "f" and row.min() >= 0 and abs(row.sum() - 1) < 1e-3
 
 
 def _word(value: Any, names: Mapping[int, str]) -> str:

@@ -103,7 +103,7 @@ class RandomErase(OfKey):
         drawn = *self._rectangles(images.per_row(*images.sides), seeds), down, across
         result = fusion.compiled_for(images.feature, erased)(images.feature, *drawn)
         result = tf.ensure_shape(result, images.feature.shape)
-        return padding.refilled(self, batch, self.key, result, plane=images.axes)
+        return padding.refilled(self, batch, self.key, result)
 
     def _rectangles(self, sides: tf.Tensor, seeds: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns each rectangle's first place, and that after its last. Some are empty."""

@@ -103,7 +103,7 @@ class RandAugment(OfKey):
             else fusion.compiled_for(value, from_bytes)(result)
         )
         result = tf.ensure_shape(tf.reshape(result, sizes_of(images.feature)), images.feature.shape)
-        return padding.refilled(self, batch, self.key, result, plane=images.axes)
+        return padding.refilled(self, batch, self.key, result)
 
     def _by_kernel(self, images: Pixels, layers: Sequence[tuple[Any, Any]]) -> tf.Tensor:
         """Runs each kernel once a layer, on all the rows that have drawn it."""

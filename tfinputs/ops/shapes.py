@@ -153,7 +153,11 @@ class Transpose(OfKey):
         sizes = {order.index(a): size for a, size in padding.real_sizes(batch, self.key).items()}
         moved = sorted(map(order.index, note_of(batch, self.key).plane or ()))
         plane = tuple(moved) if moved and moved[0] + 1 == moved[1] else None
-        return padding.put(batch, self.key, tf.transpose(value, order), sizes, plane=plane)
+        ends: Any = note_of(batch, self.key).range
+        if ends is not None and np.ndim(ends[0]):  # It has one for each channel.
+            ends = tuple(np.array(end, ndmin=len(self.axes)).transpose(self.axes) for end in ends)
+        value = tf.transpose(value, order)
+        return padding.put(batch, self.key, value, sizes, plane=plane, range=ends)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -14,7 +14,7 @@ import numpy as np
 
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked, first, in_dry_run
-from tfinputs.dense.tensors import filled
+from tfinputs.dense.tensors import Sizes, filled
 from tfinputs.errors import ConfigError, choices
 from tfinputs.ops import padding
 from tfinputs.ops.base import BuiltIn, Key, Keys
@@ -24,6 +24,7 @@ from tfinputs.storage import store, text
 from tfinputs.storage.paths import Path
 
 _UNKNOWN, _FIRST_ID = 1, 2  # 0 is padding.
+_OPTIONAL = [1], [None]  # The shapes of a scalar that is stored as a list.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -172,9 +173,10 @@ class Hash(_Numbering):
 class Stack(BuiltIn):
     """Replaces the features `keys` by one, `into`, which has them along a new last axis.
 
-    They have one shape. A list of at most one number counts as a scalar that may be missing.
-    `default` takes the place of what is missing or NaN; without one, that is NaN. Mixed dtypes
-    give int64 if all are integers and none can be NaN, and else float32; float64 stays.
+    They have one shape, or are lists of equal lengths. With `default`, or beside a scalar, a list
+    of at most one number is a scalar that may be missing. `default` takes the place of what is
+    missing or NaN; without one, that is NaN. Mixed dtypes give int64 if all are integers and none
+    can be NaN, and else float32; float64 stays.
     """
 
     keys: Keys
@@ -189,9 +191,10 @@ class Stack(BuiltIn):
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         if self.into in batch and self.into not in self.keys:
             raise self._refuse(f"the batch has a feature {self.into!r} already. Give a new name.")
-        columns, lengths = zip(*(self._column(batch, key) for key in self.keys), strict=True)
+        sizes = self._shared_sizes(batch)
+        columns, lengths = zip(*(self._column(batch, key, sizes) for key in self.keys), strict=True)
         for key, column in zip(self.keys, columns, strict=True):
-            if column.shape[1:] != columns[0].shape[1:] or None in tuple(column.shape[1:]):
+            if column.shape.as_list()[1:] != columns[0].shape.as_list()[1:]:
                 raise self._refuse(
                     f"each {self.keys[0]!r} has the shape {columns[0].shape[1:]}, and each {key!r} "
                     f"{column.shape[1:]}. Give them one fixed shape, as ops.PadOrTrim does."
@@ -222,12 +225,34 @@ class Stack(BuiltIn):
         shared = not optional and all(np.array_equal(ends, ranges[0]) for ends in ranges)
         gone = {*self.keys, *map(length_key, self.keys)}
         rest = noted({key: batch[key] for key in batch if key not in gone}, notes_of(batch))
-        return replaced(rest, self.into, value, range=ranges[0] if shared else None)
+        return padding.put(rest, self.into, value, sizes, range=ranges[0] if shared else None)
 
-    def _column(self, batch: Batch, key: str) -> tuple[tf.Tensor, tf.Tensor | None]:
+    def _shared_sizes(self, batch: Batch) -> Sizes:
+        """Returns the real sizes of the result. It has none unless all features are lists."""
+        for key in self.keys:
+            self._numeric(batch, key)
+        own = [padding.measured_sizes(self, batch, key) for key in self.keys]
+        marked = any(note_of(batch, key).marked for key in self.keys)
+        scalars = marked or (
+            self.default is not None and batch[self.keys[0]].shape.as_list()[1:] in _OPTIONAL
+        )
+        return {} if scalars or any(sizes.keys() != own[0].keys() for sizes in own) else own[0]
+
+    def _column(self, batch: Batch, key: str, shared: Sizes) -> tuple[tf.Tensor, tf.Tensor | None]:
         """Returns a feature, and how many numbers each row has if it may be missing."""
-        value, sizes = self._numeric(batch, key), padding.measured_sizes(self, batch, key)
-        if value.shape.rank != 2 or value.shape[1] not in (1, None):
+        value, sizes = batch[key], padding.real_sizes(batch, key)
+        if shared:
+            equal = tf.reduce_all([tf.equal(sizes[axis], shared[axis]) for axis in shared])
+            problem = (
+                f"{self!r}: an example's {key!r} and {self.keys[0]!r} differ in length. If they "
+                "are numbers that may be missing, give a default."
+            )
+            return checked(padding.zeroed(batch, key), equal, problem), None
+        if value.shape.as_list()[1:] not in _OPTIONAL:
+            if sizes:
+                raise self._refuse(
+                    f"only some features are padded, such as {key!r}. Stack those apart."
+                )
             return value, None
         if value.shape[1] is None:  # It has no column at all if every row lacks it.
             value = tf.pad(value, [[0, 0], [0, 1]])

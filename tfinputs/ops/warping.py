@@ -203,8 +203,6 @@ class RandomAffine(BuiltIn):
         result = fusion.compiled_for(framed, resample)(framed, coordinates(maps, own), sides)
         result = tf.ensure_shape(tf.reshape(result, shape), value.shape)
         changes = {} if nearest else self._as_floats(batch, key)
-        if len(axes) == 2:
-            changes["plane"] = tuple(axes)
         return padding.refilled(self, batch, key, result, **changes)
 
     def _maps(self, sides: tf.Tensor, seeds: tf.Tensor) -> tf.Tensor:
