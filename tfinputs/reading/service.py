@@ -22,7 +22,7 @@ from tfinputs._process import log
 from tfinputs._tf import plain, tf
 from tfinputs.errors import ConfigError
 from tfinputs.ops import draws
-from tfinputs.reading.streamed import Piece, batched, mixed, training_pieces
+from tfinputs.reading.streamed import Piece, batched, blocks_of, mixed, training_pieces
 from tfinputs.share import Share
 from tfinputs.sources.base import Parts, Source
 from tfinputs.sources.python import Generator
@@ -123,7 +123,7 @@ def rows(
                 end = first + tf.shape(tf.nest.flatten(chunk)[0], tf.int64)[0]
                 return end, (chunk, draws.fold(key, tf.range(first, end)))
 
-            return parts.rows(part, skip, take).scan(skip, plain(numbered))
+            return blocks_of(parts)(part, skip, take).scan(skip, plain(numbered))
 
         order = draws.fold(tf.constant(order_key, tf.int64), epoch)
         return mixed(pieces, seeded_chunks, parts.block_length, order, group=group, **mixing)

@@ -12,7 +12,7 @@ from tfinputs import hashing, plan
 from tfinputs._tf import plain, tf
 from tfinputs.errors import DataError
 from tfinputs.ops import draws
-from tfinputs.reading import Start, starting
+from tfinputs.reading import Start, starting, stop_at_first_error
 from tfinputs.share import Share
 from tfinputs.sources.base import Parts
 from tfinputs.spec import MASK, Batch
@@ -74,6 +74,11 @@ def _shuffled(dataset: tf.data.Dataset, buffer_size: int, seed: tf.Tensor) -> tf
     return tf.data.experimental.from_variant(variant, dataset.element_spec)
 
 
+def blocks_of(parts: Parts) -> Callable[..., tf.data.Dataset]:
+    """Returns `rows` in the chunks that interleaving takes. Record files read larger ones."""
+    return getattr(parts, "blocks", parts.rows)
+
+
 def mixed(
     pieces: Sequence[Piece],
     read: Callable[..., tf.data.Dataset],
@@ -100,7 +105,7 @@ def mixed(
         plain(read),
         cycle_length,
         block_length,
-        min(cycle_length, 4 * threads),  # Remote reads mostly wait.
+        min(cycle_length, threads),
         buffer_output_elements=2,
         prefetch_input_elements=0,
         deterministic=True,
@@ -125,6 +130,27 @@ class Stream(NamedTuple):
     stored: Callable[..., Batch]
 
 
+def transformed_together(
+    stream: Stream, transform: Callable[[Batch], Any], count: int, rows: int, calls: int
+) -> tf.data.Dataset:
+    """Returns the batches of a stream of `count` at a time, after one `transform` of them all."""
+
+    def several(*read: Any) -> Any:
+        return tf.nest.map_structure(
+            lambda values: tf.reshape(values, [count, rows, *values.shape[1:]]),
+            transform(stream.stored(*read)),
+        )
+
+    def slices(*element: Any) -> tf.data.Dataset:  # Unlike `unbatch`, this copies nothing.
+        return tf.data.Dataset.from_tensor_slices(element if len(element) > 1 else element[0])
+
+    groups = stream.batches.map(plain(several), num_parallel_calls=calls, deterministic=True)
+    batches = stop_at_first_error(groups).flat_map(plain(slices))
+    options = tf.data.Options()
+    options.autotune.enabled = False  # It has nothing to tune, and reads the clock for every row.
+    return batches.apply(tf.data.experimental.assert_cardinality(-1)).with_options(options)
+
+
 def training(
     parts: Parts,
     share: Share,
@@ -132,35 +158,44 @@ def training(
     *,
     seed: int,
     start_step: Start,
+    together: int = 1,
     **mixing: Any,
 ) -> Stream:
-    """Returns the rows of `pieces`, shuffled anew each epoch, for ever. `mixing` is for `mixed`."""
+    """Returns the rows of `pieces`, shuffled anew each epoch, for ever.
+
+    Each element is `together` batches, end to end. `mixing` is for `mixed`.
+    """
+    size = together * share.rows_per_batch
     key = int(hashing.fold(seed, plan.ORDER, share.index)[0])
+    if getattr(parts, "remote", True):  # Such reads mostly wait.
+        mixing["threads"] *= 4
 
     def one_epoch(epoch: tf.Tensor) -> tf.data.Dataset:
         epoch_seed = draws.fold(tf.constant(key, tf.int64), epoch)
-        return mixed(pieces, parts.rows, parts.block_length, epoch_seed, **mixing)
+        return mixed(pieces, blocks_of(parts), parts.block_length, epoch_seed, **mixing)
 
     def place(step: int) -> list[int]:
-        """Returns the epoch of a step, the rows of that epoch before it, and its first batch."""
+        """Returns the epoch of a step, the rows of that epoch before it, and all rows before it."""
         if not step:  # Which needs no count.
             return [0, 0, 0]
         uncounted = [part for part, _, take in pieces if take < 0]
-        size = sum(parts.counts(uncounted)) + sum(max(take, 0) for _, _, take in pieces)
-        return [*divmod(step * share.rows_per_step, size), step * share.batches_per_step]
+        owned = sum(parts.counts(uncounted)) + sum(max(take, 0) for _, _, take in pieces)
+        return [*divmod(step * share.rows_per_step, owned), step * share.rows_per_step]
 
     def batches_from(at: Any) -> tf.data.Dataset:
-        rows = tf.data.Dataset.range(at[0], 2**62).flat_map(plain(one_epoch)).skip(at[1])
-        return batched(rows, share.rows_per_batch).enumerate(at[2])
+        rows = tf.data.Dataset.range(at[0], 2**62).flat_map(plain(one_epoch))
+        if tf.is_tensor(at) or at[1]:  # Even skipping none costs time for each row.
+            rows = rows.skip(at[1])
+        return tf.data.Dataset.zip(tf.data.Dataset.range(at[2], 2**62, size), batched(rows, size))
 
     batches = starting(start_step, place, batches_from)
     seeds_key = int(hashing.fold(seed, plan.TRAINING_SEEDS)[0])
 
-    def stored(number: tf.Tensor, rows: Any) -> Batch:
-        own = number * share.rows_per_batch + tf.range(share.rows_per_batch, dtype=tf.int64)
-        others = number // share.batches_per_step * (share.count - 1) + share.index
+    def stored(first: tf.Tensor, rows: Any) -> Batch:
+        own = first + tf.range(size, dtype=tf.int64)
+        others = own // share.rows_per_step * (share.count - 1) + share.index
         seeds = draws.fold(tf.constant(seeds_key, tf.int64), own + others * share.rows_per_step)
-        return {**parts.parse(rows), SEEDS: tf.ensure_shape(seeds, [share.rows_per_batch])}
+        return {**parts.parse(rows), SEEDS: tf.ensure_shape(seeds, [size])}
 
     return Stream(batches.apply(tf.data.experimental.assert_cardinality(-1)), stored)
 

@@ -25,6 +25,7 @@ PLACE = "_place"  # One int64 for each row; see `place`.
 _RECORDS_PER_FILE = 2**40
 _BLOCK = 64  # Records in a row from one file. The order of a stream depends on this number.
 _CHUNK_BYTES = 2**20  # A block of larger records is read in several chunks.
+_MOST_BLOCKS = 16  # Of smaller records, in one chunk. Checking a chunk costs as much as reading 64.
 _BUFFER_BYTES = 2**20
 
 
@@ -59,11 +60,12 @@ def _fetched_records(shard: Shard) -> Iterator[np.ndarray]:
         size = frame
 
 
-def _readable_records(path: tf.Tensor, compression: tf.Tensor, size: tf.Tensor) -> tf.data.Dataset:
-    """Returns a file's records up to the first that cannot be read."""
-    # This reads and yields nothing, but raises if the file has another size or cannot be opened.
-    # TFRecordDataset repeats such an error at every call, so `ignore_errors` would loop for ever.
-    opened = tf.raw_ops.FixedLengthRecordDatasetV2(
+def _opened(path: tf.Tensor, size: tf.Tensor) -> tf.data.Dataset:
+    """Returns no chunks, but raises if the file has another size or cannot be opened.
+
+    TFRecordDataset repeats such an error at every call, so `ignore_errors` would loop for ever.
+    """
+    variant = tf.raw_ops.FixedLengthRecordDatasetV2(
         filenames=path,
         header_bytes=0,
         record_bytes=2**62,
@@ -71,14 +73,16 @@ def _readable_records(path: tf.Tensor, compression: tf.Tensor, size: tf.Tensor) 
         buffer_size=1,
         compression_type="",
     )
-    records = tf.raw_ops.TFRecordDataset(
+    return tf.data.experimental.from_variant(variant, tf.TensorSpec((), tf.string)).batch(1)
+
+
+def _readable_records(path: tf.Tensor, compression: tf.Tensor) -> tf.data.Dataset:
+    """Returns a file's records up to the first that cannot be read."""
+    variant = tf.raw_ops.TFRecordDataset(
         filenames=path, compression_type=compression, buffer_size=_BUFFER_BYTES
     )
-    opened, records = (
-        tf.data.experimental.from_variant(variant, tf.TensorSpec((), tf.string))
-        for variant in (opened, records)
-    )
-    return opened.concatenate(records.ignore_errors(log_warning=True))
+    records = tf.data.experimental.from_variant(variant, tf.TensorSpec((), tf.string))
+    return records.ignore_errors(log_warning=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,12 +125,15 @@ class RecordParts(Parts):
         return any(shard.indexed is None and not shard.is_local for shard in self.shards)
 
     @functools.cached_property
-    def block_length(self) -> int:
-        """The chunks of a block, judged by the first record. It has no effect on the order."""
+    def _chunk_records(self) -> int:
+        """A power of two, judged by the first record. It has no effect on the order."""
         head = next((s.start(framing.HEADER) for s in self.shards if not s.empty), b"")
-        return min(
-            2 ** (_BLOCK * framing.claimed_length(head) // _CHUNK_BYTES).bit_length(), _BLOCK
-        )
+        fitting = max(_CHUNK_BYTES // (framing.claimed_length(head) + 1), 1)
+        return min(2 ** (fitting.bit_length() - 1), _MOST_BLOCKS * _BLOCK)
+
+    @property
+    def block_length(self) -> int:
+        return max(_BLOCK // self._chunk_records, 1)
 
     def counts(self, parts: Sequence[int]) -> list[int]:
         counts = self.runs[:, 2] if self.runs is not None else self._file_counts()
@@ -135,12 +142,33 @@ class RecordParts(Parts):
     def _file_counts(self) -> Sequence[int]:
         return self.declared_counts or self.scanned_counts()
 
+    def _in_file(self, *piece: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Returns a part, `skip` and `take` as a file and the same numbers within that."""
+        part, skip, take = (tf.cast(number, tf.int64) for number in piece)
+        if self.runs is None:
+            return part, skip, take
+        file, before, length = tf.unstack(tf.gather(self.runs, part))
+        return file, before + skip, tf.where(take < 0, length - skip, take)
+
+    def blocks(self, part: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> tf.data.Dataset:
+        chunks = self.rows(part, skip, take)
+        if self._chunk_records <= _BLOCK:
+            return chunks
+        # Blocks are counted from the start of the file, so the first may be short.
+        _, skip, take = self._in_file(part, skip, take)
+        most = tf.where(take < 0, np.int64(max(self.sizes) // framing.OVERHEAD), take) // _BLOCK + 1
+        others = tf.fill([tf.where(skip % _BLOCK > 0, most, 0)], np.int64(_BLOCK))
+        variant = tf.raw_ops.RebatchDatasetV2(
+            input_dataset=tf.data.experimental.to_variant(chunks),
+            batch_sizes=tf.concat([[_BLOCK - skip % _BLOCK], others], 0),
+            drop_remainder=False,
+            **chunks._flat_structure,
+        )
+        return tf.data.experimental.from_variant(variant, chunks.element_spec)
+
     def rows(self, part: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> tf.data.Dataset:
-        shards = self.shards
-        part, skip, take = (tf.cast(number, tf.int64) for number in (part, skip, take))
-        if self.runs is not None:
-            part, before, length = tf.unstack(tf.gather(self.runs, part))
-            skip, take = before + skip, tf.where(take < 0, length - skip, take)
+        shards, span = self.shards, max(self._chunk_records, _BLOCK)
+        part, skip, take = self._in_file(part, skip, take)
         # A count of -1 means that the file's size says when it is complete.
         counts = self._file_counts() if self.declared or self.compressed else [-1] * len(shards)
         path = tf.gather([os.fsencode(shard.path) for shard in shards], part)
@@ -170,25 +198,27 @@ class RecordParts(Parts):
                 places = place(part, tf.range(first + unwanted, first + length))
                 stored = tf.reduce_sum(tf.cast(tf.strings.length(chunk), tf.int64))
                 state = first + length, offset + stored + framing.OVERHEAD * length, number + 1
-                block_start = number // self.block_length * _BLOCK
-                has_rows = (skip < block_start + _BLOCK) & (block_start < first + length)
+                start = number // self.block_length * span
+                has_rows = (skip < start + span) & (start < first + length)
                 return state, (has_rows, {RECORD: chunk[unwanted:], PLACE: places})
 
-        # One more than a whole file is asked for, to learn whether it has more.
-        if all(is_native(shard.path) for shard in shards):
-            records = _readable_records(path, compression, size)
+        if is_streamed_natively := all(is_native(shard.path) for shard in shards):
+            records = _readable_records(path, compression)
         else:
             records = tf.data.Dataset.from_generator(
                 lambda file: _fetched_records(shards[file]),
                 output_signature=tf.TensorSpec([None], tf.string),
                 args=[part],
             ).unbatch()
+        # One more than a whole file is asked for, to learn whether it has more.
         records = records.take(tf.where(tf.equal(stop, count) & (count >= 0), stop + 1, stop))
+        chunks = records.batch(self._chunk_records)
+        if is_streamed_natively:
+            chunks = _opened(path, size).concatenate(chunks)
         # Empty chunks mark the end, and fill the last block so that all blocks have as many chunks.
         end = tf.data.Dataset.from_tensors(tf.constant([], tf.string)).repeat(self.block_length)
-        chunks = records.batch(_BLOCK // self.block_length).concatenate(end)
-        marked = chunks.scan((tf.constant(0, tf.int64),) * 3, plain(step))
-        return marked.filter(plain(lambda has_rows, _: has_rows)).map(plain(lambda _, rows: rows))
+        scanned = chunks.concatenate(end).scan((tf.constant(0, tf.int64),) * 3, plain(step))
+        return scanned.filter(plain(lambda has_rows, _: has_rows)).map(plain(lambda _, rows: rows))
 
     def parse(self, rows: Any) -> Batch:
         return self.parser(rows)
