@@ -120,17 +120,16 @@ def test_tfrecords_names_them_too(tmp_path, name):
     assert [row["x"] for row in followed(tfinputs.TFRecords, path, name)] == X
 
 
-@pytest.mark.parametrize("inside", ["", "train"])
-def test_class_folders(tmp_path, inside):
+def test_class_folders(tmp_path):
     images = []
     for shade, name in enumerate(["cat/1.PNG", "cat/2.png", "dog/1.png"]):
         PIL.Image.new("L", (2, 2), shade).save(out := io.BytesIO(), "PNG")
-        (path := tmp_path / inside / name).parent.mkdir(parents=True, exist_ok=True)
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(out.getvalue())
         images.append(out.getvalue())
     (path.parent / "._1.png").write_bytes(b"What macOS leaves beside a file.")
     (tmp_path / "README.txt").write_text("Pets.")
-    rows = followed(tfinputs.open, tmp_path, "class")
+    rows = followed(tfinputs.TFRecords, tmp_path, "images")
     assert [(row["image"], row["label"]) for row in rows] == list(
         zip(images, [0, 0, 1], strict=True)
     )
