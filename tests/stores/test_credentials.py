@@ -155,7 +155,9 @@ def test_a_signed_url_works_everywhere_and_shows_nowhere(bucket, tmp_path, caplo
     source = tfinputs.open(url, resources=tfinputs.Resources(cache_dir=cache))
     train = tfinputs.InputFn(source, batch_size=8, training=True)
     assert sorted(next(train.numpy())["x"]) == list(range(8))
-    shown = [repr(source), str(source), repr(train), train.state(1).to_json(), caplog.text]
+    (bucket.folder / "t.txt").write_text("line")
+    shown = [repr(tfinputs.open(bucket.url("t.txt", "http") + QUERY))]
+    shown += [repr(source), str(source), repr(train), train.state(1).to_json(), caplog.text]
     for command in ("inspect", "check", "index"):
         flags = [f"--out={cache}/index"] if command == "index" else ["--json"]
         result = tfinputs_command(command, url, *flags, *["--batch_size=2"] * (command == "check"))

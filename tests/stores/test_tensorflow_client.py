@@ -20,6 +20,9 @@ def stream_from_a_graph(folder):
         bucket.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         bucket.tls.load_cert_chain(certificate, key)
         os.environ.update(bucket.environment, CURL_CA_BUNDLE=certificate)
+        # With an emulator, the stream would not be left to TensorFlow.
+        os.environ["GOOGLE_BASE_URL"] = os.environ.pop("STORAGE_EMULATOR_HOST")
+        os.environ["GOOGLE_SKIP_SIGNATURE"] = "true"
         import tensorflow as tf
 
         import tfinputs

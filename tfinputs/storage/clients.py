@@ -93,7 +93,7 @@ class Client(Server):
         try:
             return await self.ask(path, lambda: send(self._key(path)), size)
         except Failure as failure:
-            if region and not self.fastest < float("inf") and failure.status in (301, 400):
+            if region and failure.status in (301, 400):
                 found = await asyncio.to_thread(
                     credentials.bucket_region, self._bucket, self._settings
                 )
@@ -186,7 +186,7 @@ def finder() -> Callable[[str], Client]:
         if scheme in credentials.REMEDIES:
             root = f"{scheme}://{bucket}"
         else:
-            root = url if "?" in (url := paths.with_query(path)) else os.path.dirname(url)
+            root = url if "?" in (url := paths.urls.get(path, path)) else os.path.dirname(url)
         with lock:
             if (root, variables) not in clients:
                 clients[root, variables] = Client(root)

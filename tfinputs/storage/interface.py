@@ -50,9 +50,12 @@ class Store(Protocol):
         """Returns a context in which the errors of this store's library become OSError."""
         return contextlib.nullcontext()
 
+    def writing(self, path: str, follow_link: bool) -> AbstractContextManager[str]:
+        """Yields a local file to write, which then becomes `path` whole or not at all."""
+        return self._uploading(path)
+
     @contextlib.contextmanager
-    def writing(self, path: str, follow_link: bool) -> Iterator[str]:
-        """Yields a local file to write, and then uploads it. An object appears only when whole."""
+    def _uploading(self, path: str) -> Iterator[str]:
         with tempfile.TemporaryDirectory() as folder:
             yield (partial := os.path.join(folder, os.path.basename(path)))
             with self.os_errors():

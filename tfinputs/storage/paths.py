@@ -60,11 +60,6 @@ def private_repr(value: Any) -> str:
     return without_secrets(f"{type(value).__qualname__}({shown})")
 
 
-def with_query(path: str) -> str:
-    """Returns the URL that `normalized` made this path of."""
-    return urls.get(path, path)
-
-
 @contextlib.contextmanager
 def listed_once() -> Iterator[None]:
     """Within this, one listing of a remote folder answers every question about what is in it."""

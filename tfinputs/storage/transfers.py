@@ -139,13 +139,13 @@ class _Race:
         self.task: Any = asyncio.current_task()
         self.copies: list[asyncio.Task[None]] = []
         self.won: list[Any] = []
-        self.timer = self.task.get_loop().call_later(patience, self._late)
+        self.timer = asyncio.get_running_loop().call_later(patience, self._late)
 
     def _late(self) -> None:
         if self.server.may_hedge():
             self.copies.append(asyncio.create_task(self._copy()))
         if len(self.copies) < 2:
-            self.timer = self.task.get_loop().call_later(2 * self.patience, self._late)
+            self.timer = asyncio.get_running_loop().call_later(2 * self.patience, self._late)
 
     async def _copy(self) -> None:
         with contextlib.suppress(Exception):  # The first one's failure is the one that counts.
