@@ -130,6 +130,8 @@ class _Given:
 
 
 def _catalog(data: Any, resources: Resources) -> _Given | npy.NpyFile:
+    if isinstance(data, npy.NpyFile):  # From a recipe, which has reshaped its arrays.
+        return data
     if isinstance(data, Mapping):
         return _Given(data, resources)
     if isinstance(data, (list, range)) or hasattr(data, "__array__") or hasattr(data, "shape"):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfinputs import ConfigError, InputFn, Resources, ops
-from tfinputs.recipes.toolkit import Path, check_int
+from tfinputs.recipes.toolkit import Path, PerProcess, check_int, h5py_file, one_file
 from tfinputs.recipes.video.clips import Clips
 from tfinputs.recipes.video.frames import preprocess
 
@@ -23,6 +23,8 @@ class HDF5Dataset:
 
     Attributes:
         source: The stored clips, for a pipeline of your own.
+        prefix: The split.
+        size: The number of items.
     """
 
     def __init__(
@@ -52,6 +54,13 @@ class HDF5Dataset:
             too_short=too_short,
             resources=resources or Resources(),
         )
+        self.prefix, self.size = self.source.split, len(self.source)
+        self._data: PerProcess[Any] = PerProcess()
+
+    @property
+    def data(self) -> Any:
+        """The `h5py.File`, which each process opens when it first asks."""
+        return self._data.get(lambda: h5py_file(one_file(self.data_file)))
 
     def __len__(self) -> int:
         return len(self.source)
