@@ -132,8 +132,9 @@ def _recognised(
             + (f", though it has {os.path.basename(match.files[0])}" if match.files else "")
             + ". Check the path, or let tfinputs.open tell the format."
         )
-    _check_none_ruined(files, groups.get(False, []))
-    _check_none_downloading(files, match.files)
+    if len(files) < len(match.files):
+        _check_none_ruined(files, groups.get(False, []))
+        _check_none_downloading(files, match.files)
     _check_one_split(match.path, files)
     _check_one_set(match.path, files)
     return files
@@ -257,9 +258,11 @@ def _splits(files: Sequence[str]) -> dict[frozenset[str], list[str]]:
         return [split[1] if split else "" for split in found]
 
     # A word counts once for each time that it occurs, as in test_run/train and test_run/test.
-    counts = {file: collections.Counter(filter(None, words(file[start:]))) for file in files}
+    forms = {file: family(file[start:]) for file in files}
+    counts = {form: collections.Counter(filter(None, words(form))) for form in {*forms.values()}}
     shared = functools.reduce(operator.and_, counts.values())
-    groups = _grouped(files, lambda file: frozenset(counts[file] - shared))
+    own = {form: frozenset(count - shared) for form, count in counts.items()}
+    groups = _grouped(files, lambda file: own[forms[file]])
     if len(groups.keys() - {frozenset()}) > 1:
         return groups
     # Beside names of no split, "test_batch" is a split, but "stress_test" and "dev1" are not.
@@ -344,8 +347,8 @@ def _check_reached_once(reached: Sequence[tuple[str, str | None]]) -> None:
     for file in filter(matched.__contains__, files):
         folder, name = os.path.split(file)
         for mark in (_PACKED, _BACKUP, _REPEAT):
-            original = os.path.join(folder, mark.sub("", name))
-            if original == file or original not in known:
+            plain = mark.sub("", name)
+            if plain == name or (original := os.path.join(folder, plain)) not in known:
                 continue
             if mark is not _REPEAT or _is_same(file, original):
                 originals = [other for other in files if not mark.search(other)]

@@ -45,6 +45,9 @@ class LocalStore(Store):
         status = os.stat(path)
         return Stat(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
+    def stat_all(self, paths: Sequence[str]) -> list[Stat]:
+        return list(map(self.stat, paths))
+
     def glob(self, pattern: str) -> list[str]:
         # `glob` takes a folder that it cannot list for an empty one, which would lose its rows.
         parent = pattern
