@@ -66,14 +66,6 @@ size = max(arrays.values(), key=lambda a: a.size).shape[0]
 arrays = {name: a for name, a in arrays.items() if a.shape[:1] == (size,)}
 rows = tfinputs.Arrays({"row": np.arange(size)})
 source = rows.map(lambda e: {name: a[int(e["row"])] for name, a in arrays.items()})"""
-_IMAGE_FOLDER = f"""
-import pathlib
-suffixes = {_IMAGES}
-files = sorted(f for f in pathlib.Path(PATH).glob(PATTERN) if f.suffix.lower() in suffixes)
-classes = sorted({{f.parent.name for f in files}})
-labels = [classes.index(f.parent.name) for f in files]
-rows = tfinputs.Arrays({{"file": list(range(len(files))), "label": labels}})
-source = rows.map(lambda e: {{"image": files[e["file"]].read_bytes(), "label": e["label"]}})"""
 
 # A pattern for a file's first bytes, what the file then is, and a program or a sentence of advice.
 _SIGNATURES = [
@@ -208,18 +200,9 @@ def _folder(path: str) -> tuple[str, str] | None:
     marks = ("zarr.json", ".zgroup", ".zarray")
     if any(os.path.isfile(os.path.join(path, mark)) for mark in marks):
         return "a Zarr store", _filled(_ZARR, PATH=path)
-
-    def first_image(pattern: str) -> str | None:
-        names = glob.iglob(pattern, root_dir=path)
-        return next((name for name in names if name.lower().endswith(_IMAGES)), None)
-
-    if first_image("*/*"):
-        program = _filled(_IMAGE_FOLDER, PATH=path, PATTERN="[!.]*/[!.]*")
-        return "a folder of images with a subfolder for each class", program
-    if image := first_image("train*/*/*") or first_image("*/*/*"):
-        inner = os.path.join(path, image.split(os.sep)[0])
-        program = _filled(_IMAGE_FOLDER, PATH=inner, PATTERN="[!.]*/[!.]*")
-        return f"a folder of class folders of images, such as {inner}", program
-    if first_image("*"):
-        return "a folder of images", _filled(_IMAGE_FOLDER, PATH=path, PATTERN="[!.]*")
+    names = (
+        name for depth in (1, 2, 3) for name in glob.iglob("/".join("*" * depth), root_dir=path)
+    )
+    if any(name.lower().endswith(_IMAGES) for name in names):
+        return "a folder of images", _filled("\nsource = tfinputs.ImageFolder(PATH)", PATH=path)
     return None
