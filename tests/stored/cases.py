@@ -312,6 +312,17 @@ CASES = {
             ],
         )
     ),
+    "affine": Case(lambda: augmented(ops.RandomAffine("image", 30, (0.8, 1.2), 0.1))),
+    "rand_augment": Case(lambda: augmented(ops.RandAugment("image"), ops.RandomErase("image"))),
+    "mix": Case(
+        lambda: train(
+            toy(features=["image", "label"]),
+            batch_size=8,
+            ops=[ops.OneHot("label", 5, 0.1), ops.Mix("image", "label")],
+        ),
+        evaluate=True,
+    ),
+    "lookup": Case(lambda: train(sentences(), ops=[ops.Lookup("ids", [3, 2]), ops.Hash("id", 7)])),
     "pad_or_trim": Case(lambda: train(sentences(), ops=[ops.PadOrTrim("ids", 4)])),
     "own_ops": Case(lambda: train(table(), ops=[NoisyLabels(0.5), ops.Apply(with_a_draw)])),
     "own_op_per_example": Case(
