@@ -202,7 +202,13 @@ class Pipeline:
         )
 
     def stream(
-        self, source: Source, share: Share, mode: str, start_step: Start = 0, pad: bool = False
+        self,
+        source: Source,
+        share: Share,
+        mode: str,
+        start_step: Start = 0,
+        pad: bool = False,
+        together: int = 1,
     ) -> streamed.Stream:
         """Returns the streamed reading of `source`, which has the rows of this pipeline's own."""
         parts = source.stream_parts()
@@ -219,6 +225,7 @@ class Pipeline:
             streamed.training_pieces(parts, share, self.unevenness),
             seed=self.seed,
             start_step=start_step,
+            together=together,
             shuffle=bool(self.shuffle),
             cycle_length=self.cycle_length,
             buffer_size=self.buffer_rows,
@@ -293,7 +300,14 @@ class Pipeline:
         allowance = Allowance.of(self.source, self.streams, share.rows_per_batch, traced.row_bytes)
         source = transform.source
         if self.streams:
-            stream = self.stream(source, share, mode, start_step, pad)
+            rows, count = share.rows_per_batch, 1
+            if mode == TRAIN and traced.row_wise:
+                count = indexed.together(source, rows, traced.row_bytes)
+            stream = self.stream(source, share, mode, start_step, pad, count)
+            if count > 1:
+                calls = allowance.calls(count)
+                batches = streamed.transformed_together(stream, element, count, rows, calls)
+                return with_options(batches, calls + 1, 1, divided=divided)
             stream = stream._replace(batches=meter.streamed(stream.batches)) if meter else stream
         else:
             source, parse = unparsed.split(source) if self.skipped is None else (source, dict)

@@ -46,6 +46,13 @@ def batches_per_call(source: Source, rows: int) -> int:
     return max(1, min(_BATCHES_PER_CALL, fitting))
 
 
+def together(source: Source, rows: int, row_bytes: int) -> int:
+    """Returns how many batches of `rows` rows, each `row_bytes` afterwards, to transform as one."""
+    fitting = _TRANSFORMED_BYTES_PER_CALL // (rows * (row_bytes + _PLANNED_BYTES))
+    count = min(2 * batches_per_call(source, rows), fitting)
+    return count if count >= _FEWEST_TOGETHER else 1
+
+
 class Reader:
     """Reads the batches of a plan from `start_step` on.
 
@@ -134,10 +141,7 @@ class Reader:
         For small batches, that saves more than the ops cost. Returns None for large ones.
         `row_bytes` is the size of a row after `transform`. `watch` wraps the dataset of calls.
         """
-        if not (size := self._rows):
-            return None
-        fitting = _TRANSFORMED_BYTES_PER_CALL // (size * (row_bytes + _PLANNED_BYTES))
-        if (count := min(2 * batches_per_call(self._source, size), fitting)) < _FEWEST_TOGETHER:
+        if not (size := self._rows) or (count := together(self._source, size, row_bytes)) == 1:
             return None
 
         def several(first: tf.Tensor) -> Any:

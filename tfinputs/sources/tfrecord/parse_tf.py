@@ -9,7 +9,7 @@ import numpy as np
 
 from tfinputs._tf import check, tf
 from tfinputs.dense.tensors import decode_raw
-from tfinputs.sources.tfrecord import schema, wire
+from tfinputs.sources.tfrecord import schema, sizes_tf, wire
 from tfinputs.sources.tfrecord.schema import Field
 from tfinputs.spec import Batch, length_key
 
@@ -17,6 +17,7 @@ _DTYPES = {wire.BYTES: "string", wire.FLOAT: "float32", wire.INT64: "int64"}
 # Beyond this many columns, our own checks of each would take longer than parsing does. TensorFlow
 # then checks their sizes, and its message also names the file, the record and the feature.
 _MOST_CHECKED = 64
+_MOST_SIZED = 16  # Features. With more, adding up their sizes is no faster than reading the keys.
 
 
 def _refuse(wrong: tf.Tensor, message: Callable[[tf.Tensor], Sequence[Any]]) -> Any:
@@ -205,9 +206,18 @@ def parse(records: tf.Tensor, fields: Sequence[Field], places: tf.Tensor, *, clo
     is_example = _refuse(foreign, lambda row: schema.no_example(tf.gather(places, row)))
     with tf.control_dependencies([is_example]):
         records = tf.identity(records)
-    with tf.control_dependencies(_check_keys(records, fields, places) if closed else []):
+    by_size = closed and not lists and len(plain) <= _MOST_SIZED
+    checks = _check_keys(records, fields, places) if closed and not by_size else []
+    with tf.control_dependencies(checks):
         records = tf.identity(records)
     parsed = tf.io.parse_example(records, plain, example_names=places) if plain else {}
+    if by_size:
+
+        def checked() -> tf.Tensor:
+            with tf.control_dependencies(_check_keys(records, fields, places)):
+                return tf.identity(places)
+
+        places = tf.cond(sizes_tf.accounted_for(records, parsed), lambda: places, checked)
     if lists:
         parsed |= tf.io.parse_sequence_example(records, None, lists, example_names=places)[1]
     splits = {f.name: _splits(f, parsed[f.key]) for f in fields if f.name not in fixed}
