@@ -16,7 +16,7 @@ from tfinputs.meter import Done, Meter
 from tfinputs.order import Blocks, Groups
 from tfinputs.push_down import push_down, with_handles
 from tfinputs.reading import Start, indexed, service, stop_at_first_error, streamed, with_options
-from tfinputs.reading.allowance import Allowance, shuffle_buffer_rows
+from tfinputs.reading.allowance import Allowance, keep_freed_memory, shuffle_buffer_rows
 from tfinputs.resources import thread_count
 from tfinputs.share import Share
 from tfinputs.sources import keeping, mixture, sequential
@@ -297,6 +297,7 @@ class Pipeline:
                     buffer_size=self.buffer_rows,
                 )
             )
+        keep_freed_memory(share.rows_per_batch * traced.row_bytes)
         allowance = Allowance.of(self.source, self.streams, share.rows_per_batch, traced.row_bytes)
         source = transform.source
         if self.streams:

@@ -17,6 +17,7 @@ from tfinputs.spec import STRING
 _SHARE_OF_BUDGET = 8  # Batches in flight may take this fraction of `Resources.memory`.
 _LEAST_BYTES = 64 * 2**20
 _SAMPLES = 4
+_LARGEST_KEPT = 2**25 - 2**16
 # A shuffle buffer decides the order, so its size must not depend on `Resources`.
 _BUFFER_BYTES, _BUFFER_ROWS = 256 * 2**20, 10_000
 
@@ -49,6 +50,16 @@ class Allowance:
         So a call gets no more than it can use, which is few unless it `computes`.
         """
         return min(self.threads // self.calls(), 8 if computes else 2)
+
+
+def keep_freed_memory(batch_bytes: int) -> None:
+    """Has glibc reuse the memory of a few large batches, and not map it anew for each.
+
+    It keeps at hand twice the largest block that was ever freed, counting only those under
+    32 MiB. With just the batches to go by, faulting pages in can take half of a pipeline's time.
+    """
+    if batch_bytes < _LARGEST_KEPT:
+        np.empty(min(4 * batch_bytes, _LARGEST_KEPT), np.uint8)
 
 
 def row_bytes(source: Source, streams: bool) -> int:
