@@ -1,5 +1,6 @@
 """Credentials come from the usual places, go to the server, and show nowhere else."""
 
+import datetime
 import json
 import pickle
 import traceback
@@ -10,7 +11,7 @@ import tfinputs
 from tests.cli.support import tfinputs_command, write_records
 from tests.helpers import take
 from tests.stores.server import KEY, SECRET
-from tfinputs.storage import paths, store, transfers
+from tfinputs.storage import credentials, paths, store, transfers
 from tfinputs.storage.files import Files
 
 QUERY = "?X-Amz-Credential=hidden%2Fus&X-Amz-Signature=hidden"
@@ -85,7 +86,7 @@ def google(bucket, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["application_default_credentials.json", "named.json"])
-def test_googles_files(bucket, google, tmp_path, monkeypatch, name):
+def test_googles_files_and_renewal(bucket, google, tmp_path, monkeypatch, name):
     (tmp_path / "subject").write_text("who")
     account = {"type": "external_account", "audience": "us", "subject_token_type": "jwt"}
     account |= {"token_url": bucket.url("token", "http")}
@@ -93,9 +94,18 @@ def test_googles_files(bucket, google, tmp_path, monkeypatch, name):
     (tmp_path / name).write_text(json.dumps(account))
     if name == "named.json":
         monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / name))
-    token = 200, {}, json.dumps({"access_token": "granted", "expires_in": 3600}).encode()
-    bucket.fault = lambda request: token if request.key == "token" else None
-    assert signature(bucket, "gs") == "Bearer granted"
+    monkeypatch.setattr(credentials, "_LIFE", datetime.timedelta(0))
+    refusals = []
+
+    def grant(request):
+        if request.key == "token":
+            token = json.dumps({"access_token": granted, "expires_in": 1}).encode()
+            return refusals.pop() if refusals else (200, {}, token)
+
+    bucket.fault = grant
+    for granted in ("first", "second"):
+        assert signature(bucket, "gs") == f"Bearer {granted}"
+        refusals += [400]
 
 
 @pytest.mark.parametrize("scheme", ["s3", "gs"])

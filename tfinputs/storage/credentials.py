@@ -7,6 +7,7 @@ metadata service, and fails where there are no credentials. So it is always give
 from __future__ import annotations
 
 import datetime
+import functools
 import os
 import urllib.error
 import urllib.request
@@ -22,6 +23,8 @@ REMEDIES = {
     "gs": "GOOGLE_APPLICATION_CREDENTIALS, or `gcloud auth application-default login`",
 }
 
+# obstore asks again a few minutes before the end. The provider's library knows when to renew.
+_LIFE = datetime.timedelta(minutes=6)
 _GCS_SCOPE = "https://www.googleapis.com/auth/devstorage.read_write"
 
 
@@ -29,8 +32,9 @@ def settings(scheme: str) -> dict[str, Any]:
     """Returns the arguments of obstore's store for "s3" or "gs". Unsigned, if nobody is known."""
     try:
         found = _aws() if scheme == "s3" else _google()
-        found["credential_provider"]()  # A login that has expired fails here, and is not retried.
-        return found
+        fresh = found.pop("fresh")
+        fresh()  # A login that has expired fails here, and is not retried.
+        return {**found, "credential_provider": functools.partial(_renewed, fresh)}
     except ConfigError:
         raise
     except Exception as error:
@@ -46,10 +50,11 @@ def _switch(name: str) -> bool:
     return os.environ.get(name, "").lower() in ("1", "true", "on", "yes", "y")
 
 
-def _provider(fresh: Callable[[], dict[str, Any]]) -> Callable[[], dict[str, Any]]:
-    # obstore asks again five minutes before the end, so every minute. `fresh` knows when to renew.
-    life = datetime.timedelta(minutes=6)
-    return lambda: {**fresh(), "expires_at": datetime.datetime.now(datetime.timezone.utc) + life}
+def _renewed(fresh: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    try:
+        return {**fresh(), "expires_at": datetime.datetime.now(datetime.timezone.utc) + _LIFE}
+    except Exception as error:  # `Failure` takes these first words for a fault that may pass.
+        raise OSError(f"HTTP error: no new credentials ({type(error).__name__})") from None
 
 
 def _aws() -> dict[str, Any]:
@@ -75,9 +80,8 @@ def _aws() -> dict[str, Any]:
         return {"access_key_id": key, "secret_access_key": secret, "token": token}
 
     region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
-    found = {"region": region or "us-east-1", "skip_signature": keys is None}
-    found |= {"endpoint": endpoint} if endpoint else {}
-    return {**found, "credential_provider": _provider(fresh)}
+    found = {"region": region or "us-east-1", "skip_signature": keys is None, "fresh": fresh}
+    return {**found, "endpoint": endpoint} if endpoint else found
 
 
 def bucket_region(bucket: str, found: dict[str, Any]) -> str | None:
@@ -93,8 +97,7 @@ def bucket_region(bucket: str, found: dict[str, Any]) -> str | None:
 
 
 def _google() -> dict[str, Any]:
-    found: dict[str, Any] = {"skip_signature": True}
-    found["credential_provider"] = _provider(lambda: {"token": ""})
+    found: dict[str, Any] = {"skip_signature": True, "fresh": lambda: {"token": ""}}
     if emulator := os.environ.get("STORAGE_EMULATOR_HOST", "").rstrip("/"):
         return {**found, "base_url": emulator if "://" in emulator else f"http://{emulator}"}
     if _switch("GOOGLE_SKIP_SIGNATURE"):
@@ -115,4 +118,4 @@ def _google() -> dict[str, Any]:
             identity.refresh(google.auth.transport.requests.Request())
         return {"token": identity.token}
 
-    return {"skip_signature": False, "credential_provider": _provider(fresh)}
+    return {"skip_signature": False, "fresh": fresh}

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import IO, NamedTuple, Protocol
 
-from tfinputs._process import parallel_map
 from tfinputs.resources import Resources
 from tfinputs.storage.paths import Path
 from tfinputs.storage.ranges import Gather
@@ -62,4 +61,4 @@ class Store(Protocol):
                 self.copy_into(os.path.dirname(path), [partial], None)
 
     def stat_all(self, paths: Sequence[str]) -> list[Stat]:
-        return parallel_map(self.stat, paths, self.concurrency)
+        return list(map(self.stat, paths))

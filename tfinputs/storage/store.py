@@ -45,9 +45,6 @@ class LocalStore(Store):
         status = os.stat(path)
         return Stat(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
-    def stat_all(self, paths: Sequence[str]) -> list[Stat]:
-        return list(map(self.stat, paths))
-
     def glob(self, pattern: str) -> list[str]:
         # `glob` takes a folder that it cannot list for an empty one, which would lose its rows.
         parent = pattern
@@ -101,6 +98,9 @@ class GFileStore(Store):
     def stat(self, path: str) -> Stat:
         status = tf.io.gfile.stat(path)
         return Stat(path, status.length, status.mtime_nsec)
+
+    def stat_all(self, paths: Sequence[str]) -> list[Stat]:
+        return parallel_map(stat, paths, self.concurrency)
 
     def exists(self, path: str) -> bool:
         return tf.io.gfile.exists(path)
@@ -170,13 +170,16 @@ def unreadable(path: str, why: OSError | str | None, verb: str = "read") -> Data
 
 
 @contextlib.contextmanager
-def _reaching(path: Path, verb: str = "read") -> Iterator[tuple[Store, str]]:
+def _reaching(
+    path: Path, verb: str = "read", ignored: Sequence[int] = ()
+) -> Iterator[tuple[Store, str]]:
     path = normalized(path)
     try:
         with of(path).os_errors():
             yield of(path), path
     except OSError as error:
-        raise unreadable(error.filename or path, error, verb) from None
+        if error.errno not in ignored:
+            raise unreadable(error.filename or path, error, verb) from None
 
 
 def stat(path: Path) -> Stat:
@@ -211,13 +214,9 @@ def gather(files: Sequence[Stat], resources: Resources) -> ranges.Gather:
 
 def exists(path: Path, *, denied_ok: bool = False) -> bool:
     """`denied_ok` is for optional files: a bucket that may not be listed says 403 for 404."""
-    with _reaching(path) as (store, path):
-        try:
-            return store.exists(path)
-        except OSError as error:
-            if denied_ok and error.errno == errno.EACCES:
-                return False
-            raise
+    with _reaching(path, ignored=[errno.EACCES] * denied_ok) as (store, path):
+        return store.exists(path)
+    return False
 
 
 def is_folder(path: Path) -> bool:
@@ -227,13 +226,10 @@ def is_folder(path: Path) -> bool:
 
 def list_folder(folder: Path, *, denied_ok: bool = False) -> list[str]:
     """Returns the sorted names in a folder; none if it is no folder, or closed and `denied_ok`."""
-    with _reaching(folder, "list") as (store, folder):
-        try:
-            return sorted(store.list_folder(folder))
-        except OSError as error:
-            if isinstance(error, FileNotFoundError) or (denied_ok and error.errno == errno.EACCES):
-                return []
-            raise
+    ignored = [errno.ENOENT] * of(folder).is_local + [errno.EACCES] * denied_ok
+    with _reaching(folder, "list", ignored) as (store, folder):
+        return sorted(store.list_folder(folder))
+    return []
 
 
 def glob(pattern: str) -> list[str]:

@@ -89,7 +89,7 @@ class Server:
 
     async def ask(self, path: str, send: Callable[[], Awaitable[T]], size: int | None = None) -> T:
         """Returns `await send()`, trying until the deadline. With a `size`, it may be hedged."""
-        began, pause = time.monotonic(), 0.02
+        began, pause = math.inf, 0.02
         while True:
             try:
                 result = await (send() if size is None else self._hedged(send, size))
@@ -101,6 +101,7 @@ class Server:
             if not failure.passing:
                 raise failure
             now, deadline = time.monotonic(), DEADLINE if self.answered else FIRST_DEADLINE
+            began = min(began, now)  # From the first failure, as an upload may take hours.
             if now - began > deadline:
                 failure.strerror = f"{failure.strerror}, in every attempt for {deadline:g} s"
                 raise failure
