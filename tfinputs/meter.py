@@ -97,17 +97,17 @@ class Meter(Timers):
 
     def streamed(self, batches: tf.data.Dataset) -> tf.data.Dataset:
         """Returns `batches`, with the time that they take to come charged to reading."""
-        return _timed(batches, self._streamed) if self._in_graph else batches
+        return _timed(batches, self._streamed, True) if self._in_graph else batches
 
     def delivered(self, batches: tf.data.Dataset) -> tf.data.Dataset:
-        """Returns `batches`, noting how long their consumer waits for them."""
-        return _timed(batches, self._delivered) if self._in_graph else batches
+        """Returns `batches`, noting how long their consumer waits for all but the first."""
+        return _timed(batches, self._delivered, False) if self._in_graph else batches
 
 
-def _timed(batches: tf.data.Dataset, totals: _Vector) -> tf.data.Dataset:
+def _timed(batches: tf.data.Dataset, totals: _Vector, with_first: bool) -> tf.data.Dataset:
     """Returns `batches`, which add their consumer's wait and the time that passes to `totals`.
 
-    They come in runs, and the wait for the first of each stands for all. The first run is left out.
+    They come in runs, and the wait for the first of each stands for all.
     """
     asked, state = _Vector(1), _Vector(4)  # This run's batches; those before; two arrivals.
 
@@ -122,7 +122,9 @@ def _timed(batches: tf.data.Dataset, totals: _Vector) -> tf.data.Dataset:
         count, earlier, first, last = tf.unstack(
             tf.where(run > 0, state.get(), [1, 0, now, now]), 4
         )
-        totals.add(tf.where(run > 0, [(now - asked.get()[0]) * count, now - last], 0))
+        totals.add(
+            tf.where((run > 0) | with_first, [(now - asked.get()[0]) * count, now - last], 0)
+        )
         # Waits often come at regular steps, so the runs must not: the microseconds vary them.
         usual = tf.math.divide_no_nan(_SAMPLING_SECONDS * earlier, now - first)
         following = tf.clip_by_value(tf.floor(usual * (0.5 + now * 1e3 % 1)), 1, 2 * earlier + 1)

@@ -15,7 +15,16 @@ from tfinputs.errors import ConfigError, Error
 from tfinputs.meter import Done, Meter
 from tfinputs.order import Blocks, Groups
 from tfinputs.push_down import push_down, with_handles
-from tfinputs.reading import Start, indexed, service, stop_at_first_error, streamed, with_options
+from tfinputs.reading import (
+    Start,
+    indexed,
+    service,
+    stacked,
+    stop_at_first_error,
+    streamed,
+    unstacked,
+    with_options,
+)
 from tfinputs.reading.allowance import Allowance, keep_freed_memory, shuffle_buffer_rows
 from tfinputs.resources import thread_count
 from tfinputs.share import Share
@@ -299,35 +308,34 @@ class Pipeline:
             )
         keep_freed_memory(share.rows_per_batch * traced.row_bytes)
         allowance = Allowance.of(self.source, self.streams, share.rows_per_batch, traced.row_bytes)
-        source = transform.source
+        source, rows, count = transform.source, share.rows_per_batch, 1
+        parse: Callable[..., Batch] = dict
+        if not self.streams and self.skipped is None:
+            source, parse = unparsed.split(source)
+        if mode == TRAIN and traced.row_wise and not (self.buckets or self.batch_changes):
+            count = indexed.together(source, rows, traced.row_bytes)
         if self.streams:
-            rows, count = share.rows_per_batch, 1
-            if mode == TRAIN and traced.row_wise:
-                count = indexed.together(source, rows, traced.row_bytes)
-            stream = self.stream(source, share, mode, start_step, pad, count)
-            if count > 1:
-                calls = allowance.calls(count)
-                batches = streamed.transformed_together(stream, element, count, rows, calls)
-                return with_options(batches, calls + 1, 1, divided=divided)
-            stream = stream._replace(batches=meter.streamed(stream.batches)) if meter else stream
+            read, parse = self.stream(source, share, mode, start_step, pad, count)
+            read = meter.streamed(read) if meter else read
         else:
-            source, parse = unparsed.split(source) if self.skipped is None else (source, dict)
             reader = self.reader(
                 source, share, mode, start_step, pad, cancellation, allowance, meter
             )
-            if mode == TRAIN and traced.row_wise:
-                work = functools.partial(timed, parse)
-                together = reader.transformed_together(work, traced.row_bytes, watch)
-                if together is not None:
-                    # One thread more than the readers use. Without it, splitting a ready group
-                    # into batches queues behind the next reads, and the training loop waits.
-                    return with_options(together, allowance.calls() + 1, 1, divided=divided)
-            stream = streamed.Stream(reader.dataset(), parse)
-        batches = stream.batches.map(
-            plain(functools.partial(timed, stream.stored)),
-            num_parallel_calls=allowance.calls(),
-            deterministic=True,
-        )
+
+        def work(*given: Any) -> Any:
+            done = timed(parse, *given)
+            return done if count == 1 else stacked(done, count, rows)
+
+        if count > 1 and not self.streams:
+            batches = reader.groups(work, count)
+        else:
+            read = read if self.streams else reader.dataset()
+            batches = read.map(plain(work), allowance.calls(count), deterministic=True)
+        if count > 1:
+            # One thread more than the readers use. Without it, splitting a ready group into
+            # batches queues behind the next reads, and the training loop waits.
+            batches = unstacked(watch(stop_at_first_error(batches)))
+            return with_options(batches, allowance.calls(count) + 1, 1, divided=divided)
         batches = watch(stop_at_first_error(batches).prefetch(2 * share.batches_per_step))
         each = allowance.threads_per_call(traced.computes)
         return with_options(batches, allowance.calls() * (each + 1), each, divided=divided)

@@ -71,7 +71,7 @@ def test_a_planted_delay_is_charged_to_its_stage(stage, way):
 
 
 def test_a_slow_stream_is_charged_to_reading(tmp_path, monkeypatch):
-    source = TFRecords(numbered(tmp_path / "a", range(3)))
+    source = TFRecords(numbered(tmp_path / "a", range(20)))
     parts = type(source.stream_parts())
     rows = parts.rows
 
@@ -80,8 +80,8 @@ def test_a_slow_stream_is_charged_to_reading(tmp_path, monkeypatch):
             return tf.nest.map_structure(tf.identity, chunk if len(chunk) > 1 else chunk[0])
 
     monkeypatch.setattr(parts, "rows", lambda *given: rows(*given).map(delayed))
-    batches = InputFn(source, batch_size=6, training=True, read="streamed", shuffle=False).numpy()
-    take(batches, 6)
+    with InputFn(source, batch_size=1, training=True, read="streamed").numpy() as batches:
+        next(batches)
     assert batches.account().slowest == "read"
 
 

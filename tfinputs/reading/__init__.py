@@ -47,6 +47,23 @@ def stop_at_first_error(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.enumerate().scan(np.int64(0), plain(in_turn))
 
 
+def stacked(element: Any, count: Any, rows: int) -> Any:
+    """Returns the `count` batches of `rows` rows that stand end to end, along a new first axis."""
+    return tf.nest.map_structure(lambda x: tf.reshape(x, [count, rows, *x.shape[1:]]), element)
+
+
+def unstacked(groups: tf.data.Dataset) -> tf.data.Dataset:
+    """Returns the batches of endless `stacked` groups. Unlike `unbatch`, it copies nothing."""
+
+    def slices(*element: Any) -> tf.data.Dataset:  # tf.data spreads a tuple over the arguments.
+        return tf.data.Dataset.from_tensor_slices(element if len(element) > 1 else element[0])
+
+    options = tf.data.Options()
+    options.autotune.enabled = False  # It has nothing to tune, and reads the clock for every row.
+    endless = tf.data.experimental.assert_cardinality(-1)
+    return groups.flat_map(plain(slices)).apply(endless).with_options(options)
+
+
 def with_options(
     dataset: tf.data.Dataset, threads: int, per_op: int, *, divided: bool
 ) -> tf.data.Dataset:

@@ -16,7 +16,7 @@ from tfinputs.account import READ, Timers, charged
 from tfinputs.buckets import BucketPlan
 from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.plan import Evaluation, Plan, Rows
-from tfinputs.reading import Start, starting, stop_at_first_error
+from tfinputs.reading import Start, stacked, starting
 from tfinputs.reading.allowance import Allowance
 from tfinputs.sources.base import Source
 from tfinputs.sources.damage import damaged_rows
@@ -47,7 +47,10 @@ def batches_per_call(source: Source, rows: int) -> int:
 
 
 def together(source: Source, rows: int, row_bytes: int) -> int:
-    """Returns how many batches of `rows` rows, each `row_bytes` afterwards, to transform as one."""
+    """Returns how many batches of `rows` rows, each `row_bytes` afterwards, to transform as one.
+
+    For small batches, that saves more than the ops cost.
+    """
     fitting = _TRANSFORMED_BYTES_PER_CALL // (rows * (row_bytes + _PLANNED_BYTES))
     count = min(2 * batches_per_call(source, rows), fitting)
     return count if count >= _FEWEST_TOGETHER else 1
@@ -124,7 +127,9 @@ class Reader:
         else:
 
             def several(first: tf.Tensor) -> Batch:
-                return self._split(self._tensors(first, tf.minimum(end - first, count), None))
+                # The count is not left to reshape, which fails on a feature of size 0.
+                read = self._tensors(first, tf.minimum(end - first, count), None)
+                return stacked(read, tf.shape(read[SEEDS])[0] // size, size)
 
             batches = self._calls(several, end, count).unbatch()
         if short and self._first_batch() <= end:
@@ -133,24 +138,10 @@ class Reader:
             batches = batches.concatenate(last)
         return self._counted(batches, end + bool(short))
 
-    def transformed_together(
-        self, transform: Callable[[Batch], Any], row_bytes: int, watch: Callable[[Any], Any]
-    ) -> tf.data.Dataset | None:
-        """Returns training batches after `transform`, which runs once a call, not once a batch.
-
-        For small batches, that saves more than the ops cost. Returns None for large ones.
-        `row_bytes` is the size of a row after `transform`. `watch` wraps the dataset of calls.
-        """
-        if not (size := self._rows) or (count := together(self._source, size, row_bytes)) == 1:
-            return None
-
-        def several(first: tf.Tensor) -> Any:
-            return self._split(transform(self._tensors(first, count, count * size)), count)
-
-        calls = watch(stop_at_first_error(self._calls(several, _ENDLESS, count)))
-        # Unlike `unbatch`, this hands out slices without copying them.
-        slices = plain(lambda *parts: tf.data.Dataset.from_tensor_slices(_as_element(parts)))
-        return self._counted(calls.flat_map(slices), _ENDLESS)
+    def groups(self, work: Callable[[Batch], Any], count: int) -> tf.data.Dataset:
+        """Returns `work` of every `count` training batches, which are read as one."""
+        rows = count * (self._rows or 0)
+        return self._calls(lambda first: work(self._tensors(first, count, rows)), _ENDLESS, count)
 
     def _first_batch(self) -> int:
         assert not callable(self._start_step)
@@ -186,14 +177,6 @@ class Reader:
         for tensor, feature in zip(tensors, self._outputs.values(), strict=True):
             tensor.set_shape([rows, *feature.shape])
         return dict(zip(self._outputs, tensors, strict=True))
-
-    def _split(self, element: Any, count: int | None = None) -> Any:
-        """Returns the `count` batches that stand end to end, along a new first axis."""
-        if count is None:  # Not left to reshape, which cannot work it out for a feature of size 0.
-            count = tf.shape(element[SEEDS])[0] // self._rows
-        return tf.nest.map_structure(
-            lambda rows: tf.reshape(rows, [count, self._rows, *rows.shape[1:]]), element
-        )
 
     def _call(self, first: np.ndarray, count: np.ndarray) -> list[np.ndarray]:
         try:
@@ -295,11 +278,6 @@ class Reader:
 def _real(rows: Rows) -> Rows:
     """Returns the real rows. If there are none it returns all, as a source may refuse no rows."""
     return rows.only(rows.real) if rows.real is not None and rows.real.any() else rows
-
-
-def _as_element(arguments: tuple[Any, ...]) -> Any:
-    """Undoes tf.data's spreading of a tuple over a function's arguments."""
-    return arguments if len(arguments) > 1 else arguments[0]
 
 
 def _report(skipped: set[int], index: int, error: DamageError) -> None:
