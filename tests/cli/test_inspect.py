@@ -1,4 +1,5 @@
 import os
+import re
 
 import h5py
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import tfinputs
 from tests.cli.support import images, tfinputs_command, write_hdf5, write_records
 from tests.helpers import corpus
+from tests.layouts.catalogue import LAYOUTS
 from tfinputs.cli import inspect
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J\r\n\x9b\u202e"
@@ -142,7 +144,7 @@ def test_like_groups_share_a_line(tmp_path):
             file[f"data/demo_{number}"].attrs["task"] = number
     out = tfinputs_command("inspect", tmp_path / "a.h5").out
     assert "  data/demo_* (60 groups): actions float64 (30..69, 7)\n" in out
-    assert "@task  0 and others" in out and out.count("\n") < 12
+    assert "@task  0 and others" in out and out.count("\n") < 15
     assert "data/demo_59/actions" in tfinputs_command("inspect", tmp_path / "a.h5", "--all").out
 
 
@@ -151,3 +153,69 @@ def test_a_folder_that_makes_no_source_shows_its_first_file(tmp_path):
     write_hdf5(tmp_path / "b.h5", y=images(3))
     out = tfinputs_command("inspect", tmp_path).out
     assert "b.h5 lacks 'x'" in out and f"Contents of {tmp_path / 'a.h5'}" in out
+
+
+def suggested(*target):
+    call = tfinputs_command("inspect", *target, "--json").json["call"]
+    return eval(call["code"], {"tfinputs": tfinputs}), " ".join(call["doubts"])
+
+
+@pytest.mark.parametrize(
+    ("layout", "examples", "features"),
+    [
+        ("fastMRI", 23, "kspace reconstruction_rss patient_id"),
+        ("U-Net", 3, "raw label"),
+        ("robomimic", 2 + 4 + 5 + 4 + 5, "actions obs/agentview_image"),
+        ("LIBERO", 32 + 34, "actions obs/agentview_rgb"),
+        ("ALOHA", 4 + 6 + 5, "action observations/qpos observations/images/top"),
+        ("netCDF", 6 + 5 + 6, "t2m time"),
+        ("h5ad", 18, "x obs/cell_type"),
+        ("STEAD", 21, "x trace_category"),
+        ("PCam", 22, "x y"),
+    ],
+)
+def test_the_printed_call_reads_each_layout(tmp_path, layout, examples, features):
+    LAYOUTS[layout].write(tmp_path)
+    source, doubts = suggested(tmp_path)
+    assert (len(source), set(source.spec)) == (examples, set(features.split()))
+    assert "not clear" not in doubts and "not right" not in doubts
+
+
+def test_traces_of_any_name_in_two_groups_and_their_config(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        for n in range(50):
+            name = f"{['earthquake/local', 'non/noise'][n % 2]}/{chr(65 + n % 26)}X_2006{n:04}"
+            file.create_dataset(name, data=np.ones((9, 3))).attrs["trace_category"] = str(n % 2)
+    assert [row["trace_category"] for row in suggested(path)[0]] == [b"0"] * 25 + [b"1"] * 25
+    (tmp_path / "job.toml").write_text(tfinputs_command("inspect", path, "--config").out)
+    assert len(tfinputs.load_config(tmp_path / "job.toml").source) == 50
+
+
+@pytest.mark.parametrize(
+    ("files", "doubt"),
+    [
+        ({"a": ["x", "y"]}, "not clear whether each volume is one example"),
+        ({"a": ["s1/x", "s2/x", "s3/x"]}, "not clear whether each part is one example"),
+        ({"a": ["x_train", "x_test"]}, "not right as it stands.*holds the splits"),
+        ({"train": ["x"], "test": ["x"]}, "not right as it stands.*several splits"),
+        ({"test_x": ["x"], "test_y": ["y"], "train_x": ["x"]}, "train_x.h5, are not read"),
+    ],
+)
+def test_a_guess_says_where_it_is_unsure(tmp_path, files, doubt):
+    for name, datasets in files.items():
+        write_hdf5(tmp_path / f"{name}.h5", **dict.fromkeys(datasets, images(8)))
+    assert re.search(f"\n  # .*{doubt}", tfinputs_command("inspect", tmp_path).out)
+
+
+def test_like_files_share_a_line(tmp_path):
+    for number in range(3):
+        write_hdf5(tmp_path / f"scan{number}.h5", x=images(2 + number))
+    assert "/scan* (3 files): x uint8 (2..4, 8, 8)\n" in tfinputs_command("inspect", tmp_path).out
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.txt", "x\ny\n"), ("a.jsonl", '{"a":1}\n{"a":2}'), ("a.csv", "a\n1\n2")]
+)
+def test_text_and_tables_have_their_calls(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert len(suggested(tmp_path / name)[0]) == 2

@@ -1,29 +1,31 @@
 """Usage: tfinputs inspect TARGET [--json | --config] [--all]
 
 Shows how many examples there are, each feature's shape and dtype, the metadata, how the data is
-stored and how it would be read. For HDF5 it lists every node with its attributes, even if the files
-make no source. Many like groups share a line, unless --all is given.
+stored, and the call that reads it. For HDF5 that call is a guess at the layout, and every node is
+listed with its attributes. Like groups and files share a line, unless --all is given.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tfinputs.cli import output, starter, target
+from tfinputs.cli import calls, output, starter, target
 from tfinputs.cli.flags import JSON, Flag, Values
 from tfinputs.config.loading import Config
 from tfinputs.errors import ConfigError, DamageError, Error
 from tfinputs.sources import layouts
 from tfinputs.sources.base import Source
 from tfinputs.sources.sequential import needs_download, sequential_parts
-from tfinputs.sources.wrapper import leaves
 from tfinputs.spec import dtype_name
 
 _MOST_NODES = 5000
+_NODES_OF_EACH = 200  # Of the further files that are looked into.
 _FOLDED_FROM = 5  # Nodes whose names differ only in their numbers.
 _MOST_FILES = 3
 _MOST_CHARACTERS = 600  # Of one value.
@@ -43,7 +45,10 @@ def run(flags: Values, arguments: Sequence[str]) -> int:
         raise ConfigError("--config prints TOML for data. Give it a data path, and no --json.")
     pipeline = target.from_flags(flags, arguments)
     if flags.config:
-        output.show(starter.config_for(pipeline))
+        found, doubts = calls.suggest(pipeline), list[str]()
+        if found and found.arguments.keys() - {"features"}:
+            pipeline, doubts = target.resolve(arguments, found.arguments, flags.set), found.doubts
+        output.show(starter.config_for(pipeline, doubts))
         return 0
     report = _report(pipeline, flags.all)
     if flags.json:
@@ -56,21 +61,23 @@ def run(flags: Values, arguments: Sequence[str]) -> int:
 def _report(pipeline: Config, everything: bool) -> dict[str, Any]:
     report: dict[str, Any] = {"version": 1, "source": None, "examples": None, "features": {}}
     most = None if everything else _MOST_NODES
+    if found := calls.suggest(pipeline):
+        report["call"] = {"code": found.code, "doubts": found.doubts}
     try:
         source = pipeline.source
     except Error as error:
         call = pipeline.source_call
-        # A format that can describe a file does so even where that file makes no source.
-        describe = call and getattr(call.factory, "describe_file", None)
-        if not describe or isinstance(error, DamageError) or list(call.arguments) != ["paths"]:
+        # HDF5 is described even where it makes no source.
+        is_hdf5 = call and call.factory.__name__ == "HDF5" and list(call.arguments) == ["paths"]
+        if not (call and is_hdf5) or isinstance(error, DamageError):
             raise
-        return {**report, "problem": str(error), "tree": describe(call.arguments["paths"], most)}
+        return {**report, "problem": str(error), **_trees(call.arguments["paths"], most)}
     layout = source.storage_layout()
     report.update(source=str(source), examples=_count(source, everything), layout=layout)
     for name, feature in source.spec.items():
         report["features"][name] = {"shape": feature.shape, "dtype": dtype_name(feature.dtype)}
-    if layout.get("files") and (describe := getattr(leaves(source)[0], "describe_file", None)):
-        report["tree"] = describe(layout["files"][0], most)
+    if layout.get("format") == "HDF5":
+        report |= _trees(layout["files"], most)
     # Listing an HDF5 source's metadata would walk the whole file again; the tree has it all.
     is_listed = "tree" in report and not isinstance(source.metadata, dict)
     report["metadata"] = dict(report["tree"]["metadata"] if is_listed else source.metadata)
@@ -82,6 +89,22 @@ def _report(pipeline: Config, everything: bool) -> dict[str, Any]:
     except DamageError as error:
         report["problem"] = str(error)
     return report
+
+
+def _trees(paths: Any, most: int | None) -> dict[str, Any]:
+    """Returns the first HDF5 file's tree, and one line on the datasets of a few of the files."""
+    from tfinputs.sources.hdf5 import guessing, tree
+
+    files, nodes = guessing.some_files(paths), list[dict[str, Any]]()
+    name = os.path.commonprefix(files).rstrip("0123456789") + "*"  # noqa: RUF071
+    for file in files if len(files) > 1 else ():
+        with contextlib.suppress(Error):  # The source's own error says so.
+            for node in tree.describe(file, most=_NODES_OF_EACH)["nodes"]:
+                inner = node["path"].lstrip("/")
+                node.update(folded=name, inner=inner, attributes={})
+                nodes.append(node if inner else {**node, "kind": "file"})
+    alike = {"files_alike": next(_folded_lines(nodes, str)).strip()} if nodes else {}
+    return {"tree": tree.describe(files[0], most=most), **alike}
 
 
 def _count(source: Source, everything: bool) -> int | None:
@@ -117,14 +140,19 @@ def _sections(report: dict[str, Any], everything: bool) -> Iterator[str]:
         yield f"Features\n{output.table(rows)}"
         if "problem" in report:
             notes[report["problem"]] = None
+    if call := report.get("call"):
+        lines = [f"source = {call['code']}", *(f"# {doubt}" for doubt in call["doubts"])]
+        yield f"Read it with\n{output.table((line,) for line in lines)}"
     if datasets := layout.pop("datasets", None):
-        yield f"Read plan\n{output.table(map(_plan_row, datasets))}"
+        yield f"Read plan\n{output.table(_plan_rows(datasets))}"
     if layout:
         yield f"Storage\n{output.table(_layout_rows(layout, everything))}"
     listed = tree.get("metadata", {})
     if rest := {k: v for k, v in report.get("metadata", {}).items() if listed.get(k) != v}:
         entries = ((key, text(value)) for key, value in _leaves(rest))
         yield f"Metadata\n{output.table(entries)}"
+    if "files_alike" in report:
+        yield f"Files that were looked into\n  {report['files_alike']}"
     if tree:
         lines = [f"Contents of {output.printable(tree['path'])}"]
         for nodes in [[node] for node in tree["nodes"]] if everything else _folded(tree["nodes"]):
@@ -179,7 +207,7 @@ def _folded_lines(nodes: list[dict[str, Any]], text: Callable[[Any], str]) -> It
     for node in nodes:
         pattern = layouts.pattern(node["inner"])
         name = pattern if alike[pattern] >= _FOLDED_FROM else node["inner"]
-        if node["kind"] != "group":
+        if node["kind"] not in ("group", "file"):
             shape = node.get("shape") or ()
             kinds[name, node.get("dtype") or node["kind"], len(shape)].append(shape)
         for key, value in node["attributes"].items():
@@ -220,9 +248,14 @@ def _shape(sizes: Sequence[int | None] | None) -> str:
     return "empty" if sizes is None else str(tuple(sizes))
 
 
-def _plan_row(dataset: Mapping[str, Any]) -> tuple[str, str]:
-    costs = [f"{output.size(dataset[key])} of {key}" for key in _SIZES[1:] if dataset.get(key)]
-    return dataset["dataset"], f"{dataset['how']} ({', '.join(costs) or 'keeps nothing'})"
+def _plan_rows(datasets: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    alike = collections.defaultdict(list)
+    for dataset in datasets:
+        alike[dataset["dataset"], dataset["how"]].append(dataset)
+    for (name, how), these in alike.items():
+        sums = {key: sum(dataset.get(key, 0) for dataset in these) for key in _SIZES[1:]}
+        costs = [f"{output.size(size)} of {key}" for key, size in sums.items() if size]
+        yield name, f"{how} ({', '.join(costs) or 'keeps nothing'})"
 
 
 def _layout_rows(layout: Mapping[str, Any], everything: bool) -> Iterator[tuple[str, str]]:

@@ -9,6 +9,7 @@ import re
 import sys
 import textwrap
 import urllib.parse
+from collections.abc import Sequence
 
 import numpy as np
 import tomli_w
@@ -30,7 +31,7 @@ def _as_written(path: str) -> str:
     return path.replace("$", "$$")
 
 
-def config_for(pipeline: Config) -> str:
+def config_for(pipeline: Config, doubts: Sequence[str] = ()) -> str:
     """Returns TOML that loads, wherever it is saved, as `pipeline` set up for training."""
     source, tables = pipeline.source, copy.deepcopy(pipeline.tables)
     for key, path in pipeline.paths.items():
@@ -49,6 +50,7 @@ def config_for(pipeline: Config) -> str:
             # Only suggested: the stored range is not known without reading the data.
             op = {"type": "Rescale", "key": name, "low": 0.0, "high": 1.0, "from_range": [0, 255]}
             parts.append(textwrap.indent(f"[[ops]]\n{tomli_w.dumps(op)}", "# "))
+    parts += [output.table([(f"# {doubt}",)], indent=0) for doubt in doubts]
     text = document.printable("\n".join(parts).rstrip())
     if codecs.lookup(sys.stdout.encoding or "utf-8").name != "utf-8":
         # The text would be saved in the terminal's encoding, and ASCII is the same in all.

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.sources.table_features import Entry
@@ -96,46 +96,51 @@ def check_one_split(file: str, arrays: Mapping[str, Entry]) -> None:
             )
 
 
-def check_not_in_parts(
-    file: str, arrays: Mapping[str, Entry], complete: bool = True, part: str | None = None
-) -> None:
-    """Raises if there is a group or an array for each episode or example.
-
-    `complete` is False if the file has more arrays than were looked at. `part` is where in
-    an HDF5 file they lie, and None for other formats.
-    """
-
-    def refusal(what: str, paths: list[str], parts: str | None = None) -> ConfigError:
-        remedy = "Read such a file through tfinputs.Indexable"
-        if part is not None:
-            pattern = repr(f"{part}/{parts}".lstrip("/")) if parts else "a glob of them"
-            remedy = f"Pass parts={pattern}, and whole=True if each is one example"
-        return ConfigError(
-            f"{file} holds {what} for each example or episode. {remedy}; or, if the first axis is "
-            f"the examples, name the arrays that belong together, as in features={paths[:6]}."
-        )
-
-    def counted(paths: list[str]) -> str:
-        return f"{len(paths):,}{'' if complete else ' or more'}"
-
+def parts_among(arrays: Mapping[str, Entry]) -> Iterator[tuple[str, str, list[str]]]:
+    """Yields a glob for groups or arrays that seem to be episodes or examples, which of the two
+    they are, and their paths."""
     for key, groups in like_groups(arrays).items():
         names = [group.rpartition("/")[2] for group in groups]
         are_views = all(_VIEW.search(name) or _SPLIT.fullmatch(name) for name in names)
         if len(groups) > _MANY or not are_views:
-            first = [path for path in arrays if path.startswith(f"{groups[0]}/")]
-            raise refusal(
-                f"{counted(groups)} like groups, {key!r}, so perhaps one group", first, key
-            )
+            yield key, "group", groups
     numbered = collections.defaultdict(list)
     for path in arrays:
-        numbered[pattern(path)].append(path)
+        group, slash, name = path.rpartition("/")
+        # A long number is a time or an identifier, and the rest of such names may differ too.
+        numbered[f"{group}{slash}*" if re.search("[0-9]{6}", name) else pattern(path)].append(path)
     for key, paths in numbered.items():
         name = key.rpartition("/")[2]
         many = len(paths) >= _MANY and len(arrays[paths[0]].shape) > 1 and not _VIEW.search(key)
         bare = name == "*" and 2 < len(paths) == len(arrays)
         if many or bare or (len(paths) > 1 and _PART.search(name)):
-            raise refusal(
-                f"{counted(paths)} arrays {key!r}, so perhaps one dataset", paths[:1], key
-            )
-    if not complete:
-        raise refusal("over 1,000 nodes, so perhaps one dataset or group", list(arrays)[:2])
+            yield key, "dataset", paths
+
+
+def check_not_in_parts(
+    file: str, arrays: Mapping[str, Entry], complete: bool = True, part: str | None = None
+) -> None:
+    """Raises if there is a group or an array for each episode or example.
+
+    `complete` is False if the file has more arrays than were looked at. `part` is where in an HDF5
+    file they lie, and None for other formats.
+    """
+    if found := next(parts_among(arrays), None):
+        key, kind, paths = found
+        count = f"{len(paths):,}{'' if complete else ' or more'}"
+        what = "like groups," if kind == "group" else "arrays"
+        what = f"{count} {what} {key!r}, so perhaps one {kind}"
+        parts = repr(f"{part}/{key}".lstrip("/"))
+        together = [path for path in arrays if f"{path}/".startswith(f"{paths[0]}/")]
+    elif not complete:
+        what = "over 1,000 nodes, so perhaps one dataset or group"
+        parts, together = "a glob of them", list(arrays)[:2]
+    else:
+        return
+    remedy = f"Pass parts={parts}, and whole=True if each is one example"
+    raise ConfigError(
+        f"{file} holds {what} for each example or episode. "
+        f"{'Read such a file through tfinputs.Indexable' if part is None else remedy}; or, if the "
+        f"first axis is the examples, name the arrays that belong together, as in "
+        f"features={together[:6]}."
+    )

@@ -28,7 +28,6 @@ from tfinputs.sources.parts import PartTable
 from tfinputs.sources.table import Table
 from tfinputs.sources.table_features import Features, Recode, TableColumn, requested
 from tfinputs.spec import Arrays, Feature
-from tfinputs.storage.globs import expand
 from tfinputs.storage.index import Index, Section
 from tfinputs.storage.listing import data_files
 from tfinputs.storage.paths import Path, Paths, is_remote, listed_once
@@ -40,7 +39,7 @@ _SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad")
 _CACHED_FROM = 16  # Files. Fewer are opened faster than a cache is.
 
 
-def _is_wanted(path: str) -> bool:
+def is_wanted(path: str) -> bool:
     """Also by name, so that a damaged file in a folder is an error, and not left out."""
     suffixes = (*_SUFFIXES, ".nc", ".nc4", ".mat") if is_remote(path) else _SUFFIXES
     return path.lower().endswith(suffixes) or recognises(path)
@@ -107,7 +106,7 @@ class HDF5(Table):
         for name in ("whole", "unpack", "allow_unwritten"):
             if not isinstance(getattr(self, name), bool):
                 raise ConfigError(f"{name} is {getattr(self, name)!r}; give True or False.")
-        given = NamedFiles(data_files(self.paths, _is_wanted), resources=self.resources)
+        given = NamedFiles(data_files(self.paths, is_wanted), resources=self.resources)
         request = catalogue.Request(
             None if self.features is None else requested(self.features, given.paths[0]),
             patterns(self.parts),
@@ -154,11 +153,6 @@ class HDF5(Table):
         self._set(_metadata=tree.Metadata(files, names))
         readers = {path: array.readers for path, array in arrays.items()}
         self._start(columns, readers, int(parts.starts[-1]), about["notes"])
-
-    @staticmethod
-    def describe_file(paths: Paths, most: int | None) -> dict[str, Any]:
-        """Returns up to `most` nodes of the first of `paths`, for `inspect`."""
-        return tree.describe(expand(paths, _is_wanted)[0], most=most)
 
     def _transposed(self) -> bool | list[str]:
         given = False if self.transpose is None else self.transpose
