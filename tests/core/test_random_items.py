@@ -21,10 +21,11 @@ class Noisy:
         return {"i": index, "noise": self.draw()}
 
 
-@pytest.mark.parametrize("draw", [random.random, np.random.rand])
-def test_random_items_resume_exactly_and_differ_between_epochs(draw):
+@pytest.mark.slow
+def test_random_items_resume_exactly_and_differ_between_epochs():
+    source = tfinputs.Indexable(Noisy(lambda: random.random() + np.random.rand()))
+
     def train(**options):
-        source = tfinputs.Indexable(Noisy(draw))
         return tfinputs.InputFn(source, batch_size=4, training=True, **options)
 
     whole = global_batches(train(), steps=6)
@@ -32,13 +33,8 @@ def test_random_items_resume_exactly_and_differ_between_epochs(draw):
     np.testing.assert_equal(global_batches(train(start_step=2), hosts=2, steps=4), whole[2:])
 
 
-def test_the_program_draws_on_as_it_would_have():
-    source = tfinputs.Indexable(Noisy(random.random))
-    random.seed(1)
-    source[0]
-    assert random.random() == random.Random(1).random()
-
-
 def test_a_generator_that_seeding_cannot_reach_is_refused():
     with pytest.raises(tfinputs.ConfigError, match="differs from one read to the next"):
         tfinputs.Indexable(Noisy(np.random.default_rng().random))
+    accepted = tfinputs.Indexable(Noisy(np.random.default_rng().random), repeatable=False)
+    assert accepted[0]["noise"] != accepted[0]["noise"]

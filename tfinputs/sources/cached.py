@@ -148,6 +148,14 @@ class Cached(Computed):
         data = self._store.gather(offsets + skips * step, sizes * step)
         return data.view(feature.dtype).reshape(-1, *feature.shape[1:])  # type: ignore[arg-type]
 
+    def span(self, name: str, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
+        """Returns ranges of all examples' values end to end, if they are stored that way."""
+        if self._layout.cells > 1:
+            return None
+        feature, step = self._spec[name], self._step_bytes(name)
+        data = self._store.gather(starts * step, sizes * step)
+        return data.view(feature.dtype).reshape(-1, *feature.shape[1:])  # type: ignore[arg-type]
+
     def narrowed(self, names: Sequence[str]) -> Source:
         twin = copy.copy(self)
         vars(twin).update(_spec={name: self._spec[name] for name in self._spec if name in names})

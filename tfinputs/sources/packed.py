@@ -24,6 +24,7 @@ from tfinputs.spec import Arrays, Feature, Spec
 from tfinputs.storage import cache
 from tfinputs.storage.row_store import counting_up
 
+_LOCATED_ROWS = 2**14
 _SHORT = 256  # Examples below this length may pad one another.
 
 
@@ -88,12 +89,15 @@ class _Packing(Computed):
 
     def _measure(self) -> scan.Scanned:
         """Returns the lengths of the examples as (examples, features), and the damaged ones."""
-        rows = np.arange(len(self.source))
-        found = {name: _kept(self.source, name, rows) for name in self.lengths}
-        columns = [kept.lengths(name, at) for name, (kept, at) in found.items() if kept is not None]
-        if len(columns) == len(found):
-            return scan.Scanned(np.stack(columns, axis=1).astype(np.int32), rows[:0].copy())
-        return scan.lengths(self.source, list(self.lengths))
+        sizes = np.empty((len(self.source), len(self.lengths)), np.int32)
+        for start in range(0, len(sizes), _LOCATED_ROWS):
+            rows = np.arange(start, min(start + _LOCATED_ROWS, len(sizes)))
+            for column, name in enumerate(self.lengths):
+                kept, at = _kept(self.source, name, rows)
+                if kept is None:
+                    return scan.lengths(self.source, list(self.lengths))
+                sizes[rows, column] = kept.lengths(name, at)
+        return scan.Scanned(sizes, np.zeros(0, np.int64))
 
     @functools.cached_property
     def spec(self) -> Spec:
@@ -142,18 +146,22 @@ class _Packing(Computed):
                     parts[column][piece] = row[start:stop]
         return list(map(np.concatenate, parts))
 
-    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        pieces, count = self._pieces(base.check_indices(self, indices)), len(indices)
-        if not count:
-            return {name: zeros((0, *f.shape), f.dtype) for name, f in self.spec.items()}  # type: ignore[arg-type]
+    def _tokens_of(self, indices: np.ndarray, pieces: Pieces, seeds: np.ndarray) -> list[Any]:
+        """Returns each feature's pieces end to end."""
         tokens = []
         for name, sizes in zip(self.lengths, pieces.size.T, strict=True):
             kept, at = _kept(self.source, name, pieces.example)
             if kept is None:
                 segment = counting_up(np.bincount(pieces.row))
-                tokens = self._loaded(pieces, hashing.fold(seeds[pieces.row], -5, segment))
-                break
+                return self._loaded(pieces, hashing.fold(seeds[pieces.row], -5, segment))
             tokens.append(kept.pieces(name, at, pieces.skip, sizes))
+        return tokens
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        pieces, count = self._pieces(base.check_indices(self, indices)), len(indices)
+        if not count:
+            return {name: zeros((0, *f.shape), f.dtype) for name, f in self.spec.items()}  # type: ignore[arg-type]
+        tokens = self._tokens_of(indices, pieces, seeds)
         batch = {}
         for name, values, sizes in zip(self.lengths, tokens, pieces.size.T, strict=True):
             batch |= packed_rows(name, values, pieces.row, sizes, count, self.lengths[name])
@@ -270,8 +278,8 @@ class PackedEndToEnd(_Packing):
                 f"Example {uneven.argmax()} of {self.source} has the lengths {found}, and "
                 "split=True needs them equal. Name only the features to pack, as in {'ids': 512}."
             )
-        ends = np.cumsum(sizes[:, 0], dtype=np.int64)
-        return {"ends": sizing.compact(ends, int(ends.max(initial=0))), "damaged": damaged}
+        ends = sizing.compact(sizes[:, 0], int(sizes[:, 0].sum(dtype=np.int64)))
+        return {"ends": np.cumsum(ends, dtype=ends.dtype, out=ends), "damaged": damaged}
 
     @property
     def _length(self) -> int:
@@ -309,6 +317,15 @@ class PackedEndToEnd(_Packing):
         real = (size > 0) | is_damaged[row]  # An empty example takes no segment id.
         columns = (np.tile(n[real, None], len(self.lengths)) for n in (size, stop - start))
         return Pieces(row[real], example[real], skip[real], *columns)
+
+    def _tokens_of(self, indices: np.ndarray, pieces: Pieces, seeds: np.ndarray) -> list[Any]:
+        name, low = next(iter(self.lengths)), indices * self._length
+        if isinstance(self.source, Cached) and self.source.reads_pieces(name):
+            # A row is then one range, and no document has to be looked up.
+            sizes = np.minimum(self._tokens - low, self._length)
+            if (tokens := self.source.span(name, low, sizes)) is not None:
+                return [tokens]
+        return super()._tokens_of(indices, pieces, seeds)
 
     def fingerprint(self) -> str:
         return f"{self.source.fingerprint()}.split({self.lengths}, {zlib.crc32(self._ends.data)})"

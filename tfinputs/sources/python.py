@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -47,33 +46,28 @@ class _Items:
         return self.results.flat(index, item)
 
     def items(self, indices: list[int], seeds: list[int]) -> list[Arrays]:
-        """Returns flat items. Seeding is slow, so it begins only when it proves to be needed."""
-        if not self.draws:
-            items, drew = user_code.drew(lambda: list(map(self._item, indices)))
-            # It may have been another thread that drew. Then the items come out the same again.
-            if not drew or all(map(user_code.alike, items, map(self._item, indices))):
-                return items
-            self.draws = True
-        return user_code.seeded(self._item, indices, seeds)
+        if self.draws:
+            return user_code.seeded(self._item, indices, seeds)
+        return list(map(self._item, indices))
 
-    def samples(self, size: int) -> Iterator[Arrays]:
+    def samples(self, size: int, repeatable: bool) -> Iterator[Arrays]:
         """Yields some items, and raises if one is random in a way that seeding does not reach."""
         for index in inference.sample_indices(size).tolist():
             with contextlib.suppress(DamageError):  # The job itself raises it, or skips the row.
-                (item,), drew = user_code.drew(functools.partial(self.items, [index], [index]))
-                # A draw that seldom changes the item must be seeded too.
-                self.draws |= drew and user_code.drew(functools.partial(self._item, index))[1]
-                pair = (
-                    self.items([index] * 2, [index] * 2)
-                    if self.draws
-                    else [item, self._item(index)]
-                )
+                if not repeatable:
+                    yield self._item(index)
+                    continue
+                watched = user_code.GlobalDraws(self._item)
+                pair = [watched(index), watched(index)]
+                if watched.in_every_call:
+                    self.draws = True
+                    pair = self.items([index] * 2, [index] * 2)
                 if not user_code.alike(*pair):
                     raise ConfigError(
                         f"{self.results.where(index)} differs from one read to the next, so hosts, "
                         "evaluations and resumed jobs would disagree. Draw from `random`, "
-                        "`numpy.random` or `torch`, which are seeded for each row, or move the "
-                        "random part to source.map(function(example, rng))."
+                        "`numpy.random` or `torch`, which are seeded for each row, or in "
+                        "source.map(function(example, rng)); or accept it with repeatable=False."
                     )
                 yield pair[0]
 
@@ -89,16 +83,18 @@ class Indexable(Source):
 
     It is read by one thread at a time; for an object that is thread-safe, pass
     `Resources(threads=n)`, and for one that holds the GIL, `Resources(processes=n)`. If it draws
-    from `random`, `numpy.random` or `torch`, those are seeded for each row, and then restored.
+    from `random`, `numpy.random` or `torch`, it runs in a worker process, seeded for each row.
 
     Attributes:
         data: Its items are dicts, tuples or single arrays.
         features: Names for a tuple's members, or a spec in place of the one inferred from samples.
+        repeatable: False accepts items that are random in any other way, and seeds nothing.
     """
 
     data: Any
     _: dataclasses.KW_ONLY
     features: Features = None
+    repeatable: bool = True
     resources: Resources = dataclasses.field(default_factory=Resources)
 
     _run: workers.Runner = dataclasses.field(init=False, repr=False)
@@ -112,8 +108,21 @@ class Indexable(Source):
             )
         items = _Items(self.data, Results("Item", str(self), self.features))
         with user_code.one_at_a_time(self.resources):
-            items.spec = items.results.spec(items.samples(len(self)))
-        vars(self).update(spec=items.spec, _run=workers.Runner(items, self.resources, str(self)))
+            items.spec = items.results.spec(items.samples(len(self), self.repeatable))
+        resources = self.resources
+        if items.draws:  # Here, the program's other threads would draw from the same generators.
+            resources = dataclasses.replace(resources, processes=resources.processes or 1)
+        try:
+            run = workers.Runner(items, resources, str(self))
+        except ConfigError as error:
+            if self.resources.processes:
+                raise
+            raise ConfigError(
+                f"{self} draws from a global generator, which can be seeded for each row only in a "
+                "worker process, but it does not pickle. Open its files on first use, or pass "
+                "repeatable=False to accept items that a resumed job does not repeat."
+            ) from error
+        vars(self).update(spec=items.spec, _run=run)
 
     def __len__(self) -> int:
         # Some arrays, such as Zarr's, have only a shape.

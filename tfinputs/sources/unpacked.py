@@ -15,6 +15,7 @@ from tfinputs.errors import DataError
 from tfinputs.resources import Resources
 from tfinputs.sources import cells
 from tfinputs.sources.base import Source, Traits
+from tfinputs.sources.parts import PartTable
 from tfinputs.spec import Arrays
 from tfinputs.storage import cache, globs, listing, text
 from tfinputs.storage.files import Files
@@ -85,6 +86,18 @@ class Unpacked(Source):
     @property
     def traits(self) -> Traits:
         return Traits(stored=True, resources=self.resources)
+
+    def _row_counts(self) -> list[int]:
+        counts = [0] * len(self._files.paths)
+        for file, numbers, _ in numbered_lines(self._files):
+            counts[file] += len(numbers)
+        return counts
+
+    def part_table(self) -> PartTable:
+        if "_parts" not in vars(self):
+            starts = np.cumsum([0, *self._cached("counts", self._row_counts)])
+            vars(self)["_parts"] = PartTable(starts, self._files.paths)
+        return vars(self)["_parts"]
 
     def narrowed(self, names: Sequence[str]) -> Source:
         twin = copy.copy(self)

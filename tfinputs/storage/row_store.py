@@ -57,6 +57,8 @@ def end_to_end(buffer: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.
     """Returns a copy of the given ranges of a vector, one after another."""
     if sizes.sum() <= _SHORT * len(sizes):
         return buffer[counting_up(sizes, starts)]
+    if (sizes == sizes[0]).all():
+        return np.lib.stride_tricks.sliding_window_view(buffer, sizes[0])[starts].reshape(-1)
     ranges = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
     return np.concatenate([buffer[start:stop] for start, stop in ranges])
 

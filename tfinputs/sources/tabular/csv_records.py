@@ -46,7 +46,7 @@ def _sniffed(block: bytes) -> str:
     return "\t" if b"\t" in block.partition(b"\n")[0] else ","
 
 
-def _records(path: str, dialect: Dialect) -> Iterator[tuple[np.ndarray, pa.Array]]:
+def records(path: str, dialect: Dialect) -> Iterator[tuple[np.ndarray, pa.Array]]:
     """Yields the first lines and the bytes of some rows, but for empty ones.
 
     Arrow's reader counts no lines, and takes a stray quote to mean that the next rows are one cell.
@@ -116,7 +116,7 @@ def dialect_of(
     dialect = Dialect(separator, quoted, above)
     if not isinstance(header, (int, type(None))):
         return dialect._replace(names=header)
-    head = (pair for each in _records(path, dialect) for pair in zip(*each, strict=True))
+    head = (pair for each in records(path, dialect) for pair in zip(*each, strict=True))
     rows = [(int(line), row.as_py()) for line, row in itertools.islice(head, _HEAD)]
     if not rows:
         raise DataError(f"{path} holds no rows. Copy or write it again.")
@@ -164,7 +164,7 @@ def blocks(
     import pyarrow.csv
 
     separator = dialect.separator[0]
-    for lines, rows in _records(path, dialect):
+    for lines, rows in records(path, dialect):
         data = b"".join(rows.to_numpy(False))
         if dialect.separator[1:]:
             cell = rb'((?:(?<=%b )|(?<![^%b\n]))"(?:[^"]|"")*")|(?<=%b) ' % (

@@ -102,6 +102,10 @@ class CSV:
             for lines, cells in csv_records.blocks(path, self._dialects[file], keys):
                 yield lambda i, path=path, lines=lines: f"{path}, line {lines[i]}", cells
 
+    def row_counts(self) -> list[int]:
+        found = map(csv_records.records, self._files.paths, self._dialects)
+        return [sum(len(lines) for lines, _ in blocks) for blocks in found]
+
     def scan(self, keys: Sequence[str]) -> dict[str, Seen]:
         """Looks at every cell, so that no later one can hold a surprise."""
         seen: dict[str, Seen] = collections.defaultdict(dict)

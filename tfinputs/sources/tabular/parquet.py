@@ -155,6 +155,10 @@ class Parquet:
             columns[name] = Column(key, declared or feature)
         return columns
 
+    def row_counts(self) -> list[int]:
+        ends = {group.file: group.first + group.rows for group in self.groups}
+        return [ends.get(file, 0) for file in range(len(self._files.paths))]
+
     def size(self, keys: Collection[str]) -> int:
         """Returns about how many bytes these columns take when they are unpacked."""
         return sum(self._bytes.get(key, 0) for key in keys)

@@ -65,6 +65,7 @@ class Table(Unpacked):
     decimal: str | None = None
 
     _columns: dict[str, Column] = dataclasses.field(init=False, repr=False)
+    _reader: CSV | Parquet = dataclasses.field(init=False, repr=False)
     _layout: cells.Layout = dataclasses.field(init=False, repr=False)
     _count: int | None = dataclasses.field(default=None, init=False, repr=False)
     _groups: _RowGroups | None = dataclasses.field(default=None, init=False, repr=False)
@@ -87,7 +88,7 @@ class Table(Unpacked):
         seen = [] if parquet else [self._cached(keys, lambda: reader.scan(keys))]
         columns = reader.columns(wanted, *seen)
         spec = {name: column.feature for name, column in columns.items()}
-        vars(self).update(_columns=columns, spec=spec, _layout=cells.Layout(spec))
+        vars(self).update(_reader=reader, _columns=columns, spec=spec, _layout=cells.Layout(spec))
         produce = functools.partial(_produce, reader, columns)
         if parquet:
             vars(self).update(_count=sum(group.rows for group in reader.groups))
@@ -116,6 +117,9 @@ class Table(Unpacked):
 
     def _cached(self, facts: Any, build: Callable[[], Any]) -> Any:
         return super()._cached([self._settings(), facts], build)
+
+    def _row_counts(self) -> list[int]:
+        return self._reader.row_counts()
 
     def __len__(self) -> int:
         return len(self._store) if self._count is None else self._count

@@ -86,7 +86,7 @@ class Tokens(Source):
         path, size = self._files.paths[file], self._files.sizes[file]
         head = self._files.read(file, 0, min(size, 12)).tobytes()
         if head.startswith(b"\x93NUMPY") or path.lower().endswith(".npy"):
-            member = npy.NpyFile(path).members[npy.LONE]
+            member = npy.NpyFile(path, self.resources).members[npy.LONE]
             shape, dtype = member.entry.shape, member.entry.dtype
             if (
                 member.entry.problem
