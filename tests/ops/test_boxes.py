@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import tfinputs
 from tests.helpers import global_batches, real_rows
-from tests.ops.helpers import padded, run
+from tests.ops.helpers import encode, padded, run
 from tfinputs import ConfigError, DataError, InputFn, ops
 
 equal, close = np.testing.assert_equal, np.testing.assert_allclose
@@ -101,6 +101,13 @@ def test_boxes_follow_through_renaming_and_padding_on_any_number_of_hosts():
     equal(global_batches(train, hosts=2, steps=1), [batch])
     assert 0 < require_painted(batch, 1.9) == np.sum(batch["classes"] >= 0) < 12
     require_painted(real_rows(InputFn(source, batch_size=3, training=False, ops=steps)), 1.9)
+
+
+def test_boxes_follow_an_image_that_is_still_a_jpeg():
+    rows = [{**example(row), "image": encode(example(row)["image"])} for row in range(8)]
+    steps = [DECLARED, ops.RandomResizedCrop("image", 30), ops.RandomFlip("image")]
+    train = InputFn(tfinputs.Indexable(rows), batch_size=8, training=True, ops=steps)
+    assert require_painted(next(train.numpy()), 1.9) > 0
 
 
 def doubled(batch):

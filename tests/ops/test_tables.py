@@ -79,6 +79,14 @@ def test_a_config_takes_a_vocabulary_as_a_list_or_from_a_file(clicks, tmp_path):
     equal(result["dense"], [[3, 0.5], [0, 0], [-1, 2], [0, 1]])
 
 
+def test_a_dataset_with_a_lookup_can_be_sent_to_another_machine(clicks):
+    steps = [ops.Select("city"), ops.Lookup("city", ["köln"])]
+    dataset = InputFn(clicks, batch_size=4, training=False, read="streamed", ops=steps)()
+    sent = tf.raw_ops.DatasetFromGraph(graph_def=dataset._as_serialized_graph())
+    received = tf.data.experimental.from_variant(sent, dataset.element_spec)
+    equal(next(received.as_numpy_iterator())["city"], [1, 1, 1, 2])
+
+
 def test_a_state_notices_another_vocabulary(clicks):
     def train(words):
         return InputFn(clicks, batch_size=2, training=True, ops=[ops.Lookup("city", words)])

@@ -90,7 +90,7 @@ def of_examples(
 
 
 def _class_names(metadata: Mapping[str, Any], name: str | None) -> Mapping[int, str]:
-    names = table_of(metadata, "class_names").get(name or "")
+    names: Any = table_of(metadata, "class_names").get(name or "")
     if name == "label" and isinstance(metadata.get("class_names"), list):
         names = metadata["class_names"]
     if isinstance(names, Mapping):
@@ -119,14 +119,14 @@ def _classes(row: np.ndarray) -> np.ndarray | None:
 def _overlaid(name: str, rows: Any, clips: Sequence[Any], pictures: Sequence[View]) -> View:
     """Returns a mask in a colour for each class, over the first picture that has its size."""
     classes = np.unique(np.concatenate([clip.ravel() for clip in clips]))
-    colors = np.uint8([color_of(n) if n else (0, 0, 0) for n in classes.tolist()])
+    colors = np.array([color_of(n) if n else (0, 0, 0) for n in classes.tolist()], np.uint8)
     sizes = [[frame.shape[::-1] for frame in clip] for clip in clips]
     fitting = (v for v in pictures if [[f.size for f in clip] for clip in v.frames] == sizes)
     under, drawn = next(fitting, None), []
     for row, clip in enumerate(clips):
         frames = colors[np.searchsorted(classes, clip)]
         if under:
-            behind = np.stack(under.frames[row])
+            behind = np.array(under.frames[row])
             frames = np.where(clip[..., None] == 0, behind, behind // 2 + frames // 2)
         drawn.append([Image.fromarray(frame) for frame in frames])
     listed = ", ".join(map(str, classes[:_MOST_CLASSES_LISTED]))

@@ -163,6 +163,13 @@ class BuiltIn:
             raise self._refuse(f"{field} is {value!r}; give two numbers, the lower first.")
         return ends[0], ends[1]
 
+    def _check_rectangles(self: Any) -> None:
+        """Checks the fields `scale` and `ratio` of an op that draws rectangles."""
+        scale, ratio = self._interval("scale", self.scale), self._interval("ratio", self.ratio)
+        self._set(scale=scale, ratio=ratio)
+        if scale[0] <= 0 or scale[1] > 1 or ratio[0] <= 0:
+            raise self._refuse("scale must lie above 0 and up to 1, and ratio above 0.")
+
     def _size(self, field: str, value: Any) -> tuple[int, int]:
         sides = self._ints(field, value)
         if len(sides) not in (1, 2):
@@ -225,6 +232,16 @@ class Nothing(BuiltIn):
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         return batch
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Evaluated(BuiltIn):
+    """Takes the place of a random op outside training, by calling its `_evaluated(batch)`."""
+
+    op: Any
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        return self.op._evaluated(batch)
 
 
 def _parts(value: Any) -> Iterable[Any]:

@@ -12,7 +12,7 @@ import numpy as np
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked, in_dry_run, sizes_of
 from tfinputs.ops import boxes, draws, fusion, layout, padding, ranges
-from tfinputs.ops.base import BuiltIn, Key, Nothing, OfKey, Op, Plane
+from tfinputs.ops.base import Evaluated, Key, Nothing, OfKey, Op, Plane
 from tfinputs.ops.images import Pixels
 from tfinputs.ops.notes import note_of, replaced
 from tfinputs.spec import Batch
@@ -22,7 +22,10 @@ _QUANTILES = 4096  # Tables, since exp() and its like may round differently from
 
 
 def _covered(shape: Sequence[Any], start: tf.Tensor, stop: tf.Tensor) -> tf.Tensor:
-    """Returns which places of images of `shape` lie in each row's rectangle, as `_lines` are."""
+    """Returns which places of images of `shape` lie in each row's rectangle.
+
+    Width and channels are one axis, since broadcasting along a short last axis is slow.
+    """
     _, _, height, width, channels = shape
     places = tf.range(height), tf.range(width * channels) // channels
     down, across = (
@@ -30,12 +33,6 @@ def _covered(shape: Sequence[Any], start: tf.Tensor, stop: tf.Tensor) -> tf.Tens
         for axis, along in enumerate(places)
     )
     return down[:, None, :, None] & across[:, None, None, :]
-
-
-def _lines(value: tf.Tensor) -> tf.Tensor:
-    """Joins width and channels, since broadcasting along a short last axis is slow."""
-    *leading, width, channels = sizes_of(value)
-    return tf.reshape(value, [*leading, width * channels])
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -61,14 +58,10 @@ class RandomErase(OfKey):
     _random = True
 
     def _check_arguments(self) -> None:
-        self._set(
-            scale=self._interval("scale", self.scale), ratio=self._interval("ratio", self.ratio)
-        )
+        self._check_rectangles()
         ranges.check_field(self, "value_range")
         if not 0 <= self.rate <= 1:
             raise self._refuse("rate is a probability; give a value from 0 to 1.")
-        if self.scale[0] <= 0 or self.scale[1] > 1 or self.ratio[0] <= 0:
-            raise self._refuse("scale must lie above 0 and up to 1, and ratio above 0.")
 
     def for_evaluation(self) -> Op:
         return Nothing()
@@ -108,7 +101,11 @@ class RandomErase(OfKey):
     def _rectangles(self, sides: tf.Tensor, seeds: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns each rectangle's first place, and that after its last. Some are empty."""
         chances, whole = draws.uniform(seeds, [_ATTEMPTS, 2], draw=1), tf.cast(sides, tf.float64)
-        table = np.geomspace(*self.ratio, _QUANTILES).astype(np.float32).astype(np.float64)
+        table = (
+            np.geomspace(self.ratio[0], self.ratio[1], _QUANTILES)
+            .astype(np.float32)
+            .astype(np.float64)
+        )
         ratios = tf.gather(table, tf.cast(chances[:, :, 0] * _QUANTILES, tf.int32))
         least, most = self.scale
         shares = least + (most - least) * tf.cast(chances[:, :, 1], tf.float64)
@@ -164,9 +161,10 @@ class Mix(OfKey):
             raise self._refuse("key and label must be different features.")
 
     def for_evaluation(self) -> Op:
-        return _Unmixed(self)
+        return Evaluated(self)
 
-    def _features(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+    def _evaluated(self, batch: Batch) -> Batch:
+        """Returns `batch` with both features checked, and as float32."""
         value, label = self._numeric(batch, self.key), self._numeric(batch, self.label)
         if not label.dtype.is_floating:
             raise self._refuse(
@@ -181,14 +179,13 @@ class Mix(OfKey):
                 f"each {self.label!r} has the shape {label.shape[1:]}, but CutMix weighs one label "
                 "for the whole image. Give cutmix=0."
             )
-        return value, tf.cast(label, tf.float32)
-
-    def _put(self, batch: Batch, value: tf.Tensor, label: tf.Tensor) -> Batch:
-        blended = note_of(batch, self.key).blended or batch[self.key].dtype.is_integer
-        return replaced(replaced(batch, self.key, value, blended=blended), self.label, label)
+        blended = note_of(batch, self.key).blended or value.dtype.is_integer
+        batch = replaced(batch, self.key, tf.cast(value, tf.float32), blended=blended)
+        return replaced(batch, self.label, tf.cast(label, tf.float32))
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        value, label = self._features(batch)
+        batch = self._evaluated(batch)
+        value, label = batch[self.key], batch[self.label]
         boxes.require_none(self, batch, self.key)
         batch = layout.left_behind(self, batch, [self.key, self.label], masks=True)
         partners, rows = self._partners(seeds), sizes_of(value)[0]
@@ -217,7 +214,9 @@ class Mix(OfKey):
         mixed = fusion.compiled_for(framed, _mixed)(framed, partners, weight, start, stop)
         own = tf.reshape(weight - pasted, [-1] + [1] * (label.shape.rank - 1))
         label = own * label + (1 - own) * tf.gather(label, partners)
-        return self._put(batch, tf.reshape(mixed, sizes_of(value)), label)
+        return replaced(
+            replaced(batch, self.key, tf.reshape(mixed, sizes_of(value))), self.label, label
+        )
 
     def _partners(self, seeds: tf.Tensor) -> tf.Tensor:
         """Returns each row's partner. Each run is rolled, so that every row is a partner once."""
@@ -239,7 +238,8 @@ class Mix(OfKey):
 
 
 def _mixed(value: tf.Tensor, partners: Any, weight: Any, start: Any, stop: Any) -> tf.Tensor:
-    own = tf.cast(_lines(value), tf.float32)
+    rows, frames, height, width, channels = sizes_of(value)
+    own = tf.reshape(value, [rows, frames, height, width * channels])
     other, weight = tf.gather(own, partners), tf.reshape(weight, [-1, 1, 1, 1])
     # Products of float32 are exact in float64, whatever a compiler fuses.
     terms = [
@@ -249,12 +249,3 @@ def _mixed(value: tf.Tensor, partners: Any, weight: Any, start: Any, stop: Any) 
     return tf.where(
         _covered(sizes_of(value), start, stop), other, tf.cast(terms[0] + terms[1], tf.float32)
     )
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class _Unmixed(BuiltIn):
-    op: Mix
-
-    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        value, label = self.op._features(batch)
-        return self.op._put(batch, tf.cast(value, tf.float32), label)

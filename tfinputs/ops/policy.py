@@ -38,7 +38,7 @@ OPERATIONS = (
     *("brightness", "posterize", "solarize", "contrast", "autocontrast", "equalize"),
     *("color", "sharpness"),
 )
-_KERNEL_OF = np.repeat(np.int32([0, 1, 1, 1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 5]), 2)
+_KERNEL_OF = np.array([0, 1, 1, 1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 5], np.int32).repeat(2)
 
 # From bytes as [rows, frames, height, width, channels], and each row's choice and affine map.
 Kernel = Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]
@@ -150,7 +150,7 @@ class RandAugment(OfKey):
         matrices[at("shear_x"), :, 1, 0] = matrices[at("shear_y"), :, 0, 1] = 0.3 * signed
         shifts[at("translate_x"), :, 1] = shifts[at("translate_y"), :, 0] = 150 / 331 * signed
         cos, sin = np.cos(np.radians(30 * signed)), np.sin(np.radians(30 * signed))
-        matrices[at("rotate")] = np.moveaxis([[cos, sin], [-sin, cos]], 2, 0).round(7)
+        matrices[at("rotate")] = np.array([[cos, sin], [-sin, cos]]).transpose(2, 0, 1).round(7)
         matrix = tf.gather(matrices.reshape(-1, 2, 2).astype("f4"), choices)
         shift = tf.gather(shifts.reshape(-1, 2).astype("f4"), choices) * sides
         # A turn is about the centre, a shear about the top left corner, a shift by whole pixels.
@@ -164,7 +164,7 @@ class RandAugment(OfKey):
         factors = np.round((1 + np.array([0.9, -0.9]) * strength) * 2**_BITS).astype(np.int32)
         # For each choice: a factor, the bits to keep, and the level from which to invert.
         curves, at = (
-            np.tile(np.int32([2**_BITS, 255, 256]), (len(OPERATIONS), 2, 1)),
+            np.tile(np.array([2**_BITS, 255, 256], np.int32), (len(OPERATIONS), 2, 1)),
             OPERATIONS.index,
         )
         curves[at("brightness"), :, 0] = factors
@@ -238,7 +238,7 @@ def _adapted_tables(counts: tf.Tensor, choices: tf.Tensor, factors: tf.Tensor) -
     stretched = tf.where(high > low, (levels - low) * 255 // tf.maximum(high - low, 1), levels)
     step = tf.reduce_sum(counts * tf.cast(levels < high, tf.int64), 2, keepdims=True) // 255
     spread = (step // 2 + tf.cumsum(counts, 2, exclusive=True)) // tf.maximum(step, 1)
-    luma = np.int64(_LUMA if counts.shape[1] == 3 else [2**_BITS])[:, None]
+    luma = np.array(_LUMA if counts.shape[1] == 3 else [2**_BITS], np.int64)[:, None]
     mean = tf.reduce_sum(counts * (levels * luma), [1, 2], keepdims=True) // tf.maximum(total, 1)
     grey = tf.cast((mean + 2 ** (_BITS - 1)) // 2**_BITS, tf.int32)
     operation = tf.reshape(choices // 2, [-1, 1, 1])

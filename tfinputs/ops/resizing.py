@@ -315,10 +315,7 @@ class RandomResizedCrop(_Decoding):
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
-        scale, ratio = self._interval("scale", self.scale), self._interval("ratio", self.ratio)
-        self._set(scale=scale, ratio=ratio)
-        if scale[0] <= 0 or scale[1] > 1 or ratio[0] <= 0:
-            raise self._refuse("scale must lie above 0 and up to 1, and ratio above 0.")
+        self._check_rectangles()
         if self.short_side is not None:
             least = int(np.max(self.size))
             side = self._int("short_side", self.short_side, least=least, most=_MOST_SHORT_SIDE)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import hashlib
 import json
 import os
-import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -138,12 +138,10 @@ def _load(path: str) -> Any:
 
 def _table(known: np.ndarray, dtype: tf.DType) -> tf.Tensor:
     """Returns a handle to a filled table. Unlike tf.lookup's, it needs no initializer to be run."""
-    types = {"key_dtype": dtype, "value_dtype": tf.int64}
+    # Named by content, as TensorFlow never frees it: each new dataset finds the same one again.
+    digest = hashlib.sha256(repr(known.tolist()).encode()).hexdigest()
     with tf.init_scope():
-        if tf.executing_eagerly():  # This kind is freed with its last dataset.
-            table = tf.raw_ops.AnonymousHashTable(**types)
-        else:
-            table = tf.raw_ops.HashTableV2(**types, shared_name=f"tfinputs_{uuid.uuid4().hex}")
+        table = tf.raw_ops.HashTableV2(key_dtype=dtype, value_dtype=tf.int64, shared_name=digest)
         ids = tf.range(_FIRST_ID, _FIRST_ID + len(known), dtype=tf.int64)
         filling = tf.raw_ops.LookupTableImportV2(
             table_handle=table, keys=tf.constant(known, dtype), values=ids
@@ -221,7 +219,7 @@ class Stack(BuiltIn):
             )
         if self.default is not None and dtype.is_floating:
             value = tf.where(tf.math.is_nan(value), tf.constant(filler, dtype), value)
-        ranges = [note_of(batch, key).range for key in self.keys]
+        ranges: list[Any] = [note_of(batch, key).range for key in self.keys]
         shared = not optional and all(np.array_equal(ends, ranges[0]) for ends in ranges)
         gone = {*self.keys, *map(length_key, self.keys)}
         rest = noted({key: batch[key] for key in batch if key not in gone}, notes_of(batch))

@@ -14,7 +14,7 @@ import numpy as np
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked, sizes_of
 from tfinputs.ops import boxes, draws, fusion, layout, padding
-from tfinputs.ops.base import Axes, BuiltIn, Keys, Op
+from tfinputs.ops.base import Axes, BuiltIn, Evaluated, Keys, Op
 from tfinputs.ops.images import Pixels
 from tfinputs.ops.notes import note_of, replaced
 from tfinputs.spec import Batch
@@ -130,7 +130,14 @@ class RandomAffine(BuiltIn):
             raise self._refuse(f"{key!r} is not among keys; name it there too.")
 
     def for_evaluation(self) -> Op:
-        return _Unmoved(self)
+        return Evaluated(self)
+
+    def _evaluated(self, batch: Batch) -> Batch:
+        for key in self.keys:
+            if key not in self.nearest:
+                changes = self._as_floats(batch, key)
+                batch = replaced(batch, key, tf.cast(batch[key], tf.float32), **changes)
+        return batch
 
     def _as_floats(self, batch: Batch, key: str) -> dict[str, Any]:
         """Returns the changes to the note of a feature that is interpolated, or refuses it."""
@@ -224,17 +231,3 @@ class RandomAffine(BuiltIn):
         centre = sides / 2 + (2 * draws.uniform(seeds, [count], draw=1) - 1) * self.shift * sides
         offset = sides / 2 - sum(matrix[:, :, k] * centre[:, k, None] for k in range(count))
         return tf.concat([matrix, offset[:, :, None]], 2)
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class _Unmoved(BuiltIn):
-    """Gives the dtypes that `op` does, and refuses the masks that it would."""
-
-    op: RandomAffine
-
-    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        for key in self.op.keys:
-            if key not in self.op.nearest:
-                changes = self.op._as_floats(batch, key)
-                batch = replaced(batch, key, tf.cast(batch[key], tf.float32), **changes)
-        return batch

@@ -52,7 +52,7 @@ def _real_values(name: str, feature: Feature, batch: Arrays) -> np.ndarray:
     values, real = batch[name], np.ones(batch[name].shape, bool)
     for column, axis in enumerate(varying_axes(feature)):
         lengths = batch[length_key(name)].reshape(len(values), -1)[:, column]
-        along = np.moveaxis(real, (0, axis + 1), (-2, -1))
+        along: Any = np.moveaxis(real, (0, axis + 1), (-2, -1))
         along &= np.arange(along.shape[-1]) < lengths[:, None]
     return values[real]
 
