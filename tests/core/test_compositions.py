@@ -279,7 +279,7 @@ OPS = {
         lambda x: [x[::-1]],
     ),
     "PadOrTrim": (ops.PadOrTrim("tokens", 3), "tokens", lambda x: [x[:3]]),
-    "Lookup": (ops.Lookup("tokens", range(-2, 10**4)), "tokens", lambda x: [x + 4]),
+    "Lookup": (ops.Lookup("label", [0]), "label", lambda x: [1 + (x == 0)]),
     "Apply": (
         ops.Apply(lambda batch: {**batch, "label": 2 - batch["label"]}),
         "label",

@@ -229,3 +229,11 @@ def test_a_padded_label_that_an_op_has_made_is_refused_unless_masked():
     with pytest.raises(ConfigError, match="zeros that pad it"):
         test.keras(model=model(False))
     assert next(iter(test.keras(model=model(True))))[1][0].numpy().tolist() == [2, 0, 0, 0]
+
+
+def test_a_mask_that_is_left_behind_by_its_image_is_refused_as_y():
+    source = tfinputs.Arrays({"image": np.zeros((4, 8, 8, 3)), "mask": np.zeros((4, 8, 8), int)})
+    flip = tfinputs.ops.RandomFlip("image")
+    train = tfinputs.InputFn(source, batch_size=2, training=True, ops=[flip])
+    with pytest.raises(tfinputs.ConfigError, match="'mask' would no longer match"):
+        train.keras(x="image", y="mask")

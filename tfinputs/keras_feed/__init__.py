@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tfinputs._tf import leave_gpus_alone, tf
+from tfinputs.dense.roles import CLASSES, role_of
 from tfinputs.errors import ConfigError
 from tfinputs.pipeline import EVAL, INFER, TRAIN, Pipeline
 from tfinputs.share import Share, require_one_process, share_for
@@ -52,6 +53,10 @@ def dataset(
         raise ConfigError(_NO_SKIPPED_PREDICTIONS)
     if weight is not None and not (isinstance(weight, str) and (y or fn.label)):
         raise ConfigError(f"weight is {weight!r}; give one feature's name, and a `label` or y=.")
+    if y and fn.ops and mode != INFER:  # As for `label`: a mask that no longer fits its image.
+        for name, note in fn.pipeline.transform(mode == TRAIN, False).notes().items():
+            if note.doubt and name in names(y) and role_of(name) == CLASSES:
+                raise ConfigError(note.doubt)
     feed = _Feed(fn, x, y or fn.label, None if mode == INFER else weight, mode, model)
     batch_size = fn._batch_size(None)
     distribution = getattr(tf.keras, "distribution", None)  # Keras 2 has none.
