@@ -8,6 +8,7 @@ import glob
 import importlib
 import json
 import os
+import pathlib
 import re
 import textwrap
 import zipfile
@@ -59,13 +60,13 @@ import shutil
 shutil.unpack_archive(PATH, NEW, "zip")
 source = tfinputs.open(NEW)"""
 _ZARR = """
-import numpy as np, zarr
+import zarr
 store = zarr.open(PATH, mode="r")
 arrays = dict(store.arrays()) if isinstance(store, zarr.Group) else {"data": store}
 size = max(arrays.values(), key=lambda a: a.size).shape[0]
-arrays = {name: a for name, a in arrays.items() if a.shape[:1] == (size,)}
-rows = tfinputs.Arrays({"row": np.arange(size)})
-source = rows.map(lambda e: {name: a[int(e["row"])] for name, a in arrays.items()})"""
+source = tfinputs.Arrays({name: a for name, a in arrays.items() if a.shape[:1] == (size,)})"""
+_XARRAY = """
+import xarray; source = tfinputs.Arrays(xarray.open_zarr(PATH, chunks=None))"""
 
 # A pattern for a file's first bytes, what the file then is, and a program or a sentence of advice.
 _SIGNATURES = [
@@ -199,7 +200,10 @@ def _is_json(line: str) -> bool:
 def _folder(path: str) -> tuple[str, str] | None:
     marks = ("zarr.json", ".zgroup", ".zarray")
     if any(os.path.isfile(os.path.join(path, mark)) for mark in marks):
-        return "a Zarr store", _filled(_ZARR, PATH=path)
+        notes = [*pathlib.Path(path).glob("*/.zattrs"), *pathlib.Path(path).glob("*/zarr.json")]
+        # Only xarray applies the packing and the missing values that it wrote.
+        named = any(re.search(b"_ARRAY_DIMENSIONS|dimension_names", f.read_bytes()) for f in notes)
+        return "a Zarr store", _filled(_XARRAY if named else _ZARR, PATH=path)
     names = (
         name for depth in (1, 2, 3) for name in glob.iglob("/".join("*" * depth), root_dir=path)
     )
