@@ -141,10 +141,10 @@ def _packed(path: str, module: str) -> tuple[str, str] | None:
         return None
     new = _new_name(path)
     what, advice = _plain(new, head) or ("a file", "\nsource = tfinputs.open(PATH)")
-    if advice is _TAR or (
-        advice in map(_OURS.format, ("Table", "JSONLines", "Lines")) and what != "a Parquet file"
-    ):
+    if advice is _TAR:
         return what, _filled(advice, PATH=path, NEW=new)
+    if what in ("a CSV file", "a file of JSON lines", "a text file"):  # These are read packed.
+        return f"{what} compressed with {module}", _filled(advice, PATH=path)
     if head.startswith((b"\x89HDF", b"MATLAB 7.3", b"\x93NUMPY")):
         what = "a NumPy file" if head.startswith(b"\x93") else "an HDF5 file"
     elif what == "a file" and module == "gzip":  # TFRecords are read in this form.
