@@ -12,7 +12,7 @@ from tfinputs import hashing, plan
 from tfinputs._tf import plain, tf
 from tfinputs.errors import DataError
 from tfinputs.ops import draws
-from tfinputs.reading import Start, starting, stop_at_first_error
+from tfinputs.reading import Start, starting
 from tfinputs.share import Share
 from tfinputs.sources.base import Parts
 from tfinputs.spec import MASK, Batch
@@ -128,27 +128,6 @@ class Stream(NamedTuple):
 
     batches: tf.data.Dataset
     stored: Callable[..., Batch]
-
-
-def transformed_together(
-    stream: Stream, transform: Callable[[Batch], Any], count: int, rows: int, calls: int
-) -> tf.data.Dataset:
-    """Returns the batches of a stream of `count` at a time, after one `transform` of them all."""
-
-    def several(*read: Any) -> Any:
-        return tf.nest.map_structure(
-            lambda values: tf.reshape(values, [count, rows, *values.shape[1:]]),
-            transform(stream.stored(*read)),
-        )
-
-    def slices(*element: Any) -> tf.data.Dataset:  # Unlike `unbatch`, this copies nothing.
-        return tf.data.Dataset.from_tensor_slices(element if len(element) > 1 else element[0])
-
-    groups = stream.batches.map(plain(several), num_parallel_calls=calls, deterministic=True)
-    batches = stop_at_first_error(groups).flat_map(plain(slices))
-    options = tf.data.Options()
-    options.autotune.enabled = False  # It has nothing to tune, and reads the clock for every row.
-    return batches.apply(tf.data.experimental.assert_cardinality(-1)).with_options(options)
 
 
 def training(
