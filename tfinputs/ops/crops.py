@@ -11,7 +11,7 @@ from tfinputs._tf import tf
 from tfinputs.dense.graph import sizes_of
 from tfinputs.dense.rows import stack_rows
 from tfinputs.ops import boxes, draws, layout, padding
-from tfinputs.ops.base import Axes, BuiltIn, Keys, Nothing, Op, Plane, Size
+from tfinputs.ops.base import Axes, BuiltIn, Evaluated, Keys, Nothing, Op, Plane, Size
 from tfinputs.ops.images import Pixels, require_aligned
 from tfinputs.ops.notes import replaced
 from tfinputs.spec import Batch
@@ -76,18 +76,13 @@ class RandomCrop(BuiltIn):
         self._set(padding=self._int("padding", self.padding, least=0, most=_MOST_PADDING))
 
     def for_evaluation(self) -> Op:
-        return _CentralCrop(self)
+        return Evaluated(self)
+
+    def _evaluated(self, batch: Batch) -> Batch:
+        return _crop(self, batch, None)
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         return _crop(self, batch, seeds)
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class _CentralCrop(BuiltIn):
-    crop: RandomCrop
-
-    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        return _crop(self.crop, batch, None)
 
 
 def _crop(op: CenterCrop | RandomCrop, batch: Batch, seeds: tf.Tensor | None) -> Batch:

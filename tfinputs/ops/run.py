@@ -78,7 +78,7 @@ def _run(op: Any, batch: Batch, seeds: tf.Tensor) -> Batch:
         if isinstance(op, BuiltIn):
             return op(batch, seeds)
         function = functions.with_autograph(op)
-        return functions.run_on_batch(op, lambda given, s=seeds: function(given, s), batch, seeds)
+        return functions.run_on_batch(op, function, batch, seeds)
     except Error:
         raise
     except Exception as error:
