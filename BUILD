@@ -6,10 +6,24 @@ licenses(["notice"])
 
 exports_files(["LICENSE"])
 
+# The compiled module for JPEGs, with the flags of setup.py, for the Python on PATH.
+genrule(
+    name = "native",
+    srcs = glob(["tfinputs/dense/native/*"]),
+    outs = ["tfinputs/dense/_native.so"],
+    cmd = """cc -O3 -ffp-contract=off -shared -fPIC \
+        $$([ $$(uname) = Darwin ] && echo -undefined dynamic_lookup) \
+        -I"$$(python3 -c 'import sysconfig; print(sysconfig.get_paths()["include"])')" \
+        $(location tfinputs/dense/native/module.c) -o $@""",
+)
+
 py_library(
     name = "tfinputs",
     srcs = glob(["tfinputs/**/*.py"]),
-    data = ["tfinputs/py.typed"],
+    data = [
+        "tfinputs/py.typed",
+        ":native",
+    ],
     imports = ["."],
 )
 
@@ -31,18 +45,27 @@ py_library(
     deps = [":tfinputs"],
 )
 
+# `//:recipes_test` runs a whole folder. `//...` runs one file of each, which takes a few minutes.
 [
     py_test(
-        name = subject + "_test",
+        name = subject + suffix,
         size = "large",
         srcs = ["tests/run_pytest.py"],
-        args = ["tests/" + subject],
+        args = ["tests/%s/%s" % (subject, file)],
         main = "tests/run_pytest.py",
+        tags = [] if file else ["manual"],
         deps = [":tests_lib"],
     )
-    for subject in [
-        "core",
-        "hdf5",
-        "tfrecord",
+    for subject, short in {
+        "cli": "test_main.py",
+        "core": "test_input_fn.py",
+        "hdf5": "test_layouts.py",
+        "images": "test_compiled.py",
+        "recipes": "test_resuming.py",
+        "tfrecord": "test_files.py",
+    }.items()
+    for suffix, file in [
+        ("_test", ""),
+        ("_short_test", short),
     ]
 ]

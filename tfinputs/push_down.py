@@ -60,5 +60,4 @@ def _reading_handles(op: Any, key: str) -> BuiltIn | None:
     if type(op) is Resize:
         way = {"size": op.size, "method": op.method, "antialias": op.antialias}
         return DecodeImage(key, **way) if op.keys == (key,) else None
-    plain = op.channels == 3 and op.dtype != "uint16" and not op.orient
-    return op if plain and getattr(op, "crop", ()) is not None else None
+    return op if op.channels == 3 and op.dtype != "uint16" and not op.orient else None

@@ -89,7 +89,7 @@ def main(path):
         as_bytes = rng.integers(3) == 0
         size = jobs["box"][:, 2:].max(0) if as_bytes else jobs["sides"].min(0)
         out = np.empty((3, *np.clip(size, 0, 300), 3), np.uint8 if as_bytes else np.float32)
-        jitters = rng.random((3, 13), np.float32) if rng.integers(2) else None
+        jitters = rng.random((3, 13 * rng.integers(2)), np.float32)
         results = compiled.render(files, jobs, out, notes=(notes, np.array(keys)), jitters=jitters)
         seen.update(results.tolist())
     print(dict(seen))

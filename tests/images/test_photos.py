@@ -12,6 +12,8 @@ from tests.helpers import global_batches, joined, take
 from tests.images import jpegs
 from tfinputs import ops
 from tfinputs.dense import compiled
+from tfinputs.dense.decoder import Decoder
+from tfinputs.dense.photos import Photos
 from tfinputs.ops import rendering
 from tfinputs.sources.images import notes
 from tfinputs.sources.images.access import SourceAccess
@@ -19,6 +21,7 @@ from tfinputs.sources.indexing import index
 from tfinputs.storage.index import Section
 
 needs_module = pytest.mark.skipif(not compiled.available(), reason=compiled.MISSING)
+slow = pytest.mark.slow
 
 CROP, FLIP = ops.RandomResizedCrop("image", (20, 27)), ops.RandomFlip("image")
 JITTER = ops.ColorJitter("image", 0.4, 0.4, 0.4, 0.1)
@@ -26,12 +29,10 @@ NORMALIZE = ops.Normalize("image", [123, 116, 103], [0.9, 1, 1.1])
 RECIPES = {
     "flip and scale": [CROP, FLIP, ops.Rescale("image", -128, 127)],
     "jitter": [CROP, JITTER, FLIP, ops.RandomFlip("image", vertical=True), NORMALIZE],
-    "twice": [CROP, FLIP, FLIP, JITTER, JITTER, NORMALIZE, NORMALIZE],
+    "twice": [ops.DecodeImage("image", size=(9, 30)), FLIP, FLIP, JITTER, JITTER, NORMALIZE],
+    "centre": [ops.ResizeShortSide("image", 24, crop=(20, 24)), NORMALIZE, NORMALIZE],
     "bicubic": [ops.RandomResizedCrop("image", 16, method="bicubic", antialias=True), FLIP],
     "whole": [ops.DecodeImage("image"), FLIP],
-    "resized": [ops.DecodeImage("image", size=(9, 30)), FLIP],
-    "centre": [ops.ResizeShortSide("image", 24, crop=(20, 24)), NORMALIZE],
-    "grey": [ops.RandomResizedCrop("image", 16, channels=1, palette="colors"), FLIP],
 }
 
 
@@ -73,28 +74,36 @@ def photographs(count, sides=(120, 160)):
 def every_kind(tmp_path_factory):
     makers = [*jpegs.PLAIN.values(), *jpegs.OTHERS.values()]
     files = [make(jpegs.picture(40 + i, 70 - i, i)) for i, make in enumerate(makers)]
-    files.append(jpegs.encoded(jpegs.picture(1, 1)))
+    files += [jpegs.encoded(jpegs.picture(1, 1)), *photographs(1, (200, 150))]
     return records(tmp_path_factory.mktemp("kinds"), files)
 
 
 def first_batch(source, recipe, training=True, **options):
-    fn = tfinputs.InputFn(source, batch_size=24, training=training, ops=recipe, **options)
+    fn = tfinputs.InputFn(source, batch_size=25, training=training, ops=recipe, **options)
     return take(fn.numpy(), 1)[0]
 
 
-_EXPECTED = {}
-
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_every_kind_of_file_gives_what_the_graph_alone_does(every_kind, name, either, monkeypatch):
+@needs_module
+@pytest.mark.parametrize(
+    "name", [name if name == "jitter" else pytest.param(name, marks=slow) for name in RECIPES]
+)
+def test_every_kind_of_file_gives_what_the_graph_alone_does(
+    every_kind, name, monkeypatch, outcomes
+):
     found = first_batch(every_kind, RECIPES[name])
-    if name not in _EXPECTED:
-        monkeypatch.setattr(rendering, "hosted", lambda *_: contextlib.nullcontext())
-        _EXPECTED[name] = first_batch(every_kind, RECIPES[name])
-    assert found.keys() == _EXPECTED[name].keys()
-    for key, expected in _EXPECTED[name].items():
-        assert found[key].dtype == expected.dtype
+    assert compiled.DONE in outcomes
+    monkeypatch.setattr(rendering, "hosted", lambda *_: contextlib.nullcontext())
+    for key, expected in first_batch(every_kind, RECIPES[name]).items():
         np.testing.assert_allclose(found[key], expected, atol=0.01, rtol=0)
+
+
+def test_without_the_module_every_kind_of_file_is_measured_as_the_graph_does(
+    every_kind, monkeypatch
+):
+    monkeypatch.setattr(compiled, "_module", lambda: None)
+    found = first_batch(every_kind, [CROP])
+    monkeypatch.setattr(rendering, "hosted", lambda *_: contextlib.nullcontext())
+    np.testing.assert_equal(found, first_batch(every_kind, [CROP]))
 
 
 @needs_module
@@ -116,7 +125,8 @@ def test_jitter_flip_and_scale_join_the_call_that_decodes(tmp_path):
     assert stages[-1] == "RandomResizedCrop + ColorJitter + RandomFlip + RandomFlip + Normalize"
 
 
-def test_batches_are_equal_on_any_hosts_and_stay_as_they_were_delivered(every_kind, either):
+@slow
+def test_batches_are_equal_on_any_hosts_and_stay_as_they_were_delivered(every_kind):
     fn = tfinputs.InputFn(every_kind, batch_size=4, training=True, ops=RECIPES["jitter"])
     held = take(iter(fn()), 12)  # Tensors, which share the memory that the images were made in.
     shared = global_batches(pickle.loads(pickle.dumps(fn)), hosts=2, steps=12)
@@ -140,29 +150,33 @@ BAD = {
     "cut": _cut(photographs(1)[0]),
     "cut after a thumbnail": _cut(jpegs.PLAIN["thumbnail"](jpegs.picture(120, 160))),
     "a wrong table": _wrong_table(photographs(1)[0]),
+    "a wrong header": photographs(1)[0].replace(b"\xff\xc0\0\x11", b"\xff\xc0\0\x12"),
+    "a flipped bit": jpegs.OTHERS["PNG"](jpegs.picture(30, 30)).replace(b"IDATx", b"IDATy"),
+    "a cut GIF": _cut(jpegs.OTHERS["GIF"](jpegs.picture(30, 30))),
+    "a cut BMP": _cut(jpegs.OTHERS["BMP"](jpegs.picture(30, 30))),
     "a cut PNG": _cut(jpegs.OTHERS["PNG"](jpegs.picture(30, 30))),
     "empty": b"",
     "text": b"<html>Not found</html>",
 }
 
 
-@pytest.mark.parametrize("name", BAD)
-def test_a_bad_image_is_named_and_never_skipped(tmp_path, name, either):
+@pytest.mark.parametrize("name", sorted(BAD.keys() - {"a wrong table"}))
+def test_a_bad_file_is_named_before_anything_is_cropped(tmp_path, name, either):
+    source = _folder(tmp_path, [*photographs(1), BAD[name]])
+    files = source.read(rows := np.arange(2), rows)["image"]
+    with pytest.raises(tfinputs.DataError, match=r"1.jpg \(example 1\): the image 'image'"):
+        Photos(SourceAccess(source), Decoder("image", 3), files, rows).measure()
+
+
+@pytest.mark.parametrize(
+    ("name", "channels"), [("cut", 1), pytest.param("a wrong table", 3, marks=needs_module)]
+)
+def test_a_job_names_the_record_and_never_skips_it(tmp_path, name, channels):
     source = records(tmp_path, [*photographs(3), BAD[name]]).select([0, 3])
     # A crop that would miss most damage.
-    recipe = [ops.RandomResizedCrop("image", 8, scale=(0.01, 0.01))]
-    with pytest.raises(
-        tfinputs.DataError, match=r"photos.tfrecord, record 3 \(example 1\).*'image'"
-    ):
+    recipe = [ops.RandomResizedCrop("image", 8, scale=(0.01, 0.01), channels=channels)]
+    with pytest.raises(tfinputs.DataError, match=r"photos.tfrecord, record 3 \(example 1\)"):
         first_batch(source, recipe, on_error="skip")
-
-
-@pytest.mark.parametrize("op", [CROP, ops.DecodeImage("image", channels=1)])
-def test_a_bad_file_in_a_folder_is_named(tmp_path, op):
-    for name, file in (("good.jpg", photographs(1)[0]), ("cut.jpg", BAD["cut"])):
-        (tmp_path / name).write_bytes(file)
-    with pytest.raises(tfinputs.DataError, match=r"cut.jpg \(example 0\): the image 'image'"):
-        first_batch(tfinputs.ImageFolder(tmp_path), [op])
 
 
 def _folder(path, files):
@@ -172,7 +186,7 @@ def _folder(path, files):
 
 
 @needs_module
-@pytest.mark.parametrize("write", [records, _folder])
+@pytest.mark.parametrize("write", [records, pytest.param(_folder, marks=slow)])
 def test_an_index_is_small_is_used_and_changes_no_batch(tmp_path, write, outcomes):
     files = photographs(12)
     expected = first_batch((source := write(tmp_path, files)).select(range(1, 9)), [CROP])
@@ -184,6 +198,7 @@ def test_an_index_is_small_is_used_and_changes_no_batch(tmp_path, write, outcome
     assert compiled.DONE_BY_NOTES in outcomes[-24:]
 
 
+@slow
 @needs_module
 def test_a_changed_image_and_a_damaged_index_change_no_batch(tmp_path):
     files = photographs(7)

@@ -18,11 +18,11 @@ MISSING = (
     "Debian, gcc and python3-dev), and then install tfinputs again."
 )
 
-_VERSION = (
-    1  # Of the module's functions. A checkout may hold a build that is older than its source.
-)
+_VERSION = 2  # Of the module's functions. A checkout may hold a build older than its source.
 
-JPEG, PIXELS = range(2)  # What `render` makes an image from: a file, or RGB bytes.
+# What `render` makes an image from: a file, RGB bytes, or floats that lie in the result already.
+JPEG, PIXELS, RESIZED = range(3)
+UNSCALED = (0, 0, 0), (1, 1, 1)
 DECLINED, DONE, DONE_BY_NOTES = range(3)
 
 JOB = np.dtype(
@@ -71,10 +71,9 @@ def render(
     inputs: Sequence[Any],
     jobs: np.ndarray,
     out: np.ndarray,
-    *,
+    jitters: Any = b"",
+    scale: Any = UNSCALED,
     notes: tuple[Sequence[Any], np.ndarray] | None = None,
-    jitters: np.ndarray | None = None,
-    scale: Any = ((0, 0, 0), (1, 1, 1)),
 ) -> np.ndarray:
     """Makes each row of `out` from an input, and returns what became of each, such as DECLINED.
 
@@ -82,16 +81,16 @@ def render(
         inputs: Bytes, as each job's kind says.
         jobs: A `JOB` for each. One whose box does not fit is declined.
         out: [rows, height, width, 3]. As uint8, it gets each box as it is, in its top left corner.
+        jitters: Empty, or for each row 13 float32: a matrix, an offset, the weight with which the
+            image's mean luma is added, and the lowest and highest result.
+        scale: A shift for each channel, and then a factor. They come last.
         notes: What `notes_of` gave for each file, and the files' `checksums`. Notes that are
             damaged, or are another file's, are passed over.
-        jitters: For each row, 13 float32: a matrix, an offset, the weight with which the image's
-            mean luma is added, and the lowest and highest result.
-        scale: A shift for each channel, and then a factor. They come last.
     """
     results = np.empty(len(jobs), np.uint8)
     pieces, keys = notes or ([b""] * len(jobs), np.zeros(len(jobs), np.uint64))
     _module().render(
-        *(list(inputs), list(pieces), keys, jobs, b"" if jitters is None else jitters),
+        *(list(inputs), list(pieces), keys, jobs, jitters),
         *(b"" if out.dtype == np.uint8 else np.array(scale, np.float32), out, out.shape[1:3]),
         results,
     )

@@ -54,17 +54,6 @@ class Decoder:
             return "colors"
         return self.palette or {CLASSES: "indices", PICTURE: "colors"}.get(role_of(self.name) or "")
 
-    @property
-    def is_rgb(self) -> bool:
-        return self.channels == 3 and self.dtype != "uint16"
-
-    def plain_kind(self, file: bytes) -> int | None:
-        """Returns what `kinds` would for a JPEG or an ordinary PNG, and else None."""
-        if file.startswith(b"\xff\xd8\xff"):
-            return JPEG
-        plain = file.startswith(_PNG_START) and file[_PNG_DEPTH : _PNG_DEPTH + 1] == b"\x08"
-        return PNG if plain and self.is_rgb else None
-
     def kinds(self, files: tf.Tensor, subject: Sequence[Any]) -> tf.Tensor:
         """Checks a vector of files, and returns what `sides` and `pixels` need to know of each."""
 

@@ -1,39 +1,38 @@
-"""A batch of image files in Python: the compiled module decodes them, or else TensorFlow.
+"""A batch of image files in Python, which can call the compiled module and name a bad example.
 
-Unlike a graph, Python can catch the decoder's error, and so say which example it is about.
+TensorFlow's decoder is called here only for the rare file: in a graph, a call costs far less.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import math
-import struct
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from tfinputs._process import parallel_map
 from tfinputs._tf import call_on_cpu, tf
-from tfinputs.dense import compiled, decoder
+from tfinputs.dense import compiled, headers
+from tfinputs.dense.decoder import Decoder
 from tfinputs.errors import DamageError, DataError
 
-# In place of a file, a row may say where its decoded pixels are kept.
+# In place of a file, a row may say where its decoded pixels are kept. It starts as a JPEG does, so
+# that it passes for a file in the graph.
 HANDLE = np.dtype([("magic", "S8"), ("store", "i8"), ("offset", "i8"), ("sides", "i4", 2)])
-HANDLE_MAGIC = b"\x89PIXELS\n"
+HANDLE_MAGIC = b"\xff\xd8\xff\0KEPT"
 
 _ROWS_PER_TURN = 16  # So few that threads share a batch evenly, and that its boxes stay in cache.
 _ALIGNMENT = 64  # TensorFlow copies an array that is aligned less.
-_PNG_START, _PNG_END = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"\0\0\0\0IEND\xaeB`\x82"
-
-Resize = Callable[["tf.Tensor", np.ndarray], "tf.Tensor"]  # Of frames, to some sides.
 
 
 class Access(Protocol):
     """What the process knows of a source's images, beyond their bytes."""
 
     threads: int
+    has_pixels: bool  # Whether there may be handles.
 
     def place(self, index: int) -> str:
         """Returns the file and the record of an example."""
@@ -71,146 +70,99 @@ class Photos:
     """The files, or handles, of the examples at `indices`."""
 
     access: Access
-    decoder: decoder.Decoder
+    decoder: Decoder
     files: np.ndarray
     indices: np.ndarray
 
-    def _handles(self, rows: slice) -> np.ndarray | None:
-        files = self.files[rows]
-        if len(files) and all(len(f) == HANDLE.itemsize and f[:8] == HANDLE_MAGIC for f in files):
-            return np.frombuffer(b"".join(files), HANDLE)
+    def __getitem__(self, rows: slice) -> Photos:
+        return Photos(self.access, self.decoder, self.files[rows], self.indices[rows])
+
+    @property
+    def _handles(self) -> np.ndarray | None:
+        if self.access.has_pixels and all(file.startswith(HANDLE_MAGIC) for file in self.files):
+            return np.frombuffer(b"".join(self.files), HANDLE)
         return None
 
-    def _eagerly(self, row: int, function: Callable[[tf.Tensor, int], tf.Tensor]) -> np.ndarray:
-        """Returns `function` of a file and its kind, or raises an error that names the example."""
-        file = self.files[row]
-
-        def call(given: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-            kind = self.decoder.plain_kind(file)
-            if kind is None:
-                kind = int(self.decoder.kinds(given["file"][None], ["it"])[0])
-            return {"result": function(given["file"], kind)}
+    def _by_tensorflow(self, row: int, box: Any) -> np.ndarray:
+        def decode(given: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+            kind = int(self.decoder.kinds(given["file"][None], ["it"])[0])
+            return {"pixels": self.decoder.pixels(given["file"], kind, ["it"], box)}
 
         try:
-            return call_on_cpu(call, {"file": np.array(file, object)})["result"]
+            return call_on_cpu(decode, {"file": np.array(self.files[row], object)})["pixels"]
         except DataError as error:
-            # A user's op may have given a decoding op other rows than the source's.
-            known = len(self.indices) == len(self.files)
-            place = self.access.place(int(self.indices[row])) if known else "An example"
+            index = int(self.indices[row])
             raise DamageError(
-                f"{place}: the image {self.decoder.name!r} cannot be decoded: "
-                f"{str(error).rstrip('.')}. Replace it, or leave it out with source.select; "
-                "`tfinputs check --json` lists all such examples."
+                f"{self.access.place(index) if index >= 0 else 'An example'}: the image "
+                f"{self.decoder.name!r} cannot be decoded: {str(error).rstrip('.')}. Replace it, "
+                "or leave it out with source.select; `tfinputs check --json` lists all such."
             ) from None
 
-    def _decoded(self, row: int, box: Any, then: Callable[[Any], Any] = lambda x: x) -> np.ndarray:
-        return self._eagerly(row, lambda f, kind: then(self.decoder.pixels(f, kind, ["it"], box)))
+    def measure(self) -> np.ndarray:
+        """Returns each image's height and width, and 1 if Python can decode it quickly.
 
-    def sides(self) -> np.ndarray:
-        """Returns each image's height and width. Raises for one that is cut short."""
-        if (handles := self._handles(slice(None))) is not None:
-            return handles["sides"].copy()
-        sides = np.zeros((len(self.files), 2), np.int32)
+        The sides are 0 where only decoding tells them. A file that is cut short is an error now,
+        as a crop would meet or miss the damage by chance.
+        """
+        table, files = np.zeros((len(self.files), 3), np.int32), self.files.tolist()
+        if (handles := self._handles) is not None:
+            table[:, :2] = handles["sides"]
+        elif compiled.available():
+            table[:, :2] = compiled.measure(files)
+        table[:, 2] = table[:, 0] > 0
+        for row, (file, plain) in enumerate(zip(files, table[:, 2].tolist(), strict=True)):
+            if handles is None and not (plain and file.endswith(b"\xff\xd9")):
+                # A sequential JPEG that the module declines is rare, or has a broken header.
+                sides = headers.sides(file, sequential=plain or not compiled.available())
+                table[row, :2] = sides or self._by_tensorflow(row, None).shape[:2]
+        return table
+
+    def pixels(self, box: np.ndarray) -> np.ndarray:
+        """Returns a box of the only image."""
+        if (handles := self._handles) is not None:
+            return self.access.lines(handles, box[None])[0][:, box[1] : box[1] + box[3]]
         if compiled.available():
-            sides = compiled.measure(self.files.tolist())
-        for row, (file, height) in enumerate(zip(self.files, sides[:, 0].tolist(), strict=True)):
-            if height and file.endswith(b"\xff\xd9"):
-                continue
-            if file.startswith(_PNG_START) and file.endswith(_PNG_END) and max(file[16:24:4]) < 128:
-                sides[row] = struct.unpack_from(">2i", file, 16)[::-1]
-            elif _is_whole_jpeg(file):
-                sides[row] = sides[row] if height else self._eagerly(row, self.decoder.sides)
-            else:  # Decoded whole, as a crop would meet or miss the damage by chance.
-                sides[row] = self._decoded(row, None, lambda image: tf.shape(image)[:2])
-        return sides
+            out, jobs = np.empty((1, *box[2:], 3), np.uint8), np.zeros(1, compiled.JOB)
+            jobs["box"], files = box, self.files.tolist()
+            if compiled.render(files, jobs, out, notes=self.access.notes(files))[0]:
+                return out[0]
+        return self._by_tensorflow(0, box)
 
-    def _render(self, rows: slice, jobs: np.ndarray, out: np.ndarray, **more: Any) -> list[int]:
-        """Has the module make these rows of JPEGs, and returns those that it has not made."""
-        if not compiled.available():
-            return list(range(len(self.files))[rows])
-        files = self.files[rows].tolist()
-        results = compiled.render(files, jobs, out, notes=self.access.notes(files), **more)
-        return (np.flatnonzero(results == compiled.DECLINED) + rows.start).tolist()
-
-    def _in_turns(self, work: Callable[[slice], None]) -> None:
-        rows, threads = len(self.files), self.access.threads
-        turns = [slice(at, min(at + _ROWS_PER_TURN, rows)) for at in range(0, rows, _ROWS_PER_TURN)]
-        parallel_map(work, turns, threads)
-
-    def pixels(self, boxes: np.ndarray) -> np.ndarray:
-        """Returns the RGB bytes of each box, padded to the largest."""
-        out = np.zeros((len(boxes), *boxes[:, 2:].max(0, initial=0), 3), np.uint8)
-        jobs = np.zeros(len(boxes), compiled.JOB)
-        jobs["box"] = boxes
-
-        def work(rows: slice) -> None:
-            for row in self._render(rows, jobs[rows], out[rows]):
-                out[row, : boxes[row, 2], : boxes[row, 3]] = self._decoded(row, boxes[row])
-
-        self._in_turns(work)
-        return out
+    def whole(self) -> np.ndarray:
+        """Returns all of the only image."""
+        ((height, width, plain),) = self.measure()
+        return (
+            self.pixels(np.array([0, 0, height, width])) if plain else self._by_tensorflow(0, None)
+        )
 
     def resized(
-        self,
-        jobs: np.ndarray,
-        size: Sequence[int],
-        resize: Resize | None,
-        jitters: np.ndarray | None,
-        scale: Any,
+        self, jobs: np.ndarray, others: np.ndarray, jitters: np.ndarray, scale: Any
     ) -> np.ndarray:
-        """Returns float32 images of `size`, as `compiled.render` describes them.
+        """Returns what `compiled.render` makes. `others` are the images of the RESIZED jobs."""
+        out = _empty((len(jobs), *others.shape[1:]), np.float32)
+        for row, image in zip(
+            np.flatnonzero(jobs["kind"] == compiled.RESIZED), others, strict=True
+        ):
+            out[row] = np.flip(image, tuple(np.flatnonzero(jobs["flips"][row])))
 
-        `resize` takes the place of the module's own, and then nothing is flipped or scaled.
-        """
-        out = _empty((len(jobs), *size, 3), np.float32)
+        def from_pixels(rows: slice, images: Sequence[np.ndarray], box_parts: Any) -> None:
+            own = jobs[rows].copy()
+            own["kind"], own["box"] = compiled.PIXELS, own["box"] * box_parts
+            own["stride"] = [image.shape[1] for image in images]
+            if not compiled.render(images, own, out[rows], jitters[rows], scale).all():
+                raise MemoryError
 
-        def from_pixels(rows: slice, images: Sequence[np.ndarray], boxes: np.ndarray) -> None:
-            if resize is None:
-                own = jobs[rows].copy()
-                own["kind"], own["box"] = compiled.PIXELS, boxes
-                own["stride"] = [image.shape[1] for image in images]
-                more = {"jitters": None if jitters is None else jitters[rows], "scale": scale}
-                results = compiled.render(images, own, out[rows], **more)
-                if not results.all():
-                    raise MemoryError
-                return
-            for row, image, (_, left, _, width) in zip(
-                range(rows.start, rows.stop), images, boxes, strict=True
-            ):
-                box = {"image": image[:, left : left + width]}
-                out[row] = call_on_cpu(lambda t, r=row: {"": fitted(r, t["image"])}, box)[""]
+        def work(start: int) -> None:
+            some = self[rows := slice(start, start + _ROWS_PER_TURN)]
+            if (handles := some._handles) is not None:
+                return from_pixels(
+                    rows, self.access.lines(handles, jobs["box"][rows]), (0, 1, 1, 1)
+                )
+            notes = self.access.notes(files := some.files.tolist())
+            results = compiled.render(files, jobs[rows], out[rows], jitters[rows], scale, notes)
+            for row in start + np.flatnonzero(results == compiled.DECLINED):
+                image = self._by_tensorflow(row, jobs["box"][row])
+                from_pixels(slice(row, row + 1), [image], (0, 0, 1, 1))
 
-        def fitted(row: int, image: tf.Tensor) -> tf.Tensor:
-            assert resize is not None
-            frames = resize(tf.raw_ops.ExpandDims(input=image, axis=0), jobs["sides"][row])
-            if tuple(jobs["sides"][row]) == tuple(size):
-                return frames
-            return tf.slice(frames, [0, *jobs["corner"][row], 0], [1, *size, 3])
-
-        def work(rows: slice) -> None:
-            boxes = jobs["box"][rows]
-            if (handles := self._handles(rows)) is not None:
-                from_pixels(rows, self.access.lines(handles, boxes), boxes * (0, 1, 1, 1))
-                return
-            rest: Sequence[int] = range(rows.start, rows.stop)
-            if resize is None:
-                own = None if jitters is None else jitters[rows]
-                rest = self._render(rows, jobs[rows], out[rows], jitters=own, scale=scale)
-            for row in rest:
-                one, box = slice(row, row + 1), jobs["box"][row]
-                if not compiled.available():
-                    out[row] = self._decoded(row, box, lambda image, r=row: fitted(r, image))
-                    continue
-                image = np.empty((1, *box[2:], 3), np.uint8)
-                if resize is None or self._render(one, jobs[one], image):
-                    image = self._decoded(row, box)[None]
-                from_pixels(one, list(image), box[None] * (0, 0, 1, 1))
-
-        self._in_turns(work)
+        parallel_map(work, range(0, len(jobs), _ROWS_PER_TURN), self.access.threads)
         return out
-
-
-def _is_whole_jpeg(file: bytes) -> bool:
-    # Bytes may follow the end marker. A thumbnail has one too, but before the last scan starts.
-    ends = file.endswith(b"\xff\xd9") or file.rfind(b"\xff\xd9") > file.rfind(b"\xff\xda\0")
-    return ends and file.startswith(b"\xff\xd8\xff")

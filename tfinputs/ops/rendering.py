@@ -19,16 +19,18 @@ import numpy as np
 from tfinputs._tf import call_python, tf
 from tfinputs.dense import compiled
 from tfinputs.dense.decoder import Decoder
-from tfinputs.dense.photos import Access, Photos, Resize
+from tfinputs.dense.graph import row_count
+from tfinputs.dense.photos import HANDLE, Access, Photos
+from tfinputs.dense.rows import stack_rows
 from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.color import ColorJitter
 from tfinputs.ops.crops import RandomFlip
-from tfinputs.ops.images import Encoded, Images
+from tfinputs.ops.images import Encoded, at
 from tfinputs.ops.notes import noted, notes_of
 from tfinputs.ops.values import Normalize, Rescale
 from tfinputs.spec import Batch
 
-_UNSCALED = (0, 0, 0), (1, 1, 1)
+_WORTH_A_CALL = 2**14  # Bytes. For a smaller file, a call into Python costs more than it saves.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,84 +53,84 @@ def hosted(access: Access, indices: tf.Tensor | None) -> Iterator[None]:
         _scope.reset(token)
 
 
-def files(op: BuiltIn, batch: Batch, decoder: Decoder, orient: bool, plain: bool) -> Encoded:
-    """Returns the view of a feature of files. It is `plain` if `Colour` has what `op` needs."""
-    scope = _scope.get()
-    if scope is None:
-        return Encoded(op, batch, decoder, orient)
-    view = Colour if plain and decoder.is_rgb and not orient else Hosted
-    return view(op, batch, decoder, orient, scope)
+class Colour:
+    """No view is one."""
+
+
+def files(op: BuiltIn, batch: Batch, decoder: Decoder, orient: bool, *_: Any) -> Encoded:
+    """Returns the view of a feature of files."""
+    return (Encoded if _scope.get() is None else Hosted)(op, batch, decoder, orient)
 
 
 class Hosted(Encoded):
-    """Files that Python measures, and so names if they are cut short. The graph decodes them."""
+    """Files that Python measures, and decodes where that is faster. The graph does the rest."""
 
-    def __init__(
-        self, op: BuiltIn, batch: Batch, decoder: Decoder, orient: bool, scope: _Scope
-    ) -> None:
+    def __init__(self, op: BuiltIn, batch: Batch, decoder: Decoder, orient: bool) -> None:
+        scope = _scope.get()
+        assert scope is not None
         self.op, self.scope = op, scope
+        self._rgb = decoder.channels == 3 and decoder.dtype != "uint16"
         super().__init__(op, batch, decoder, orient)
 
-    @functools.cached_property
-    def _sides(self) -> tf.Tensor:
-        return self.call(Photos.sides, [], tf.int32, [2])
-
-    def _checked_kinds(self) -> Any:
-        with tf.control_dependencies([self._sides]):
-            return super()._checked_kinds()
-
-    def _stored_sides(self) -> tf.Tensor:
-        return self._sides
-
     def call(
-        self, function: Callable[..., Any], inputs: Sequence[Any], dtype: Any, shape: Sequence[Any]
+        self, function: Callable[..., Any], inputs: Sequence[Any], dtype: Any, rows: Any = None
     ) -> tf.Tensor:
-        """Returns `function` of the batch's `Photos` and of `inputs`: a value for each row."""
+        """Returns `function` of the `Photos` of some `rows`, or of all, and of `inputs`."""
         access, decoder = self.scope.access, self._decoder
 
         def call(files: np.ndarray, indices: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
             return function(Photos(access, decoder, files, indices), *arrays)
 
-        inputs = [self._files, self.scope.indices, *inputs]
-        result = call_python(call, inputs, dtype, stateful=False)
-        result.set_shape([self._files.shape[0], *shape])
-        return result
-
-
-class Colour(Hosted):
-    """Files that Python decodes too, to RGB."""
+        own = [v if rows is None else tf.gather(v, rows) for v in (self._files, self._indices)]
+        return call_python(call, [*own, *inputs], dtype, stateful=False)
 
     def _checked_kinds(self) -> Any:
-        return None
+        # An op that decodes windows, or a user's, may have made other rows than the source's.
+        indices, rows = self.scope.indices, row_count(self._files)
+        known = tf.equal(tf.size(indices), rows)
+        self._indices = tf.where(known, tf.pad(indices, [[0, rows]])[:rows], -1)
+        self._table = tf.reshape(self.call(Photos.measure, [], tf.int32), [rows, 3])
+        self._lengths = tf.strings.length(self._files)
+        with tf.control_dependencies([self._table]):  # Its error names the example.
+            return super()._checked_kinds()
 
-    def without_tensors(self) -> Images:
-        """Returns the facts that a function in Python may keep, as it outlives the graph."""
-        vars(facts := Images()).update(key=self.key, dtype=self.dtype, note=self.note)
-        return facts
+    def _stored_sides(self) -> tf.Tensor:
+        sides = self._table[:, :2]
+        return tf.cond(tf.reduce_all(sides > 0), lambda: sides, super()._stored_sides)
 
-    def _whole(self) -> tf.Tensor:
-        return tf.pad(self._sides, [[0, 0], [2, 0]])
+    def _decoded(self, row: tf.Tensor, box: tf.Tensor | None) -> tf.Tensor:
+        in_graph = functools.partial(super()._decoded, row, box)
+        if not (self._rgb and (compiled.available() or self.scope.access.has_pixels)):
+            return in_graph()
+        facts, length = at(self._table, row), at(self._lengths, row)
 
-    def whole(self) -> tf.Tensor:
-        """Returns all frames, padded to the largest."""
-        return self.call(Photos.pixels, [self._whole()], tf.uint8, [None, None, 3])[:, None]
+        def in_python() -> tf.Tensor:
+            given = tf.pad(facts[:2], [[2, 0]]) if box is None else box
+            pixels = self.call(Photos.pixels, [given], tf.uint8, row[None])
+            return tf.ensure_shape(pixels, [None, None, 3])
+
+        worth = (length >= _WORTH_A_CALL) | tf.equal(length, HANDLE.itemsize)
+        return tf.cond(worth & (facts[2] > 0), in_python, in_graph)
+
+    @property
+    def resamples(self) -> bool:
+        return self._rgb and self._turns is None and compiled.available()
 
     def resampled(
-        self,
-        boxes: tf.Tensor | None,
-        sides: Sequence[Any],
-        corner: Sequence[Any],
-        size: Sequence[int],
-        resize: Resize,
-        bilinear: bool,
+        self, boxes: Any, sides: Any, corner: Any, size: Any, one: Callable[[Any], tf.Tensor]
     ) -> tf.Tensor:
-        """Returns the frames of `size` at `corner`, in each box once it is resized to `sides`."""
-        boxes = self._whole() if boxes is None else boxes
-        geometry = tf.concat([self.per_row(0, 0), boxes, self.per_row(*sides, *corner)], 1)
-        own = bilinear and compiled.available()
-        call = _Call(self, geometry, tuple(size), None if own else resize)
-        if own and not tf.executing_eagerly():
-            self.scope.latest[self.key] = call
+        """Returns the frames of `size` at `corner`, in each box once it is resized to `sides`.
+
+        That is bilinear. `one` does it for a row in the graph, and gets what Python declines.
+        """
+        plain, self._rgb = self._table[:, 2] > 0, False  # So that `one` asks Python no more.
+        rest = tf.cast(tf.where(~plain)[:, 0], tf.int32)
+        others = stack_rows(lambda i: one(at(rest, i))[0], tf.size(rest), tf.float32, [*size, 3])
+        kinds = tf.where(plain, compiled.JPEG, compiled.RESIZED)
+        if boxes is None:  # The box of a RESIZED job is not used, but must not be empty.
+            boxes = tf.pad(tf.maximum(self._table[:, :2], 1), [[0, 0], [2, 0]])
+        geometry = tf.concat([self.per_row(kinds, 0), boxes, self.per_row(*sides, *corner)], 1)
+        self.scope.latest[self.key] = call = _Call(self, geometry, others)
         return call.result()[:, None]
 
 
@@ -136,23 +138,24 @@ class Colour(Hosted):
 class _Call:
     """What one call is to do. `geometry` and `flips` are the columns of `compiled.JOB`."""
 
-    images: Colour
+    images: Hosted
     geometry: tf.Tensor
-    size: tuple[int, ...]
-    resize: Resize | None
+    others: tf.Tensor
     flips: tuple[Any, Any] = (0, 0)
     jitters: tf.Tensor | None = None
-    scale: Any = _UNSCALED
+    scale: Any = compiled.UNSCALED
 
     def result(self) -> tf.Tensor:
-        size, resize, scale = self.size, self.resize, self.scale  # The function outlives the graph.
+        images, scale = self.images, self.scale
 
-        def resized(photos: Photos, jobs: np.ndarray, jitters: Any = None) -> np.ndarray:
-            return photos.resized(jobs.view(compiled.JOB)[:, 0], size, resize, jitters, scale)
+        def resized(photos: Photos, jobs: np.ndarray, *more: np.ndarray) -> np.ndarray:
+            return photos.resized(jobs.view(compiled.JOB)[:, 0], more[0], more[1], scale)
 
-        jobs = tf.concat([self.geometry, self.images.per_row(*self.flips)], 1)
-        inputs = [jobs] if self.jitters is None else [jobs, self.jitters]
-        return self.images.call(resized, inputs, tf.float32, [*size, 3])
+        jobs = tf.concat([self.geometry, images.per_row(*self.flips)], 1)
+        jitters = tf.zeros([0]) if self.jitters is None else self.jitters
+        result = images.call(resized, [jobs, self.others, jitters], tf.float32)
+        result.set_shape([jobs.shape[0], *self.others.shape[1:]])
+        return result
 
     def followed_by(self, op: Any, seeds: tf.Tensor) -> _Call | None:
         """Returns the call that does the work of `op` too, if there is one."""
@@ -162,7 +165,7 @@ class _Call:
             return dataclasses.replace(self, flips=(flips[0], flips[1]))
         if type(op) is ColorJitter and not op._random:
             return self
-        if self.scale is not _UNSCALED:
+        if self.scale is not compiled.UNSCALED:
             return None
         if type(op) is ColorJitter and self.jitters is None:
             (low, high), (matrix, offset, weight) = op.value_range, op._terms(seeds, 3)

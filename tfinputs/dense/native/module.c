@@ -11,7 +11,7 @@
 #include "decoder.h"
 #include "resize.h"
 
-enum { VERSION = 1, LONGEST = 1 << 24, MOST_KEPT = 4 << 20 };
+enum { VERSION = 2, LONGEST = 1 << 24, MOST_KEPT = 4 << 20 };
 enum { DECLINED, DONE, DONE_BY_NOTES };
 
 static bool use_wide;
@@ -56,7 +56,7 @@ typedef struct {
 static bool is_sound(const Task *t) {
   const Job *job = &t->job;
   const Box box = job->box;
-  if (job->kind < JPEG || job->kind > (t->scale ? PIXELS : JPEG)) return false;
+  if (job->kind < JPEG || job->kind > (t->scale ? RESIZED : JPEG)) return false;
   if (LEAST(box.top, box.left) < 0 || LEAST(box.height, box.width) < 1) return false;
   if (MOST(MOST(box.top, box.left), MOST(box.height, box.width)) > LONGEST) return false;
   if (!t->scale) return box.height <= t->height && box.width <= t->width;

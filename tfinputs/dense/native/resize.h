@@ -3,7 +3,7 @@
 
 /* What to make of one image. `compiled.py` has the same columns. */
 typedef struct {
-  i32 kind;        /* JPEG or PIXELS. */
+  i32 kind;        /* JPEG, PIXELS or RESIZED. */
   i32 stride;      /* The pixels in a line of PIXELS. */
   Box box;
   i32 sides[2];    /* What the box is resized to. */
@@ -11,7 +11,7 @@ typedef struct {
   i32 flips[2];
 } Job;
 
-enum { JPEG, PIXELS };
+enum { JPEG, PIXELS, RESIZED };
 
 /* Colours become matrix * colour + offset + weight * the image's mean luma, within low and high. */
 typedef struct { float matrix[3][3], offset, weight, low, high; } Jitter;
@@ -110,6 +110,11 @@ INLINE bool resize(const Decoder *d, const u8 *pixels, const u8 *end, const Job 
   }
   for (int y = 0; y < height; y++) {
     float *restrict to = out + (size_t)y * values;
+    if (job->kind == RESIZED) {
+      if (!jitter)
+        for (size_t i = 0; i < values; i++) to[i] = (to[i] + shifts[i]) * factors[i];
+      continue;
+    }
     Tap tap = tap_of(job, 0, y, height);
     int upper = tap.lower + (tap.weight > 0);
     for (int line = tap.lower; line <= upper; line++) {

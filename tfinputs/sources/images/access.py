@@ -30,6 +30,7 @@ class SourceAccess:
         self._source, self.threads = source, -(-thread_count(source.traits.resources) // 2)
         self._notes: PerProcess[list[Notes]] = PerProcess()
         self._kept = {s.store_number: s for s in _all(source) if hasattr(s, "store_number")}
+        self.has_pixels = bool(self._kept)
 
     def place(self, index: int) -> str:
         leaf, _, rows = next(origins.stored_rows(self._source, np.array([index])))

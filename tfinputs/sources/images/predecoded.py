@@ -25,7 +25,7 @@ from tfinputs.storage.row_store import RowStore
 
 _FILE, _PIXELS = Feature((), STRING), Feature((None, None, 3), np.uint8)
 _SIDES = "_sides"
-_SAMPLES = 64
+_SAMPLES = 32
 _LONGEST = 2**14
 
 
@@ -79,7 +79,7 @@ class Predecoded(Computed):
         sample = [np.zeros((0, 2), np.int32)]
         for row in np.linspace(0, count - 1, min(count, _SAMPLES)).astype(np.int64)[:, None]:
             with contextlib.suppress(DamageError):
-                sample.append(self._photos(row, load(row)[self.key]).sides())
+                sample.append([self._photos(row, load(row)[self.key]).whole().shape[:2]])
         sides, identity = np.concatenate(sample), self.cache_identity()
 
         def estimate(short_side: int | None) -> int:
@@ -122,9 +122,9 @@ class Predecoded(Computed):
         from PIL import Image
 
         batch, images = loader(self.source)(indices), []
-        for row in range(len(indices)):  # One by one, as a batch is padded to its largest.
-            one = self._photos(indices[row : row + 1], batch[self.key][row : row + 1])
-            (image,) = one.pixels(np.pad(one.sides(), [(0, 0), (2, 0)]))
+        files = self._photos(indices, batch[self.key])
+        for row in range(len(indices)):
+            image = files[row : row + 1].whole()
             height, width = _shrunk(image.shape[:2], self.short_side).tolist()
             if (height, width) != image.shape[:2]:
                 image = np.asarray(Image.fromarray(image).resize((width, height), Image.BILINEAR))
