@@ -118,12 +118,9 @@ def _with_resources(source: Source, **changes: int) -> Source:
     def change(part: Any) -> Source:
         if isinstance(part, Mapped):  # It takes its workers from its source when it is made.
             return dataclasses.replace(part)
-        if isinstance(part, Wrapper) or not dataclasses.is_dataclass(part):
+        if "resources" not in getattr(part, "__dataclass_fields__", ()):
             return part
-        resources = dataclasses.replace(part.traits.resources, **changes)  # type: ignore[union-attr]
-        return (
-            dataclasses.replace(part, resources=resources) if hasattr(part, "resources") else part
-        )  # type: ignore[type-var, return-value]
+        return dataclasses.replace(part, resources=dataclasses.replace(part.resources, **changes))
 
     return _rebuilt(source, change)
 

@@ -72,8 +72,8 @@ class Mixture(Wrapper):
             object.__setattr__(self, "weights", self._checked(self.weights))
 
     def _checked(self, given: Any) -> tuple[float, ...]:
-        weights = tuple(given) if np.iterable(given) else (given,)
-        valid = all(isinstance(w, numbers.Real) and 0 <= w < math.inf for w in weights)
+        weights: tuple[Any, ...] = tuple(given) if np.iterable(given) else (given,)
+        valid = all(isinstance(w, numbers.Real) and 0 <= float(w) < math.inf for w in weights)
         if len(weights) != len(self.sources) or not valid or not any(weights):
             raise ConfigError(
                 f"Mixture.weights is {weights}; give {len(self.sources)} numbers, one for each "

@@ -132,7 +132,7 @@ def _dense(field: Field, column: wire.Values, rows: int, where: Where, *, last: 
     else:
         wrong = totals % field.unit > 0 if field.varies else totals != field.unit
         if (wrong := wrong & (totals > 0) if field.has_default else wrong).any():
-            row = wrong.argmax()
+            row = int(wrong.argmax())
             raise schema.error(field.count_misfit(where(row), totals[row]))
 
     if values is not None:
