@@ -135,6 +135,9 @@ class Encoded(Images):
 
         return stack_rows(sides, self.rows, tf.int32, [2])
 
+    def _decoded(self, row: tf.Tensor, box: tf.Tensor | None) -> tf.Tensor:
+        return self._decoder.pixels(at(self._files, row), at(self._kinds, row), self._subject, box)
+
     def measured(self) -> Encoded:
         """Sets `sides`, from the headers."""
         table = self._stored_sides()
@@ -145,8 +148,7 @@ class Encoded(Images):
         return self
 
     def row(self, row: tf.Tensor, box: tf.Tensor | None = None) -> tf.Tensor:
-        file, kind = at(self._files, row), at(self._kinds, row)
-        decode = functools.partial(self._decoder.pixels, file, kind, self._subject)
+        decode = functools.partial(self._decoded, row)
         if self._turns is None:
             return tf.expand_dims(decode(box), 0)
         sides = None if box is None else [at(side, row) for side in self.sides]

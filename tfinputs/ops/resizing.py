@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,11 +81,6 @@ def _resampled(
         frames = frames[:, corner[0] : corner[0] + final[0], corner[1] : corner[1] + final[1]]
         return tf.reshape(tf.cast(frames, dtype), [images.rows, *shape])
 
-    if isinstance(images, rendering.Colour):
-        resize = functools.partial(_resized, op, images.without_tensors())
-        bilinear = op.method == "bilinear" and not op.antialias
-        return images.resampled(boxes, sides, corner, final, resize, bilinear)
-
     sizes = images.per_row(*sides) if varies else tf.constant(sides)
     starts = images.per_row(0, *corner, 0) if crop else None
 
@@ -97,6 +91,9 @@ def _resampled(
             return tf.slice(frames, at(starts, row), [-1, *crop, -1])
         return padded_to(frames, {1: final[0], 2: final[1]}) if varies else frames
 
+    plain = op.method == "bilinear" and not op.antialias and images.key not in op.nearest
+    if plain and (crop or not varies) and isinstance(images, rendering.Hosted) and images.resamples:
+        return images.resampled(boxes, sides, corner, final, one)
     return stack_rows(one, images.rows, dtype, shape)
 
 
@@ -174,8 +171,7 @@ class _Decoding(_Resizing):
     def _encoded(self, batch: Batch, key: str) -> Encoded:
         palette = self.palette or ("indices" if key in self.nearest else None)
         decoder = Decoder(key, self.channels, self.dtype, palette)
-        plain = key not in self.nearest and getattr(self, "crop", ()) is not None
-        return rendering.files(self, batch, decoder, self.orient, plain)
+        return rendering.files(self, batch, decoder, self.orient)
 
     def _images(self, batch: Batch, key: str) -> Images:
         if self._get(batch, key).dtype == tf.string:
@@ -214,8 +210,6 @@ class DecodeImage(_Decoding, OfKey):
         if self.size is not None:
             return self._put(batch, files, self._size("size", self.size))
         height, width = map(tf.reduce_max, files.measured().sides)
-        if isinstance(files, rendering.Colour):
-            return files.put(batch, files.whole(), files.sides)
         value = stack_rows(
             lambda row: padded_to(files.row(row), {1: height, 2: width}),
             files.rows,
