@@ -97,6 +97,20 @@ def test_a_damaged_heap_fails_only_the_strings_in_it(tmp_path, budget):
     assert read(source, [2, 0])["x"].tolist() == [texts[2], texts[0]]
 
 
+@pytest.mark.parametrize("damaged", ["all.h5", "a.h5"])
+def test_a_damaged_heap_behind_a_virtual_dataset_is_no_hang(tmp_path, damaged):
+    layout = h5py.VirtualLayout((4,), h5py.string_dtype())
+    layout[::2] = h5py.VirtualSource(write(tmp_path / "a.h5", x=["a", "b"]), "x", (2,))
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        file.create_virtual_dataset("x", layout)
+    contents = bytearray((tmp_path / damaged).read_bytes())
+    first = contents.index(b"GCOL") + 16
+    contents[first : first + 16] = bytes(16)  # An object of no size.
+    (tmp_path / damaged).write_bytes(contents)
+    with pytest.raises(DataError, match=f"{damaged} is damaged.*heap at offset"):
+        read(HDF5(tmp_path / "all.h5"))
+
+
 def test_skipping_damage_shifts_no_other_row(tmp_path):
     path = write(tmp_path / "a.h5", x=gzipped(DATA, 10, 4), i=np.arange(50))
     flip(path, chunk_at(path, "x", (10, 0)).byte_offset)

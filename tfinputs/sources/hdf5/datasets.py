@@ -337,6 +337,9 @@ def _virtual(found: StoredDataset, creation: Any, depth: int) -> list[StoredData
             f"{found} is virtual, and may need its {len(files):,} files open at once. Allow "
             f"that with `ulimit -n {2 * len(files)}`."
         )
+    for file, path in known if found.entry.dtype.hasobject else ():
+        with opened(file) as source:
+            heaps.check_rows(source[tree.encoded(path)])
     return [dataclasses.replace(found, others=files)]
 
 

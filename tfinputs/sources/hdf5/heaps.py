@@ -22,6 +22,7 @@ import numpy as np
 from tfinputs.storage.paths import is_remote
 
 SIGNATURE = b"GCOL\x01"
+_ROWS = 2**10  # That are read at a time, only to check them.
 _HEADER_BYTES = 16  # Of a heap, and of each object in it.
 # The number and size of an object, by how many bytes the file gives to sizes.
 _OBJECT = {2: struct.Struct("<H6xH"), 4: struct.Struct("<H6xI"), 8: struct.Struct("<H6xQ")}
@@ -101,7 +102,18 @@ def _reopened(node: Any) -> Iterator[Any]:
         yield node
         return
     with contextlib.nullcontext(_twins[name]()) if name in _twins else _checking(node) as file:
-        yield wrapped(h5py.h5r.dereference(node.ref, file.id))
+        is_file = isinstance(node, h5py.File)
+        yield file if is_file else wrapped(h5py.h5r.dereference(node.ref, file.id))
+
+
+def check_header(group: h5py.Group, path: bytes) -> None:
+    """Raises if opening a node would hang. The sources of a virtual dataset lie in a heap."""
+    with _reopened(group) as checked:
+        try:
+            h5py.h5o.open(checked.id, path)
+        except (KeyError, OSError, RuntimeError, ValueError) as error:
+            if isinstance(error, BadHeapError):  # Opening it for real will report all else.
+                raise
 
 
 def wrapped(opened: Any) -> Any:
@@ -122,8 +134,16 @@ def read_all(dataset: h5py.Dataset) -> Any:
         return checked[()]
 
 
-def read_attribute(node: Any, name: str) -> Any:
-    attribute = h5py.h5a.open(node.id, name.encode("utf-8", "surrogateescape"))
+def check_rows(dataset: h5py.Dataset) -> None:
+    """Checks the heaps of a dataset that HDF5 will read by itself, for a virtual dataset."""
+    with guarded(dataset) as checked:
+        for start in range(0, len(checked) if checked.shape else 0, _ROWS):
+            checked[start : start + _ROWS]
+
+
+def read_attribute(node: Any, name: str | bytes) -> Any:
+    name = name.encode("utf-8", "surrogateescape") if isinstance(name, str) else name
+    attribute = h5py.h5a.open(node.id, name)
     if (dtype := attribute.dtype).kind in "iuf" and (shape := attribute.shape) is not None:
         attribute.read(values := np.empty(shape, dtype))  # In half the time that `attrs` takes.
         return values[()]

@@ -73,7 +73,8 @@ def each_in_h5py(
         with _unchanged(files, [path]), pinned(files, files.numbers[path]) as file:
             for i, dataset in run:
                 check_cancelled()
-                if not dataset.raw_chunks:  # This may be a new process.
+                filters.load_plugins(dataset.filters)  # This may be a new process.
+                if not dataset.raw_chunks:
                     filters.require(dataset.filters, str(dataset))
                 with _unchanged(files, set(dataset.files) - {path}):
                     check_links(file, dataset)

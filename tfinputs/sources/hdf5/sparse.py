@@ -41,14 +41,18 @@ class SparseRows(DatasetReader):
         wrong = (starts < 0) | (ends < starts) | (ends > data.datasets.shapes[which, 0])
         self._check(wrong, indices, "lies outside its values")
         counts = ends - starts
-        places = columns.runs(which, starts, counts, kept)
-        if len(places) and not 0 <= places.min() <= places.max() < width:
-            wrong = (places < 0) | (places >= width)
+        stored = columns.runs(which, starts, counts, kept)
+        if stored.view(stored.dtype.str.replace("i", "u")).max(initial=0) >= width:
+            wrong = (stored < 0) | (stored >= width)
             self._check(wrong, indices.repeat(counts), f"has a column that is not one of {width:,}")
         # `add.at` is 20 times slower for a dtype that is only equal to NumPy's own.
         dtype = np.dtype(self.entry.dtype.type)
-        out = aligned_zeros((len(rows), width), dtype)
-        places = np.add(places, (np.arange(len(rows)) * width).repeat(counts), dtype=np.int64)
         values = data.runs(which, starts, counts, kept).astype(dtype, copy=False).view(dtype)
-        np.add.at(out.reshape(-1), places, values)  # A column that is given twice means their sum.
+        out = aligned_zeros((len(rows), width), dtype)
+        places = (np.arange(len(rows)) * width).repeat(counts)
+        np.add(places, stored, out=places, casting="unsafe")
+        if (places[1:] > places[:-1]).all():  # Unlike `add.at`, this lets other threads run.
+            out.reshape(-1)[places] = values
+        else:  # A column that is given twice means their sum.
+            np.add.at(out.reshape(-1), places, values)
         return out

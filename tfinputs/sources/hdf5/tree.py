@@ -85,9 +85,11 @@ def in_bucket(node: Any) -> bool:
 
 
 def _open(group: h5py.Group, path: bytes) -> Any:
+    if not (is_far := in_bucket(group)):
+        heaps.check_header(group, path)
     target = h5py.h5o.open(group.id, path)
     # HDF5 looks for a linked file in the same object, and may find a node of that name there.
-    if in_bucket(group) and target.fileno != group.id.fileno:
+    if is_far and target.fileno != group.id.fileno:
         raise KeyError(path)
     return heaps.wrapped(target)
 
