@@ -87,6 +87,11 @@ def test_sources_that_decode_are_joined_with_their_class_names(tmp_path):
     assert column(sliced, "origin/row") == [1, 2]
 
 
+def test_a_data_frame_is_a_dict_of_columns():
+    frame = pytest.importorskip("pandas").DataFrame({"id": ["b", "a"], "y": [1, 2]}, index=[7, 3])
+    assert column(Arrays({"id": ["a", "b"]}).join(frame, on="id"), "y") == [2, 1]
+
+
 def test_a_shared_row_of_a_table_does_not_tie_examples_to_one_side():
     source = Arrays({"label": np.arange(40) % 2}).join({"label": [0, 1], "w": [1, 9]}, on="label")
     assert [sorted(set(column(side, "w"))) for side in source.partition(0.5)] == [[1, 9]] * 2

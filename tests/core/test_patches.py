@@ -1,12 +1,13 @@
 """`patches` and `tiles`."""
 
+import h5py
 import numpy as np
 import pytest
 
 import tfinputs
 from tests.helpers import global_batches, joined
 from tfinputs import Arrays, InputFn, Mixture
-from tfinputs.sources import patches
+from tfinputs.sources import boxes
 
 SHAPES = [(9, 12), (5, 20), (4, 4)]
 
@@ -55,7 +56,7 @@ def test_patches_are_drawn_anew_in_each_epoch_and_reach_every_corner():
 
 
 def test_a_third_of_the_patches_hold_foreground_from_all_of_it(monkeypatch):
-    monkeypatch.setattr(patches, "_SLAB_VALUES", 400 * 150)
+    monkeypatch.setattr(boxes, "_SLAB_VALUES", 400 * 150)
     label = np.zeros((2, 400, 400), np.int8)
     label[0, 3, 5] = label[0, 200, 200] = label[0, 399, 399] = 1
     label[0] *= np.arange(400)[:, None] // 150 + 1
@@ -63,6 +64,24 @@ def test_a_third_of_the_patches_hold_foreground_from_all_of_it(monkeypatch):
     seen = source.read(np.arange(3600), np.arange(3600))["label"].max(axis=(1, 2))
     assert np.abs(np.bincount(seen[:1800])[1:] - 200).max() < 50
     assert not seen[1800:].any()
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_compressed_volumes_beyond_memory_are_decoded_once_to_disk(tmp_path, damaged):
+    data = [np.random.default_rng(0).random(shape, "f4") for shape in [(5, 9, 2000), (4, 6, 30)]]
+    for n, volume in enumerate(data):
+        with h5py.File(tmp_path / f"{n}.h5", "w") as file:
+            stored = file.create_dataset("x", data=volume, compression="gzip")
+            if damaged and not n:
+                stored.id.write_direct_chunk((0, 0, 0), b"no gzip")
+    limits = tfinputs.Resources(memory=0, cache_dir=tmp_path / "cache")
+    source = tfinputs.HDF5(tmp_path / "*.h5", whole=True, resources=limits)
+    source, rows = source.patches("x", size=(2, 3, 4), count=9), np.arange(9 * damaged, 18)
+    batch = source.read(rows, rows)
+    for row, x, corner in zip(rows, batch["x"], batch["corner"], strict=True):
+        np.testing.assert_equal(x, box(data[row // 9], corner, (2, 3, 4)))
+    kept = sum(path.stat().st_size for path in (tmp_path / "cache").rglob("*") if path.is_file())
+    assert (kept > data[0].nbytes) != damaged
 
 
 def test_axes_name_what_is_cut_and_a_partition_keeps_an_example_whole():

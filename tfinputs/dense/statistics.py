@@ -41,7 +41,7 @@ def _real_values(
     valid = batch.get(valid_key(name), np.ones(len(values), bool))
     if valid.shape != values.shape[: valid.ndim]:
         raise ConfigError(f"The ops move the steps of {name!r}. Take its statistics without them.")
-    real = valid.reshape(valid.shape + (1,) * (values.ndim - valid.ndim))
+    real: np.ndarray = valid.reshape(valid.shape + (1,) * (values.ndim - valid.ndim))
     if length_key(name) in batch:
         axes = [axis for axis, size in enumerate(shape, 1) if size is None]
         lengths = batch[length_key(name)].reshape(len(values), -1)

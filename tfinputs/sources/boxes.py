@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from tfinputs.dense.arrays import unstack
+from tfinputs.errors import DamageError
 from tfinputs.sources import base, scan
 from tfinputs.sources.base import Source
 from tfinputs.sources.damage import raise_damage
@@ -14,6 +17,10 @@ from tfinputs.sources.join import Joined
 from tfinputs.sources.mixture import Mixture
 from tfinputs.sources.subset import Subset, grouped
 from tfinputs.spec import length_key, varying_axes
+from tfinputs.storage import row_major
+from tfinputs.storage.row_store import RowStore
+
+_SLAB_VALUES = 2**24
 
 
 def _holders(
@@ -59,34 +66,79 @@ def shapes(source: Source, name: str) -> np.ndarray:
 
 def read(
     source: Source,
-    names: list[str],
     indices: np.ndarray,
     seeds: np.ndarray,
-    boxes: dict[str, tuple[np.ndarray, np.ndarray]],
+    boxes: Mapping[str, tuple[np.ndarray, np.ndarray]],
 ) -> dict[str, list[np.ndarray]]:
-    """Returns a box of each example, for each of `names`. `boxes` has their corners and sizes."""
-    found: dict[str, list[np.ndarray]] = {}
-    for name in names:
-        rows_of = found[name] = [np.empty(0)] * len(indices)
-        corners, sizes = boxes[name]
+    """Returns a box of each example. `boxes` has, by feature, their corners and sizes."""
+    found, rest = {name: [np.empty(0)] * len(indices) for name in boxes}, []
+    for name, (corners, sizes) in boxes.items():
         for holder, positions, rows in _holders(source, name, indices):
             if (cut := holder.read_boxes(name, rows, corners[positions], sizes[positions])) is None:
-                del found[name]
+                rest.append(name)
                 break
             for position, box in zip(positions.tolist(), cut, strict=True):
-                rows_of[position] = box
-    if not (rest := [name for name in names if name not in found]):
+                found[name][position] = box
+    if not rest:
         return found
     # One whole example at a time. It is read once for all its boxes, unless it depends on the seed.
     narrow = source.narrowed(rest)
-    found |= {name: [np.empty(0)] * len(indices) for name in rest}
     is_fixed = narrow.traits.stored and (not narrow.decodes or narrow.traits.deterministic_decode)
     for positions in grouped(indices if is_fixed else np.arange(len(indices)))[1][: len(indices)]:
         batch = base.load(narrow, indices[positions[:1]], seeds[positions[:1]])
         for name in rest:
             (whole,), (corners, sizes) = unstack(name, narrow.spec[name], batch), boxes[name]
             for at in positions.tolist():
-                found[name][at] = whole[
-                    tuple(map(slice, corners[at], corners[at] + sizes[at]))
-                ].copy()
+                slices = tuple(map(slice, corners[at], corners[at] + sizes[at]))
+                found[name][at] = whole[slices].copy()
+    return found
+
+
+def slabs(source: Source, name: str, example: int, shape: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields all of one example's feature, which has that `shape`, in pieces of its first axis."""
+    index, height = np.array([example]), max(_SLAB_VALUES // max(math.prod(shape[1:]), 1), 1)
+    for start in range(0, shape[0], height):
+        corner, size = np.zeros((1, len(shape)), np.int64), shape[None].astype(np.int64)
+        corner[0, 0], size[0, 0] = start, min(height, shape[0] - start)
+        yield read(source, index, index, {name: (corner, size)})[name][0]
+
+
+class Copy:
+    """A feature that its first read decodes into the cache folder, for all later ones."""
+
+    def __init__(self, source: Source, name: str, shapes: np.ndarray) -> None:
+        self._source, self._name, self._shapes, self._damaged = source, name, shapes, False
+        self._firsts = np.cumsum(shapes.prod(axis=1)) - shapes.prod(axis=1)
+        key = ["boxes", source.cache_identity(), name]
+        self._store = RowStore(source.traits.resources, key, self._produce, name=repr(name))
+
+    def _produce(self) -> Iterator[tuple[Any, Any]]:
+        for example, shape in enumerate(self._shapes):
+            for slab in slabs(self._source, self._name, example, shape):
+                yield slab.tobytes(), [slab.nbytes]
+
+    def read(self, indices: np.ndarray, corners: np.ndarray, sizes: np.ndarray) -> Any:
+        """Returns None if the data is damaged: only the boxes that touch that place must fail."""
+        places = self._firsts[indices], self._shapes[indices], corners, sizes
+        try:
+            dtype = self._source.spec[self._name].dtype
+            return (
+                None if self._damaged else row_major.read_boxes(self._store.gather, dtype, *places)
+            )
+        except DamageError:
+            self._damaged = True
+            return None
+
+
+def copies(source: Source, shapes: Mapping[str, np.ndarray]) -> dict[str, Copy]:
+    """Returns copies of the compressed features, if they exceed the memory and fit the disk."""
+    sizes = {n: s.prod(axis=1).sum() * source.spec[n].dtype.itemsize for n, s in shapes.items()}
+    found, resources = {}, source.traits.resources
+    for name in shapes if sum(sizes.values()) > resources.memory else ():
+        narrow = source.narrowed([name])
+        arrays = narrow.storage_layout().get("datasets", ())
+        is_packed = any(a["filters"] and a["plan"] in ("boxes", "chunks") for a in arrays)
+        fits = sizes[name] * 1.01 < resources.disk and source.spec[name].dtype.kind in "biufc"
+        if is_packed and fits and narrow.traits.stored and narrow.cache_identity():
+            found[name] = Copy(narrow, name, shapes[name])
     return found

@@ -146,8 +146,8 @@ def join(source: Source, other: Any, on: Any) -> Source:
     keys = _keys(source, on)
     if isinstance(other, (str, os.PathLike)):
         other = _table(source, other, keys)
-    elif isinstance(other, Mapping):
-        other = arrays.Arrays(other, resources=source.traits.resources)
+    elif hasattr(other, "items"):  # A DataFrame too.
+        other = arrays.Arrays(dict(other.items()), resources=source.traits.resources)
     elif not isinstance(other, Source):
         raise ConfigError(
             f"join was given a {type(other).__name__}; give a source, a dict of columns, or the "
@@ -218,7 +218,7 @@ def _comparable(ours: list[Any], theirs: np.ndarray, name: str, dtype: np.dtype)
         return ours, texts
     # Tables name a file or a group with or without its folder and its ending.
     known = set(texts)
-    forms = [bytes, os.path.basename, lambda key: os.path.splitext(key)[0]]
+    forms: list[Any] = [bytes, os.path.basename, lambda key: os.path.splitext(key)[0]]
     forms.append(lambda key: os.path.splitext(os.path.basename(key))[0])
     distinct = set(ours)
     # A form that makes two of them equal would give one the other's row.

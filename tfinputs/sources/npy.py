@@ -20,7 +20,7 @@ from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.resources import Resources
 from tfinputs.sources.read_plans import ArrayReader
 from tfinputs.sources.table_features import MAX_ROW_BYTES, Entry, as_python, as_rows
-from tfinputs.storage import cache, store
+from tfinputs.storage import cache, row_major, store
 from tfinputs.storage.files import Files
 from tfinputs.storage.foreign import foreign
 from tfinputs.storage.paths import is_remote
@@ -301,18 +301,8 @@ class MemberReader(ArrayReader):
     def read_boxes(
         self, indices: np.ndarray, corners: np.ndarray, sizes: np.ndarray
     ) -> list[np.ndarray] | None:
-        """Reads whole lines along the last axis, since many short reads cost more than those."""
-        shape, dtype = self.entry.shape, self.entry.dtype
-        if self.is_tall or len(shape) < 3 or not len(indices) or not sizes.all():
+        shape = self.entry.shape[1:]
+        if self.is_tall:
             return None
-        lines = []
-        for index, corner, size in zip(indices, corners, sizes, strict=True):
-            places = np.ix_([index], *map(np.arange, corner[:-1], (corner + size)[:-1]))
-            lines.append(np.ravel_multi_index(places, shape[:-1]).reshape(-1))
-        line_bytes = shape[-1] * dtype.itemsize
-        raw = self._gather(np.concatenate(lines) * line_bytes, line_bytes)
-        parts = np.split(raw.view(dtype).reshape(-1, shape[-1]), np.cumsum(list(map(len, lines))))
-        return [
-            part[:, corner[-1] : corner[-1] + size[-1]].reshape(size)
-            for part, corner, size in zip(parts, corners, sizes, strict=False)
-        ]
+        places = indices * math.prod(shape), np.broadcast_to(shape, sizes.shape), corners, sizes
+        return row_major.read_boxes(self._gather, self.entry.dtype, *places)

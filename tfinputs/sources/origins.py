@@ -33,7 +33,7 @@ def stored_rows(
 
 def used_parts(source: Source) -> set[tuple[str, str]]:
     """Returns the file and the name of each part that an example comes from. Reads no rows."""
-    found = set()
+    found: set[tuple[str, str]] = set()
     for start in range(0, len(source), _SLAB):
         for leaf, _, rows in stored_rows(source, np.arange(start, min(start + _SLAB, len(source)))):
             table = leaf.part_table()
@@ -63,9 +63,10 @@ def run_starts(source: Source, across: bool) -> tuple[np.ndarray, int]:
         starts, inner = run_starts(child, across)
         steps, goes_on = np.diff(rows), np.diff(starts.searchsorted(rows, "right")) == 0
         # A selection of every n-th row is a lower rate, and has no gaps.
-        step = steps[goes_on].min() if (steps[goes_on] > 0).all() and goes_on.any() else 1
+        rates = np.unique(steps[goes_on])
+        step = max(rates[0], 1) if len(rates) == 1 else 1
         cuts += [positions[1:][~goes_on | (steps != step)], positions[: int(not across)]]
-        gaps += inner + np.count_nonzero(goes_on & (steps != step))
+        gaps += inner + int(np.sum(goes_on & (steps != step)))
     return np.unique(np.concatenate(cuts)).astype(np.int64), gaps
 
 
@@ -119,9 +120,6 @@ class Origins(Source):
     @property
     def traits(self) -> Traits:
         return Traits(stored=True, in_memory=True, resources=self.source.traits.resources)
-
-    def row_origins(self, indices: np.ndarray) -> list[base.Origin]:
-        return self.source.row_origins(indices)
 
     def __str__(self) -> str:
         return f"the origins of {self.source}"

@@ -19,12 +19,7 @@ _SLAB = 2**18  # Indices that are permuted at a time, as that takes ten temporar
 
 
 def partition(
-    source: Source,
-    fraction: float,
-    seed: int,
-    group: Any,
-    stratify: Any = None,
-    hashed: Any = None,
+    source: Source, fraction: float, seed: int, group: Any, stratify: Any, hashed: Any
 ) -> tuple[Source, Source]:
     """See `Source.partition`. Users' held-out sets depend on the cut: it must never change."""
     if not isinstance(fraction, numbers.Real) or not 0 < fraction < 1:

@@ -7,7 +7,6 @@ import copy
 import dataclasses
 import functools
 import hashlib
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,10 +26,10 @@ CORNER = "corner"
 _SALT = -7  # Keeps the corners apart from what the source draws with the same seeds.
 _CENTRES = 1024  # Nonzero places that are noted for each example,
 _ALL_CENTRES = 2**23  # and at most for all of them together, but no fewer than 16 each.
-_SLAB_VALUES = 2**24
 
 
 def _numbers(name: str, given: Any, least: int, count: int | None = None) -> tuple[int, ...]:
+    given = given.tolist() if isinstance(given, np.ndarray) else given
     if not isinstance(given, (list, tuple)) or not given or count not in (None, len(given)):
         wanted = f"{count} whole numbers, like `size`" if count else "a whole number for each axis"
         raise ConfigError(f"{name} is {given!r:.80}; give a list of {wanted}.")
@@ -49,25 +48,25 @@ class _Boxes(Computed):
     _extents: np.ndarray = dataclasses.field(init=False, repr=False)  # Along the axes that are cut.
     _others: tuple[str, ...] = dataclasses.field(init=False, repr=False)
 
+    _copies: dict[str, boxes.Copy] = dataclasses.field(default_factory=dict, init=False, repr=False)
+
     def _measure(self, also: Sequence[str] = ()) -> None:
         """Checks the arguments, and that `keys` and `also` line up and hold a box."""
         source, what = self.source, type(self).__name__.lower()
         keys = [self.keys] if isinstance(self.keys, str) else self.keys
-        if not isinstance(keys, (list, tuple)) or not keys or not all(map(_is_name, keys)):
+        if not isinstance(keys, (list, tuple)) or {*map(type, keys)} != {str}:
             raise ConfigError(f"{what} was given {keys!r:.80}; give the names of features to cut.")
         require_unweighted(source, f"cut {what} from")
         if CORNER in source.spec:
             raise ConfigError(f"{what} adds {CORNER!r}, which {source} has already. Rename that.")
         size = _numbers("size", self.size, 1)
-        axes = range(-len(size), 0) if self.axes is None else self.axes
-        axes = _numbers("axes", list(axes) if isinstance(axes, range) else axes, -64, len(size))
+        axes = list(range(-len(size), 0)) if self.axes is None else self.axes
+        axes = _numbers("axes", axes, -64, len(size))
         vars(self).update(keys=tuple(dict.fromkeys(keys)), size=size, axes=axes)
         shapes = {}
         for name in dict.fromkeys([*keys, *also]):
             rank = len(base.require_feature(source, name, what).shape)
-            if not all(-rank <= a < rank for a in axes) or len({a % rank for a in axes}) < len(
-                axes
-            ):
+            if len({axis % rank for axis in axes if -rank <= axis < rank}) < len(axes):
                 raise ConfigError(
                     f"{name!r} is {source.spec[name]!r}, which has no {len(axes)} distinct axes "
                     f"{axes} to cut. Correct `size` or `axes`, which count one example's axes."
@@ -119,14 +118,17 @@ class _Boxes(Computed):
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         indices = base.check_indices(self, indices)
         examples, corners = self.parent_rows(indices)[1], self._corners(indices, seeds)
-        wanted = {}
+        wanted, found = {}, {}
         for name in self.keys:
             sizes = self._shapes[name][examples].astype(np.int64)
             starts = np.zeros_like(sizes)
             starts[:, self.axes], sizes[:, self.axes] = corners, self.size
-            wanted[name] = starts, sizes
+            if name in self._copies and (cut := self._copies[name].read(examples, starts, sizes)):
+                found[name] = cut
+            else:
+                wanted[name] = starts, sizes
         batch = {CORNER: corners}
-        for name, cut in boxes.read(self.source, list(self.keys), examples, seeds, wanted).items():
+        for name, cut in (found | boxes.read(self.source, examples, seeds, wanted)).items():
             batch |= stack(name, self.spec[name], cut)
         if self._others:
             others = base.load(self.source.narrowed(self._others), examples, seeds)
@@ -159,10 +161,6 @@ class _Boxes(Computed):
 
     def __str__(self) -> str:
         return f"the {type(self).__name__.lower()} of {self.source}"
-
-
-def _is_name(name: Any) -> bool:
-    return isinstance(name, str)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -219,11 +217,14 @@ class Patches(_Boxes):
         vars(self).update(count=check_int("count", self.count, most=2**31))
         name = self.foreground
         if name is not None and (
-            not _is_name(name)
+            not isinstance(name, str)
             or base.require_feature(self.source, name, "patches").dtype.kind not in "biuf"
         ):
             raise ConfigError(f"foreground is {name!r:.80}; name a feature of numbers.")
         self._measure([] if name is None else [name])
+        vars(self).update(
+            _copies=boxes.copies(self.source, {n: self._shapes[n] for n in self.keys})
+        )
         if name is None:
             return
         samples = min(max(_ALL_CENTRES // max(len(self.source), 1), 16), _CENTRES)
@@ -240,20 +241,14 @@ class Patches(_Boxes):
         vars(self).update(_centres=centres)
 
     def _nonzero(self, name: str, example: int, samples: int) -> np.ndarray:
-        """Returns `_centres` of one example, which is read in slabs along its first axis."""
-        shape, index = self._shapes[name][example], np.array([example])
-        plane = math.prod(shape[1:].tolist())
-        found, seen, draws = np.zeros(samples, np.int64), 0, np.arange(samples)
-        for start in range(0, shape[0], height := max(_SLAB_VALUES // max(plane, 1), 1)):
-            corner, size = np.zeros((1, len(shape)), np.int64), shape[None].astype(np.int64)
-            corner[0, 0], size[0, 0] = start, min(height, shape[0] - start)
-            (slab,) = boxes.read(self.source, [name], index, index, {name: (corner, size)})[name]
-            places = np.flatnonzero((slab != 0) & (slab == slab))  # NaN is missing.
-            if len(places):
+        """Returns `_centres` of one example."""
+        found, start, seen = np.zeros(samples, np.int64), 0, 0
+        for slab in boxes.slabs(self.source, name, example, self._shapes[name][example]):
+            if len(places := np.flatnonzero((slab != 0) & (slab == slab))):  # NaN is missing.
                 # Each sample is drawn anew from all places so far, and changes if it falls here.
-                drawn = hashing.randint(hashing.fold(start, draws), seen + len(places)) - seen
-                found[drawn >= 0] = 1 + start * plane + places[drawn[drawn >= 0]]
-                seen += len(places)
+                drawn = hashing.randint(start, seen + len(places), np.arange(samples)) - seen
+                found[drawn >= 0] = 1 + start + places[drawn[drawn >= 0]]
+            start, seen = start + slab.size, seen + len(places)
         return found
 
     def __len__(self) -> int:

@@ -17,6 +17,7 @@ from tfinputs.sources.base import Example, Source, Traits
 from tfinputs.sources.damage import raise_damage
 from tfinputs.sources.wrapper import Derived
 from tfinputs.spec import Arrays, Feature, Spec
+from tfinputs.storage.row_store import counting_up
 
 _WATCHED_CALLS = 64
 
@@ -100,9 +101,7 @@ class Subset(Selection):
         if (steps := self.source.unrolled()) is self.source:
             return self
         starts, episodes = steps.part_table().starts, self._at(np.arange(len(self)))
-        sizes = np.diff(starts)[episodes]
-        shifts = starts[episodes] - (np.cumsum(sizes) - sizes)
-        return steps.select(np.repeat(shifts, sizes) + np.arange(sizes.sum()))
+        return steps.select(counting_up(np.diff(starts)[episodes], starts[episodes]))
 
     def with_encoded_images(self) -> tuple[Source, Spec]:
         source, images = self.source.with_encoded_images()

@@ -71,7 +71,7 @@ class Windows(Computed):
         base.check_nesting(self)
 
     def _group(self) -> None:
-        needed, alike = collections.defaultdict(list), collections.defaultdict(list)
+        needed, alike = (collections.defaultdict[Any, list[Any]](list) for _ in range(2))
         for name, at in self.picks.values():
             needed[name] += _offsets(at)
         for name, offsets in needed.items():
@@ -147,7 +147,8 @@ class Windows(Computed):
             flat = base.load(group, rows.reshape(-1), np.repeat(seeds, len(offsets)))
             place_of = {offset: place for place, offset in enumerate(offsets)}
             for name, (of, at) in picks.items():
-                places = _index(at, place_of)
+                # All that was read, as is usual, needs no copy.
+                places = slice(None) if at == offsets else np.vectorize(place_of.get)(at)
                 values = flat[of].reshape(*rows.shape, *flat[of].shape[1:])[:, places]
                 if self.pad == "zero" and not valid[:, places].all():
                     values = values.copy()
@@ -192,11 +193,12 @@ class Windows(Computed):
     def confined_to(self, indices: np.ndarray) -> Source:
         return self
 
-    def for_evaluation(self) -> Windows:
-        twin = copy.copy(super().for_evaluation())
-        choose = "first" if self.choose == "random" else self.choose
-        vars(twin).update(source=self.source.for_evaluation(), choose=choose)
-        return twin  # type: ignore[return-value]
+    def for_evaluation(self) -> Source:
+        fixed = super().for_evaluation()
+        if fixed is not self or self.choose == "random":
+            fixed, choose = copy.copy(fixed), "all" if self.choose == "all" else "first"
+            vars(fixed).update(source=self.source.for_evaluation(), choose=choose)
+        return fixed
 
     def narrowed(self, names: Sequence[str]) -> Source:
         picks = {n: pick for n, pick in self.picks.items() if n in names or valid_key(n) in names}
@@ -226,15 +228,6 @@ class Windows(Computed):
         return f"the windows of {self.source}"
 
 
-def _index(at: int | tuple[int, ...], place_of: Mapping[int, int]) -> Any:
-    """Returns the places of some offsets among those read, as a slice if it can be: no copy."""
-    if isinstance(at, int):
-        return place_of[at]
-    places = [place_of[offset] for offset in at]
-    run = range(places[0], places[0] + len(places))
-    return slice(run.start, run.stop) if places == list(run) else places
-
-
 def reach(picks: Mapping[str, Pick]) -> tuple[int, int]:
     """Returns how many rows a window needs before its anchor, and after it."""
     offsets = [0, *(offset for _, at in picks.values() for offset in _offsets(at))]
@@ -253,6 +246,8 @@ def _pick(source: Source, name: str, given: Any) -> Pick:
         if of != name and name in source.spec:
             raise ConfigError(f"{source} has a feature {name!r} already. Choose another name.")
     base.require_feature(source, of, "windows")
+    if valid_key(name) in source.spec:
+        raise ConfigError(f"{name!r} is a padded window already. Give all offsets in one call.")
     check = functools.partial(check_int, f"An offset of {name!r}", least=-_FARTHEST, most=_FARTHEST)
     if isinstance(at, numbers.Integral):
         return of, check(at)
