@@ -35,6 +35,7 @@ if TYPE_CHECKING:  # Only for type checkers and editors, which cannot follow `__
     from tfinputs.sources.indexing import index as index
     from tfinputs.sources.json_lines.source import JSONLines as JSONLines
     from tfinputs.sources.mixture import Mixture as Mixture
+    from tfinputs.sources.parts import PartTable as PartTable
     from tfinputs.sources.python import Generator as Generator
     from tfinputs.sources.python import Indexable as Indexable
     from tfinputs.sources.t2t.source import T2T as T2T
@@ -63,6 +64,7 @@ _NAMES = {
     "sources.base": ["Origin", "Parts", "Source", "Traits"],
     "sources.indexing": ["index"],
     "sources.mixture": ["Mixture"],
+    "sources.parts": ["PartTable"],
     "sources.python": ["Generator", "Indexable"],
     "sources.wrapper": ["Derived"],
     "spec": ["Feature"],

@@ -157,7 +157,7 @@ def row_bytes(spec: Mapping[str, Feature]) -> int | None:
 
 def check_name(name: object, owner: str) -> None:
     """Raises unless `name` may name a user's feature."""
-    if not isinstance(name, str) or not name or name.startswith("_"):
+    if not isinstance(name, str) or not name or name.removeprefix(valid_key("")).startswith("_"):
         raise ConfigError(
             f"{owner} has a feature named {name!r}. Names are non-empty strings, and those that "
             "start with '_' are reserved; give it another name."

@@ -208,6 +208,30 @@ def pack(data, rng, other):
     return data.derive(packed.map(as_example, spec=SPEC), list(map(as_example, packed)))
 
 
+def joined(data, rng, other):
+    ids = sorted(set(data.ids), reverse=True)
+    source = data.source.with_origin().join({"id": ids, "new": [n % 3 for n in ids]}, on="id")
+    source = source.map(lambda row: {n: row["new" if n == "label" else n] for n in SPEC}, spec=SPEC)
+    return data.derive(source, [{**row, "label": row["id"] % 3} for row in data.rows])
+
+
+def windows(data, rng, other):
+    if data.weights:
+        return None
+    source = data.source.windows({"twice": {"of": "image", "at": [0, 0]}}, across=True)
+    source = source.map(
+        lambda row: {n: row[n] for n in SPEC} | {"image": row["twice"][1]}, spec=SPEC
+    )
+    return data.derive(source, data.rows)
+
+
+def tiles(data, rng, other):
+    if data.weights:
+        return None
+    source = data.source.tiles("image", size=(4, 5), axes=(0, 1))
+    return data.derive(source.map(lambda row: {n: row[n] for n in SPEC}, spec=SPEC), data.rows)
+
+
 WRAPPERS = {
     "select": select,
     "filter": filter_,
@@ -218,6 +242,9 @@ WRAPPERS = {
     "concatenate": concatenate,
     "mix": mix,
     "pack": pack,
+    "join": joined,
+    "windows": windows,
+    "tiles": tiles,
 }
 
 
@@ -416,7 +443,7 @@ def assert_fair(steps, data, options):
         assert sum(map(len, own)) == pytest.approx(share * sum(map(len, steps)), abs=slack)
 
 
-RECIPES = [draw_recipe(seed) for seed in range(int(os.environ.get("TFINPUTS_COMPOSITIONS", 11)))]
+RECIPES = [draw_recipe(seed) for seed in range(int(os.environ.get("TFINPUTS_COMPOSITIONS", 14)))]
 
 
 def test_every_entry_is_in_a_pipeline():

@@ -328,6 +328,17 @@ CASES = {
     "own_op_per_example": Case(
         lambda: train(table(), ops=[ops.ApplyPerExample(example_with_a_draw)])
     ),
+    "windows": Case(lambda: train(table().windows({"x": [-1, 0, 2]}, pad="zero")), evaluate=True),
+    "tiles": Case(lambda: train(images().tiles("image", size=(4, 4), axes=(0, 1))), evaluate=True),
+    "patches": Case(
+        lambda: train(images().patches("image", size=(4, 4), axes=(0, 1), count=2)),
+        unpinned=("image", "corner"),
+    ),
+    "join": Case(
+        lambda: train(table().with_origin().join({"label": range(5), "w": range(5)}, on="label"))
+    ),
+    "partition_stratified": Case(lambda: train(table().partition(0.7, stratify="label")[0])),
+    "partition_hashed": Case(lambda: train(table().partition(0.7, hash="id")[0])),
     # Recipes.
     "gan": Case(lambda: gan.InputFunction(True, 2, "pets", 2, DATA / "gan", batch_size=4)),
     "streams_tfds": Case(lambda: stream("stored_toy", "tfds", eval_holdout_size=0.2)),
