@@ -231,7 +231,7 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new_and_a_rerun_finishes(tmp_p
             break
         seen.append(held(out))
         assert seen[-1] in (old, new), step
-        if seen[-1] == old or os.listdir(out / ".unfinished"):  # Else it had finished.
+        if seen[-1] == old or any(out.glob(".unfinished/*")):  # Else only the index is left.
             CALLS[case](out)
             assert held(out) == new and contents(out).keys() == contents(whole).keys(), step
     assert seen[0] == old and seen[-1] == new

@@ -108,7 +108,7 @@ def _publish(path: pathlib.Path, write: Callable[[pathlib.Path], None]) -> None:
 
 
 def _cannot_write(resources: Resources, error: Any) -> str:
-    cause = error.__context__ if isinstance(error, atomic.WriteError) else error
+    cause: Any = error.__context__ if isinstance(error, atomic.WriteError) else error
     return (
         f"Cannot write the cache {cache_folder(resources)}: {cause.strerror or cause}. Mend that, "
         "or choose another folder with XDG_CACHE_HOME or Resources(cache_dir=...)."
