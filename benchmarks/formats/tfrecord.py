@@ -165,9 +165,12 @@ WORKLOADS = [
         ],
         checker=common.fashion_checker,
         targets=[
-            Ratio(least, [over], of)
-            for of in ("tfinputs", UNKEPT)
-            for least, over in ((8, CLASSIC), (1.3, TUNED))
+            *(
+                Ratio(least, [over], of)
+                for of in ("tfinputs", UNKEPT)
+                for least, over in ((8, CLASSIC), (1.3, TUNED))
+            ),
+            Ratio(0.95, [TUNED], STREAMED),
         ],
     ),
     Workload(

@@ -311,3 +311,14 @@ def test_overlapping_slices_can_be_mixed_and_then_partitioned(home, name):
     first, rest = map(numbers, tfinputs.Mixture(slices).partition(0.5))
     assert not set(first) & set(rest)
     assert sorted(first + rest) == sorted([*range(8), *range(3, 10)])
+
+
+def test_metadata_has_sample_rates_and_what_the_builder_noted(tmp_path):
+    features = {"sound": tfds.features.Audio(sample_rate=8000), "n": np.int64}
+    rows = {"train": [{"sound": [1, 2], "n": 0}]}
+    prepare(tmp_path, "beeps", features, rows, metadata=tfds.core.MetadataDict(mean=1.5))
+    source = TFDS("beeps", data_dir=tmp_path, features={"wave": "sound"})
+    tfinputs.convert(source, tmp_path / "out", workers=1)
+    for metadata in (source.metadata, TFDS(tmp_path / "out").metadata):
+        assert metadata["sample_rates"] == {"wave": 8000}
+    assert source.metadata["builder"] == {"mean": 1.5}

@@ -1,12 +1,6 @@
 """The shared index: one file, kept with the data, of what would otherwise take a scan to learn.
 
-Users store it for ever, so docs/buckets.md describes the format, and a change needs a new version.
-
-    header     MAGIC, then little-endian: the version (4 bytes), the size of the directory (8) and
-               of the whole file (8), and the directory's CRC-32 (4)
-    directory  deflated JSON: "files", a list of `_Entry`, and "sections", a list of `_Stored`
-    sections   end to end. Arrays are deflated: a line of JSON with each one's name, dtype and
-               shape, and then their memory. Plain bytes are stored as they are.
+Users store it for ever. docs/index.md describes the format, and a change needs a new version.
 """
 
 from __future__ import annotations
@@ -189,7 +183,7 @@ def _probe(files: Files, probes: Sequence[tuple[int, int]]) -> list[int]:
     whole = np.array(files.sizes, np.int64)[numbers]
     sizes = np.minimum(whole, _PROBE_BYTES)
     data = files.gather(numbers, (whole - sizes) * places // (_PROBES - 1), sizes)
-    return list(map(zlib.crc32, np.split(data, np.cumsum(sizes))[:-1]))
+    return [zlib.crc32(piece.data) for piece in np.split(data, np.cumsum(sizes))[:-1]]
 
 
 class Index:
@@ -388,9 +382,13 @@ class Index:
                     spool.write(piece)
                     crc = zlib.crc32(piece, crc)
                 spooled.append((kind, file, start, spool.tell() - start, crc))
-            entries = self._entries(sorted({row[1] for row in spooled} - {None}), folder)
-            owners = {None: self._owner, **{file: e.name for file, e in entries.items()}}
-            added = [_Stored(kind, owners[file], *rest) for kind, file, *rest in spooled]
+            entries = self._entries(
+                sorted({row[1] for row in spooled if row[1] is not None}), folder
+            )
+            owners: dict[int | None, str] = {file: e.name for file, e in entries.items()}
+            added = [
+                _Stored(kind, owners.get(file, self._owner), *rest) for kind, file, *rest in spooled
+            ]
             if not is_remote(path):  # Another split may be indexed at the same time.
                 stack.enter_context(atomic.locked(folder))
             # A link beside the data may lead to the index of the folder that this one copies.
@@ -443,7 +441,7 @@ def _merge(
     total = _HEADER.size + len(directory) + offsets[-1]
     target.write(_HEADER.pack(MAGIC, VERSION, len(directory), total, zlib.crc32(directory)))
     target.write(directory)
-    with store.open(str(old)) if old else contextlib.nullcontext() as before:
+    with store.open(str(old)) if old else contextlib.nullcontext(spool) as before:
         for stored, holder in ordered:
             file = before if holder else spool
             file.seek(stored.offset + (holder.start if holder else 0))

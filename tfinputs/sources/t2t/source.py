@@ -8,7 +8,7 @@ import dataclasses
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 
@@ -124,7 +124,7 @@ class T2T(Derived):
     data_dir: Path
     split: str = "train"
     features: Sequence[str] | None = None
-    vocabulary: VocabularyName | Mapping[str, VocabularyName] | None = None
+    vocabulary: VocabularyName | Mapping[str, VocabularyName] | None = None  # type: ignore[assignment]
     input_frames: int = 1
     target_frames: int = 15
     too_short: str = "error"
@@ -172,7 +172,9 @@ class T2T(Derived):
             stored, metadata["short_videos"] = self._windows(records, held)
         else:
             declared = {key: held.stored[key] for key in names.values()}
-            stored = ShuffledRecords(records, features=declared, resources=self.resources)
+            stored = ShuffledRecords(
+                cast(Any, records), features=declared, resources=self.resources
+            )
         vars(self).update(
             _records=records,
             source=stored.narrowed(list(names.values())),
@@ -207,7 +209,7 @@ class T2T(Derived):
                 "them one by one with tfinputs.TFRecords."
             )
         fixed = {key: feature for key, feature in held.stored.items() if None not in feature.shape}
-        frames = TFRecords(records, features=fixed, resources=self.resources)
+        frames = TFRecords(cast(Any, records), features=fixed, resources=self.resources)
         return video.windows(frames, self.input_frames, self.target_frames, self.too_short)
 
     def _renamed(self, batch: Mapping[str, T]) -> dict[str, T]:

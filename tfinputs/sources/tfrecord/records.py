@@ -21,6 +21,7 @@ from tfinputs.sources.tfrecord import framing, shards
 from tfinputs.sources.tfrecord.container import RecordContainer
 from tfinputs.sources.tfrecord.index import RecordIndex, checked_frames, index_of, scan_threads
 from tfinputs.sources.tfrecord.remote import Remote
+from tfinputs.sources.tfrecord.shards import Shard
 from tfinputs.sources.tfrecord.streaming import RECORD, RecordParts
 from tfinputs.spec import STRING, Arrays, Batch
 from tfinputs.storage import cache
@@ -80,7 +81,7 @@ class Records(RecordContainer):
     index_path: Path | None = None
     resources: Resources = dataclasses.field(default_factory=Resources)
 
-    shards: list[shards.Shard] = dataclasses.field(init=False, repr=False)
+    shards: list[Shard] = dataclasses.field(init=False, repr=False)
     remote: Remote | None = dataclasses.field(init=False, repr=False)
     _shared: Index = dataclasses.field(init=False, repr=False)
     _in_place: Files | None = dataclasses.field(init=False, repr=False)
@@ -118,7 +119,7 @@ class Records(RecordContainer):
                 f"There are no records in {self}: every file is empty. Check what wrote them."
             )
 
-    def _set_shards(self, found: list[shards.Shard]) -> None:
+    def _set_shards(self, found: list[Shard]) -> None:
         is_local = all(shard.is_local for shard in found)
         remote = None if is_local else Remote(found, self.resources, str(self))
         vars(self).update(shards=found, remote=remote)
@@ -130,7 +131,7 @@ class Records(RecordContainer):
     def _indexed(self, *, limited: bool) -> RecordIndex:
         """Returns the index. Streams are not `limited`: they count data of any size."""
 
-        def scanner() -> Callable[[shards.Shard], framing.Frames]:
+        def scanner() -> Callable[[Shard], framing.Frames]:
             return self.remote.scanner(limited=limited) if self.remote else checked_frames
 
         return self._index.get(lambda: index_of(self.shards, self.counts, self.resources, scanner))
@@ -145,7 +146,7 @@ class Records(RecordContainer):
         return self._shared
 
     def index_sections(self) -> Iterator[Section]:
-        def one(shard: shards.Shard) -> shards.Shard:
+        def one(shard: Shard) -> Shard:
             section = shard.section(checked_frames(shard))
             bar.update(shard.size)
             return shard.with_section(section)

@@ -75,10 +75,6 @@ class Shard:
         """Whether a change of the file would show in `identity`, as caches need."""
         return bool(self.identity.version or self.identity.changed)
 
-    @property
-    def seekable(self) -> bool:
-        return not self.compression and self.is_local
-
     def check_unchanged(self) -> None:
         self.files.check_unchanged(self.number)
 

@@ -68,7 +68,7 @@ class TFRecords(Source):
 
     def __post_init__(self) -> None:
         wanted = schema.wanted(self.features)
-        records = self.paths  # Other sources pass what they have opened already.
+        records: Any = self.paths  # Other sources pass what they have opened already.
         if not isinstance(records, Records):
             records = Records(self.paths, index_path=self.index, resources=self.resources)
         vars(self).update(_records=records)

@@ -25,7 +25,9 @@ _MOST = 32
 
 
 def _digest(records: Records) -> np.ndarray:
-    return np.frombuffer(hashlib.sha256(records.index.digests.astype("<i8")).digest(), np.uint8)
+    return np.frombuffer(
+        hashlib.sha256(records.index.digests.astype("<i8").data).digest(), np.uint8
+    )
 
 
 def sections(records: Records) -> Iterator[Section]:
