@@ -10,6 +10,7 @@ from tfinputs._process import log
 from tfinputs.checks.report import Report
 from tfinputs.sources.base import Source
 from tfinputs.sources.images.source import ImageFolder
+from tfinputs.sources.windows import Windows
 from tfinputs.sources.wrapper import Wrapper
 
 _FILTERS_WITH_CHECKSUM = {"gzip", "fletcher32", "zip"}
@@ -40,7 +41,7 @@ def of_source(source: Source, report: Report) -> None:
     if source.for_evaluation() is not source:
         report.unseen.append("The source's other random choices: each example was read once.")
     if isinstance(source, Wrapper) and not hasattr(source, "split"):
-        for child in source.children:
+        for child in [source.source] if isinstance(source, Windows) else source.children:
             of_source(child, report)
         return
     name, layout = str(source), source.storage_layout()
