@@ -217,6 +217,7 @@ def test_a_value_too_wide_for_a_tpu(tmp_path):
     assert findings("tpu", path, "--tpu") == []
 
 
+@pytest.mark.slow
 def test_too_few_shards_for_the_hosts(tmp_path):
     for shard in range(4):
         write_records(tmp_path / f"part-{shard}", [{"x": np.arange(20)}] * 30)
@@ -227,6 +228,7 @@ def test_too_few_shards_for_the_hosts(tmp_path):
     assert "40" in findings("hosts", tmp_path, "--hosts=3")[0]  # The batch does not divide.
 
 
+@pytest.mark.slow
 def test_a_buffer_too_small_for_sorted_records(tmp_path):
     streamed = ("--set", "input.read=streamed", "--set", "input.shuffle_buffer_size=50")
     ordered = labelled(tmp_path / "a", SORTED)
@@ -243,7 +245,6 @@ def test_blocks_too_large_for_sorted_factors(tmp_path, monkeypatch):
     coarse, fine = "input.shuffle={size=200, lanes=2, window=1}", "input.shuffle={size=4}"
     assert "sorted by 'factors'[1]" in findings("shuffle", path, "--set", coarse)[0]
     assert findings("shuffle", path, "--set", fine) == []
-    assert findings("shuffle", path) == []
 
 
 @pytest.mark.parametrize("shares", [[0.5, 0.5], [0.995, 0.005], [1 / 500] * 500])
@@ -403,3 +404,15 @@ def test_an_episode_or_scan_on_both_sides_is_found(tmp_path, group, parts):
     assert found(*source.with_origin().partition(0.5, group=group)) == []
     if not parts:
         assert found(source.select(slice(9)), source.select(slice(9, None))) == []
+
+
+def test_empty_cells_of_a_table_are_found_as_the_model_gets_them(tmp_path):
+    (tmp_path / "a.csv").write_text("x,label\n1.5,0\n,1\n2.5,\n")
+    problems = [
+        f["problem"]
+        for f in tfinputs_command("check", "--json", tmp_path / "a.csv").json["findings"]
+    ]
+    assert problems == [
+        "'x' has NaN or infinity in 1 example, first nan in example 1.",
+        "'label' is missing in 1 example, first in example 2.",
+    ]

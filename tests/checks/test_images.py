@@ -28,7 +28,7 @@ def check(*words):
 
 
 def config(folder, source, op=""):
-    op = f'[[ops]]\ntype = "RandomResizedCrop"\nkeys = "image"\nsize = 8\n{op}'
+    op = f'[[ops]]\ntype = "DecodeImage"\nkey = "image"\n{op}'
     (folder / "job.toml").write_text(f"version = 1\n[source]\n{source}\n{op}")
     return folder / "job.toml"
 

@@ -432,3 +432,37 @@ def test_the_example_learns(tmp_path):
     losses, held_out_loss = example.train(factors.DSprites(example.write_sprites(tmp_path)))
     assert losses[-1] < losses[0] / 2
     assert held_out_loss < losses[0] / 2
+
+
+def test_the_originals_calls_and_attributes(tmp_path, monkeypatch):
+    monkeypatch.setenv("DISENTANGLEMENT_LIB_DATA", str(tmp_path))
+    (tmp_path / "dsprites").mkdir()
+    write_npz(tmp_path / "dsprites/dsprites_ndarray_co1sh3sc6or40x32y32_64x64.npz")
+    data = factors.ColorDSprites([1, 4])
+    assert factors.get_named_ground_truth_data("dsprites_noshape").factors_num_values == SIZES[2:]
+    assert (data.latent_factor_indices, data.data_shape) == ([1, 4], [2, 4, 3])
+    assert data.factor_sizes.tolist() == data.full_factor_sizes == SIZES
+    assert data.state_space.observation_factor_indices == [0, 2, 3, 5]
+    chosen = data.state_space.sample_latent_factors(9, np.random.RandomState(0))
+    classes = data.state_space.sample_all_factors(chosen, np.random.RandomState(1))
+    np.testing.assert_equal(CLASSES[rows := (classes @ data.factor_bases).astype(int)], classes)
+    plain = data.sample_observations_from_factors_no_color(chosen, np.random.RandomState(1))
+    np.testing.assert_equal(plain[..., 0], SPRITES[rows])
+    assert (data.images.shape, data.images.dtype, len(data.images)) == (SPRITES.shape, "u1", 144)
+    keys = [7, -1, [], rows.reshape(3, 3), np.s_[100::-9, 1], np.s_[rows, :, 2], np.s_[..., 0]]
+    for key in (*keys, CLASSES[:, 1] == 2, np.s_[:0]):
+        np.testing.assert_array_equal(data.images[key], SPRITES[key], strict=True)
+    with pytest.raises(IndexError):
+        data.images[144]
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_3d_shapes_with_an_axis_for_each_factor(tmp_path, save):
+    sizes = [2, 1, 3, 2, 2, 2]
+    images = np.arange(48 * 12, dtype=np.uint8).reshape(*sizes, 2, 2, 3)
+    save(tmp_path / "a.npz", images=images, labels=np.moveaxis(np.indices(sizes), 0, -1) / 10)
+    data = factors.Shapes3D(tmp_path / "a.npz")
+    assert (data.factor_sizes, data.num_total_factors) == (sizes, 6)
+    chosen, found = data.sample(9, np.random.RandomState(0))
+    np.testing.assert_equal(found, images[tuple(chosen.T)] / np.float32(255))
+    np.testing.assert_equal(np.asarray(data.images), images.reshape(48, 2, 2, 3) / np.float32(255))

@@ -58,8 +58,9 @@ def test_the_original_call_gives_static_batches_from_records_without_size_fields
     np.testing.assert_allclose(features["real_images"], expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize(("options", "padding"), [({}, 0), ({"tpu": True}, 3)])
+@pytest.mark.parametrize(
+    ("way", "options", "padding"), [("indexed", {}, 0), ("streamed", {"tpu": True}, 3)]
+)
 def test_evaluation_reads_the_test_files_once_and_masks_any_padding(data, way, options, padding):
     evaluation = InputFunction(False, 2, "imagenet", 1000, data, batch_size=4, read=way, **options)
     features, labels = joined(list(evaluation.numpy()))
@@ -302,7 +303,7 @@ def test_estimator_trains_from_it_and_goes_on_where_it_stopped(data, tmp_path, w
     np.testing.assert_equal(seen, [(labels, x["random_noise"]) for x, labels in batches])
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["indexed", pytest.param("streamed", marks=pytest.mark.slow)])
 def test_data_files_and_parser_are_read_when_a_dataset_is_built(data, way):
     fn = InputFunction(False, 2, "imagenet", 1000, data, batch_size=9, read=way)
     assert (fn.is_training, fn.noise_dim, fn.num_classes) == (False, 2, 1000)

@@ -23,7 +23,8 @@ def loader(folder, split="train", train_phrases=None, **args):
 
 def visits(data, image=0, count=2000):
     """Returns one image as many different seeds draw it."""
-    return data.source.read(np.full(count, image), np.arange(count))
+    no_regions = tfinputs.Arrays({"regions": np.zeros(len(data))})  # They take most of the time.
+    return data.source.over(no_regions).read(np.full(count, image), np.arange(count))
 
 
 def shares(data, batch):

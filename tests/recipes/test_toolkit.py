@@ -1,6 +1,7 @@
 """Recipes are built from public names and the toolkit alone."""
 
 import ast
+import functools
 import importlib
 import re
 
@@ -15,8 +16,13 @@ RECIPES = sorted(set(PACKAGE.glob("recipes/**/*.py")) - {PACKAGE / "recipes/tool
 CORE = [path for path in PACKAGE.rglob("*.py") if PACKAGE / "recipes" not in path.parents]
 
 
+@functools.cache
+def nodes_of(path):
+    return list(ast.walk(ast.parse(path.read_text("utf-8"))))
+
+
 def nodes(*paths):
-    return [node for path in paths for node in ast.walk(ast.parse(path.read_text("utf-8")))]
+    return [node for path in paths for node in nodes_of(path)]
 
 
 def imports(*paths):
@@ -78,4 +84,5 @@ def test_no_file_of_a_recipe_has_a_private_name():
 
 
 def test_the_core_imports_no_recipe():
-    assert [name for name in imports(*CORE) if name.startswith("tfinputs.recipes.")] == []
+    suspects = [path for path in CORE if "recipes" in path.read_text("utf-8")]
+    assert [name for name in imports(*suspects) if name.startswith("tfinputs.recipes.")] == []

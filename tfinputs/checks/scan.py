@@ -21,7 +21,7 @@ from tfinputs.errors import DamageError, DataError
 from tfinputs.reading.streamed import batched
 from tfinputs.sources import base, scan, sequential, sizing
 from tfinputs.sources.damage import bisected
-from tfinputs.spec import Arrays, Batch, with_lengths
+from tfinputs.spec import Arrays, Batch, length_key, with_lengths
 from tfinputs.transform import Transform
 
 MOST_BAD_ROWS = 1000  # Each takes a read of its own to find, so the scan gives up after these.
@@ -177,7 +177,12 @@ class Scan:
     def _tried(self, load: Callable[[np.ndarray], Arrays], indices: np.ndarray) -> Arrays:
         """Does all that a job would do to some rows, and returns them before and after the ops."""
         with self._checking("schema", indices):
-            decoded = transformed = load(indices)
+            decoded = transformed = dict(load(indices))
+        for name, feature in self.source.spec.items():
+            if feature.missing is not None:  # As the job's transform does.
+                lacking = ~decoded[length_key(name)].reshape(len(indices), -1).any(axis=1)
+                decoded[name] = decoded[name].copy()
+                decoded[name][lacking] = feature.missing
         if self.transform is not None and self.transform.ops:
             with self._checking("pipeline", indices):
                 transformed = _in_numpy(self._run_ops(decoded, hashing.fold(0, indices)))

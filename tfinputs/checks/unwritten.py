@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tfinputs.checks.report import Report
 from tfinputs.errors import DataError
 from tfinputs.sources.base import Source
@@ -12,7 +14,7 @@ _CHECK = "unwritten"
 
 def report(source: Source, report: Report) -> None:
     """Adds a finding for each file under `source` that has rows which were never written."""
-    able = [leaf for leaf in leaves(source) if hasattr(leaf, "unwritten_rows")]
+    able: list[Any] = [leaf for leaf in leaves(source) if hasattr(leaf, "unwritten_rows")]
     if not (sources := [leaf for leaf in able if not leaf.allow_unwritten]):
         report.skip("allow_unwritten is set" if able else "the data is not HDF5", _CHECK)
     try:

@@ -189,6 +189,7 @@ def test_a_target_loses_its_last_axis_of_one_and_chunks_go_by_their_own_lengths(
     assert [(part.shape, part.dtype) for part in outlines] == [((3, 2, 2), np.int32)] * 2
 
 
+@pytest.mark.slow
 def test_graph_mode_gives_the_same_batches(text):
     def first_batches():
         made = streams.inputs(1, "t2t_toy", text, batch_size=2)
@@ -343,6 +344,7 @@ def test_mnist_is_standardised_as_its_problem_does(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_image_problem_that_only_its_code_explains_needs_standardize(tmp_path):
     images = [np.arange(n * 6, dtype=np.uint8).reshape(n, 6, 1) ** 2 for n in (2, 5)]
     for split in ("train", "dev"):
@@ -373,6 +375,7 @@ def join_short_pairs(dataset, training, shapes):
     return dataset.map(join, num_parallel_calls=2), shapes
 
 
+@pytest.mark.slow
 def test_a_preprocess_fun_maps_and_filters_before_the_buckets(text):
     joined = streams.inputs(1, "t2t_toy", text, preprocess_fun=join_short_pairs, batch_size=1)
     inputs, targets, mask = next(joined.train_stream())
@@ -391,6 +394,7 @@ def translate_by_table(dataset, training, shapes):
 
 
 @pytest.mark.parametrize("context", [contextlib.nullcontext, lambda: tf.Graph().as_default()])
+@pytest.mark.slow
 def test_a_preprocess_fun_may_build_tables_and_constants(text, context):
     with context():
         made = streams.inputs(1, "t2t_toy", text, preprocess_fun=translate_by_table)

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import zipfile
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -100,9 +100,9 @@ class _File:
                     f"{factor} is out of order, as the last factor must vary fastest. {remedy}"
                 )
 
-    def pickled_metadata(self) -> dict[str, Any]:
+    def pickled_metadata(self, file: IO[bytes]) -> dict[str, Any]:
         try:
-            with store.open(self.path) as file, zipfile.ZipFile(file) as archive:
+            with zipfile.ZipFile(file) as archive:
                 if "metadata.npy" not in archive.namelist():
                     return {}
                 with archive.open("metadata.npy") as member:
@@ -114,8 +114,8 @@ class _File:
             if not isinstance(metadata, dict):
                 raise ValueError("it is not a dict")
         except Exception as error:  # Refused, or damaged in any way in which zipfile can fail.
-            if store.is_io_error(error):
-                raise store.unreadable(self.path, str(error)) from None
+            if store.is_io_error(error) or isinstance(error, DataError):
+                raise
             log.warning("Left out the metadata of %s: %s. The arrays are read.", self.path, error)
             return {}
         return metadata
@@ -138,7 +138,8 @@ def dsprites(path: str, resources: tfinputs.Resources) -> Layout:
     file = _File(path, resources)
     images = file.images("imgs")
     if file.is_npz:
-        prefix, declared = "latents_", file.pickled_metadata()
+        with store.open(path) as opened:
+            prefix, declared = "latents_", file.pickled_metadata(opened)
         about = {field: declared.get(field) for field in _ABOUT}
         names, sizes = declared.get("latents_names"), declared.get("latents_sizes")
     else:

@@ -292,7 +292,8 @@ class DataLoader:
         `options` are InputFn's. Later changes to this loader do not reach it.
         """
         defaults = {"batch_size": self.batch_size, "training": self.source._trains}
-        return InputFn(self.source, **defaults | {"seed": self._seed, "label": "labels"} | options)
+        options = defaults | {"seed": self._seed, "label": "labels"} | options
+        return InputFn(self.source, **options)
 
 
 def _counts(phrases: int, slots: int, boxes: int) -> dict[str, Any]:

@@ -143,7 +143,7 @@ class _Stream:
                 "counts only the rows that batch.real marks."
             )
             self._batcher.refuse_countable_padding(features, remedy)
-        sizes = buckets.batch_sizes if buckets else [input_fn.batch_size]
+        sizes: Any = buckets.batch_sizes if buckets else [input_fn.batch_size]
         self.first_step = input_fn.start_step or 0
         # In proportion to the examples that a step takes.
         self.step_size = sum(size or 0 for size in sizes or ())

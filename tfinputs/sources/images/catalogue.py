@@ -36,6 +36,8 @@ _SIDECAR = re.compile(
 # What operating systems, file servers and tools leave behind, often with thumbnails inside.
 _HIDDEN = (".", "__MACOSX", "__pycache__", "@eaDir", "lost+found", "$RECYCLE.BIN")
 
+_Stamp = tuple[int, int, int, int]  # A size, two times and an inode.
+
 _KIND = "image-list-v1"
 # A folder's times are coarse, so one that had just changed may change again without moving them.
 _SETTLED_NS = 2 * 10**9
@@ -121,7 +123,7 @@ class Catalogue(Sequence[str]):
         return stamps[:, 0], stamps[:, 1:3].tobytes()
 
 
-def _stamp(path: str) -> tuple[int, int, int, int]:
+def _stamp(path: str) -> _Stamp:
     now = os.stat(path)
     return now.st_size, now.st_mtime_ns, now.st_ctime_ns, now.st_ino % 2**63
 
@@ -162,7 +164,8 @@ def _of_disk(root: str) -> Arrays:
     began = time.time_ns()
     try:
         files, folders, hidden, watched = walk(root)
-        images, stray = [], []
+        images: list[str] = []
+        stray: list[str] = []
         for name in files:
             if not (_IMAGE.search(name) or is_sidecar(name)):  # Judged by bytes, which may change.
                 stamp = _stamp(path := os.path.join(root, name))
@@ -182,7 +185,7 @@ def _of_disk(root: str) -> Arrays:
     }
 
 
-def walk(root: str) -> tuple[list[str], list[str], int, dict[str, tuple[int, ...]]]:
+def walk(root: str) -> tuple[list[str], list[str], int, dict[str, _Stamp]]:
     """Walks a local folder and its links, taking each folder once.
 
     Returns:

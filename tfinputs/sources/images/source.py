@@ -128,7 +128,7 @@ class ImageFolder(Source):
         labels = np.repeat([numbers.get(name, -1) for name in found.folders], found.counts)
         spec = {IMAGE: Feature((), STRING), **({LABEL: Feature((), np.int64)} if names else {})}
         # An index knows a source by its files' names. One that stands for all saves a million.
-        digest = hashlib.sha256(found.names).hexdigest()
+        digest = hashlib.sha256(found.names.data).hexdigest()
         named = Files([], [found.stat(0), store.Stat(os.path.join(root, digest), 0, 0)])
         vars(self).update(
             _found=found,
