@@ -58,6 +58,6 @@ def _reading_handles(op: Any, key: str) -> BuiltIn | None:
     if type(op) not in (Resize, ResizeShortSide, RandomResizedCrop) or key in op.nearest or op.axes:
         return None
     if type(op) is Resize:
-        way = {"size": op.size, "method": op.method, "antialias": op.antialias}
+        way: dict[str, Any] = {"size": op.size, "method": op.method, "antialias": op.antialias}
         return DecodeImage(key, **way) if op.keys == (key,) else None
     return op if op.channels == 3 and op.dtype != "uint16" and not op.orient else None

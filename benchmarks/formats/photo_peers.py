@@ -7,6 +7,7 @@ work than the floats of tf.data and tfinputs.
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import math
 import os
 import pathlib
@@ -107,13 +108,13 @@ def torchvision(paths: Sequence[str]) -> Iterator[Any]:
     return map(v2.ToDtype(torch.float32, scale=True), loader)  # Only bytes cross between processes.
 
 
-def _one_thread_each() -> None:
+def import_ffcv() -> None:
     """FFCV's idle threads would spin, and OpenCV would start more under each."""
     os.environ.update(OMP_WAIT_POLICY="passive", OPENCV_FOR_THREADS_NUM="1")
+    importlib.import_module("ffcv")
 
 
 def write_ffcv(paths: Sequence[str], out: pathlib.Path, mode: str, long_side: int | None) -> None:
-    _one_thread_each()
     import cv2
     from ffcv.fields import RGBImageField
     from ffcv.writer import DatasetWriter
@@ -132,7 +133,6 @@ def write_ffcv(paths: Sequence[str], out: pathlib.Path, mode: str, long_side: in
 
 
 def ffcv(path: pathlib.Path, count: int) -> Any:
-    _one_thread_each()
     from ffcv import transforms
     from ffcv.fields.decoders import RandomResizedCropRGBImageDecoder
     from ffcv.loader import Loader, OrderOption

@@ -46,12 +46,12 @@ def decode_files(
 ) -> Padded:
     """Returns a vector of files as images of `shape`: (height, width), or with channels too."""
     result = tf.TensorSpec(shape, decoder.result_dtype)
+    height, width = result.shape[:2]
     if tf.executing_eagerly() and result.dtype == tf.uint8 and all(shape):
-        pixels = png.decode(files.numpy(), *result.shape[:2], decoder.channels)
+        pixels = png.decode(files.numpy(), height, width, decoder.channels)
         if pixels is not None:
             return Padded(tf.constant(pixels.reshape(-1, *shape)), shape)
     subject = f": the feature {decoder.name!r}"
-    kinds = decoder.kinds(files, [places, subject])
 
     def unchecked(file: tf.Tensor, kind: Any = PNG, place: Any = "") -> tf.Tensor:
         image = decoder.pixels(file, kind, [place, subject])
@@ -66,6 +66,7 @@ def decode_files(
         return unchecked(file, kind, place)
 
     if tf.executing_eagerly() or None in shape:
+        kinds = decoder.kinds(files, [places, subject])
         rows = map_rows(lambda i: [one(files[i], kinds[i], places[i])], row_count(files), [result])
         return rows[0]
 
@@ -81,16 +82,24 @@ def decode_files(
             f=tf.function(function, autograph=False).get_concrete_function(*signature),
         )[0]
 
-    # Files are mostly of one kind, and a branch or a check for each would add much to a small
-    # image's cost. So the sizes of PNGs are compared all at once.
-    branches = [
-        lambda: tf.zeros([0, *shape], result.dtype),  # The kernel cannot run on no files.
-        lambda: each(lambda file, place: one(file, JPEG, place), files, places),
-        lambda: each(unchecked, files),
-        lambda: each(one, files, kinds, places),
-    ]
-    jpegs = tf.reduce_all(tf.equal(kinds, JPEG))
-    pngs = tf.reduce_all(tf.equal(kinds, PNG)[:, None] & tf.equal(png_sides(files), shape[:2]))
-    branch = tf.where([tf.size(files) < 1, jpegs, pngs, True])[0, 0]
-    pixels = tf.switch_case(tf.cast(branch, tf.int32), branches)
+    def any_files() -> tf.Tensor:
+        # Files are mostly of one kind, and a branch or a check for each would add much to a small
+        # image's cost. So the sizes of PNGs are compared all at once.
+        kinds = decoder.kinds(files, [places, subject])
+        branches = [
+            lambda: tf.zeros([0, *shape], result.dtype),  # The kernel cannot run on no files.
+            lambda: each(lambda file, place: one(file, JPEG, place), files, places),
+            lambda: each(unchecked, files),
+            lambda: each(one, files, kinds, places),
+        ]
+        jpegs = tf.reduce_all(tf.equal(kinds, JPEG))
+        pngs = tf.reduce_all(tf.equal(kinds, PNG)[:, None] & tf.equal(png_sides(files), shape[:2]))
+        branch = tf.where([tf.size(files) < 1, jpegs, pngs, True])[0, 0]
+        return tf.switch_case(tf.cast(branch, tf.int32), branches)
+
+    # Even those checks cost a fifth as much as tiny images do. The usual header needs none.
+    header = png.header_of(height, width, decoder.channels)
+    usual = tf.reduce_all(tf.equal(tf.strings.substr(files, 0, len(header)), header))
+    usual &= (tf.size(files) > 0) & (result.dtype == tf.uint8)
+    pixels = tf.cond(usual, lambda: each(unchecked, files), any_files)
     return Padded(tf.ensure_shape(pixels, [files.shape[0], *shape]), shape)

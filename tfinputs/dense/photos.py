@@ -160,7 +160,7 @@ class Photos:
                 )
             notes = self.access.notes(files := some.files.tolist())
             results = compiled.render(files, jobs[rows], out[rows], jitters[rows], scale, notes)
-            for row in start + np.flatnonzero(results == compiled.DECLINED):
+            for row in (start + np.flatnonzero(results == compiled.DECLINED)).tolist():
                 image = self._by_tensorflow(row, jobs["box"][row])
                 from_pixels(slice(row, row + 1), [image], (0, 0, 1, 1))
 

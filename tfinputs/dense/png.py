@@ -35,12 +35,16 @@ def _stream(image: bytes, header: bytes) -> bytes:
     return stream
 
 
+def header_of(height: int, width: int, channels: int) -> bytes:
+    """Returns how a plain 8-bit PNG of this shape starts."""
+    return _START + struct.pack(">2I5B", width, height, 8, _KINDS[channels][0], 0, 0, 0)
+
+
 def decode(images: Sequence[bytes], height: int, width: int, channels: int) -> np.ndarray | None:
     """Returns the uint8 pixels, or None unless all are plain 8-bit PNGs of just this shape."""
     from PIL import Image
 
-    colour, mode = _KINDS[channels]
-    header = _START + struct.pack(">2I5B", width, height, 8, colour, 0, 0, 0)
+    header, mode = header_of(height, width, channels), _KINDS[channels][1]
     zeros = bytes(1 + width * channels)  # A row starts with the number of its filter.
     size = height * len(zeros)
     try:

@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tfinputs._tf import tf
 from tfinputs.dense.graph import sizes_of
 from tfinputs.dense.rows import stack_rows
@@ -145,7 +147,7 @@ class RandomFlip(BuiltIn):
         return self.keys
 
     def _draw(self, seeds: tf.Tensor) -> Any:
-        return [draws.uniform(seeds, draw=n) < self.rate for n in range(len(self.axes or [0]))]
+        return [draws.uniform(seeds, draw=n) < self.rate for n in range(np.size(self.axes or 0))]
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         return self._apply(batch, self._draw(seeds))
@@ -156,7 +158,7 @@ class RandomFlip(BuiltIn):
             if self.axes is None:
                 axes = [layout.plane_of(self, batch, key)[not self.vertical]]
             else:
-                axes = layout.axes_of(self, batch, key, self.axes)
+                axes = layout.axes_of(self, batch, key, np.ravel(self.axes).tolist())
             value, sizes = batch[key], padding.measured_sizes(self, batch, key)
             for axis, rows in zip(axes, drawn, strict=True):
                 value = _mirrored(value, axis, rows, sizes.get(axis))

@@ -53,11 +53,7 @@ def hosted(access: Access, indices: tf.Tensor | None) -> Iterator[None]:
         _scope.reset(token)
 
 
-class Colour:
-    """No view is one."""
-
-
-def files(op: BuiltIn, batch: Batch, decoder: Decoder, orient: bool, *_: Any) -> Encoded:
+def files(op: BuiltIn, batch: Batch, decoder: Decoder, orient: bool) -> Encoded:
     """Returns the view of a feature of files."""
     return (Encoded if _scope.get() is None else Hosted)(op, batch, decoder, orient)
 

@@ -56,7 +56,7 @@ class SourceAccess:
         return found, keys
 
     def lines(self, handles: np.ndarray, boxes: np.ndarray) -> Sequence[np.ndarray]:
-        found = {}
+        found: dict[int, np.ndarray] = {}
         for number in set(handles["store"].tolist()):
             rows = np.flatnonzero(handles["store"] == number)
             lines = self._kept[number].lines(handles[rows], boxes[rows])

@@ -7,6 +7,7 @@ that is made from the indexed one, and a file that has changed simply has none.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -41,7 +42,7 @@ def sections(source: Source, key: str) -> Iterator[Section]:
     load, keys, sizes = loader(source), [np.zeros(0, np.uint64)], [0]
 
     def scanned(indices: np.ndarray) -> Arrays:
-        files = load(indices)[key]
+        files: Any = load(indices)[key]
         notes = [compiled.notes_of(file) if len(file) >= _SMALLEST else b"" for file in files]
         # The files are there so that the next reads are sized by them.
         return {"files": files, "keys": compiled.checksums(files), "notes": np.array(notes, STRING)}
@@ -67,7 +68,8 @@ class Notes:
         self._index, table = index, index.section(_TABLE) or {}
         columns = [table.get(name, np.zeros(0)).ravel() for name in ("keys", "offsets", "sizes")]
         whole = len(set(map(len, columns))) == 1 and all(c.dtype.kind in "iu" for c in columns)
-        self._keys, self._offsets, self._sizes = columns if whole else [np.zeros(0)] * 3
+        checked: list[np.ndarray] = columns if whole else [np.zeros(0)] * 3
+        self._keys, self._offsets, self._sizes = checked
 
     def __bool__(self) -> bool:
         return len(self._keys) > 0

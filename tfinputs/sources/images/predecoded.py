@@ -29,7 +29,7 @@ _SAMPLES = 32
 _LONGEST = 2**14
 
 
-def _shrunk(sides: np.ndarray, short_side: int | None) -> np.ndarray:
+def _shrunk(sides: Any, short_side: int | None) -> np.ndarray:
     """Returns heights and widths whose short side is at most `short_side`."""
     sides = np.asarray(sides, np.int64)
     short = np.maximum(sides.min(-1, keepdims=True), 1)
@@ -76,7 +76,7 @@ class Predecoded(Computed):
     def _keep(self) -> None:
         """Fills the store now: in memory if the pixels fit, and else in the cache folder."""
         count, resources, load = len(self), self.source.traits.resources, loader(self.source)
-        sample = [np.zeros((0, 2), np.int32)]
+        sample: list[Any] = [np.zeros((0, 2), np.int32)]
         for row in np.linspace(0, count - 1, min(count, _SAMPLES)).astype(np.int64)[:, None]:
             with contextlib.suppress(DamageError):
                 sample.append([self._photos(row, load(row)[self.key]).whole().shape[:2]])
@@ -127,7 +127,9 @@ class Predecoded(Computed):
             image = files[row : row + 1].whole()
             height, width = _shrunk(image.shape[:2], self.short_side).tolist()
             if (height, width) != image.shape[:2]:
-                image = np.asarray(Image.fromarray(image).resize((width, height), Image.BILINEAR))
+                image = np.asarray(
+                    Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR)
+                )
             images.append(image)
         sides = np.array([image.shape[:2] for image in images], np.int32).reshape(-1, 2)
         data, sizes = self._layout.encode_dense({**batch, _SIDES: sides})
@@ -215,5 +217,5 @@ def with_handles(source: Source, key: str) -> Source | None:
         return source._with({**source.spec, key: _FILE}) if ours else None
     if not isinstance(source, (Selection, Mixture)):
         return None
-    children = [with_handles(child, key) for child in source.children]
-    return None if None in children else source.over(*filter(lambda c: c is not None, children))
+    children: list[Any] = [with_handles(child, key) for child in source.children]
+    return None if None in children else source.over(*children)
