@@ -247,3 +247,17 @@ def test_ten_times_the_files_take_ten_times_the_calls(tmp_path, name, pattern):
 
     calls(2)  # Patterns are compiled once.
     assert calls(300) < 11 * calls(30)
+
+
+def test_a_gap_in_hadoops_parts_is_refused_but_not_the_empty_parts_that_spark_leaves_out(tmp_path):
+    for name in ("part-r-00001", "part-r-00002", "part-r-00004"):
+        numbered(tmp_path / name, [1])
+    with pytest.raises(DataError, match="first part-r-00003"):
+        tfinputs.TFRecords(tmp_path)
+    assert len(tfinputs.TFRecords(tmp_path / "part-r-0000[12]")) == 2
+    (tmp_path / "_SUCCESS").touch()
+    with pytest.raises(DataError, match="first part-r-00000"):
+        tfinputs.TFRecords(tmp_path)
+    for number in (0, 7):
+        numbered(tmp_path / f"part-{number:05d}-1f0e9a52-77aa-c000.tfrecord", [1])
+    assert len(tfinputs.TFRecords(tmp_path / "part-0*")) == 2

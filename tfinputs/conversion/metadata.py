@@ -202,6 +202,8 @@ def _kept(source: Source, spec: Spec) -> dict[str, Any]:
     for name in ("description", "citation"):
         if isinstance(metadata.get(name), str):
             result[name] = metadata[name]
+    if isinstance(rates := metadata.get("sample_rates"), Mapping):
+        result["sample_rates"] = {name: int(rates[name]) for name in spec if name in rates}
     keys = metadata.get("supervised_keys")
     if isinstance(keys, (tuple, list)) and len(keys) in (2, 3):
         names = flat(dict(zip("xyw", keys, strict=False))).values()

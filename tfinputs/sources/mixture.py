@@ -21,7 +21,7 @@ from tfinputs.sources import base, numbering, scan, subset
 from tfinputs.sources.base import Source, Traits
 from tfinputs.sources.mapped import require_unweighted
 from tfinputs.sources.wrapper import Wrapper
-from tfinputs.spec import Arrays, Spec
+from tfinputs.spec import Arrays, Feature, Spec
 
 _LONGEST_FINGERPRINT = 2**24
 
@@ -151,6 +151,10 @@ class Mixture(Wrapper):
     def cache_identity(self) -> Any:
         identities = [source.cache_identity() for source in self.sources]
         return None if None in identities else [identities, self._united.digest]
+
+    def with_raw(self, name: str, feature: Feature) -> Source | None:
+        raw = [twin for source in self.sources if (twin := source.with_raw(name, feature))]
+        return self.over(*raw) if len(raw) == len(self.sources) else None
 
     def narrowed(self, names: Sequence[str]) -> Source:
         sources = [source.narrowed(names) for source in self.sources]

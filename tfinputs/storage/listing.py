@@ -35,6 +35,9 @@ _SHARD = re.compile(
     r"(\d{1,6})([-_. ]?of[-_. ]?)(\d{1,6})(?!\d)(.*)",
     re.DOTALL | re.IGNORECASE,
 )
+# Hadoop and Spark's RDDs write each partition. Spark's DataFrames leave out the empty ones, so
+# gaps are usual among their names, which go on with a job's id.
+_PART = re.compile(r"(part-(?:[mr]-)?)(\d{5})((?:\.\w+)*)")
 _PACKED = re.compile(r"\.(gz|gzip|z|zz|zlib|deflate|bz2|xz|zst|zip)$", re.IGNORECASE)
 _BACKUP = re.compile(r"[._-](bak|backup|old|orig)$|( - |[ _-])copy(?=\.|$)", re.IGNORECASE)
 # How browsers, wget, file managers and people name a copy. Only its bytes tell whether it is one.
@@ -106,6 +109,7 @@ class Listing:
             reached += [(file, match.pattern) for file in files]
         _check_reached_once(reached)
         _check_no_shard_missing(reached)
+        _check_no_part_missing(reached)
         return [file for file, _ in reached]
 
 
@@ -399,3 +403,23 @@ def _check_no_shard_missing(reached: Sequence[tuple[str, str | None]]) -> None:
                         f"first {missing[0]}. Copy the missing shards. To read only those that "
                         f"are there, give them as a list{how}."
                     )
+
+
+def _check_no_part_missing(reached: Sequence[tuple[str, str | None]]) -> None:
+    """Raises for a gap in the numbers of Hadoop's parts, unless the glob leaves it out."""
+    sets = collections.defaultdict(set)
+    for file, pattern in reached:
+        if pattern and (part := _PART.fullmatch(os.path.basename(file))):
+            sets[os.path.dirname(file), os.path.basename(pattern), part[1], part[3]].add(
+                int(part[2])
+            )
+    for (folder, glob, stem, end), numbers in sets.items():
+        # Other writers use these names too, and may count from 1.
+        first = 0 not in numbers and not store.exists(os.path.join(folder, "_SUCCESS"))
+        names = _shard_names((stem, 5, end), range(first, max(numbers)), glob)
+        if missing := [name for number, name in names.items() if number not in numbers]:
+            raise DataError(
+                f"{folder} lacks {len(missing)} of the parts up to number {max(numbers)}, first "
+                f"{missing[0]}. Copy the missing parts. To read only those that are there, give "
+                "them as a list."
+            )
