@@ -24,6 +24,7 @@ from tfinputs.spec import MASK, STRING, Arrays, Batch, Feature, Spec, with_lengt
 from tfinputs.transform import BUCKET_LENGTH, INDICES, SEEDS
 
 _BYTES_PER_CALL = 4 * 2**20
+_RECORD_BYTES_PER_CALL = 8 * 2**20  # Parsing holds the GIL for a millisecond a call, at any size.
 _TRANSFORMED_BYTES_PER_CALL = 28 * 2**20  # From 32 MiB on, glibc maps fresh pages for every buffer.
 _BATCHES_PER_CALL = 16
 _FEWEST_TOGETHER = 8
@@ -42,7 +43,9 @@ def batches_per_call(source: Source, rows: int) -> int:
     if not source.traits.stored or any(None in feature.shape for feature in features):
         return 1  # A batch is padded to its own longest row, not to its neighbours'.
     sizes = (_STRING_BYTES if feature.nbytes is None else feature.nbytes for feature in features)
-    fitting = _BYTES_PER_CALL // (rows * (sum(sizes) + _PLANNED_BYTES))
+    is_parsed = all(feature.nbytes for feature in features) and source.stream_parts()
+    most = _RECORD_BYTES_PER_CALL if is_parsed else _BYTES_PER_CALL
+    fitting = most // (rows * (sum(sizes) + _PLANNED_BYTES))
     return max(1, min(_BATCHES_PER_CALL, fitting))
 
 
