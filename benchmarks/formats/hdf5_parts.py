@@ -72,11 +72,12 @@ def _keys(batch: Any) -> list[int]:
 
 
 def cells_checker(folder: pathlib.Path) -> Checker:
-    counts, labels = _counts(), np.arange(CELLS) % 20
-    steps = (slice(start, start + 500) for start in range(0, CELLS, 500))
-    return one_epoch_of(
-        (key for rows in steps for key in _keys((counts[rows].toarray(), labels[rows]))), _keys
-    )
+    def write(path: pathlib.Path) -> None:
+        counts, labels = _counts(), np.arange(CELLS) % 20
+        steps = [slice(start, start + 500) for start in range(0, CELLS, 500)]
+        np.save(path, np.ravel([_keys((counts[rows].toarray(), labels[rows])) for rows in steps]))
+
+    return one_epoch_of(np.load(made(folder / "cells-keys.npy", write)).tolist(), _keys)
 
 
 def _cells_workload(name: str, compression: str | None) -> Workload:

@@ -154,7 +154,7 @@ class Boxes(DatasetReader):
     def _fill(self, uses: _Uses, kept: KeptChunks | None) -> None:
         datasets, missing = self.datasets, []
         for key, wanted in uses.items():
-            if (chunk := kept and kept.get((datasets.path, key))) is None:
+            if (chunk := kept.get((datasets.path, key)) if kept else None) is None:
                 missing.append(key)
             else:
                 _paste(chunk, wanted)

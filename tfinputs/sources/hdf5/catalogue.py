@@ -193,9 +193,15 @@ class _Scan:
             return f"{names[part]!r} of " * bool(names[part]) + files.paths[numbers[part]]
 
         agreement, features = self._agreement, {}
-        arrays = {"starts": starts_of(self._sizes), "variants": np.int32(agreement.variants)}
+        arrays = {
+            "starts": starts_of(self._sizes),
+            "variants": np.array(agreement.variants, np.int32),
+        }
         if self._request.parts is not None:
-            arrays |= {"files": np.int32(numbers), "names": np.array([*map(tree.encoded, names)])}
+            arrays |= {
+                "files": np.array(numbers, np.int32),
+                "names": np.array([*map(tree.encoded, names)]),
+            }
         for path, (writer, _) in self._constants.items():
             features[path], values = writer.finish(where)
             arrays |= {f"{name}:{path}": array for name, array in values.items()}

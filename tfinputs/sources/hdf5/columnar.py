@@ -120,7 +120,7 @@ class Datasets:
     def __len__(self) -> int:
         return len(self.parts)
 
-    def __getitem__(self, i: int) -> StoredDataset:
+    def __getitem__(self, i: Any) -> StoredDataset:
         template, part = self.templates[self.kinds[i]], int(self.parts[i])
         rank, offset = len(template.entry.shape), int(self.offsets[i])
         chunks = tuple(self.chunks[i, :rank].tolist())

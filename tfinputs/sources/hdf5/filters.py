@@ -94,7 +94,7 @@ def can_decode(steps: Sequence[Filter]) -> bool:
     )
 
 
-def _verified(chunks: Sequence[Any]) -> list[Any]:
+def _verified(chunks: Sequence[Any] | np.ndarray) -> list[Any]:
     """Returns chunks less their Fletcher-32 checksums, which must be right."""
     from numcodecs import Fletcher32
 

@@ -149,7 +149,7 @@ class Unpacker:
         _, unsigned, scale, offset, missing, low, high, _ = zip(*each, strict=True)
         self._unsigned = np.array(unsigned)
         # For each step that any file needs: its operation, and its operand in each file.
-        tests = [(np.less, low, -math.inf), (np.greater, high, math.inf)]
+        tests: list[Any] = [(np.less, low, -math.inf), (np.greater, high, math.inf)]
         tests += [(np.equal, by, None) for by in zip_longest(*missing, fillvalue=math.nan)]
         self._tests, self._sums = (
             [(step, np.array(by, dtype)) for step, by, idle in steps if set(by) != {idle}]

@@ -52,7 +52,7 @@ def _column(record: Mapping[str, Any], parts: PartTable, variants: np.ndarray) -
     recode: Recode | None = None
     if "packings" in record:
         packings = [
-            p and netcdf.Packing(np.dtype(p[0]), *p[1:4], tuple(p[4]), *p[5:])
+            p and netcdf.Packing._make([np.dtype(p[0]), *p[1:4], tuple(p[4]), *p[5:]])
             for p in record["packings"]
         ]
         recode = netcdf.Unpacker(packings, parts.starts, variants, feature.dtype)
@@ -95,6 +95,14 @@ class HDF5(Table):
     allow_unwritten: bool = False
     index: Path | None = None
     resources: Resources = dataclasses.field(default_factory=Resources)
+    _request: catalogue.Request = dataclasses.field(init=False, repr=False)
+    _given: NamedFiles = dataclasses.field(init=False, repr=False)
+    _index: Index = dataclasses.field(init=False, repr=False)
+    _memo: Memo = dataclasses.field(init=False, repr=False)
+    _about: dict[str, Any] = dataclasses.field(init=False, repr=False)
+    _parts: PartTable = dataclasses.field(init=False, repr=False)
+    _arrays: dict[str, Joined | Constant] = dataclasses.field(init=False, repr=False)
+    _metadata: tree.Metadata = dataclasses.field(init=False, repr=False)
 
     @listed_once()
     def __post_init__(self) -> None:
@@ -116,12 +124,10 @@ class HDF5(Table):
             self.allow_unwritten,
         )
         self._set(_request=request, _given=given, _index=Index(given, self.index, self.resources))
-        meant = request.parts, self.whole, self.unpack, request.transpose or False
-        self._set(_arguments=digest(meant))
         self._open(Memo(given, self.resources, self._index))
 
     def _open(self, memo: Memo) -> None:
-        given = files = self._given
+        given = files = memo.files
         for path in given.paths:
             check_closed(path)
         scan = functools.cache(lambda: catalogue.scan(given, self._request))
@@ -149,7 +155,7 @@ class HDF5(Table):
         columns = {name: _column(r, parts, found["variants"]) for name, r in records.items()}
         arrays = {path: array(path) for path in dict.fromkeys(c.array for c in columns.values())}
         names = {name: classes.as_metadata(dict(t)) for name, t in about["class_names"].items()}
-        self._set(_files=files, _arrays=arrays, _parts=parts, _memo=memo, _about=about)
+        self._set(_arrays=arrays, _parts=parts, _memo=memo, _about=about)
         self._set(_metadata=tree.Metadata(files, names))
         readers = {path: array.readers for path, array in arrays.items()}
         self._start(columns, readers, int(parts.starts[-1]), about["notes"])
@@ -204,7 +210,9 @@ class HDF5(Table):
 
     def _meaning(self, name: str) -> Any:
         """Returns JSON that decides a feature's values, given the files."""
-        return [self._about["columns"][name], self._arguments]
+        request = self._request
+        arguments = request.parts, request.whole, request.unpack, request.transpose or False
+        return [self._about["columns"][name], digest(arguments)]
 
     def _remembered(self, kind: str, key: Any, build: Any, slow: bool = True) -> bytes:
         def arrays() -> Arrays:
@@ -242,7 +250,7 @@ class HDF5(Table):
                 corner = (shapes[i] - size) // 2
                 boxes = self.read_boxes(name, index, corner[None], size[None])
                 box = tuple(map(slice, corner, corner + size))
-                values = boxes[0] if boxes else source.read(index, index)[name][(0, *box)]
+                values = boxes[0] if boxes else source.read(index, index)[name][0][box]
                 sums.append(digest(shapes[i], np.asarray(values)))
             except DamageError:  # For the job itself to raise or skip.
                 sums.append("damaged")
@@ -288,14 +296,14 @@ class HDF5(Table):
             yield from unwritten.findings(file, paths[file])
 
     def __str__(self) -> str:
-        paths = self._given.paths
+        paths = self._parts.files
         more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
         return f"HDF5({os.path.basename(paths[0])}{more})"
 
     def check_intact(self) -> None:
         for datasets in (array.datasets for array in self._joined()):
             ends = np.where(datasets.offsets < 0, 0, datasets.offsets + datasets.stored_bytes())
-            sizes = np.array(self._files.sizes)[datasets.holders]
+            sizes = np.array(datasets.files.sizes)[datasets.holders]
             for i in np.flatnonzero(ends > sizes):
                 raise DamageError(
                     f"{datasets[i].holder} is truncated: {datasets[i].path!r} ends at offset "
@@ -304,8 +312,8 @@ class HDF5(Table):
 
     def cache_identity(self) -> Any:
         meanings = digest([[name, self._meaning(name)] for name in self._columns])
-        return ["HDF5", len(self._given.paths), self._files.digest, meanings]
+        return ["HDF5", len(self._parts.files), self._memo.files.digest, meanings]
 
     def storage_layout(self) -> dict[str, Any]:
-        layout = self._layout("HDF5", self._files, [tree.MATLAB_NOTE] * self._about["matlab"])
+        layout = self._layout("HDF5", self._memo.files, [tree.MATLAB_NOTE] * self._about["matlab"])
         return layout if self.parts is None else {**layout, "parts": len(self._parts.starts) - 1}
