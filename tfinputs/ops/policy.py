@@ -41,7 +41,7 @@ OPERATIONS = (
 _KERNEL_OF = np.array([0, 1, 1, 1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 5], np.int32).repeat(2)
 
 # From bytes as [rows, frames, height, width, channels], and each row's choice and affine map.
-Kernel = Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]
+Kernel = Callable[["tf.Tensor", "tf.Tensor", "tf.Tensor"], "tf.Tensor"]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
