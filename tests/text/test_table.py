@@ -78,6 +78,13 @@ MANY = "".join(f"{i},{i}\n" for i in range(9))
         (f'a,b\n1,"x\ny"\n\n{MANY}1,2,3\n', "line 14, has 3 cells", None, None),
         (f"a,b\n1\n{MANY}", "line 2, has 1 cells", None, None),
         ("a,b\nr,x,y\ns,x,z\nt,x,z\n", "[Ll]ine 2", None, None),
+        (
+            "a,b,c\nx,y,1\nTotal,,1\n",
+            "line 3, .* totals",
+            {"header": 1},
+            {"a": b"Total", "b": b"", "c": 1},
+        ),
+        ('a,b\n1,"1,234.5"\n', "line 2: 'b' .*1,234.5", {"features": ["a"]}, {"a": 1}),
         ("a,a\n1,2\n", "two columns 'a'", None, None),
         ("a,b\n", "holds no rows", None, None),
     ],
@@ -88,6 +95,11 @@ def test_what_is_unclear_or_wrong_is_named(tmp_path, content, message, remedy, l
         Table(path)
     assert str(path) in str(caught.value)
     assert remedy is None or plain(Table(path, **remedy))[-1] == last
+
+
+def test_commas_in_each_line_of_a_file_of_tabs_are_text(tmp_path):
+    (tmp_path / "a.tsv").write_text("n\ttext, raw\n1\tgood, very\n0\tbad, so\n")
+    assert plain(Table(tmp_path / "a.tsv"))[0] == {"n": 1, "text, raw": b"good, very"}
 
 
 def test_columns_are_matched_by_name_and_typed_by_all_files(tmp_path):

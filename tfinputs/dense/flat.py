@@ -40,10 +40,10 @@ def dense(name: str, feature: Feature, rows: Flat, lengths: np.ndarray | None = 
     """Undoes `flat`. `lengths` are those of the dense batch, if the feature `needs_lengths`."""
     values, counts = rows
     if None not in feature.shape:
-        return {name: values.reshape(len(counts), *feature.shape)}  # type: ignore[arg-type]
+        return {name: values.reshape(len(counts), *feature.shape)}
     if lengths is None:
         steps = (counts // values_per_step(feature)).astype(np.int32)
-        values = values.reshape(-1, *feature.shape[1:])  # type: ignore[arg-type]
+        values = values.reshape(-1, *feature.shape[1:])
         return {name: split_rows(values, steps), length_key(name): steps}
     shapes = np.tile([size or 0 for size in feature.shape], (len(counts), 1))
     varies = [size is None for size in feature.shape]

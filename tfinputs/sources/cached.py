@@ -146,7 +146,7 @@ class Cached(Computed):
         feature, step = self._spec[name], self._step_bytes(name)
         offsets = self._store.locate(indices)[0][:, self._layout.first_cells[name]]
         data = self._store.gather(offsets + skips * step, sizes * step)
-        return data.view(feature.dtype).reshape(-1, *feature.shape[1:])  # type: ignore[arg-type]
+        return data.view(feature.dtype).reshape(-1, *feature.shape[1:])
 
     def span(self, name: str, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
         """Returns ranges of all examples' values end to end, if they are stored that way."""
@@ -154,7 +154,7 @@ class Cached(Computed):
             return None
         feature, step = self._spec[name], self._step_bytes(name)
         data = self._store.gather(starts * step, sizes * step)
-        return data.view(feature.dtype).reshape(-1, *feature.shape[1:])  # type: ignore[arg-type]
+        return data.view(feature.dtype).reshape(-1, *feature.shape[1:])
 
     def narrowed(self, names: Sequence[str]) -> Source:
         twin = copy.copy(self)

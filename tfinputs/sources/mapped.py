@@ -119,8 +119,8 @@ class _Mapping:
                 return join(
                     [encode(indices[s], results[s]) for s in (slice(half), slice(half, None))]
                 )
-            data, sizes = layout.encode_dense(self.results.dense(self.spec, indices, results))
-            return {"data": data, "sizes": sizes}
+            data, widths = layout.encode_dense(self.results.dense(self.spec, indices, results))
+            return {"data": data, "sizes": widths}
 
         arguments = self.arguments(indices, batch)
         with lock:

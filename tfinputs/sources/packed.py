@@ -162,7 +162,7 @@ class _Packing(Computed):
         if not count:
             return {name: zeros((0, *f.shape), f.dtype) for name, f in self.spec.items()}  # type: ignore[arg-type]
         tokens = self._tokens_of(indices, pieces, seeds)
-        batch = {}
+        batch: Arrays = {}
         for name, values, sizes in zip(self.lengths, tokens, pieces.size.T, strict=True):
             batch |= packed_rows(name, values, pieces.row, sizes, count, self.lengths[name])
         return batch

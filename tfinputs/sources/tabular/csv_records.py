@@ -17,8 +17,9 @@ from tfinputs.errors import DataError
 from tfinputs.sources.arrow_columns import pa, pc
 from tfinputs.storage import text
 
-_SEPARATORS = ",\t;|"
+_SEPARATORS = "\t;|,"  # If the header and the rows agree on two, the other is more often text.
 _HEAD = 50  # The header is looked for among this many rows.
+_TOTAL = re.compile(r"(?i)((grand )?totals?|sum):?")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
@@ -29,6 +30,7 @@ class Dialect(NamedTuple):
     quoted: bool
     header: int = 0
     names: Sequence[str] = ()
+    is_found: bool = False  # Whether the header was looked for, and not given.
 
 
 def _sniffed(block: bytes) -> str:
@@ -39,9 +41,11 @@ def _sniffed(block: bytes) -> str:
     # Only separators are left, since the sniffer takes long over long lines.
     lines = [re.sub(r"[^,\t;| ][^,\t;|]*", "x", line) for line in unquoted.split("\n", _HEAD)[:-1]]
     lines = [line for line in lines if "x" in line]
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_SEPARATORS)
     for start in range(len(lines) // 2 + 1):
         with contextlib.suppress(csv.Error):
-            found = csv.Sniffer().sniff("\n".join(lines[start : start + 5]), _SEPARATORS)
+            found = sniffer.sniff("\n".join(lines[start : start + 5]), _SEPARATORS)
             return found.delimiter + " " * found.skipinitialspace
     return "\t" if b"\t" in block.partition(b"\n")[0] else ","
 
@@ -56,29 +60,42 @@ def records(path: str, dialect: Dialect) -> Iterator[tuple[np.ndarray, pa.Array]
     if dialect.separator[1:]:
         before = rb'(?:%b|(?<=%b "))' % (before, separator)
     quoted = re.compile(rb'"%b[^"]*(?:""[^"]*)*(?:(") *(.))?' % before, re.DOTALL)
-    rest = b""
+    plain = '("([^"]|"")*"|([^"{0}][^{0}]*)?)'.format(separator.decode())
+    one_row = rf"^{plain}({separator.decode()}{plain})*\n$"
+    rest, open_line = bytearray(), 0  # A row whose quoted cell has not ended yet.
     for line, block in text.blocks(path):
-        line, block = line - rest.count(b"\n"), rest + block
+        if len(rest) > text.LONGEST_LINE:
+            break
+        if rest and b'"' not in block:
+            rest += block
+            continue
+        line, block = open_line if rest else line, b"".join([rest, block])
         if (above := dialect.header + 1 - line) > 0:
             line, block = line + above, b"".join(block.split(b"\n", above)[above:])
         ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")) + 1
-        edges = []
-        for cell in quoted.finditer(block) if dialect.quoted else ():
+        edges: list[int] = []
+        is_plain = not dialect.quoted or b'"' not in block
+        if not is_plain and not dialect.separator[1:]:  # Far quicker than to visit each cell.
+            lines = _slices(block, np.append(0, ends))
+            is_plain = not pc.match_substring_regex(lines, one_row).false_count
+        for cell in () if is_plain else quoted.finditer(block):
             edges += cell.start() + 1, cell.end() + (not cell[1])
             if cell[1] and cell[2] not in (b"\n", dialect.separator[0].encode()):
                 raise _stray_quote(path, line + block.count(b"\n", 0, cell.start()))
-        whole = np.flatnonzero(np.searchsorted(edges, ends, "right") % 2 == 0)
+        whole = np.flatnonzero(np.searchsorted(np.array(edges), ends, "right") % 2 == 0)
         offsets = np.append(0, ends[whole])
-        rest, open_line = block[offsets[-1] :], line + int(np.append(-1, whole)[-1]) + 1
-        if len(rest) > text.LONGEST_LINE:
-            raise _stray_quote(path, open_line)
-        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(block)]
-        rows = pa.Array.from_buffers(pa.large_binary(), len(whole), buffers)
+        rest, open_line = bytearray(block[offsets[-1] :]), line + int(np.append(-1, whole)[-1]) + 1
+        rows = _slices(block, offsets)
         filled = pc.match_substring_regex(rows, rf'[^\s"{separator.decode()}]')
         if len(rows := rows.filter(filled)):
             yield line + np.append(0, whole + 1)[:-1][filled.to_numpy(False)], rows
     if rest:
         raise _stray_quote(path, open_line)
+
+
+def _slices(data: bytes, offsets: np.ndarray) -> pa.Array:
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
 
 def _stray_quote(path: str, line: int) -> DataError:
@@ -128,7 +145,9 @@ def dialect_of(
             f"{path}, line {rows[at][0]}, names two columns {twice[0]!r}. Rename one, or pass the "
             "names as header=[...] if that line is a row."
         )
-    return dialect._replace(header=rows[at][0] + rows[at][1].count(b"\n") - 1, names=names)
+    return dialect._replace(
+        header=rows[at][0] + rows[at][1].count(b"\n") - 1, names=names, is_found=not header
+    )
 
 
 def _header(path: str, lines: list[int], rows: list[list[str]]) -> int:
@@ -163,7 +182,7 @@ def blocks(
     """Yields the lines of some rows, and their cells in the columns `keys`."""
     import pyarrow.csv
 
-    separator = dialect.separator[0]
+    separator, total = dialect.separator[0], None
     for lines, rows in records(path, dialect):
         data = b"".join(rows.to_numpy(False))
         if dialect.separator[1:]:
@@ -194,3 +213,10 @@ def blocks(
                 "line, or pass the right `separator`, or `header` as the number of its line."
             )
         yield lines, {key: table[key].combine_chunks() for key in keys}
+        last = _cells(rows[-1].as_py(), dialect) or [""]
+        total = lines[-1] if _TOTAL.fullmatch(last[0]) and "" in last else None
+    if total and dialect.is_found:
+        raise DataError(
+            f"{path}, line {total}, seems to be a row of totals. Delete it, or pass "
+            f"header={dialect.header} to take every line below that for an example."
+        )

@@ -29,6 +29,7 @@ _KINDS = {
     "grouped,": r"[-+−]?[1-9]\d{0,2},\d{3}",
     ".": rf"[-+−]?(\d+\.\d*|\.\d+){_EXPONENT}",
     ",": rf"[-+−]?\d+,\d+{_EXPONENT}",
+    "styled": r"[-+−]?\d{1,3}([,. '\x{a0}\x{202f}]\d{3})+([.,]\d+)?|\([\d.,]+\)|[\d.,]+-",
     "bool": r"(?i:true|false)",
     "text": r"(?s:.*)",
 }
@@ -61,13 +62,13 @@ def _feature(key: str, seen: Seen, decimal: str) -> Feature:
         dtype = "bool"
     elif others or not numbers:
         count, rest = (sum(seen[kind][0] for kind in kinds) for kinds in (numbers, others))
-        rival = others & {".", ",", "grouped.", "grouped,"}
+        rival = others & {".", ",", "grouped.", "grouped,", "styled"}
         if "code" not in seen and others and (count >= _MOSTLY * (count + rest) or rival == others):
             _, cell, place = seen[min(others)]
             raise DataError(
-                f"{place}: {key!r} holds numbers, but {cell!r} is not one with the decimal mark "
-                f"{decimal!r}. Mend it, pass another `decimal`, or in `features` leave the column "
-                "out or declare it as Feature((), 'string')."
+                f"{place}: {key!r} holds numbers, but {cell!r} is not a plain one with the "
+                f"decimal mark {decimal!r}. Mend it, pass another `decimal`, or in `features` "
+                "leave the column out or declare it as Feature((), 'string')."
             )
         dtype = "string"
     else:

@@ -67,7 +67,8 @@ class Parquet:
     """Some files with the same columns. `keys` are those of the first, a field as "outer/inner"."""
 
     def __init__(self, files: Files) -> None:
-        self._files, self.groups = files, []
+        self._files = files
+        self.groups: list[Group] = []
         self._types: list[dict[str, pa.DataType]] = []
         self._outer: dict[str, str] = {}
         self._gaps: dict[str, bool | None] = {}  # None: the footers do not say.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 from typing import Any
 
@@ -14,10 +15,10 @@ from tfinputs.sources import base, npy, scan
 from tfinputs.sources.base import Source, Traits
 from tfinputs.sources.packed import packed_rows
 from tfinputs.spec import Arrays, Feature, as_dtype
-from tfinputs.storage import listing, paths
+from tfinputs.storage import listing
 from tfinputs.storage.files import Files
 from tfinputs.storage.foreign import foreign
-from tfinputs.storage.paths import Paths
+from tfinputs.storage.paths import Paths, listed_once
 from tfinputs.storage.row_store import counting_up
 
 SUFFIXES = (".bin",)
@@ -56,12 +57,12 @@ class Tokens(Source):
     _offsets: np.ndarray = dataclasses.field(init=False, repr=False)
     _starts: np.ndarray = dataclasses.field(init=False, repr=False)  # In tokens, and then the end.
 
-    @paths.listed_once()
+    @listed_once()
     def __post_init__(self) -> None:
         found = listing.data_files(self.paths, lambda p: p.lower().endswith((".npy", *SUFFIXES)))
         vars(self).update(_files=Files(found, resources=self.resources))
         offsets, dtypes, shapes = zip(*map(self._shard, range(len(found))), strict=True)
-        lengths = {shape[1] for shape in shapes if shape[1:]} | {self.length} - {None}
+        lengths: set[Any] = {shape[1] for shape in shapes if shape[1:]} | {self.length} - {None}
         if len(lengths) != 1:
             raise ConfigError(
                 f"{self} has rows of {sorted(lengths)} ids. Give files of one width, no `length`."
@@ -69,7 +70,7 @@ class Tokens(Source):
                 else f"{self} needs the length of a row, as in length=1024."
             )
         length = check_int("Tokens.length", lengths.pop(), most=scan.LONGEST)
-        starts = np.cumsum([0, *map(np.prod, shapes)], dtype=np.int64)
+        starts = np.cumsum([0, *map(math.prod, shapes)], dtype=np.int64)
         if not starts[-1]:
             raise DataError(f"{self} holds no tokens. Copy or write the data again.")
         marks = Feature((length,), np.int32)
