@@ -150,4 +150,6 @@ def test_each_source_of_a_weighted_mixture_is_read_in_its_own_blocks():
     for source in sources:
         assert source.reads
         for read in source.reads:
-            assert read.tolist() == list(range(len(source)))[read[0] // 10 * 10 :][:10]
+            blocks = np.isin(np.arange(len(source)) // 10, read // 10)
+            assert read.tolist() == np.flatnonzero(blocks).tolist()
+    assert max(map(len, sources[1].reads)) > 10  # Several at once, for a bucket's sake.

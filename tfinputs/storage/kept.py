@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,10 @@ from tfinputs.spec import Arrays
 from tfinputs.storage.budget import Budget
 from tfinputs.storage.files import take_rows
 
+Read = Callable[[np.ndarray], Arrays]
+
 _BLOCK_READS = 8  # At a time. On slow storage they mostly wait, so the cores do not limit them.
+_GROUP_BYTES = 2**22  # Of the blocks in one of those reads.
 _STRING_OVERHEAD = 33  # The bytes of an empty `bytes` object.
 _NO_ROOM = (
     "Not all blocks in use fit in memory, so some rows are read one by one, which is slower. Raise "
@@ -98,24 +101,38 @@ class KeptBlocks:
             self._waiting[number] = block
         return block
 
-    def _load(self, block: _Block, read: Callable[[np.ndarray], Arrays]) -> None:
-        with block.lock:
-            if block.tried:
-                return
-            if not self._budget.take(expected := self.row_bytes * len(block.indices)):
-                if not self._has_warned:
+    def _load(self, blocks: Sequence[_Block], read_block: Read, read_rows: Read) -> None:
+        """Reads ascending blocks in one call, so that a bucket gets all requests at once."""
+        with contextlib.ExitStack() as stack:
+            for block in blocks:
+                stack.enter_context(block.lock)
+            wanted = []
+            for block in (block for block in blocks if not block.tried):
+                if self._budget.take(expected := self.row_bytes * len(block.indices)):
+                    stack.callback(self._budget.charge, -expected)
+                    wanted.append(block)
+                elif not self._has_warned:
+                    self._has_warned = True
                     log.warning(_NO_ROOM, f"{self.row_bytes:,}")
-                self._has_warned = True
-                return
-            size = 0
-            try:
-                with contextlib.suppress(DamageError):
-                    block.rows = read(block.indices)
-                    size = sum(map(_nbytes, block.rows.values()))
-                    self.row_bytes = size // len(block.indices)
+            # A block with gaps is left to `read_block`, which reads across them.
+            if len(wanted) > 1 and all(np.ptp(b.indices) < len(b.indices) for b in wanted):
+                self._keep(wanted, read_rows)
+            for block in wanted:
+                if block.rows is None:
+                    self._keep([block], read_block)
                 block.tried = True
-            finally:
-                self._budget.charge(size - expected)
+
+    def _keep(self, blocks: Sequence[_Block], read: Read) -> None:
+        with contextlib.suppress(DamageError):
+            rows, end = read(np.concatenate([block.indices for block in blocks])), 0
+            for block in blocks:
+                own = slice(end, end := end + len(block.indices))
+                block.rows = (
+                    rows if len(blocks) == 1 else {k: v[own].copy() for k, v in rows.items()}
+                )
+                size = sum(map(_nbytes, block.rows.values()))
+                self.row_bytes = size // len(block.indices)
+                self._budget.charge(size)
                 weakref.finalize(block, self._budget.charge, -size).atexit = False
 
     def read(
@@ -123,8 +140,8 @@ class KeptBlocks:
         indices: np.ndarray,
         numbers: np.ndarray,
         members: Callable[[int], np.ndarray],
-        read_block: Callable[[np.ndarray], Arrays],
-        read_rows: Callable[[np.ndarray], Arrays],
+        read_block: Read,
+        read_rows: Read,
     ) -> tuple[list[Arrays], np.ndarray]:
         """Returns batches, and where in them, end to end, the row of each of `indices` lies.
 
@@ -139,7 +156,11 @@ class KeptBlocks:
             while len(self._waiting) > self._most:
                 del self._waiting[next(iter(self._waiting))]
         untried = [block for block in blocks if not block.tried]
-        parallel_map(lambda block: self._load(block, read_block), untried, _BLOCK_READS)
+        # Several at a time only once the size of a row is known, and they are sure to be small.
+        small = _GROUP_BYTES // (self.row_bytes * len(blocks[0].indices) or _GROUP_BYTES)
+        step = max(min(-(-len(untried) // _BLOCK_READS), small), 1)
+        groups = [untried[start : start + step] for start in range(0, len(untried), step)]
+        parallel_map(lambda group: self._load(group, read_block, read_rows), groups, _BLOCK_READS)
         parts, kept, others = [], [], []
         for block, these in zip(blocks, np.split(order, np.cumsum(counts)[:-1]), strict=True):
             if block.rows is None:
