@@ -96,7 +96,8 @@ def keep_blocks(source: Source, blocks: Blocks, hosts: int) -> Source:
             memory = int(share * max(budgets(part.traits.resources).left, LEAST_BLOCK_BYTES))
             return _InBlocks(part, members=members, size=blocks.size, most=most, memory=memory)
         if isinstance(part, Derived) and len(part.source) == len(part):
-            return part.over(keeping(part.source, members, share))
+            share /= len(part.children)
+            return part.over(*(keeping(child, members, share) for child in part.children))
         return part
 
     return keeping(source, range(len(source)), 1.0)
