@@ -216,6 +216,8 @@ def _bare(home: pathlib.Path) -> Iterator[Any]:
 def _litdata(home: pathlib.Path) -> Iterator[Any]:
     import litdata
 
+    # It has no setting for a server without TLS.
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
     dataset = litdata.StreamingDataset(
         _bucket().url("litdata"),
         cache_dir=os.environ["XDG_CACHE_HOME"],

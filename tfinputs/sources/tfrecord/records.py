@@ -32,11 +32,12 @@ from tfinputs.storage.paths import Path, Paths
 # Each record that a cut file lacks is a damaged row of the index, so their number needs a limit.
 _MOST_LACKING = 2**21
 _MOST_INFLATION = 1032  # Of deflate.
+_SORTED_BYTES = 2**12  # Of the mean record. The parser moves larger ones within their buffer.
 _SAMPLED_BYTES = 2**24  # What sampling the starts of remote files would download anyway.
 
 
 class Payloads(NamedTuple):
-    """Records in one buffer, in order: number i is `data[starts[i]:ends[i]]`."""
+    """Records in one buffer: number i is `data[starts[i]:ends[i]]`."""
 
     data: np.ndarray
     starts: np.ndarray
@@ -177,15 +178,19 @@ class Records(RecordContainer):
         if len(index.damaged) and (damaged := np.isin(indices, index.damaged)).any():
             raise index.error(self.shards, int(indices[damaged][0]))
         sizes = index.sizes(indices)
-        ends = np.cumsum(sizes)
+        # The system reads small records faster in stored order, and the parser copies them anyway.
+        is_small = sizes.sum() < _SORTED_BYTES * len(sizes)
+        order = np.argsort(indices) if is_small else slice(None)
+        ends = np.empty_like(sizes)
+        ends[order] = np.cumsum(sizes[order])
         starts, ends = ends - sizes + framing.HEADER, ends - framing.FOOTER
         files = self._readable()
         copies = self._in_place and self.remote and self.remote.copies_for(indices, sizes.sum())
-        data = self._gather(copies or files, indices, sizes)
+        data = self._gather(copies or files, indices[order], sizes[order])
         if not len(indices) or framing.all_intact(data, starts, ends):
             return Payloads(data, starts, ends)
         # A second read finds the record at fault, or shows that the fault was a passing one.
-        payloads = Payloads(self._gather(files, indices, sizes), starts, ends)
+        payloads = Payloads(self._gather(files, indices[order], sizes[order]), starts, ends)
         if not (corrupt := payloads.corrupt().nonzero()[0]).size:
             return payloads
         row, start, end = (int(column[corrupt[0]]) for column in (indices, starts, ends))
