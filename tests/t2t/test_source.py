@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import pickle
 
@@ -139,6 +140,8 @@ def test_a_vocabulary_in_doubt_is_refused_when_asked_for(tmp_path, files, doubt)
     for choice, count in [(tmp_path / name, size), ("characters", 258)]:
         settled = tfinputs.T2T("lm8k", data_dir=tmp_path, vocabulary=choice)
         assert settled.metadata["n_classes"] == {"targets": count}
+        assert dataclasses.replace(settled).metadata["n_classes"] == {"targets": count}
+    assert source.vocabulary("targets", size=1) == settled.vocabulary("targets", size=1) == [34]
 
 
 def test_a_vocabulary_of_another_size_is_not_the_problems(tmp_path):

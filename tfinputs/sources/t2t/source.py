@@ -97,6 +97,19 @@ def _offered(held: Contents) -> dict[str, str]:
     return {"inputs": f"input_{IMAGE}", "targets": f"target_{IMAGE}", **{n: n for n in extras}}
 
 
+def _by_role(given: Any) -> Mapping[str, Path]:
+    """Returns the argument `vocabulary` as a dict."""
+    if isinstance(original := getattr(given, "__self__", None), T2T):  # From dataclasses.replace.
+        return original._vocabulary
+    if isinstance(given, (str, os.PathLike)):
+        return dict.fromkeys(ROLES, given)
+    if not isinstance(given, (Mapping, type(None))):
+        raise ConfigError(f"vocabulary is {given!r}; give a path or a dict of them.")
+    for role in given or ():
+        check_choice("A key of vocabulary", role, ROLES)
+    return given or {}
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class T2T(Derived):
     """A split of a Tensor2Tensor problem, read without the tensor2tensor package.
@@ -124,7 +137,9 @@ class T2T(Derived):
     data_dir: Path
     split: str = "train"
     features: Sequence[str] | None = None
-    vocabulary: VocabularyName | Mapping[str, VocabularyName] | None = None  # type: ignore[assignment]
+    vocabulary: VocabularyName | Mapping[str, VocabularyName] | None = dataclasses.field(  # type: ignore[assignment]
+        default=None, repr=False
+    )
     input_frames: int = 1
     target_frames: int = 15
     too_short: str = "error"
@@ -134,6 +149,7 @@ class T2T(Derived):
     _records: Records = dataclasses.field(init=False, repr=False)
     source: Source = dataclasses.field(init=False, repr=False)
     _names: dict[str, str] = dataclasses.field(init=False, repr=False)  # Ours to `source`'s.
+    _vocabulary: Mapping[str, Path] = dataclasses.field(init=False, repr=False)
     _unread: list[str] = dataclasses.field(init=False, repr=False)
     _metadata: dict[str, Any] = dataclasses.field(init=False, repr=False)
 
@@ -142,6 +158,7 @@ class T2T(Derived):
         check_int("input_frames", self.input_frames)
         check_int("target_frames", self.target_frames)
         check_choice("too_short", self.too_short, ("error", "skip"))
+        vars(self).update(_vocabulary=_by_role(vars(self).pop("vocabulary")))
         listing, stem, name = folder.find(self.problem, self.data_dir)
         files = listing.shards(stem, self.split)
         records = Records(files, index_path=self.index, resources=self.resources)
@@ -153,7 +170,7 @@ class T2T(Derived):
         names = self._chosen(offered)
 
         vocabularies, doubts = matching.vocabularies(
-            held.samples, listing, stem, description, self._given()
+            held.samples, listing, stem, description, self._vocabulary
         )
         class_names = {r: f["class_names"] for r, f in description.items() if "class_names" in f}
         per_role: dict[str, Mapping[str, Any]] = {
@@ -192,15 +209,6 @@ class T2T(Derived):
             if name not in offered:
                 raise ConfigError(f"{self} has no feature {name!r}. {choices(name, offered)}")
         return {name: offered[name] for name in self.features}
-
-    def _given(self) -> Mapping[str, Path]:
-        if isinstance(self.vocabulary, (str, os.PathLike)):
-            return dict.fromkeys(ROLES, self.vocabulary)
-        if not isinstance(self.vocabulary, (Mapping, type(None))):
-            raise ConfigError(f"vocabulary is {self.vocabulary!r}; give a path or a dict of them.")
-        for role in self.vocabulary or ():
-            check_choice("A key of vocabulary", role, ROLES)
-        return self.vocabulary or {}
 
     def _windows(self, records: Records, held: Contents) -> tuple[Source, int]:
         if None in held.stored[IMAGE].shape:
@@ -280,3 +288,6 @@ class T2T(Derived):
             notes.append(f"{len(self._records):,} frames, one to a record.")
         storage = f"Tensor2Tensor {self._metadata['kind']}, {layout['storage']}"
         return {**layout, "storage": storage, "notes": notes}
+
+
+del T2T.vocabulary  # The argument's default would hide the method that every source has.
