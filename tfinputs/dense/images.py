@@ -65,8 +65,16 @@ def decode_files(
         file = checked(file, tf.reduce_all([True, *fits]), *misfit(place, *found))
         return unchecked(file, kind, place)
 
-    if tf.executing_eagerly() or None in shape:
-        kinds = decoder.kinds(files, [places, subject])
+    by_row = tf.executing_eagerly() or None in shape
+    kinds: Any = decoder.kinds(files, [places, subject]) if by_row else None
+    if tf.executing_eagerly() and all(shape) and set(kinds.numpy()) == {JPEG}:
+        # Run eagerly, the branches and checks of `one` cost many times what decoding does.
+        fitting = (
+            tuple(tf.io.extract_jpeg_shape(f).numpy()[:2]) == shape[:2] for f in files.numpy()
+        )
+        if all(fitting):
+            return Padded(tf.stack([unchecked(file, JPEG) for file in files.numpy()]), shape)
+    if by_row:
         rows = map_rows(lambda i: [one(files[i], kinds[i], places[i])], row_count(files), [result])
         return rows[0]
 
