@@ -3,9 +3,12 @@
 import os
 import shutil
 
+import h5py
+import numpy as np
 import pytest
 
 import tfinputs
+from tests.stores import server
 from tests.stores.test_records import shards
 from tests.tfrecord.files import cut, example, flip, numbered, read, write
 from tfinputs import ConfigError, DamageError, DataError, InputFn, TFRecords
@@ -74,6 +77,28 @@ def test_a_change_that_no_probe_sees_is_an_error_and_not_damage(bucket):
     with pytest.raises(DataError, match="has changed since the index") as raised:
         ids(TFRecords(**source))
     assert not isinstance(raised.value, DamageError)
+
+
+def test_a_lone_file_whose_etag_is_another_md5_has_changed(bucket):
+    rows = np.random.default_rng(0).integers(256, size=(200, 500), dtype="u1")
+
+    def store(order):
+        with h5py.File(bucket.folder / "a.h5", "w") as file:
+            x = file.create_dataset("x", rows.shape, "u1", chunks=(1, 500), compression="gzip")
+            for row in order:
+                x[row] = rows[row]
+                file.flush()
+
+    store(range(200))
+    tfinputs.index(tfinputs.HDF5(bucket.folder / "a.h5"))
+    store([*range(10), 11, 10, *range(12, 200)])
+    assert (read(tfinputs.HDF5(bucket.url("a.h5")))["x"] == rows).all()
+
+
+def test_etags_of_encrypted_objects_show_no_change(bucket, monkeypatch, caplog):
+    monkeypatch.setattr(server, "_etag", lambda *_: f'"{"0" * 32}"')
+    tfinputs.index(TFRecords(numbered(bucket.folder / "a", [7, 8])))
+    assert ids(TFRecords(bucket.url("a"))) == [7, 8] and "has changed" not in caplog.text
 
 
 def flip_a_section(path):

@@ -43,6 +43,9 @@ _PROBES, _PROBE_BYTES = 8, 512  # Of each file, evenly spaced from its start to 
 # Of the copies whose store does not vouch for them, the newest are checked best: this many bytes
 # of local ones are read whole, and this many remote ones are probed at their end.
 _SUMMED_BYTES, _PROBED_OBJECTS = 2**28, 12
+_WITNESS_BYTES = (
+    2**24
+)  # An index of up to this size is summed, to learn what its store's ETags are.
 _REBUILD = "Run `tfinputs index` on the data again"
 
 # While it is set, sources open as if they had no index, so that a bad one can be replaced.
@@ -300,12 +303,22 @@ class Index:
             for file in range(len(paths))
         ]
 
+    def _etags_are_md5(self) -> bool:
+        """Returns whether ETags that all differ from the MD5s show change, and not encryption."""
+        opened = self._opened.get(self._open)
+        assert opened is not None
+        own = opened.file.identities[0]
+        if _etag_as_md5(own) and own.size <= _WITNESS_BYTES:
+            return _etag_as_md5(own) == _md5(own.path)
+        return len(self.files.paths) == 1  # Many files hardly all change, and keep their sizes.
+
     def _changed(self, entries: dict[int, _Entry]) -> set[int]:
         """Returns the files that differ from their entries, as far as a few reads can tell."""
         seen = self.files.identities
         changed = {file for file, entry in entries.items() if entry.size != seen[file].size}
         summed = {file for file, e in entries.items() if e.md5 == _etag_as_md5(seen[file]) != ""}
         copies, whole, left = [], [], _SUMMED_BYTES
+        etags_are_md5 = functools.cache(lambda: bool(summed) or self._etags_are_md5())
         for file in sorted(entries.keys() - changed - summed, key=lambda f: -seen[f].changed):
             now, then = seen[file], entries[file]
             here = then.place == _hash(now.path)
@@ -315,7 +328,7 @@ class Index:
             if not is_remote(now.path) and then.md5 and (rewritten or now.size <= left):
                 whole.append(file)
                 left -= now.size
-            elif rewritten or (summed and then.md5 and _etag_as_md5(now)):
+            elif rewritten or (then.md5 and _etag_as_md5(now) and etags_are_md5()):
                 changed.add(file)
             else:
                 copies.append(file)
