@@ -103,6 +103,11 @@ def test_a_folder_of_images_alone_has_no_label(tmp_path):
         ("Training", "Testing"),
         ("img_train2017", "img_val2017"),
         ("train", "test_hard"),
+        ("trainImages", "testImages"),
+        ("PetsTrain", "PetsTest"),
+        ("train_256", "val"),
+        ("train2017", "val2018"),
+        ("train", "val/images"),
         ("train/images", "valid/images"),
         ("seg_train/seg_train", "seg_test/seg_test"),
     ],
@@ -116,6 +121,12 @@ def test_a_held_out_split_numbers_its_classes_as_training_does(tmp_path, train, 
         ImageFolder(tmp_path / held_out)
     named = ImageFolder(tmp_path / held_out, class_names=["cow", "ant", "bee", "Bee"])
     assert [row["label"] for row in named] == [3, 1, 0]
+
+
+def test_another_datasets_training_split_gives_no_classes(tmp_path):
+    draw(tmp_path / "pets_train", "ant/0.png", "bee/0.png")
+    source = ImageFolder(draw(tmp_path / "farm_test", "bee/0.png", "cow/0.png"))
+    assert source.metadata["class_names"] == ["bee", "cow"]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -10,10 +11,11 @@ from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.sources.images.catalogue import Catalogue, subfolders, unpacked
 from tfinputs.storage import store
 
-_TRAIN = re.compile(r"(?<![a-z])train(ing|val)?(set|data)?(?![a-z])", re.IGNORECASE)
+_HUMP = "(?-i:(?<=[a-z])(?=[A-Z]))"  # Parts words, as in "trainImages".
+_WORD = f"(?:(?<![a-z])|{_HUMP})(%s)(set|data)?(?:(?![a-z])|{_HUMP})"
+_TRAIN = re.compile(_WORD % "train(ing|val)?", re.IGNORECASE)
 _HELD_OUT = re.compile(
-    r"(?<![a-z])(test(ing)?|val(id(ation)?)?|eval(uation)?|dev|h[eo]ld_?out)(set|data)?(?![a-z])",
-    re.IGNORECASE,
+    _WORD % "test(ing)?|val(id(ation)?)?|eval(uation)?|dev|h[eo]ld_?out", re.IGNORECASE
 )
 
 
@@ -38,6 +40,22 @@ def _training_splits(folder: str, depth: int = 2) -> Iterator[str]:
         for twin in twins or filter(_TRAIN.fullmatch, names):
             if store.is_folder(path := os.path.join(base, twin)):
                 yield path
+
+
+def _splits_by_classes(folder: str, used: Sequence[str]) -> Iterator[str]:
+    """Yields training splits whose names show less, as "train_256" beside "val", or "val/images".
+
+    They may be of another dataset, so most of the classes must be theirs.
+    """
+    for held_out in (folder, os.path.dirname(folder)):
+        parent, name = os.path.split(held_out)
+        if _TRAIN.search(name):
+            return
+        if _HELD_OUT.search(name):
+            for other in filter(_TRAIN.search, store.list_folder(parent, denied_ok=True)):
+                path = os.path.join(parent, other)
+                if 2 * len({*used} & {*store.list_folder(path, denied_ok=True)}) > len(used):
+                    yield path
 
 
 def _check_is_one_split(found: Catalogue) -> None:
@@ -82,7 +100,9 @@ def class_names(found: Catalogue, given: Sequence[str] | None) -> list[str]:
     if not used:
         return []
     _check_is_one_split(found)
-    for train in _training_splits(found.root):
+    for train in itertools.chain(
+        _training_splits(found.root), _splits_by_classes(found.root, used)
+    ):
         if names := subfolders(train):
             if unknown := sorted(set(used) - set(names)):
                 raise DataError(
