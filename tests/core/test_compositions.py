@@ -10,11 +10,14 @@ the usual pipelines. To try more of them:
 import collections
 import dataclasses
 import functools
+import json
 import os
 import random
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 
@@ -111,6 +114,20 @@ def converted(rows, folder):
     return tfinputs.TFDS(folder / "rows")
 
 
+def plain_lists(rows):
+    return [{name: np.asarray(row[name]).tolist() for name in SPEC} for row in rows]
+
+
+def parquet(rows, folder):
+    pq.write_table(pa.Table.from_pylist(plain_lists(rows)), folder / "a.parquet", row_group_size=7)
+    return tfinputs.Table(folder, features=SPEC)
+
+
+def json_lines(rows, folder):
+    (folder / "a.jsonl").write_text("\n".join(map(json.dumps, plain_lists(rows))))
+    return tfinputs.JSONLines(folder, features=SPEC)
+
+
 SOURCES = {
     "arrays": arrays,
     "npz": npz,
@@ -118,6 +135,8 @@ SOURCES = {
     "tfrecords": tfrecords,
     "gzip": functools.partial(tfrecords, compression="GZIP"),
     "tfds": converted,
+    "parquet": parquet,
+    "json lines": json_lines,
     "indexable": lambda rows, _: tfinputs.Indexable(rows),
     "generator": lambda rows, _: tfinputs.Generator(lambda: iter(rows)),
 }
@@ -232,6 +251,14 @@ def tiles(data, rng, other):
     return data.derive(source.map(lambda row: {n: row[n] for n in SPEC}, spec=SPEC), data.rows)
 
 
+def cache(data, rng, other):
+    try:
+        return data.derive(data.source.cache(), data.rows)
+    except tfinputs.ConfigError as error:
+        assert "cache_key" in str(error)  # The maps of these tables have none.
+        return None
+
+
 WRAPPERS = {
     "select": select,
     "filter": filter_,
@@ -245,6 +272,7 @@ WRAPPERS = {
     "join": joined,
     "windows": windows,
     "tiles": tiles,
+    "cache": cache,
 }
 
 

@@ -225,6 +225,9 @@ CASES = {
     "map_rng": Case(lambda: train(table().map(jittered)), unpinned=("noise",)),
     "balance": Case(lambda: train(table().balance("label"))),
     "pack": Case(lambda: train(sentences().pack({"ids": 9})), evaluate=True),
+    "pack_split": Case(
+        lambda: train(sentences().cache().pack({"ids": 5}, split=True)), evaluate=True
+    ),
     "pack_pairs": Case(
         lambda: train(translation().pack({"inputs": 6, "targets": 8}, overlong="drop"))
     ),
