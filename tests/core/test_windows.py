@@ -73,6 +73,16 @@ def test_padding_keeps_every_anchor_and_marks_the_real_steps(pad, expected):
     assert rows["_valid_at"].tolist() == [True, False, False]
 
 
+def test_padded_windows_are_mapped_cached_and_read_in_blocks(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.arange(8), y=np.arange(8))
+    source = Arrays(tmp_path / "a.npz").windows({"x": [0, 1]}, pad="zero")
+    expected = [[True, True]] * 7 + [[True, False]]
+    assert column(source.map(dict, cache_key="v1").cache(), "_valid_x") == expected
+    for each in (source, source.with_origin()):
+        train = InputFn(each, batch_size=8, training=True, shuffle=tfinputs.Blocks(2, lanes=1))
+        assert sorted(next(train.numpy())["x"].tolist())[-2:] == [[6, 7], [7, 0]]
+
+
 def test_across_joins_parts_but_no_window_spans_rows_that_were_left_out():
     source = episodes(3, 3)
     pairs = {"x": [0, 1]}
