@@ -35,6 +35,13 @@ def test_keys_that_are_text_are_not_read_as_numbers(tmp_path):
     assert column(Arrays({"id": ["1.10", "1e3"]}).join(path, on="id"), "grade") == [2, 3]
 
 
+@pytest.mark.parametrize("keys", [["2", "1"], [2, 1]])
+@pytest.mark.parametrize("other", ["6a", "", "1.10"])
+def test_an_odd_key_does_not_spoil_the_others(tmp_path, keys, other):
+    (path := tmp_path / "a.csv").write_text(f"id;y\n1;1,5\n2;2,5\n3;0\n4;0\n{other};0\n")
+    assert column(Arrays({"id": keys}).join(path, on="id"), "y") == [2.5, 1.5]
+
+
 def test_a_missing_or_repeated_key_is_shown():
     source = Arrays({"id": ["a", "b", "c"]})
     with pytest.raises(DataError, match="no key 'b' .* example 1 .* 2 examples have no row"):

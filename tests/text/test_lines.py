@@ -151,3 +151,11 @@ def test_one_json_value_is_told_from_lines(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps([{"x": 1}], indent=2))
     with pytest.raises(DataError, match="is a JSON list"):
         tfinputs.JSONLines(tmp_path / "a.json")
+
+
+def test_a_key_with_a_default_may_be_null_throughout(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"age": null, "height": 2}\n')
+    default = Feature((), "int32", default=7)
+    assert plain(tfinputs.JSONLines(path, features={"age": default})) == [{"age": 7}]
+    with pytest.raises(tfinputs.ConfigError, match="Did you mean 'height'"):
+        tfinputs.JSONLines(path, features={"heigth": default})

@@ -85,6 +85,10 @@ MANY = "".join(f"{i},{i}\n" for i in range(9))
             {"a": b"Total", "b": b"", "c": 1},
         ),
         ('a,b\n1,"1,234.5"\n', "line 2: 'b' .*1,234.5", {"features": ["a"]}, {"a": 1}),
+        ("My pets\n\npet\ncat\ndog\n", "title above line 3", {"header": 3}, {"pet": b"dog"}),
+        ("Ages\nage\n1\n2\n", "title above line 2", {"header": 2}, {"age": 2}),
+        ("x,cat\ny,dog\nz,cat\n", "'cat', like", {"header": ["a", "b"]}, {"a": b"z", "b": b"cat"}),
+        ("x.png\ny.png\n", "'x.png', like", {"header": ["a"]}, {"a": b"y.png"}),
         ("a,a\n1,2\n", "two columns 'a'", None, None),
         ("a,b\n", "holds no rows", None, None),
     ],
@@ -100,6 +104,17 @@ def test_what_is_unclear_or_wrong_is_named(tmp_path, content, message, remedy, l
 def test_commas_in_each_line_of_a_file_of_tabs_are_text(tmp_path):
     (tmp_path / "a.tsv").write_text("n\ttext, raw\n1\tgood, very\n0\tbad, so\n")
     assert plain(Table(tmp_path / "a.tsv"))[0] == {"n": 1, "text, raw": b"good, very"}
+
+
+@pytest.mark.parametrize("title", ["Labels\n", "Labels,\n", "Labels, May\n\n"])
+def test_a_title_above_two_columns_is_no_header(tmp_path, title):
+    (tmp_path / "a.csv").write_text(title + "id,y\na,1\nb,2\n")
+    assert plain(Table(tmp_path / "a.csv")) == [{"id": b"a", "y": 1}, {"id": b"b", "y": 2}]
+
+
+def test_a_lone_column_keeps_its_missing_values(tmp_path):
+    (tmp_path / "a.csv").write_text(written([["y"], [1], [None], [], [3]]))
+    assert plain(Table(tmp_path / "a.csv")) == [{"y": [1]}, {"y": []}, {"y": [3]}]
 
 
 def test_columns_are_matched_by_name_and_typed_by_all_files(tmp_path):

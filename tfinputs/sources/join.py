@@ -145,7 +145,8 @@ def join(source: Source, other: Any, on: Any) -> Source:
     """See `Source.join`."""
     keys = _keys(source, on)
     if isinstance(other, (str, os.PathLike)):
-        other = _table(source, other, keys)
+        texts = [keys[n].lower() for n in keys if source.spec[n].dtype.kind in f"iu{STRING.kind}"]
+        other = source_class("Table")(other, resources=source.traits.resources, _texts=texts)
     elif hasattr(other, "items"):  # A DataFrame too.
         other = arrays.Arrays(dict(other.items()), resources=source.traits.resources)
     elif not isinstance(other, Source):
@@ -184,17 +185,6 @@ def _keys(source: Source, on: Any) -> dict[str, str]:
             raise ConfigError(f"{source} has no {ours!r} yet. Call with_origin() before join.")
         base.require_feature(source, ours, "join")
     return dict(pairs)
-
-
-def _table(source: Source, path: Any, keys: Mapping[str, str]) -> Source:
-    """Opens a CSV file. Keys that are text in `source` stay text, as 1.10 is not 1.1."""
-    resources, opened = source.traits.resources, source_class("Table")
-    table = opened(path, resources=resources)
-    texts = [_column_named(table, keys[n]) for n in keys if source.spec[n].dtype == STRING]
-    if all(table.spec[name].dtype == STRING for name in texts):
-        return table
-    features = {**dict.fromkeys(table.spec), **dict.fromkeys(texts, Feature((), STRING))}
-    return opened(path, features=features, resources=resources)
 
 
 def _column_named(other: Source, name: str) -> str:

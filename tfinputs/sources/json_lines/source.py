@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,13 @@ class JSONLines(Unpacked):
         self._require_rows()
         found = self._cached(repr(self.features), self._scan)
         keys, columns = objects.keys_of(found["seen"]), {}
+        declared_as = self.features if isinstance(self.features, Mapping) else {}
+        unread = keys.keys() - declared_as.keys()
+        for name, given in declared_as.items():
+            # With a default it may be absent throughout, unless it looks like a slip of the pen.
+            is_optional = isinstance(given, Feature) and given.default is not None
+            if is_optional and not difflib.get_close_matches(name, unread, cutoff=0.8):
+                keys.setdefault(name, [])
         chosen = arrow_columns.wanted(self.features, keys, str(self), self._notes)
         for name, (key, declared) in chosen.items():
             gaps = found["counts"].get(key, 0) < found["good"]

@@ -7,6 +7,7 @@ import contextlib
 import csv
 import io
 import itertools
+import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from tfinputs.storage import text
 _SEPARATORS = "\t;|,"  # If the header and the rows agree on two, the other is more often text.
 _HEAD = 50  # The header is looked for among this many rows.
 _TOTAL = re.compile(r"(?i)((grand )?totals?|sum):?")
+MISSING = r"(?i:|na|n/a|#n/a|<na>|nan|null|none|\\N|\?)"
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
@@ -86,7 +88,9 @@ def records(path: str, dialect: Dialect) -> Iterator[tuple[np.ndarray, pa.Array]
         offsets = np.append(0, ends[whole])
         rest, open_line = bytearray(block[offsets[-1] :]), line + int(np.append(-1, whole)[-1]) + 1
         rows = _slices(block, offsets)
-        filled = pc.match_substring_regex(rows, rf'[^\s"{separator.decode()}]')
+        # Writers quote the missing value of a lone column, to tell it from an empty row.
+        lone = '|^""' if len(dialect.names) == 1 else ""
+        filled = pc.match_substring_regex(rows, rf'[^\s"{separator.decode()}]{lone}')
         if len(rows := rows.filter(filled)):
             yield line + np.append(0, whole + 1)[:-1][filled.to_numpy(False)], rows
     if rest:
@@ -159,7 +163,7 @@ def _header(path: str, lines: list[int], rows: list[list[str]]) -> int:
     # A title is a phrase in one cell, or anything that an empty row sets apart.
     above = [cell for cell in rows[at - 1] if cell] if at else []
     is_title = len(above) == 1 and (width > 2 or re.search(r"[ =]", above[0]))
-    if at and not is_title and lines[at] == lines[at - 1] + 1:
+    if at and not is_title and lines[at] == lines[at - 1] + 1 and not _heads_numbers(rows[at:]):
         if len(rows[0]) != width:
             raise DataError(
                 f"Line {lines[0]} or line {lines[at]} of {path} may be its header, as they differ "
@@ -167,13 +171,46 @@ def _header(path: str, lines: list[int], rows: list[list[str]]) -> int:
                 "`separator` if that is the cause."
             )
         at = 0  # It leaves some columns without a name.
-    if number := next(filter(_NUMBER.fullmatch, rows[at]), None):
+    if len(below := rows[at + 1 :]) > 1 and all(below[0]) and not _numbers(below[0]):
+        # A title may have as many cells as the header, above all where the columns are few.
+        is_apart = lines[at + 1] > lines[at] + 1 and lines[at + 2] == lines[at + 1] + 1
+        is_padded = width == 2 and not rows[at][1]
+        if _heads_numbers(below) and (is_apart or is_padded):
+            at += 1
+        elif _heads_numbers(below) or is_padded or (is_apart and " " in rows[at][0]):
+            raise DataError(
+                f"Line {lines[at]} of {path} may be its header, or a title above line "
+                f"{lines[at + 1]}. Pass header={lines[at]} or header={lines[at + 1]}."
+            )
+    if sign := _sign_of_a_row(rows[at], [row for row in rows[at + 1 :] if len(row) == width]):
         raise DataError(
-            f"{path}, line {lines[at]}, holds the number {number}, so it may be a row and not the "
+            f"{path}, line {lines[at]}, holds {sign}, so it may be a row and not the "
             f"header. Pass header={lines[at]} if it is the header, or else the {width} names, as "
             "in header=['label', ...]."
         )
     return at
+
+
+def _numbers(cells: Sequence[str]) -> list[str]:
+    return list(filter(_NUMBER.fullmatch, cells))
+
+
+def _heads_numbers(rows: list[list[str]]) -> bool:
+    """Returns whether the first row is all words, with only numbers below most of them."""
+    if not all(rows[0]) or any(re.search(rf"^\W*\d|^{MISSING}$", cell) for cell in rows[0]):
+        return False
+    columns = list(zip(*rows[1:], strict=False))
+    return 2 * sum(len(_numbers(cells)) == len(cells) for cells in columns) >= len(rows[0])
+
+
+def _sign_of_a_row(names: list[str], rows: list[list[str]]) -> str | None:
+    if numbers := _numbers(names):
+        return f"the number {numbers[0]}"
+    for name, cells in zip(names, zip(*rows, strict=True), strict=False):
+        suffix = os.path.splitext(name)[1]
+        if (name and name in cells) or (suffix and all(cell.endswith(suffix) for cell in cells)):
+            return f"{name!r}, like the cells below it"
+    return None
 
 
 def blocks(

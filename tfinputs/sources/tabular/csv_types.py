@@ -11,17 +11,16 @@ from tfinputs.errors import DataError
 from tfinputs.sources import arrow_columns
 from tfinputs.sources.arrow_columns import Column, pa, pc
 from tfinputs.sources.tabular import csv_records
-from tfinputs.sources.tabular.csv_records import Dialect
+from tfinputs.sources.tabular.csv_records import MISSING, Dialect
 from tfinputs.sources.unpacked import each_file
 from tfinputs.spec import STRING, Feature
 from tfinputs.storage.files import Files
 
-_MISSING = r"(?i:|na|n/a|#n/a|<na>|nan|null|none|\\N|\?)"
 _EXPONENT = r"([eE][+-]?\d+)?"
 # Each cell is of the first kind that it matches. A number with a leading zero is a code, not a sum.
 _KINDS = {
     "whole": r"\+?(0|[1-9]\d{0,17})",
-    "missing": _MISSING,
+    "missing": MISSING,
     "negative": r"[-−](0|[1-9]\d{0,17})",
     "code": r"[-+]?\d+",
     "power": r"[-+−]?(\d+[eE][+-]?\d{1,3}|(?i:inf|infinity))",
@@ -162,7 +161,7 @@ class CSV:
         if self._dtypes[key] == STRING:
             return pc.if_else(pc.equal(cells, ""), None, cells)
         cells = pc.utf8_ltrim(pc.utf8_trim_whitespace(cells), "+")
-        cells = pc.if_else(_matching(cells, _MISSING), None, pc.replace_substring(cells, "−", "-"))
+        cells = pc.if_else(_matching(cells, MISSING), None, pc.replace_substring(cells, "−", "-"))
         if self._decimal == "," and key not in self._whole:
             cells = pc.replace_substring(pc.replace_substring(cells, ".", "'"), ",", ".")
         return (

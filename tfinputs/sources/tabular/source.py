@@ -18,7 +18,7 @@ from tfinputs.sources.arrow_columns import Column, Features
 from tfinputs.sources.tabular.csv_types import CSV
 from tfinputs.sources.tabular.parquet import MAGIC, Parquet
 from tfinputs.sources.unpacked import Unpacked
-from tfinputs.spec import Arrays
+from tfinputs.spec import STRING, Arrays, Feature
 from tfinputs.storage import store, text
 from tfinputs.storage.row_store import RowStore
 
@@ -63,6 +63,8 @@ class Table(Unpacked):
     header: int | Sequence[str] | None = None
     quoted: bool = True
     decimal: str | None = None
+    # The keys of a `join`, in lower case. CSV's stay text, as 1.10 is not 1.1.
+    _texts: Sequence[str] = dataclasses.field(default=(), repr=False)
 
     _columns: dict[str, Column] = dataclasses.field(init=False, repr=False)
     _reader: CSV | Parquet = dataclasses.field(init=False, repr=False)
@@ -84,6 +86,8 @@ class Table(Unpacked):
             Parquet(self._files) if parquet else CSV(self._files, self._cached, *self._settings())
         )
         wanted = arrow_columns.wanted(self.features, reader.keys, str(self), self._notes)
+        if not parquet:
+            wanted |= {n: (n, Feature((), STRING)) for n in wanted if n.lower() in self._texts}
         keys = list(dict(wanted.values()))
         seen = [] if parquet else [self._cached(keys, lambda: reader.scan(keys))]
         columns = reader.columns(wanted, *seen)
