@@ -13,7 +13,7 @@ from tfinputs import hashing
 from tfinputs._tf import plain, tf
 from tfinputs.dense.graph import row_count
 from tfinputs.errors import ConfigError, Error
-from tfinputs.ops import Mix, ranges
+from tfinputs.ops import mixing, ranges
 from tfinputs.sources.base import Source
 from tfinputs.spec import Batch, with_lengths
 from tfinputs.transform import Transform
@@ -41,8 +41,7 @@ def check(transform: Transform, *, streamed: bool) -> None:
     assumptions, suspicions = list[ranges.Assumption](), list[ranges.Suspicion]()
     row_bytes = sum(feature.nbytes or _VARYING_BYTES for feature in source.spec.values())
     rows = min(max(_BATCH_BYTES // row_bytes, 2), _BATCH_ROWS)
-    steps = [op.for_evaluation() if isinstance(op, Mix) else op for op in transform.ops]
-    transform = dataclasses.replace(transform, ops=steps)  # Mix would refuse some sizes.
+    transform = dataclasses.replace(transform, ops=list(map(mixing.unmixed, transform.ops)))
 
     def measure(stored: Batch) -> tuple[tf.Tensor, tf.Tensor]:
         batch = transform.decoded(stored, None)

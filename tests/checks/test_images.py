@@ -78,3 +78,15 @@ def test_an_exif_rotation_is_a_finding_until_an_op_applies_it(tmp_path):
 def test_text_is_not_taken_for_images(tmp_path):
     path = write_records(tmp_path / "a", [{"text": b"BMW" * n} for n in range(9)])
     assert check(path)["checks"]["images"] == "not checked"
+
+
+@pytest.mark.parametrize("among, fails", [(2, False), (4, True)])
+def test_mix_is_judged_by_the_jobs_batches_and_not_by_the_scans(tmp_path, among, fails):
+    steps = [
+        "size = 8",
+        '[[ops]]\ntype = "OneHot"\nkey = "label"\ndepth = 2',
+        f'[[ops]]\ntype = "Mix"\nkey = "image"\nlabel = "label"\namong = {among}',
+    ]
+    job = config(tmp_path, folder_of(tmp_path, FILES[:3]), "\n".join(steps))
+    result = tfinputs_command("check", "--batch_size=2", job)
+    assert ("would be cut" in " ".join((result.out + result.err).split())) == fails

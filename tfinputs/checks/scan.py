@@ -18,6 +18,7 @@ from tfinputs.checks.labels import with_labels
 from tfinputs.checks.places import listed, places
 from tfinputs.checks.report import Report, counted
 from tfinputs.errors import DamageError, DataError
+from tfinputs.ops import mixing
 from tfinputs.reading.streamed import batched
 from tfinputs.sources import base, scan, sequential, sizing
 from tfinputs.sources.damage import bisected
@@ -213,7 +214,8 @@ class Scan:
     def _run_ops(self) -> Any:
         """The ops as a graph, as a job runs them, traced once for batches of any size."""
         assert self.transform is not None
-        transform = dataclasses.replace(self.transform, tpu=False)
+        steps = list(map(mixing.unmixed, self.transform.ops))
+        transform = dataclasses.replace(self.transform, ops=steps, tpu=False)
         signature = {
             name: tf.TensorSpec([None, *feature.shape], tf.as_dtype(feature.dtype))
             for name, feature in with_lengths(self.source.spec).items()

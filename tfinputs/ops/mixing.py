@@ -14,6 +14,7 @@ from tfinputs.dense.graph import checked, in_dry_run, sizes_of
 from tfinputs.ops import boxes, draws, fusion, layout, padding, ranges
 from tfinputs.ops.base import Evaluated, Key, Nothing, OfKey, Op, Plane
 from tfinputs.ops.images import Pixels
+from tfinputs.ops.modes import TrainingOnly
 from tfinputs.ops.notes import note_of, replaced
 from tfinputs.spec import Batch
 
@@ -249,3 +250,9 @@ def _mixed(value: tf.Tensor, partners: Any, weight: Any, start: Any, stop: Any) 
     return tf.where(
         _covered(sizes_of(value), start, stop), other, tf.cast(terms[0] + terms[1], tf.float32)
     )
+
+
+def unmixed(op: Op) -> Op:
+    """Returns `op` for a pass over the data in batches of any size, which Mix would refuse."""
+    inner = op.op if isinstance(op, TrainingOnly) else op
+    return inner.for_evaluation() if isinstance(inner, Mix) else op
