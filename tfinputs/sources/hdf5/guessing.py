@@ -76,7 +76,8 @@ def _parts(catalog: DatasetCatalog, doubts: list[str]) -> str | list[str] | None
     lists = [p for p, e in arrays.items() if p.startswith("mask/") and e.dtype.kind in "SO"]
     if len(found) == 1 and "mask/train" in lists:
         others = ", ".join(repr(path) for path in lists if path != "mask/train")
-        doubts.append(f"For other episodes give parts={found[0]!r}, or one of the lists {others}.")
+        others = others and f", or one of the lists {others}"
+        doubts.append(f"For other episodes give parts={found[0]!r}{others}.")
         return "mask/train"
     return found if len(found) > 1 else next(iter(found), None)
 
