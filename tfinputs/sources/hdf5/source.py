@@ -123,7 +123,8 @@ class HDF5(Table):
             None if self.transpose is None else self._transposed(),
             self.allow_unwritten,
         )
-        self._set(_request=request, _given=given, _index=Index(given, self.index, self.resources))
+        index = Index(given, self.index, self.resources, checksummed=False)
+        self._set(_request=request, _given=given, _index=index)
         self._open(Memo(given, self.resources, self._index))
 
     def _open(self, memo: Memo) -> None:
