@@ -89,6 +89,7 @@ MANY = "".join(f"{i},{i}\n" for i in range(9))
         ("Ages\nage\n1\n2\n", "title above line 2", {"header": 2}, {"age": 2}),
         ("x,cat\ny,dog\nz,cat\n", "'cat', like", {"header": ["a", "b"]}, {"a": b"z", "b": b"cat"}),
         ("x.png\ny.png\n", "'x.png', like", {"header": ["a"]}, {"a": b"y.png"}),
+        ("a,b\nx,1\nSum,1\n", "line 3, .* totals", {"header": 1}, {"a": b"Sum", "b": 1}),
         ("a,a\n1,2\n", "two columns 'a'", None, None),
         ("a,b\n", "holds no rows", None, None),
     ],
@@ -115,6 +116,11 @@ def test_a_title_above_two_columns_is_no_header(tmp_path, title):
 def test_a_lone_column_keeps_its_missing_values(tmp_path):
     (tmp_path / "a.csv").write_text(written([["y"], [1], [None], [], [3]]))
     assert plain(Table(tmp_path / "a.csv")) == [{"y": [1]}, {"y": []}, {"y": [3]}]
+
+
+def test_infinity_is_no_name_of_a_column(tmp_path):
+    (tmp_path / "a.csv").write_text("y\n-inf\n1\n2\n")
+    assert plain(Table(tmp_path / "a.csv"))[0] == {"y": -np.inf}
 
 
 def test_columns_are_matched_by_name_and_typed_by_all_files(tmp_path):

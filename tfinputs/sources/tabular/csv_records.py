@@ -197,7 +197,9 @@ def _numbers(cells: Sequence[str]) -> list[str]:
 
 def _heads_numbers(rows: list[list[str]]) -> bool:
     """Returns whether the first row is all words, with only numbers below most of them."""
-    if not all(rows[0]) or any(re.search(rf"^\W*\d|^{MISSING}$", cell) for cell in rows[0]):
+    if not all(rows[0]) or any(
+        re.search(rf"^\W*(\d|(?i:inf|infinity)$)|^{MISSING}$", cell) for cell in rows[0]
+    ):
         return False
     columns = list(zip(*rows[1:], strict=False))
     return 2 * sum(len(_numbers(cells)) == len(cells) for cells in columns) >= len(rows[0])
@@ -251,7 +253,7 @@ def blocks(
             )
         yield lines, {key: table[key].combine_chunks() for key in keys}
         last = _cells(rows[-1].as_py(), dialect) or [""]
-        total = lines[-1] if _TOTAL.fullmatch(last[0]) and "" in last else None
+        total = lines[-1] if _TOTAL.fullmatch(last[0]) and ("" in last or _numbers(last)) else None
     if total and dialect.is_found:
         raise DataError(
             f"{path}, line {total}, seems to be a row of totals. Delete it, or pass "
