@@ -90,3 +90,4 @@ def test_mix_is_judged_by_the_jobs_batches_and_not_by_the_scans(tmp_path, among,
     job = config(tmp_path, folder_of(tmp_path, FILES[:3]), "\n".join(steps))
     result = tfinputs_command("check", "--batch_size=2", job)
     assert ("would be cut" in " ".join((result.out + result.err).split())) == fails
+    assert "Drew 3" in tfinputs_command("preview", "--count=3", f"--out={tmp_path}/a.png", job).out

@@ -79,7 +79,9 @@ def test_a_change_that_no_probe_sees_is_an_error_and_not_damage(bucket):
     assert not isinstance(raised.value, DamageError)
 
 
-def test_a_lone_file_whose_etag_is_another_md5_has_changed(bucket):
+@pytest.mark.parametrize("md5, warning", [(True, "has changed"), (False, "Nothing shows")])
+def test_hdf5_that_changed_between_the_probes_is_read_as_it_is(bucket, caplog, md5, warning):
+    bucket.md5 = md5
     rows = np.random.default_rng(0).integers(256, size=(200, 500), dtype="u1")
 
     def store(order):
@@ -93,6 +95,10 @@ def test_a_lone_file_whose_etag_is_another_md5_has_changed(bucket):
     tfinputs.index(tfinputs.HDF5(bucket.folder / "a.h5"))
     store([*range(10), 11, 10, *range(12, 200)])
     assert (read(tfinputs.HDF5(bucket.url("a.h5")))["x"] == rows).all()
+    assert warning in caplog.text
+    tfinputs.index(tfinputs.HDF5(bucket.url("a.h5")))
+    caplog.clear()
+    assert len(tfinputs.HDF5(bucket.url("a.h5"))) == 200 and not caplog.text
 
 
 def test_etags_of_encrypted_objects_show_no_change(bucket, monkeypatch, caplog):

@@ -8,6 +8,7 @@ are printed as a table, with token ids as text.
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -54,7 +55,8 @@ def run(flags: Values, arguments: Sequence[str]) -> int:
     target.hide_gpus()
     input_fn = pipeline.input_fn
     lanes = getattr(input_fn.shuffle, "lanes", 1)
-    input_fn = target.with_batch_size(input_fn, None, lanes, usual=flags.count)
+    multiple = math.lcm(lanes, *(getattr(op, "among", 1) for op in input_fn.ops))
+    input_fn = target.with_batch_size(input_fn, None, multiple, usual=flags.count)
     examples = _first_examples(input_fn, flags.count)
     notes = input_fn.pipeline.transform(input_fn.training is not False, False).notes()
     ties = {name: note.tie for name, note in notes.items() if note.tie and not note.tie.stale}

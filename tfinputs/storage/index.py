@@ -194,13 +194,20 @@ class Index:
 
     By default `folder` is the one that holds all the files. Nothing is read until it is needed.
     An index changes only the speed, so one that was not asked for and cannot be used is passed
-    over with a warning, as are the sections of files that have changed.
+    over with a warning, as are the sections of files that have changed. Unless the format is
+    `checksummed`, so that its reader notices what probes miss, so are those that may have.
     """
 
     def __init__(
-        self, files: Files, given: Path | None, resources: Resources, folder: Path | None = None
+        self,
+        files: Files,
+        given: Path | None,
+        resources: Resources,
+        folder: Path | None = None,
+        *,
+        checksummed: bool = True,
     ) -> None:
-        self.files, self.resources = files, resources
+        self.files, self.resources, self._checksummed = files, resources, checksummed
         if not isinstance(given, (str, os.PathLike, type(None))):
             raise ConfigError(f"index is {given!r:.80}; give the path of one, or None.")
         self.given = None if given is None else absolute(given)
@@ -290,7 +297,7 @@ class Index:
         for file, path in enumerate(paths):
             if alike := by_name[os.path.basename(path)]:
                 entries[file] = max(alike, key=functools.partial(_likeness, path))
-        changed = self._changed(entries)
+        changed, probed = self._changed(entries)
         if self.given is not None and len(changed) == len(entries):
             raise DataError(
                 f"The index {opened} was made for other data than {paths[0]}, or that has changed "
@@ -298,6 +305,16 @@ class Index:
             )
         if changed:
             log.warning("%s Going on without it there.", self.stale(paths[min(changed)]))
+        elif probed and not self._checksummed:
+            log.warning(
+                "Nothing shows that %s is still as it was when %s was made. %s, where it lies "
+                "now. Going on without it.",
+                paths[min(probed)],
+                opened,
+                _REBUILD,
+            )
+        if not self._checksummed:
+            changed |= probed
         return [
             entries[file].name if file in entries and file not in changed else None
             for file in range(len(paths))
@@ -312,8 +329,8 @@ class Index:
             return _etag_as_md5(own) == _md5(own.path)
         return len(self.files.paths) == 1  # Many files hardly all change, and keep their sizes.
 
-    def _changed(self, entries: dict[int, _Entry]) -> set[int]:
-        """Returns the files that differ from their entries, as far as a few reads can tell."""
+    def _changed(self, entries: dict[int, _Entry]) -> tuple[set[int], set[int]]:
+        """Returns the files that differ from their entries, and those that were only probed."""
         seen = self.files.identities
         changed = {file for file, entry in entries.items() if entry.size != seen[file].size}
         summed = {file for file, e in entries.items() if e.md5 == _etag_as_md5(seen[file]) != ""}
@@ -350,7 +367,7 @@ class Index:
         few = every[:_PROBES] + every[2 * _PROBES - 1 :: _PROBES][:_PROBED_OBJECTS]
         if changed or self.files.store.is_local or failing(few):
             changed |= failing(every)
-        return changed
+        return changed, set(copies)
 
     def _entries(self, files: Sequence[int], folder: str) -> dict[int, _Entry]:
         crcs = iter(_probe(self.files, [(file, i) for file in files for i in range(_PROBES)]))

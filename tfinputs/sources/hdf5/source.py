@@ -123,7 +123,7 @@ class HDF5(Table):
             None if self.transpose is None else self._transposed(),
             self.allow_unwritten,
         )
-        index = Index(given, self.index, self.resources)
+        index = Index(given, self.index, self.resources, checksummed=False)
         self._set(_request=request, _given=given, _index=index)
         self._open(Memo(given, self.resources, self._index))
 
