@@ -118,7 +118,7 @@ def test_a_bad_image_is_named_or_skipped(tmp_path):
     source = opened(tmp_path, [*FILES, BAD["cut"]]).predecode("image")
     with pytest.raises(tfinputs.DataError, match="photos.tfrecord, record 4"):
         source[4]
-    assert set(first_batch(source, [CROP], on_error="skip")["label"]) == {0, 1, 2, 3}
+    assert set(first_batch(source, [CROP], False, on_error="skip")["label"]) == {0, 1, 2, 3}
 
 
 def test_it_refuses_what_is_no_file(tmp_path):

@@ -20,6 +20,7 @@ from tfinputs.reading import Start, stacked, starting
 from tfinputs.reading.allowance import Allowance
 from tfinputs.sources.base import Source
 from tfinputs.sources.damage import damaged_rows
+from tfinputs.sources.wrapper import leaves
 from tfinputs.spec import MASK, STRING, Arrays, Batch, Feature, Spec, with_lengths
 from tfinputs.transform import BUCKET_LENGTH, INDICES, SEEDS
 
@@ -42,6 +43,8 @@ def batches_per_call(source: Source, rows: int) -> int:
     features = source.stored_spec.values()
     if not source.traits.stored or any(None in feature.shape for feature in features):
         return 1  # A batch is padded to its own longest row, not to its neighbours'.
+    if any(leaf.traits.remote for leaf in leaves(source)):
+        return 1
     sizes = (_STRING_BYTES if feature.nbytes is None else feature.nbytes for feature in features)
     is_parsed = all(feature.nbytes for feature in features) and source.stream_parts()
     most = _RECORD_BYTES_PER_CALL if is_parsed else _BYTES_PER_CALL

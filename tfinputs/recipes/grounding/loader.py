@@ -291,7 +291,7 @@ class DataLoader:
 
         `options` are InputFn's. Later changes to this loader do not reach it.
         """
-        defaults = {"batch_size": self.batch_size, "training": self.source._trains}
+        defaults: dict[str, Any] = {"batch_size": self.batch_size, "training": self.source._trains}
         options = defaults | {"seed": self._seed, "label": "labels"} | options
         return InputFn(self.source, **options)
 

@@ -16,7 +16,7 @@ import numpy as np
 from tfinputs.errors import ConfigError, DamageError
 from tfinputs.resources import Resources
 from tfinputs.sources import contents
-from tfinputs.sources.base import check_indices
+from tfinputs.sources.base import Traits, check_indices
 from tfinputs.sources.hdf5 import catalogue, classes, conventions, encoded, netcdf, tree, unwritten
 from tfinputs.sources.hdf5.columnar import Datasets, NamedFiles, digest
 from tfinputs.sources.hdf5.constants import Constant
@@ -126,6 +126,10 @@ class HDF5(Table):
         index = Index(given, self.index, self.resources, checksummed=False)
         self._set(_request=request, _given=given, _index=index)
         self._open(Memo(given, self.resources, self._index))
+
+    @property
+    def traits(self) -> Traits:
+        return dataclasses.replace(super().traits, remote=is_remote(self._given.paths[0]))
 
     def _open(self, memo: Memo) -> None:
         given = files = memo.files
