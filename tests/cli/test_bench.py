@@ -31,6 +31,7 @@ def test_streamed_evaluation_and_buckets(tmp_path):
 
 
 @pytest.mark.parametrize("training", ["true", "false"])
+@pytest.mark.slow
 def test_ops_that_depend_on_earlier_ones_are_timed_and_checked(tmp_path, training):
     photos = [tf.io.encode_jpeg(images(1, (20 + n, 30, 3))[0]).numpy() for n in range(5)]
     path = write_records(tmp_path / "a", [{"x": photo} for photo in photos])

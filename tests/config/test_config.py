@@ -389,6 +389,7 @@ def test_a_missing_config_suggests_its_neighbour(config):
         load_config(config(SOURCE).with_name("jbo.toml"))
 
 
+@pytest.mark.slow
 def test_damaged_configs_are_refused_or_checked_and_never_crash(config):
     rng, clean = random.Random(0), WHOLE.encode()
     damaged = [clean[:end] for end in range(len(clean))]

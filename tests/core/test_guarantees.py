@@ -178,6 +178,7 @@ def test_indexed_evaluation_holds_each_example_once_in_stored_order(indexed):
     assert assert_evaluates_exactly(indexed, hosts=2) == LABELS.tolist()
 
 
+@pytest.mark.slow
 def test_streamed_evaluation_holds_each_example_once(streamed):
     assert_evaluates_exactly(streamed, hosts=2)
 
@@ -193,6 +194,7 @@ def test_evaluation_of_fewer_examples_than_hosts(tmp_path, read):
     np.testing.assert_array_equal(batch["image"], IMAGES[batch["label"]])
 
 
+@pytest.mark.slow
 def test_streamed_shares_are_disjoint_and_complete_and_resume(streamed):
     shares = [take(streamed.numpy(shard=(host, 2)), 6) for host in range(2)]
     owned = []

@@ -345,6 +345,7 @@ def test_a_used_input_function_pickles():
     np.testing.assert_equal(take(pickle.loads(pickle.dumps(train)).numpy(), 3), batches)
 
 
+@pytest.mark.slow
 def test_dropped_iterators_leave_no_memory_threads_or_files(tmp_path):
     np.save(tmp_path / "x.npy", np.ones((2000, 10_000), np.uint8))
     source = Arrays(tmp_path / "x.npy", resources=tfinputs.Resources(memory=0))
@@ -362,6 +363,7 @@ def test_dropped_iterators_leave_no_memory_threads_or_files(tmp_path):
     assert (after(50) - before < [400, 10, 3]).all()
 
 
+@pytest.mark.slow
 def test_dropped_input_functions_give_back_the_rows_that_they_kept(tmp_path):
     np.save(tmp_path / "x.npy", np.ones((2000, 10_000), np.uint8))
     tracemalloc.start()

@@ -89,6 +89,7 @@ tfinputs.Arrays({"x": [1]}, resources=tfinputs.Resources(processes=1)).map(slow)
 
 
 @pytest.mark.parametrize("end", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_the_workers_of_a_script_without_a_main_guard_end_with_it(tmp_path, end):
     (tmp_path / "job.py").write_text(SCRIPT)
     with subprocess.Popen([sys.executable, tmp_path / "job.py"], stdout=subprocess.PIPE) as job:

@@ -133,6 +133,7 @@ def test_hashes_do_not_depend_on_the_size_of_chunks(monkeypatch, chunk_bytes):
         lambda s: tfinputs.Generator(s.__iter__).fingerprint(),
     ],
 )
+@pytest.mark.slow
 def test_large_rows_are_held_a_few_at_a_time(monkeypatch, work):
     monkeypatch.setattr(sizing, "CHUNK_BYTES", 2**20)
     work(Rows())  # Imports take memory too.

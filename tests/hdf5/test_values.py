@@ -50,6 +50,7 @@ def random_file(path, rng, row_shape, dtype):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_random_files_read_as_in_h5py_under_every_budget(tmp_path, monkeypatch, seed):
     if seed % 2:  # Many tasks and passes, as large files have.
         monkeypatch.setattr(chunks, "_TASK_BYTES", 1024)

@@ -66,6 +66,7 @@ def test_a_second_run_decodes_nothing(tmp_path, monkeypatch):
         pytest.param([CROP], True, 0, False, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_crops_read_kept_lines_and_equal_those_of_the_files(
     tmp_path, monkeypatch, recipe, training, memory, module
 ):
@@ -124,3 +125,9 @@ def test_a_bad_image_is_named_or_skipped(tmp_path):
 def test_it_refuses_what_is_no_file(tmp_path):
     with pytest.raises(tfinputs.ConfigError, match="needs an image file"):
         opened(tmp_path).predecode("label")
+
+
+def test_other_channels_than_the_kept_ones_are_refused(tmp_path):
+    grey = tfinputs.ops.RandomResizedCrop("image", 8, channels=1)
+    with pytest.raises(tfinputs.ConfigError, match="channels=1 would do nothing"):
+        first_batch(opened(tmp_path).predecode("image"), [grey])

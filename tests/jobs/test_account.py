@@ -62,6 +62,7 @@ def planted(stage):
 
 @pytest.mark.parametrize("stage", ["read", "map", "decode", "decode while reading", "slow_op"])
 @pytest.mark.parametrize("way", ["numpy", "keras"])
+@pytest.mark.slow
 def test_a_planted_delay_is_charged_to_its_stage(stage, way):
     fn = planted(stage)
     take(fn.numpy() if way == "numpy" else fn.keras(), 17)

@@ -222,6 +222,7 @@ def test_a_stream_depends_on_its_hosts_and_its_shuffle(tmp_path):
             dataclasses.replace(streamed, **{name: value}).resume(state, hosts=2)
 
 
+@pytest.mark.slow
 def test_a_state_learns_the_hosts_of_a_stream_that_is_built_after_it(tmp_path):
     streamed = train(source=tfinputs.TFRecords(write_shards(tmp_path, [4, 6])), read="streamed")
     state = streamed.state(0)

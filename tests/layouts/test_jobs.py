@@ -66,6 +66,7 @@ def test_evaluation_gives_each_example_once_as_its_own_library_reads_it(name, fo
 
 
 @each_layout
+@pytest.mark.slow
 def test_training_resumes_on_other_hosts_and_from_a_bucket(name, folder_of, bucket):
     shutil.copytree(folder_of(name), bucket.folder / "data")
     local, remote = (LAYOUTS[name].source(r) for r in (str(folder_of(name)), bucket.url("data")))

@@ -293,6 +293,7 @@ def test_a_missing_value_does_not_become_zero(op, expected):
 
 
 @pytest.mark.parametrize("encoded", [False, True])
+@pytest.mark.slow
 def test_a_mask_with_a_neutral_name_is_known_by_its_values(encoded):
     def resized(image, **options):
         rows = strings(*[encode(image, "PNG", "L")] * 3) if encoded else np.stack([image] * 3)

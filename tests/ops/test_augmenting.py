@@ -80,6 +80,7 @@ def test_each_operation_of_randaugment_is_pillows(shapes, magnitude, way):
         assert not got[height:].any() and not got[:, width:].any()
 
 
+@pytest.mark.slow
 def test_randaugment_applies_its_layers_in_turn_to_all_frames_in_the_features_range():
     image, seeds = photo(24, 31), np.arange(40)
     steps = [ops.Rescale("video", -1, 1), ops.RandAugment("video", 3)]
@@ -192,6 +193,7 @@ RECIPE = [
         *(pytest.param(side, RECIPE, marks=pytest.mark.slow) for side in (13, 67)),
     ],
 )
+@pytest.mark.slow
 def test_the_recipe_is_identical_on_any_number_of_hosts_and_off_in_evaluation(side, steps):
     images = np.stack([picture(side, side, seed) for seed in range(12)])
     source = tfinputs.Arrays({"image": images, "label": np.arange(12)})

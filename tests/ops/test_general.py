@@ -229,3 +229,9 @@ def test_every_op_is_a_frozen_value_that_checks_its_arguments(name):
             setattr(op, field, value)
         with pytest.raises(ConfigError, match=f"^{name}"):
             dataclasses.replace(op, **{field: value})
+
+
+def test_resize_takes_its_method_by_position():
+    assert ops.Resize("x", 8, "bicubic", True) == ops.Resize(
+        "x", 8, method="bicubic", antialias=True
+    )

@@ -214,6 +214,7 @@ AUGMENT = [
 ]
 
 
+@pytest.mark.slow
 def test_augmented_batches_are_identical_on_any_number_of_hosts_and_after_resuming():
     files = strings(*(encode(picture(40 + i, 50 - i, i)) for i in range(5)))
     train = InputFn(tfinputs.Arrays({"x": files}), batch_size=3, training=True, ops=AUGMENT)

@@ -54,6 +54,7 @@ def new_machine(tmp_path, monkeypatch):
         ("gs", "", True, "streamed"),
     ],
 )
+@pytest.mark.slow
 def test_a_bucket_gives_the_batches_and_states_of_a_local_copy(
     bucket, tmp_path, scheme, compression, indexed, way
 ):

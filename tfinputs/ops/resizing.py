@@ -176,12 +176,19 @@ class _Decoding(_Resizing):
     def _images(self, batch: Batch, key: str) -> Images:
         if self._get(batch, key).dtype == tf.string:
             return self._encoded(batch, key).measured()
-        if self.orient and all(batch[other].dtype != tf.string for other in self._keys):
+        decodes_none = all(batch[other].dtype != tf.string for other in self._keys)
+        images = self._pixels(batch, key)
+        if decodes_none and self.channels not in (3, images.channels):
+            raise self._refuse(
+                f"{key!r} is decoded already, so channels={self.channels} would do nothing. Leave "
+                "it out, or have the source keep the image as bytes."
+            )
+        if self.orient and decodes_none:
             raise self._refuse(
                 f"{key!r} is decoded already, and pixels have no EXIF orientation. Give orient to "
                 "the op that decodes it, or have the source keep it as bytes."
             )
-        return self._pixels(batch, key)
+        return images
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -219,7 +226,7 @@ class DecodeImage(_Decoding, OfKey):
         return files.put(batch, value, files.sides)
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, repr=False, init=False)
 class Resize(_Resizing):
     """Resizes images to `size` (height, width), as float32 in the range that they had.
 
@@ -233,6 +240,21 @@ class Resize(_Resizing):
     size: Size
     _: dataclasses.KW_ONLY
     axes: Plane | None = None
+
+    def __init__(  # By hand, as inherited fields cannot come after its own.
+        self,
+        keys: Keys,
+        size: Size,
+        method: str = "bilinear",
+        antialias: bool = False,
+        *,
+        nearest: Keys = (),
+        interpolate: Keys = (),
+        axes: Plane | None = None,
+    ) -> None:
+        self._set(keys=keys, size=size, method=method, antialias=antialias)
+        self._set(nearest=nearest, interpolate=interpolate, axes=axes)
+        self.__post_init__()
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         layout.require_pictures(self, batch, self.keys)
