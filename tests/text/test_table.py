@@ -214,3 +214,18 @@ def test_each_row_knows_its_file(tmp_path, suffix):
         (b"a", 1),
         (b"b", 0),
     ]
+
+
+def test_hives_partitions_are_columns(tmp_path):
+    rows = [{"x": 1, "label": 3, "city": "São/P"}, {"x": 2, "label": 10, "city": "007"}]
+    pq.write_to_dataset(pa.Table.from_pylist(rows), tmp_path / "lr=1", ["label", "city"])
+    files = tmp_path / "lr=1/*/*/*.parquet"
+    found = sorted(plain(Table(files)), key=lambda row: row["x"])
+    assert found == [{**row, "city": row["city"].encode()} for row in rows]
+    assert sorted(row["label"] for row in Table(files, features=["label"])) == [3, 10]
+
+
+def test_headers_may_differ_in_letter_case(tmp_path):
+    (tmp_path / "a.csv").write_text("id,Age\na,1\n")
+    (tmp_path / "b.csv").write_text("AGE,ID\n2,b\n")
+    assert plain(Table(tmp_path)) == [{"id": b"a", "Age": 1}, {"id": b"b", "Age": 2}]

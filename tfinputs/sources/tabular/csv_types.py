@@ -91,6 +91,11 @@ class CSV:
         self._files, self._decimal = files, decimal
         self._dialects = [Dialect(*each) for each in cached("dialects", find)]
         self.keys = list(self._dialects[0].names)
+        spelt = {key.casefold(): key for key in self.keys}
+        for file, dialect in enumerate(self._dialects if len(spelt) == len(self.keys) else ()):
+            names = [spelt.get(name.casefold(), name) for name in dialect.names]
+            if len(set(names)) == len(names):  # Letter case may differ from file to file.
+                self._dialects[file] = dialect._replace(names=names)
 
     def _blocks(self, keys: Collection[str]) -> Iterator[tuple[Any, dict[str, pa.Array]]]:
         for file, path in each_file(self._files):

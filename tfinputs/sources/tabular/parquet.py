@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+import os
+import re
+import urllib.parse
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +19,7 @@ from tfinputs.storage import store
 from tfinputs.storage.files import Files
 
 MAGIC = b"PAR1"
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 class Group(NamedTuple):
@@ -63,6 +67,19 @@ def _dtype(kind: pa.DataType) -> Any:
     return kind.to_pandas_dtype() if is_number else STRING
 
 
+def _partitions(paths: Sequence[str]) -> dict[str, pa.Array]:
+    """Returns the columns that Hive and Spark keep in folders' names, a value for each file."""
+    common = os.path.commonprefix(list(paths)).rfind("/")  # noqa: RUF071 (keeps "gs://")
+    named = [dict(re.findall(r"/([^/=]+)=([^/]*)(?=/)", path[common:])) for path in paths]
+    columns = {}
+    for key in [key for key in named[0] if all(key in each for each in named)]:
+        texts = [urllib.parse.unquote(each[key]) for each in named]
+        values = pa.array([None if text == _HIVE_NULL else text for text in texts], pa.string())
+        is_whole = pc.all(pc.match_substring_regex(values, r"^(0|-?[1-9]\d{0,17})$")).as_py()
+        columns[key] = values.cast(pa.int64()) if is_whole else values
+    return columns
+
+
 class Parquet:
     """Some files with the same columns. `keys` are those of the first, a field as "outer/inner"."""
 
@@ -77,6 +94,13 @@ class Parquet:
         for file in range(len(files.paths)):
             with self._opened(file) as opened:
                 self._note(file, opened.metadata, opened.schema_arrow)
+        named = _partitions(files.paths)
+        self._partitions = {key: named[key] for key in named if key not in self._outer}
+        for key, values in self._partitions.items():
+            self._gaps[key] = bool(values.null_count)
+            self._negatives |= {key for value in values.to_pylist() if str(value)[:1] == "-"}
+            for types in self._types:
+                types[key] = values.type
         self.keys = list(self._types[0])
 
     @contextlib.contextmanager
@@ -168,7 +192,7 @@ class Parquet:
         self, keys: Collection[str], groups: list[Group] | None = None
     ) -> Iterator[tuple[Any, dict[str, pa.Array]]]:
         """Yields a function that names each of some rows, and their columns."""
-        outer = list(dict.fromkeys(self._outer[key] for key in keys))
+        outer = list(dict.fromkeys(self._outer[key] for key in keys if key in self._outer))
         row_bytes = self.size(keys) // max(sum(group.rows for group in self.groups), 1)
         rows = min(sizing.rows_per_chunk(4 * row_bytes), 2**14)
         by_file: dict[int, list[Group]] = {}
@@ -179,6 +203,8 @@ class Parquet:
                 for _, number, first, _ in these:
                     for batch in opened.iter_batches(rows, [number], outer, use_threads=False):
                         arrays, path = _arrays(batch), self._files.paths[file]
+                        for key, values in self._partitions.items():
+                            arrays[key] = pa.repeat(values[file], batch.num_rows)
                         yield (
                             lambda i, path=path, first=first: f"{path}, row {first + i}",
                             {key: arrays[key].cast(self._common[key]) for key in keys},
