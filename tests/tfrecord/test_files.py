@@ -293,7 +293,7 @@ def test_large_records_stream_in_small_chunks_and_in_the_same_order(tmp_path, mo
 
     order, chunk = order_and_chunk()
     monkeypatch.setattr(streaming, "_CHUNK_BYTES", 200)
-    assert (chunk, order_and_chunk()) == (64, (order, 8))
+    assert (chunk, order_and_chunk()) == (150, (order, 8))  # Small ones: the whole first file.
 
 
 def test_a_count_that_the_files_cannot_hold_is_refused(tmp_path):
