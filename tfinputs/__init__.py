@@ -1,4 +1,4 @@
-"""Fast, exact input functions from HDF5, TFRecord, TFDS and Tensor2Tensor data.
+"""Fast, exact input functions from HDF5, TFRecord, TFDS, images, text and tables.
 
 The public interface is what `__all__` lists: here, in `tfinputs.ops`, in `tfinputs.hashing` and in
 the modules of `tfinputs.recipes`. Everything else may change.

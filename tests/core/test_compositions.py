@@ -4,7 +4,7 @@ A pipeline is drawn from four tables: SOURCES, WRAPPERS, ORDERS and OPS. A new f
 one entry, which builds it and says in plain Python what it does. Each entry is in at least one of
 the usual pipelines. To try more of them:
 
-    TFINPUTS_COMPOSITIONS=300 pytest tests/core/test_compositions.py
+    TFINPUTS_COMPOSITIONS=300 pytest -m slow tests/core/test_compositions.py
 """
 
 import collections
@@ -480,6 +480,7 @@ def test_every_entry_is_in_a_pipeline():
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=str)
+@pytest.mark.slow
 def test_a_random_pipeline_agrees_with_the_oracle(recipe, stored):
     data, options = build(recipe, stored)
     rng = random.Random(-recipe.seed)

@@ -124,6 +124,7 @@ def test_skipping_damage_shifts_no_other_row(tmp_path):
     "options",
     [{}, {"shuffle": True, "fletcher32": True}, {"compression": None, "fletcher32": True}],
 )
+@pytest.mark.slow
 def test_fuzzed_chunks_give_an_error_or_the_right_values(tmp_path, options):
     data, rng = noise(12, 6, dtype="i2"), np.random.default_rng(0)
     path = write(tmp_path / "a.h5", x=gzipped(data, 4, 6, **options))

@@ -187,6 +187,7 @@ def _folder(path, files):
 
 @needs_module
 @pytest.mark.parametrize("write", [records, pytest.param(_folder, marks=slow)])
+@pytest.mark.slow
 def test_an_index_is_small_is_used_and_changes_no_batch(tmp_path, write, outcomes):
     files = photographs(12)
     expected = first_batch((source := write(tmp_path, files)).select(range(1, 9)), [CROP])

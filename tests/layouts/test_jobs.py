@@ -60,6 +60,7 @@ def assert_evaluates_as_its_library_reads(name, source, folder, hosts):
 
 
 @each_layout
+@pytest.mark.slow
 def test_evaluation_gives_each_example_once_as_its_own_library_reads_it(name, folder_of):
     source = pickle.loads(pickle.dumps(LAYOUTS[name].source(str(folder_of(name)))))
     assert_evaluates_as_its_library_reads(name, source, folder_of(name), hosts=2)

@@ -63,6 +63,7 @@ SEEDS = np.unique(choices_of(np.arange(500)), return_index=True)[1]
         ([(30, 41), (45, 22), (2, 1)], 9, "While"),
     ],
 )
+@pytest.mark.slow
 def test_each_operation_of_randaugment_is_pillows(shapes, magnitude, way):
     images = [photo(*shape) for shape in shapes for _ in SEEDS]
     batch, op = padded(image=images), ops.RandAugment("image", 1, magnitude)

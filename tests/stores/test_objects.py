@@ -263,8 +263,9 @@ def test_a_cancelled_read_ends_and_frees_its_requests(bucket):
 
 
 BUSY = """
-import sys, threading, numpy as np
+import signal, sys, threading, numpy as np
 from tfinputs.storage.files import Files
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 files = Files([sys.argv[1]])
 def read():
     while True:

@@ -246,8 +246,12 @@ class Reader:
         real = None if rows.real is None else rows.real.copy()
         doubtful, own_seeds = np.arange(len(indices)), self._source_seeds(rows.seeds)
         for attempt in range(_SUBSTITUTIONS):
-            errors = damaged_rows(self._source, indices[doubtful], own_seeds[doubtful])
-            if not errors:
+            # A stored row is tried once, however often it comes.
+            keys = doubtful if self._salted else indices[doubtful]
+            _, firsts, back = np.unique(keys, return_index=True, return_inverse=True)
+            tried = doubtful[firsts]
+            found = damaged_rows(self._source, indices[tried], own_seeds[tried])
+            if not (errors := {at: found[n] for at, n in enumerate(back.tolist()) if n in found}):
                 return Rows(indices, rows.seeds, real, rows.length)
             for position, error in errors.items():
                 _report(skipped, int(indices[doubtful[position]]), error)

@@ -12,6 +12,7 @@ import errno
 import glob as globbing
 import os
 import shutil
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import IO
@@ -123,7 +124,9 @@ class GFileStore(Store):
     def copy_into(self, folder: str, files: list[str], like: Path | None) -> None:
         tf.io.gfile.makedirs(folder)
         for file in files:
-            tf.io.gfile.copy(file, os.path.join(folder, os.path.basename(file)), overwrite=True)
+            # Not straight onto an old file, to which some file systems would append.
+            tf.io.gfile.copy(file, partial := os.path.join(folder, f".{uuid.uuid4().hex}"))
+            tf.io.gfile.rename(partial, os.path.join(folder, os.path.basename(file)), True)
 
     def remove(self, path: str) -> None:
         (tf.io.gfile.rmtree if tf.io.gfile.isdir(path) else tf.io.gfile.remove)(path)
