@@ -148,7 +148,8 @@ def test_no_flag_is_global():
 
 def test_only_what_tensorflow_writes_while_it_loads_is_dropped(tmp_path):
     (tmp_path / "tensorflow.py").write_text("import os\nos.write(2, b'chatter')")
-    script = "import os, tensorflow\nos.write(2, b'last words')\nos.kill(os.getpid(), 9)"
+    script = "import sys\nsys.path.insert(0, '.')\n"  # Bazel leaves this folder out.
+    script += "import os, tensorflow\nos.write(2, b'last words')\nos.kill(os.getpid(), 9)"
     assert start("inspect", script=script, cwd=tmp_path).communicate()[1] == "last words"
     debugged = start("inspect", "--debug", script=script, cwd=tmp_path)
     assert debugged.communicate()[1] == "chatterlast words"
