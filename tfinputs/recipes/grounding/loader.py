@@ -292,8 +292,8 @@ class DataLoader:
         `options` are InputFn's. Later changes to this loader do not reach it.
         """
         defaults: dict[str, Any] = {"batch_size": self.batch_size, "training": self.source._trains}
-        options = defaults | {"seed": self._seed, "label": "labels"} | options
-        return InputFn(self.source, **options)
+        defaults |= {"seed": self._seed, "label": "labels"}
+        return InputFn(self.source, **(defaults | options))
 
 
 def _counts(phrases: int, slots: int, boxes: int) -> dict[str, Any]:
