@@ -28,6 +28,7 @@ from tfinputs.sources.python import Indexable
 from tfinputs.sources.wrapper import Derived, Wrapper, leaves
 from tfinputs.spec import STRING, Arrays, Feature
 from tfinputs.storage.index import Index, Section
+from tfinputs.storage.paths import is_remote
 
 Trial = tuple[str, Callable[[], AbstractContextManager[InputFn]]]
 
@@ -104,7 +105,7 @@ def _image_keys(source: Source) -> list[str]:
 
 
 def _is_remote(leaf: Source) -> bool:
-    return "://" in str(leaf)
+    return any(map(is_remote, leaf.storage_layout().get("files", ())))
 
 
 def _rebuilt(source: Source, change: Callable[[Source], Source]) -> Source:

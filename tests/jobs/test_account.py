@@ -6,6 +6,7 @@ The planted delays are sleeps, which a busy machine can only lengthen.
 import dataclasses
 import time
 
+import h5py
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -206,3 +207,14 @@ def test_the_remedies_for_jpegs_take_the_fast_paths(tmp_path, monkeypatch, built
 def test_bench_tries_nothing_for_an_accelerator_that_would_not_wait():
     report = tfinputs.bench(planted("map"), seconds=0.05, step_time=100)
     assert (report.slowest_stage, report.remedies, report.account.waited) == ("map", [], 0)
+
+
+@pytest.mark.parametrize("name", ["a.h5", "a.npy", "a.tfrecord"])
+def test_more_requests_are_tried_for_any_format_in_a_bucket(bucket, name):
+    with h5py.File(bucket.folder / "a.h5", "w") as file:
+        file["x"] = ROWS["x"]
+    np.save(bucket.folder / "a.npy", ROWS["x"])
+    numbered(bucket.folder / "a.tfrecord", range(3))
+    for path, remote in (bucket.url(name, "s3"), True), (bucket.folder / name, False):
+        trials = remedies.for_stage(InputFn(tfinputs.open(path), batch_size=2), "read", 1, 4)
+        assert any("requests=" in text for text, _ in trials) == remote
