@@ -50,6 +50,11 @@ def choices(wrong: str, known: Iterable[str], *, most: int = 20) -> str:
     return f"{hint}The choices are {listed}."
 
 
+def seems_misspelt(name: str, known: Iterable[str]) -> bool:
+    """Returns whether `name` is so like one of the `known` names that that one is meant."""
+    return bool(difflib.get_close_matches(name, known, cutoff=0.8))
+
+
 def check_int(name: str, value: object, *, least: int = 1, most: int | None = None) -> int:
     """Returns `value` as an int, or raises unless it is a whole number from `least` to `most`."""
     if getattr(value, "shape", None) == ():  # A scalar array or variable, of any framework.

@@ -162,11 +162,11 @@ class Pipeline:
         source: Source,
         share: Share,
         mode: str,
-        start_step: Start = 0,
-        pad: bool = False,
-        cancellation: Cancellation | None = None,
-        allowance: Allowance | None = None,
-        meter: Meter | None = None,
+        start_step: Start,
+        pad: bool,
+        cancellation: Cancellation | None,
+        allowance: Allowance,
+        meter: Meter | None,
     ) -> indexed.Reader:
         """Returns the indexed reader of `source`, which has the rows of this pipeline's own."""
         full_shuffle = mode == TRAIN and self.shuffle is True
@@ -206,7 +206,7 @@ class Pipeline:
             errors=self.errors,
             unused=unused,
             cancellation=cancellation or Cancellation(),
-            allowance=allowance or Allowance.of(source, False, share.rows_per_batch, 0),
+            allowance=allowance,
             timers=meter,
         )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,7 @@ from tfinputs.sources import origins
 from tfinputs.sources.base import Source
 from tfinputs.sources.images.notes import Notes
 from tfinputs.sources.indexing import HasIndex
-
-
-def _all(source: Source) -> Iterator[Any]:
-    yield source
-    for child in getattr(source, "children", ()):
-        yield from _all(child)
+from tfinputs.sources.mixture import within
 
 
 class SourceAccess:
@@ -29,7 +24,9 @@ class SourceAccess:
         # At least two batches are always under way.
         self._source, self.threads = source, -(-thread_count(source.traits.resources) // 2)
         self._notes: PerProcess[list[Notes]] = PerProcess()
-        self._kept = {s.store_number: s for s in _all(source) if hasattr(s, "store_number")}
+        self._kept: dict[int, Any] = {
+            s.store_number: s for s in within(source) if hasattr(s, "store_number")
+        }
         self.has_pixels = bool(self._kept)
 
     def place(self, index: int) -> str:
@@ -43,7 +40,7 @@ class SourceAccess:
 
     def _open(self) -> list[Notes]:
         indexes = {
-            id(i := s.shared_index()): i for s in _all(self._source) if isinstance(s, HasIndex)
+            id(i := s.shared_index()): i for s in within(self._source) if isinstance(s, HasIndex)
         }
         return list(filter(None, map(Notes, indexes.values())))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from tfinputs._process import progress
 from tfinputs.dense import flat
 from tfinputs.dense.flat import Flat
-from tfinputs.errors import DamageError, DataError
+from tfinputs.errors import DamageError, DataError, seems_misspelt
 from tfinputs.sources import arrow_columns, base, cells
 from tfinputs.sources.arrow_columns import Column, Features, pa
 from tfinputs.sources.json_lines import objects
@@ -74,7 +73,7 @@ class JSONLines(Unpacked):
         for name, given in declared_as.items():
             # With a default it may be absent throughout, unless it looks like a slip of the pen.
             is_optional = isinstance(given, Feature) and given.default is not None
-            if is_optional and not difflib.get_close_matches(name, unread, cutoff=0.8):
+            if is_optional and not seems_misspelt(name, unread):
                 keys.setdefault(name, [])
         chosen = arrow_columns.wanted(self.features, keys, str(self), self._notes)
         for name, (key, declared) in chosen.items():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import difflib
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
@@ -14,7 +13,7 @@ import numpy as np
 
 from tfinputs import hashing
 from tfinputs._process import parallel_map
-from tfinputs.errors import ConfigError, DamageError, DataError, choices
+from tfinputs.errors import ConfigError, DamageError, DataError, choices, seems_misspelt
 from tfinputs.sources.damage import damaged_rows
 from tfinputs.sources.inference import sample_indices
 from tfinputs.sources.tfrecord import framing, parse_numpy, schema, wire
@@ -126,7 +125,7 @@ def _fields(
             # With a default it may be absent throughout, unless it looks like a slip of the pen.
             unread = names.keys() - (wanted or {}).keys()
             is_optional = isinstance(feature, Feature) and feature.default is not None
-            if is_optional and not difflib.get_close_matches(key, unread, cutoff=0.8):
+            if is_optional and not seems_misspelt(key, unread):
                 fields.append(Field(name, cast(Feature, feature), False, inferred=False))
                 continue
             raise _Missing(f"{owner} has no feature {key!r}. {choices(key, names)}")
