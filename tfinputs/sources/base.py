@@ -1,4 +1,4 @@
-"""The Source protocol, and `Parts`, its counterpart for streamed reading."""
+"""The Source protocol."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tfinputs import hashing
-from tfinputs._tf import call_on_cpu, tf
+from tfinputs._tf import call_on_cpu
 from tfinputs.dense.arrays import unstack
 from tfinputs.errors import ConfigError, DamageError, choices
 from tfinputs.resources import Resources
 from tfinputs.sources import fingerprint
 from tfinputs.sources.parts import PartTable
+from tfinputs.sources.stream_parts import Parts
 from tfinputs.spec import Arrays, Batch, Feature, Spec
 from tfinputs.storage.paths import private_repr
 
@@ -407,46 +408,6 @@ class Source(abc.ABC):
         A mixture needs its sources' values to be equal.
         """
         return {}
-
-
-class Parts(abc.ABC):
-    """A source as consecutive parts, usually files, that TensorFlow reads from start to end."""
-
-    @property
-    @abc.abstractmethod
-    def sizes(self) -> Sequence[int]:
-        """The stored bytes of each part."""
-
-    @property
-    def declared(self) -> bool:
-        """Whether `counts` is known from metadata, and so costs nothing."""
-        return False
-
-    @property
-    def compressed(self) -> bool:
-        """Whether reading by index would first unpack the parts, which one pass need not do."""
-        return False
-
-    @property
-    def block_length(self) -> int:
-        """How many chunks in a row interleaving takes from one part. Some may be empty."""
-        return 1
-
-    @abc.abstractmethod
-    def counts(self, parts: Sequence[int]) -> list[int]:
-        """Returns the number of rows in each of `parts`, from metadata or one cached scan."""
-
-    @abc.abstractmethod
-    def rows(self, part: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> tf.data.Dataset:
-        """Returns rows [skip, skip + take) of a part, or to its end if `take` is -1.
-
-        The arguments are int64 scalars. An element is a chunk of consecutive rows: a structure of
-        tensors with a common first axis. Damage must raise, and never end the dataset early.
-        """
-
-    @abc.abstractmethod
-    def parse(self, rows: Any) -> Batch:
-        """Turns a batch of those rows into a batch that the source's `decode` takes."""
 
 
 def check_indices(source: Source, indices: Any) -> np.ndarray:

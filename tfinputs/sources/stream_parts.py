@@ -1,0 +1,50 @@
+"""`Parts`, the protocol of streamed reading, which `Source.stream_parts` returns."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+from tfinputs._tf import tf
+from tfinputs.spec import Batch
+
+
+class Parts(abc.ABC):
+    """A source as consecutive parts, usually files, that TensorFlow reads from start to end."""
+
+    @property
+    @abc.abstractmethod
+    def sizes(self) -> Sequence[int]:
+        """The stored bytes of each part."""
+
+    @property
+    def declared(self) -> bool:
+        """Whether `counts` is known from metadata, and so costs nothing."""
+        return False
+
+    @property
+    def compressed(self) -> bool:
+        """Whether reading by index would first unpack the parts, which one pass need not do."""
+        return False
+
+    @property
+    def block_length(self) -> int:
+        """How many chunks in a row interleaving takes from one part. Some may be empty."""
+        return 1
+
+    @abc.abstractmethod
+    def counts(self, parts: Sequence[int]) -> list[int]:
+        """Returns the number of rows in each of `parts`, from metadata or one cached scan."""
+
+    @abc.abstractmethod
+    def rows(self, part: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> tf.data.Dataset:
+        """Returns rows [skip, skip + take) of a part, or to its end if `take` is -1.
+
+        The arguments are int64 scalars. An element is a chunk of consecutive rows: a structure of
+        tensors with a common first axis. Damage must raise, and never end the dataset early.
+        """
+
+    @abc.abstractmethod
+    def parse(self, rows: Any) -> Batch:
+        """Turns a batch of those rows into a batch that the source's `decode` takes."""
