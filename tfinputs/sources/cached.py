@@ -58,9 +58,17 @@ def _encoder(source: Source, layout: cells.Layout) -> scan.Read:
     return encode
 
 
+def stored_rows(source: Source, encode: scan.Read, cell_count: int) -> Iterator[tuple[Any, Any]]:
+    """Yields the "data" and "sizes" that `encode` gives, for a `RowStore`. Damage is absent."""
+    for _, rows in scan.chunks(source, read=encode):
+        if isinstance(rows, DamageError):
+            yield b"", np.full((1, cell_count), -1)
+        else:
+            yield rows["data"], rows["sizes"]
+
+
 def _produce(source: Source, layout: cells.Layout) -> Iterator[tuple[Any, Any]]:
-    for _, rows in scan.chunks(source, read=_encoder(source, layout)):
-        yield layout.absent() if isinstance(rows, DamageError) else (rows["data"], rows["sizes"])
+    return stored_rows(source, _encoder(source, layout), layout.cells)
 
 
 def check_repeatable(source: Source) -> None:
@@ -88,12 +96,45 @@ def _follows_seeds(source: Source) -> bool:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Cached(Computed):
-    """See `Source.cache`. A damaged example is not kept: each read of it asks the source again."""
+class Precomputed(Computed):
+    """An example for each of `source`, made once and kept in a `RowStore`.
+
+    A subclass sets the three fields. Its `read` raises the cause for a row that is absent.
+    """
 
     _spec: Spec = dataclasses.field(init=False, repr=False)
     _layout: cells.Layout = dataclasses.field(init=False, repr=False)
     _store: RowStore = dataclasses.field(init=False, repr=False)
+
+    @property
+    def spec(self) -> Spec:
+        return self._spec
+
+    @property
+    def traits(self) -> Traits:
+        # The system keeps the file's pages in memory, so a second copy there would gain little.
+        return Traits(stored=True, in_memory=True, resources=self.source.traits.resources)
+
+    def with_spec(self, spec: Spec) -> Source:
+        """Returns a source that reads the same store as other features."""
+        twin = copy.copy(self)
+        vars(twin).update(_spec=spec)
+        return twin
+
+    def narrowed(self, names: Sequence[str]) -> Source:
+        return self.with_spec({n: f for n, f in self._spec.items() if n in names} or self._spec)
+
+    def check_intact(self) -> None:
+        if (first := self._store.first_absent) is not None:
+            self.read(np.array([first]), np.zeros(1, np.int64))
+
+    def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
+        return self.source.weighted_groups()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cached(Precomputed):
+    """See `Source.cache`. A damaged example is not kept: each read of it asks the source again."""
 
     def __post_init__(self) -> None:
         source, layout = self.source, cells.Layout(self.source.spec)
@@ -110,15 +151,6 @@ class Cached(Computed):
         vars(self).update(_spec=source.spec, _layout=layout, _store=store)
         base.check_nesting(self)
         len(store)  # It is built now, and not while a job waits for its first batch.
-
-    @property
-    def spec(self) -> Spec:
-        return self._spec
-
-    @property
-    def traits(self) -> Traits:
-        # The system keeps the file's pages in memory, so a second copy there would gain little.
-        return Traits(stored=True, in_memory=True, resources=self.source.traits.resources)
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         buffer, starts, sizes = self._store.read(indices := base.check_indices(self, indices))
@@ -156,23 +188,11 @@ class Cached(Computed):
         data = self._store.gather(starts * step, sizes * step)
         return data.view(feature.dtype).reshape(-1, *feature.shape[1:])
 
-    def narrowed(self, names: Sequence[str]) -> Source:
-        twin = copy.copy(self)
-        vars(twin).update(_spec={name: self._spec[name] for name in self._spec if name in names})
-        return twin if twin.spec else self
-
-    def check_intact(self) -> None:
-        if (first := self._store.first_absent) is not None:
-            loader(self.source)(np.array([first]))
-
     def fingerprint(self) -> str:
         return self.source.fingerprint()
 
     def cache_identity(self) -> Any:
         return self.source.cache_identity()
-
-    def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
-        return self.source.weighted_groups()
 
     def __str__(self) -> str:
         return f"{self.source}.cache()"

@@ -63,10 +63,6 @@ class Layout:
     def encode_dense(self, batch: Arrays) -> tuple[np.ndarray, np.ndarray]:
         return self.encode({name: flat.flat(name, f, batch) for name, f in self.features.items()})
 
-    def absent(self) -> tuple[bytes, np.ndarray]:
-        """Returns what stands for one row that could not be made."""
-        return b"", np.full((1, self.cells), -1)
-
     def decode(
         self, names: Iterable[str], buffer: np.ndarray, starts: np.ndarray, sizes: np.ndarray
     ) -> Arrays:
