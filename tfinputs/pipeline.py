@@ -33,7 +33,7 @@ from tfinputs.sources.base import Source
 from tfinputs.sources.tfrecord import unparsed
 from tfinputs.sources.wrapper import decoding_in_read
 from tfinputs.spec import MASK, Batch
-from tfinputs.transform import Traced, Transform
+from tfinputs.transform import Guard, Traced, Transform
 
 TRAIN, EVAL, INFER = "train", "eval", "infer"  # Estimator's modes are these plain strings.
 
@@ -251,6 +251,7 @@ class Pipeline:
         tpu: bool,
         divided: bool,
         convert: Callable[[Any], Any] = lambda element: element,
+        guard: Guard | None = None,
         cancellation: Cancellation | None = None,
         lists: str = "padded",
         meter: Meter | None = None,
@@ -267,6 +268,7 @@ class Pipeline:
             tpu: Whether to apply a TPU's rules for shapes and dtypes.
             divided: Whether `share` is already one worker's, so that no strategy may shard it.
             convert: A last function of each element. It must treat each row by itself.
+            guard: Checks each batch's values, such as its labels, after the ops.
             cancellation: Ends the reads under way.
             lists: The form of the `ragged` features: "padded", "ragged" or "sparse".
             meter: Keeps the account. The dataset must then run in this process.
@@ -275,7 +277,7 @@ class Pipeline:
         prepare_process()
         dense, pad = self.transform(mode == TRAIN, tpu), pad and mode == EVAL
         ragged = () if lists == "padded" else self.ragged
-        transform = dataclasses.replace(dense, ragged=ragged, sparse=lists == "sparse")
+        transform = dataclasses.replace(dense, ragged=ragged, sparse=lists == "sparse", guard=guard)
         if not self.streams and self.buckets is None:
             handled, ops = with_handles(transform.source, transform.ops)
             transform = dataclasses.replace(transform, source=handled, ops=ops)

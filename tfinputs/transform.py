@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tfinputs._tf import tf
@@ -26,6 +26,9 @@ from tfinputs.spec import MASK, Batch, with_lengths
 SEEDS = "_seeds"  # int64, one for each row.
 INDICES = "_indices"  # Of the examples. Only a reader in Python gives them, and only with strings.
 BUCKET_LENGTH = "_bucket_length"  # The length to pad to, only with buckets.
+
+# Gets a batch before and after the ops, and returns the second with checks on its values.
+Guard = Callable[[Batch, Batch], Batch]
 
 _TPU_CASTS = {
     "uint8": "int32",
@@ -60,6 +63,7 @@ class Transform:
     bucket_keys: Sequence[str]
     ragged: Sequence[str] = ()
     sparse: bool = False  # Whether the `ragged` features become sparse tensors instead.
+    guard: Guard | None = None
 
     def __call__(self, stored: Batch, done: Done = lambda *_: None) -> Any:
         stored = dict(stored)
@@ -81,10 +85,11 @@ class Transform:
     def after_decoding(
         self, batch: Batch, seeds: tf.Tensor, mask: tf.Tensor | None, done: Done | None = None
     ) -> Any:
-        batch = with_padded_axes(batch, self.source.spec)
+        decoded = with_padded_axes(batch, self.source.spec)
         ops = tokens.with_mask(self.ops, mask)
-        batch = run_ops(ops, batch, seeds, training=self.training, done=done)
+        batch = run_ops(ops, decoded, seeds, training=self.training, done=done)
         batch = self._with_checked_labels(batch)
+        batch = self.guard(decoded, batch) if self.guard else batch
         captures.copy_into_graph()
         if self.tpu:
             batch = {name: self.for_tpu(name, value) for name, value in batch.items()}
