@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from tests.hdf5.support import BUDGETS, noise, read, write
-from tfinputs import HDF5, DataError
+from tfinputs import HDF5, ConfigError, DataError
+from tfinputs.sources.hdf5 import agreement
 
 F4, F8, I2 = np.float32, np.float64, np.int16
 CODES = [[685, -785, -32767, 1735], [0, 1, 2, -1]]
@@ -153,3 +154,68 @@ def test_netcdf3_is_named_and_not_left_out_of_a_folder(tmp_path):
     netCDF4.Dataset(tmp_path / "b.nc", "w", format="NETCDF3_CLASSIC").close()
     with pytest.raises(DataError, match="b.nc is a netCDF-3 file"):
         HDF5(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "marks", "bad"),
+    [
+        ("label", "u1", {"_FillValue": 0}, 0),
+        ("label", "i4", {"missing_value": np.int32(99)}, 99),
+        ("label", "i2", {"valid_range": I2([1, 9])}, 0),
+        ("height", ">i2", {"_FillValue": -9999}, -9999),
+        ("height", "u1", {"valid_max": np.uint8(100)}, 250),
+        ("count", "i8", {}, netCDF4.default_fillvals["i8"]),
+    ],
+)
+def test_a_missing_integer_is_never_an_ordinary_one(tmp_path, monkeypatch, name, dtype, marks, bad):
+    for file, values in {"a.nc": [3, 4], "b.nc": [5, bad]}.items():
+        write_netcdf(tmp_path / file, {"n": 2}, **{name: ("n", dtype, values, marks)})
+    whole = read(HDF5(tmp_path / "a.nc"))[name]
+    assert (whole.tolist(), whole.dtype.name) == ([3, 4], np.dtype(dtype).name)
+    with pytest.raises(DataError, match=rf"b.nc holds {bad},.*missing=\{{'{name}': -1\}}"):
+        HDF5(tmp_path)
+    for fill in (-1, np.nan, bad):
+        values = read(HDF5(tmp_path, missing={name: fill}))[name]
+        np.testing.assert_array_equal(values, [3, 4, 5, fill])
+        assert (values.dtype.kind == "f") == np.isnan(fill)
+    monkeypatch.setattr(agreement, "_SEARCHED_BYTES", 0)  # As in a large file.
+    assert read(HDF5(tmp_path), [2, 0])[name].tolist() == [5, 3]
+    with pytest.raises(DataError, match=f"Row 1 of '{name}' in .*b.nc holds {bad},"):
+        read(HDF5(tmp_path))
+
+
+def test_classes_with_a_fill_value_keep_their_names_and_are_united(tmp_path):
+    for file, names in {"a.nc": "sea ice", "b.nc": "ice sea"}.items():
+        marks = {"_FillValue": 0, "flag_values": np.uint8([1, 2]), "flag_meanings": names}
+        write_variable(tmp_path / file, "u1", [[0, 1, 2]], marks)
+    source = HDF5(tmp_path, missing={"v": -1})
+    assert read(source)["v"].tolist() == [[-1, 1, 2], [-1, 2, 1]]
+    assert source.metadata["class_names"] == {"v": {1: "sea", 2: "ice"}}
+    marks = {"_FillValue": 0, "flag_values": np.uint8([0, 1]), "flag_meanings": "no_data sea"}
+    path = write_variable(tmp_path / "c.nc", "u1", [[0, 1]], marks)
+    assert read(HDF5(path))["v"].tolist() == [[0, 1]]
+    for wrong in ({"w": 0}, {"v": "0"}, 0):
+        with pytest.raises(ConfigError, match="missing"):
+            HDF5(path, missing=wrong)
+
+
+@pytest.mark.parametrize(
+    ("axis", "first", "alike", "other"),
+    [
+        ("level", F8([0.1, 850]), F4([0.1, 850]), F8([0.1, 700])),
+        ("band", [1, 2], [1, 2, 3], [2, 3]),
+        ("channel", ["u", "v"], ["u", "v"], ["v", "u"]),
+        ("lon", F4([0, 90, 180, 270]), F4([10, 11, 12, 13]), F4([-180, -90, 0, 90])),
+    ],
+)
+def test_other_levels_bands_or_a_rolled_globe_are_not_joined(tmp_path, axis, first, alike, other):
+    for number, values in enumerate(map(np.array, [first, alike, other])):
+        with netCDF4.Dataset(tmp_path / f"{number}.nc", "w") as file:
+            file.createDimension("time", 1), file.createDimension(axis, len(values))
+            kind = str if values.dtype.kind == "U" else values.dtype
+            file.createVariable(axis, kind, [axis])[:] = values
+            file.createVariable("v", "f4", ["time", axis])[:] = 1
+    assert len(HDF5(tmp_path / "[01].nc", features=["v"])) == 2
+    with pytest.raises(DataError, match=rf"'v' is at {axis}\[.\] = .*, but is at .*2.nc"):
+        HDF5(tmp_path, features=["v"])
+    assert len(HDF5(tmp_path / "[02].nc", features=["v", axis], whole=True)) == 2

@@ -40,3 +40,8 @@ class PartTable:
     def name_of(self, part: int) -> str:
         name = "" if self.names is None else self.names[part]
         return name.decode(errors="replace") if isinstance(name, bytes) else str(name)
+
+    def describe(self, part: int) -> str:
+        """Returns how a message names a part."""
+        name = self.name_of(part)
+        return f"{name!r} of {self.file_of(part)}" if name else self.file_of(part)

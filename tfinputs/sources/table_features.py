@@ -65,7 +65,7 @@ class TableColumn:
     array: str
     fields: tuple[str, ...]
     feature: Feature
-    recode: Recode | None = None
+    recodes: tuple[Recode, ...] = ()
 
     @property
     def path(self) -> str:
@@ -269,8 +269,8 @@ def features_of(
         values, feature = rows, column.feature
         for field in column.fields:
             values = values[field]
-        if column.recode:
-            values = column.recode(values, indices)
+        for recode in column.recodes:
+            values = recode(values, indices)
         axes = varying_axes(feature)
         if axes and values.dtype.hasobject and values.ndim == 1:
             batch.update(stack(name, feature, list(values)))

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
 from tfinputs.errors import DataError, choices
-from tfinputs.sources.hdf5 import classes, conventions, encoded, heaps, netcdf, tree
+from tfinputs.sources.hdf5 import classes, conventions, coordinates, encoded, heaps, netcdf, tree
 from tfinputs.sources.hdf5.datasets import DatasetCatalog
 from tfinputs.sources.table_features import Entry, TableColumn, common_length, delivered, leaves
 from tfinputs.spec import STRING, Feature, dtype_name
 
 _MARKS = classes.MARKS | netcdf.MARKS
+# Of integers that may be missing, this much is searched on opening. The rest is as it is read.
+_SEARCHED_BYTES = 2**24
 
 
 class _Stored(NamedTuple):
@@ -27,7 +29,7 @@ class _Stored(NamedTuple):
     names: classes.Names | None = None
     units: str | None = None
     known_unit: str | None = None
-    axes: tuple[tuple[str, int], ...] = ()
+    axes: tuple[coordinates.Axis, ...] = ()
 
 
 def _genes(file: h5py.File, group: str) -> str | None:
@@ -50,6 +52,14 @@ def _frozen(names: classes.Names | None) -> Any:
     return names and tuple(names.items())
 
 
+def _holding(dtype: np.dtype, fill: float) -> np.dtype:
+    """Returns a dtype for the values of `dtype` and for `fill`."""
+    if not float(fill).is_integer() or dtype.kind == "f":
+        return np.result_type(dtype, np.float32)
+    fits = np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max
+    return dtype if fits else np.result_type(dtype, np.min_scalar_type(int(fill)))
+
+
 class Agreement:
     """Is shown each part, and then says how to read them all.
 
@@ -62,9 +72,15 @@ class Agreement:
     """
 
     def __init__(
-        self, chosen: Mapping[str, TableColumn], constants: Collection[str], unpack: bool
+        self,
+        chosen: Mapping[str, TableColumn],
+        constants: Collection[str],
+        unpack: bool,
+        fills: Mapping[str, float],
     ) -> None:
-        """`constants` are the paths that have one value for each part."""
+        """`constants` are the paths with one value for each part; `fills` is HDF5's `missing`."""
+        self._fills, self._searchable = fills, _SEARCHED_BYTES
+        self._found_missing: dict[str, DataError] = {}
         self._chosen, self._constants, self._unpack = dict(chosen), constants, unpack
         self._with_rows = {n: c for n, c in chosen.items() if c.array not in constants}
         self._known: dict[Any, int] = {}
@@ -81,7 +97,7 @@ class Agreement:
 
     def add(self, catalog: DatasetCatalog) -> int:
         """Notes what a part says of the features, and returns its number of rows."""
-        stored = {name: self._look(catalog, column) for name, column in self._chosen.items()}
+        stored = {name: self._look(catalog, name) for name in self._chosen}
         size = 1 if catalog.whole else common_length(catalog, self._with_rows)
         if self._unpack and not self._files:
             unnamed = {n: c for n, c in self._chosen.items() if not stored[n].names}
@@ -124,7 +140,8 @@ class Agreement:
                         "anndata.concat, or pass unpack=False to join them as stored."
                     )
 
-    def _look(self, catalog: DatasetCatalog, column: TableColumn) -> _Stored:
+    def _look(self, catalog: DatasetCatalog, name: str) -> _Stored:
+        column = self._chosen[name]
         feature: Feature | str = column.feature
         where = f"{column.path!r} in {catalog.name}"
         if column.array not in self._constants:
@@ -157,12 +174,19 @@ class Agreement:
             return _Stored(feature)
         units: tuple[str | None, str | None] = None, None
         if "units" in node.marks:
-            units = netcdf.time_units(dataset), netcdf.known_unit(dataset)
-        axes = (
-            netcdf.inner_axes(dataset, not catalog.whole) if "DIMENSION_LIST" in node.marks else ()
-        )
+            units = coordinates.time_units(dataset), coordinates.known_unit(dataset)
+        axes: tuple[coordinates.Axis, ...] = ()
+        if "DIMENSION_LIST" in node.marks:
+            read = [other.array.rpartition("/")[2] for other in self._chosen.values()]
+            axes = coordinates.inner_axes(dataset, not catalog.whole, read)
         names = classes.declared(dataset, column)
-        return _Stored(feature, netcdf.packing(dataset, where), names, *units, axes)
+        is_label = name not in self._fills and (names or classes.is_label(name, column.path))
+        packing = netcdf.packing(dataset, where, (names or ()) if is_label else None)
+        if packing and packing.dtype.kind != "f" and dataset.nbytes <= self._searchable:
+            self._searchable -= dataset.nbytes
+            if (value := netcdf.first_missing(dataset, packing)) is not None:
+                self._found_missing.setdefault(name, netcdf.missing_error(name, where, value))
+        return _Stored(feature, packing, names, *units, axes)
 
     def _check_none_missing(self, group: h5py.Group, path: str, where: str) -> None:
         """Raises for AnnData's nullable columns, which store a 0 where a value is missing."""
@@ -203,29 +227,30 @@ class Agreement:
                 "pass unpack=False for the stored numbers."
             )
 
-    def _disagreement(self, name: str, what: list[Any], remedy: str) -> DataError:
-        other = next(i for i, value in enumerate(what) if value != what[0])
+    def _disagreement(
+        self, name: str, said: Sequence[Any], remedy: str, variants: Sequence[int] = ()
+    ) -> DataError:
+        """`said` is what each variant, or each of `variants`, makes of a feature."""
+        files = [self._files[variant] for variant in variants] or self._files
+        other = next(i for i, value in enumerate(said) if value != said[0])
         return DataError(
-            f"The files disagree: {self._chosen[name].path!r} is {what[0]} in {self._files[0]}, "
-            f"but is {what[other]} in {self._files[other]}. {remedy}"
+            f"The files disagree: {self._chosen[name].path!r} is {said[0]} in {files[0]}, but is "
+            f"{said[other]} in {files[other]}. {remedy}"
         )
 
     def _check_axes(self, name: str) -> None:
-        """Raises if an axis runs the other way in some part, or two have changed places."""
-        stored = self._stored[name]
-        first = next((s.axes for s in stored if s.axes), ())
-        for axes in {s.axes for s in stored if len(s.axes) == len(first)}:
-            before, now = ([axis for axis, _ in these] for these in (first, axes))
-            is_turned = any(a[1] * b[1] < 0 for a, b in zip(first, axes, strict=True))
-            if is_turned or (before != now and all(now) and sorted(before) == sorted(now)):
-                ways = "", " ascending", " descending"
-                said = [s.axes if s.axes == axes else first for s in stored]
-                raise self._disagreement(
-                    name,
-                    [f"over ({', '.join(a + ways[way] for a, way in these)})" for these in said],
-                    "Write them alike, with xarray's sortby and transpose, or pass unpack=False "
-                    "to join them as stored.",
+        firsts: dict[tuple[coordinates.Axis, ...], int] = {}
+        for variant, stored in enumerate(self._stored[name]):
+            firsts.setdefault(stored.axes, variant)
+        # All are compared with the one that tells the most: a short axis agrees with any other.
+        fullest = max(firsts, key=lambda axes: sum(abs(a.direction) + len(a.values) for a in axes))
+        for axes, variant in firsts.items():
+            if said := coordinates.conflict(fullest, axes):
+                remedy = (
+                    "Write them alike, with xarray's sel, sortby and transpose, or pass "
+                    "unpack=False to join them as stored."
                 )
+                raise self._disagreement(name, said, remedy, (firsts[fullest], variant))
 
     def _column(self, name: str) -> dict[str, Any]:
         stored, column = self._stored[name], self._chosen[name]
@@ -262,13 +287,19 @@ class Agreement:
         shape = [size[0] if len(set(size)) == 1 else None for size in zip(*shapes, strict=True)]
         dtype = np.result_type(*dtypes) if len(dtypes) > 1 else dtypes.pop()
         recode: dict[str, Any] = {}
+        is_converted = any(packing and packing.converts for packing in packings)
         if any(packings):
             dtype = delivered(dtype)
             recode = {"packings": [p and (p.dtype.str, *p[1:]) for p in packings]}
+            if (fill := self._fills.get(name)) is not None:
+                dtype, recode["fill"], is_packed = _holding(dtype, fill), fill, True
+            elif dtype.kind != "f" and name in self._found_missing:
+                raise self._found_missing[name]
         if tables := [s.names for s in stored if s.names]:
             names = classes.united(tables)
             if any(not table.items() <= names.items() for table in tables):
-                if recode or not are_classes:
+                # Renumbering comes last, and would take any other fill for a class.
+                if is_converted or not are_classes or not recode.get("fill", -1) < 0:
                     raise DataError(
                         f"The files number the classes of {column.path!r} differently, and some "
                         "pack or do not name them, so they cannot be united. Number them alike, "
@@ -277,8 +308,8 @@ class Agreement:
                 if not np.iinfo(dtype).min <= min(names) <= max(names) <= np.iinfo(dtype).max:
                     dtype = np.dtype(np.int64)
                 lists = [list(table.items()) for table in (names, *tables)]
-                recode, is_packed = {"names": lists[0], "tables": lists[1:]}, True
-            if not any(packings):
+                recode, is_packed = {**recode, "names": lists[0], "tables": lists[1:]}, True
+            if not is_converted:
                 self.class_names[name] = names
         self.changed += [name] * is_packed
         return {**where, "shape": shape, "dtype": dtype_name(dtype), **recode}

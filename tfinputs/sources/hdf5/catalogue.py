@@ -16,7 +16,7 @@ import numpy as np
 from tfinputs._process import check_cancelled, progress
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.sources import layouts
-from tfinputs.sources.hdf5 import conventions, matlab, netcdf, remote, tree
+from tfinputs.sources.hdf5 import conventions, coordinates, matlab, remote, tree
 from tfinputs.sources.hdf5.agreement import Agreement
 from tfinputs.sources.hdf5.columnar import DatasetsWriter
 from tfinputs.sources.hdf5.constants import ConstantWriter
@@ -35,7 +35,7 @@ from tfinputs.sources.table_features import (
 from tfinputs.spec import Arrays, Feature
 from tfinputs.storage.files import Files
 
-KIND = "hdf5-catalogue-v1"
+KIND = "hdf5-catalogue-v2"
 
 _AHEAD = 64  # Remote files whose first blocks are fetched together.
 
@@ -47,6 +47,7 @@ class Request(NamedTuple):
     parts: list[str] | None
     whole: bool
     unpack: bool
+    missing: dict[str, float]
     transpose: bool | list[str] | None
     allow_unwritten: bool
 
@@ -78,8 +79,8 @@ def _found_columns(
     chosen = choose_columns(catalog, None, notes)
     if catalog.whole:
         return chosen
-    coordinates = netcdf.off_axis({path: catalog.dataset(path) for path in arrays()})
-    chosen = without(coordinates, "its first dimension is not that of the examples")
+    fixed = coordinates.off_axis({path: catalog.dataset(path) for path in arrays()})
+    chosen = without(fixed, "its first dimension is not that of the examples")
     scalars = [path for path, entry in arrays().items() if entry.shape == (1, 1)]
     return without(scalars * from_matlab, "it is a single value")
 
@@ -143,7 +144,10 @@ class _Scan:
                 raise ConfigError(
                     f"transpose names {path!r}, which is not read. {choices(path, known)}"
                 )
-        self._agreement = Agreement(chosen, self._constants, request.unpack)
+        for name in request.missing:
+            if name not in chosen:
+                raise ConfigError(f"missing names {name!r}, no feature. {choices(name, chosen)}")
+        self._agreement = Agreement(chosen, self._constants, request.unpack, request.missing)
         self._writers: dict[str, DatasetsWriter] = collections.defaultdict(DatasetsWriter)
         self._linked: dict[str, None] = {}
         self._sizes: list[int] = []

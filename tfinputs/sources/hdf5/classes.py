@@ -22,6 +22,7 @@ _TABLES = ["class_names", "classnames", "classes", "list_classes", "label_names"
 _TABLES += ["category_names", "categories", "names", "vocab", "vocabulary"]
 MARKS = {*_TABLES, "flag_meanings"}  # The attributes that `declared` looks at.
 _LABEL = re.compile(r"label|class|target|categor|(^|[/_])y($|_)", re.IGNORECASE)
+_CLASS_MAP = re.compile(r"mask|seg|cover|flag", re.IGNORECASE)
 _TOKENS = re.compile(r"token|(^|[/_])ids$", re.IGNORECASE)
 
 
@@ -59,6 +60,11 @@ def declared(dataset: h5py.Dataset, column: TableColumn) -> Names | None:
             if numbers.dtype.kind in "iu" and len(numbers) == len(meanings):
                 return dict(zip(numbers.tolist(), meanings, strict=True))
     return None
+
+
+def is_label(*names: str) -> bool:
+    """Returns whether any name of a feature suggests classes, and not measurements."""
+    return any(_LABEL.search(name) or _CLASS_MAP.search(name) for name in names)
 
 
 def table_at(file: h5py.File, path: str) -> Names | None:

@@ -10,7 +10,7 @@ import numpy as np
 from tfinputs.dense.arrays import stack, trimmed
 from tfinputs.errors import DataError
 from tfinputs.sources.read_plans import owners, starts_of
-from tfinputs.sources.table_features import TableColumn, delivered
+from tfinputs.sources.table_features import TableColumn, delivered, features_of
 from tfinputs.spec import STRING, Arrays, Feature, length_key
 
 # What writers put where a number is missing, since an attribute cannot be None.
@@ -95,8 +95,7 @@ class Constant:
             texts = np.array([arrays["text"][start:end].tobytes() for start, end in spans], object)
             values = texts[back].reshape(values.shape)
         for name, column in wanted.items():
-            meant = column.recode(values, indices) if column.recode else values
-            batch[name] = meant.astype(column.feature.dtype, copy=False)
+            batch |= features_of(values, {name: column}, indices)
             if None in column.feature.shape:
                 batch[length_key(name)] = arrays[length_key("values")][codes]
         return trimmed({name: column.feature for name, column in wanted.items()}, batch)

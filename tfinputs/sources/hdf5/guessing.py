@@ -15,7 +15,7 @@ import h5py
 
 from tfinputs.errors import Error
 from tfinputs.sources import layouts
-from tfinputs.sources.hdf5 import conventions, netcdf, tree
+from tfinputs.sources.hdf5 import conventions, coordinates, tree
 from tfinputs.sources.hdf5.datasets import DatasetCatalog
 from tfinputs.sources.hdf5.opening import opened
 from tfinputs.sources.hdf5.parts import PartFinder
@@ -95,7 +95,7 @@ def _look(catalog: DatasetCatalog) -> dict[str, Entry]:
         if not any(isinstance(leaf, str) for leaf in leaves(entry).values())
         and (entry.shape[0] and not path.rpartition("/")[2].startswith("_"))
     }
-    for path in netcdf.off_axis({path: catalog.dataset(path) for path in found}):
+    for path in coordinates.off_axis({path: catalog.dataset(path) for path in found}):
         del found[path]
     owner = catalog.node("." if catalog.part else "/")
     names = [f"@{name}" for name in sorted(owner.marks if owner else ())]

@@ -1,10 +1,9 @@
-"""netCDF's conventions: packed and missing values, and coordinates beside the variables."""
+"""netCDF's conventions for values: packed, unsigned and missing ones."""
 
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -13,8 +12,9 @@ import numpy as np
 
 from tfinputs.errors import DataError
 from tfinputs.sources.hdf5 import heaps, tree
+from tfinputs.sources.hdf5.opening import FAILURES, raise_if_io
+from tfinputs.sources.parts import PartTable
 from tfinputs.sources.read_plans import owners
-from tfinputs.sources.table_features import as_python
 
 # What netCDF puts where nothing was written, in a variable that has no _FillValue. Bytes have
 # no value to spare for that.
@@ -34,20 +34,6 @@ MARKS = {"scale_factor", "add_offset", "_Unsigned", "_FillValue", "missing_value
 MARKS |= {"valid_range", "valid_min", "valid_max"}
 MARKS |= {"_Netcdf4Coordinates", "_Netcdf4Dimid", "DIMENSION_LIST"}
 
-# The spellings of units that are often confused. Others are too many to be compared as text.
-_UNITS = {
-    "kelvin": r"(deg(rees?)?_?)?k(elvin)?",
-    "degrees Celsius": r"(deg(rees?)?_?|°)c(elsius)?|celsius",
-    "degrees Fahrenheit": r"(deg(rees?)?_?|°)f(ahrenheit)?|fahrenheit",
-    "Pa": r"pa(scals?)?",
-    "hPa": r"hpa|mbar|millibars?",
-    "km": r"km",
-    "m": r"m|met(er|re)s?",
-    "cm": r"cm",
-    "mm": r"mm",
-}
-_CALENDARS = {"gregorian": "", "standard": "", "proleptic_gregorian": "", "365_day": "noleap"}
-
 
 class Packing(NamedTuple):
     """How one file stores a variable. The missing and valid values are stored ones."""
@@ -59,7 +45,12 @@ class Packing(NamedTuple):
     missing: tuple[float, ...] = ()
     low: float = -math.inf
     high: float = math.inf
-    declared: bool = False  # Whether attributes say any of this, and not only netCDF's defaults.
+    declared: bool = False  # Whether attributes change values, and not only netCDF's defaults.
+
+    @property
+    def converts(self) -> bool:
+        """Whether it does more than tell which integers are missing."""
+        return self.unsigned or self.dtype.kind == "f"
 
 
 def _numbers(dataset: h5py.Dataset, name: str) -> np.ndarray:
@@ -73,8 +64,12 @@ def _numbers(dataset: h5py.Dataset, name: str) -> np.ndarray:
     return values if values.dtype.kind in "iuf" else np.zeros(0)
 
 
-def packing(dataset: h5py.Dataset, where: str) -> Packing | None:
-    """Returns what a dataset's attributes say of its values, or None if they are as stored."""
+def packing(dataset: h5py.Dataset, where: str, classes: Collection[int] | None) -> Packing | None:
+    """Returns what a dataset's attributes say of its values, or None if they are as stored.
+
+    For labels, `classes` has the numbers that have a name. A missing label does not count as such
+    if it cannot be taken for a class: if it is named ("no_data"), negative, or the greatest.
+    """
     stored, marks = dataset.dtype.newbyteorder("="), dataset.attrs
     if stored.kind not in "iuf" or not h5py.h5a.get_num_attrs(dataset.id):
         return None
@@ -92,8 +87,6 @@ def packing(dataset: h5py.Dataset, where: str) -> Packing | None:
         dtype = np.result_type(codes, *(values.dtype for values in given.values()), np.float32)
     elif len(given) == 2 and given["scale_factor"].dtype.kind == "f":
         dtype = np.result_type(codes, given["scale_factor"].dtype)
-    if dtype.kind != "f":  # Integers have no NaN, and labels must stay integers.
-        return Packing(dtype, True, declared=True) if unsigned else None
     packed_as = next((values.dtype for values in given.values()), stored)
 
     def as_codes(name: str, exactly: bool = True) -> list[float]:
@@ -114,53 +107,85 @@ def packing(dataset: h5py.Dataset, where: str) -> Packing | None:
     valid = as_codes("valid_range")
     if len(valid) != 2:
         valid = [*as_codes("valid_min"), -math.inf][:1] + [*as_codes("valid_max"), math.inf][:1]
-    declared = bool(
-        dtype != stored or scale != 1 or offset != 0 or missing or np.isfinite(valid).any()
-    )
+    low, high = valid
+    is_masked = dtype.kind == "f" and (missing or np.isfinite(valid).any())
+    declared = bool(dtype != stored or scale != 1 or offset != 0 or is_masked)
     is_netcdf = any(n in marks for n in ("_Netcdf4Coordinates", "_Netcdf4Dimid", "DIMENSION_LIST"))
     default = _DEFAULT_FILLS.get(stored.str[1:])
-    if is_netcdf and default and "_FillValue" not in marks and not unsigned:
+    # In a uint16 that is not packed, the default is as likely to be a saturated pixel.
+    if is_netcdf and default and "_FillValue" not in marks and not unsigned and dtype != np.uint16:
         missing.append(default)
-    if not (declared or missing):
+    if classes is not None and dtype.kind != "f":
+        missing += [0] * (low > 0)  # Other numbers outside the valid range are outside the classes.
+        missing = [v for v in missing if 0 <= v < np.iinfo(dtype).max and v not in classes]
+        low, high = -math.inf, math.inf
+    if not (declared or missing or np.isfinite([low, high]).any()):
         return None
-    low, high = valid
     return Packing(
         dtype, unsigned, float(scale), float(offset), (*sorted(set(missing)),), low, high, declared
     )
 
 
-class Unpacker:
-    """Turns the stored rows of several parts into `dtype`.
+def first_missing(dataset: h5py.Dataset, packing: Packing) -> int | None:
+    """Returns the first missing value in a dataset of integers. Reads all of it."""
+    try:
+        values = np.ravel(dataset[()]).astype(packing.dtype)
+    except FAILURES as error:  # Reading those rows will report it.
+        raise_if_io(error)
+        return None
+    is_missing = np.isin(values, packing.missing) | (values < packing.low) | (values > packing.high)
+    return int(values[is_missing][0]) if is_missing.any() else None
 
-    The part that begins at `starts[i]` has `packings[numbers[i]]`.
+
+def missing_error(name: str, where: str, value: int) -> DataError:
+    return DataError(
+        f"{where} holds {value}, which the file marks as missing, and an integer has no NaN. Say "
+        f"what to give for such values: missing={{{name!r}: -1}} for labels, float('nan') in place "
+        f"of -1 for measurements, or {value} if it is an ordinary value."
+    )
+
+
+class Unpacker:
+    """Turns the stored rows of the feature `name` into `dtype`.
+
+    Part i of `parts` has `packings[numbers[i]]`. Missing values become `fill`, or without one, NaN
+    in floats and an error in integers.
     """
 
     def __init__(
         self,
         packings: Sequence[Packing | None],
-        starts: np.ndarray,
+        parts: PartTable,
         numbers: np.ndarray,
+        name: str,
         dtype: np.dtype,
+        fill: float | None,
     ) -> None:
         each = [found or Packing(dtype) for found in packings]
         each = each[:1] if len(set(each)) == 1 else each
-        self._starts, self._dtype = starts, dtype
+        self._parts, self._name, self._dtype = parts, name, dtype
+        self._fill = math.nan if fill is None and dtype.kind == "f" else fill
         self._numbers = numbers if len(each) > 1 else None
         _, unsigned, scale, offset, missing, low, high, _ = zip(*each, strict=True)
         self._unsigned = np.array(unsigned)
+
+        def operands(by: Sequence[float]) -> np.ndarray:
+            fits = dtype.kind == "f" or all(map(math.isfinite, by))
+            return np.array(by, dtype if fits else np.float64)
+
         # For each step that any file needs: its operation, and its operand in each file.
         tests: list[Any] = [(np.less, low, -math.inf), (np.greater, high, math.inf)]
         tests += [(np.equal, by, None) for by in zip_longest(*missing, fillvalue=math.nan)]
         self._tests, self._sums = (
-            [(step, np.array(by, dtype)) for step, by, idle in steps if set(by) != {idle}]
+            [(step, operands(by)) for step, by, idle in steps if set(by) != {idle}]
             for steps in (tests, [(np.multiply, scale, 1), (np.add, offset, 0)])
         )
 
     def __call__(self, stored: np.ndarray, indices: np.ndarray) -> np.ndarray:
         files: Any = 0
         if self._numbers is not None:
-            files = self._numbers[owners(self._starts, indices, stored.ndim)]
-        values = stored.astype(self._dtype)
+            files = self._numbers[owners(self._parts.starts, indices, stored.ndim)]
+        values = stored.astype(self._dtype, copy=self._fill is not None)
         if stored.dtype.kind == "i" and self._unsigned.any():
             unsigned = stored.view(stored.dtype.str.replace("i", "u"))
             np.copyto(values, unsigned, "unsafe", where=self._unsigned[files])
@@ -168,63 +193,10 @@ class Unpacker:
         for step, by in self._sums:
             step(values, by[files], out=values)
         for mask in missing:
-            np.putmask(values, mask, np.nan)
+            if self._fill is not None:
+                np.putmask(values, mask, self._fill)
+            elif mask.any():
+                part, row = self._parts.locate(indices[mask.nonzero()[0][0]])
+                where = f"Row {row} of {self._name!r} in {self._parts.describe(int(part))}"
+                raise missing_error(self._name, where, values[mask][0])
         return values
-
-
-def time_units(dataset: h5py.Dataset) -> str | None:
-    """Returns units such as "days since 2000-01-01", and any calendar, in one spelling."""
-    units = tree.attribute(dataset, "units")
-    if isinstance(units, str) and " since " in units:
-        units = re.sub(r"\b\d\b", r"0\g<0>", re.sub(r"(?<=\d)T", " ", units))
-        units = re.sub(r" 00:00(:00(\.0+)?)? ?(Z|UTC)?$", "", units.strip())
-        calendar = str(tree.attribute(dataset, "calendar") or "").lower()
-        return f"{units} {_CALENDARS.get(calendar, calendar)}".strip()
-    return None
-
-
-def known_unit(dataset: h5py.Dataset) -> str | None:
-    """Returns a variable's unit, if it is one of temperature, pressure or length."""
-    units = str(tree.attribute(dataset, "units")).strip().lower().replace(" ", "_")
-    return next((unit for unit, spelling in _UNITS.items() if re.fullmatch(spelling, units)), None)
-
-
-def _dimensions(dataset: h5py.Dataset) -> list[Any]:
-    """Returns, for each axis, the dataset that is its coordinate, or None."""
-    if dataset.is_scale:
-        return [dataset.id] + [None] * (dataset.ndim - 1)
-    if "DIMENSION_LIST" not in dataset.attrs:
-        return [None] * dataset.ndim
-    heaps.read_attribute(dataset, "DIMENSION_LIST")  # `dims` would read it unchecked.
-    return [axis[0].id if len(axis) else None for axis in dataset.dims]
-
-
-def inner_axes(dataset: h5py.Dataset, skipped: int) -> tuple[tuple[str, int], ...]:
-    """Returns the coordinate of each later axis, and whether it ascends (1) or descends (-1)."""
-    found = []
-    for scale in _dimensions(dataset)[skipped:]:
-        name, way = "", 0
-        if scale is not None and (values := h5py.Dataset(scale)).ndim == 1:
-            name = as_python(values.name).rpartition("/")[2]
-            if values.dtype.kind in "iuf" and len(values) > 1:
-                first, second = values[:2].tolist()
-                way = (second > first) - (second < first)
-        found.append((name, way))
-    return tuple(found)
-
-
-def off_axis(arrays: dict[str, h5py.Dataset]) -> list[str]:
-    """Returns the coordinates and fixed fields, such as `lat` and `mask(lat, lon)`.
-
-    The examples are the first dimension of the variable with the most axes. Names tell the
-    dimensions apart, since their lengths may be equal by chance.
-    """
-    arrays = {path: node for path, node in arrays.items() if isinstance(node, h5py.Dataset)}
-    if not arrays:
-        return []
-    dimensions = {path: _dimensions(dataset) for path, dataset in arrays.items()}
-    main = max(arrays, key=lambda path: (arrays[path].ndim, arrays[path].size))
-    if (examples := dimensions[main][0]) is None:
-        return []
-    inner = {axis for axes in dimensions.values() if axes[0] == examples for axis in axes[1:]}
-    return [path for path, axes in dimensions.items() if axes[0] in inner - {None, examples}]

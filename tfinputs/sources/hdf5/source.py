@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import h5py
@@ -45,23 +46,23 @@ def is_wanted(path: str) -> bool:
     return path.lower().endswith(suffixes) or recognises(path)
 
 
-def _column(record: Mapping[str, Any], parts: PartTable, variants: np.ndarray) -> TableColumn:
+def _column(
+    name: str, record: Mapping[str, Any], parts: PartTable, variants: np.ndarray
+) -> TableColumn:
     """Returns the column that `Agreement` has described."""
     feature = Feature(record["shape"], record["dtype"])
-    column = TableColumn(record["array"], tuple(record["fields"]), feature)
-    recode: Recode | None = None
+    recodes: list[Recode] = [encoded.as_bytes] if "encoded" in record else []
     if "packings" in record:
         packings = [
             p and netcdf.Packing._make([np.dtype(p[0]), *p[1:4], tuple(p[4]), *p[5:]])
             for p in record["packings"]
         ]
-        recode = netcdf.Unpacker(packings, parts.starts, variants, feature.dtype)
-    elif "encoded" in record:
-        recode = encoded.as_bytes
-    elif "tables" in record:
+        fill = record.get("fill")
+        recodes.append(netcdf.Unpacker(packings, parts, variants, name, feature.dtype, fill))
+    if "tables" in record:
         tables, names = list(map(dict, record["tables"])), dict(record["names"])
-        recode = classes.Renumberer(tables, names, parts, variants, column.path)
-    return dataclasses.replace(column, recode=recode)
+        recodes.append(classes.Renumberer(tables, names, parts, variants, record["array"]))
+    return TableColumn(record["array"], tuple(record["fields"]), feature, tuple(recodes))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,6 +79,8 @@ class HDF5(Table):
         whole: Whether each part is one example.
         unpack: Whether to give the values that a file means: netCDF's packed, unsigned and missing
             values decoded, and classes numbered alike in all files. False: the stored values.
+        missing: By feature, the number to give where the file marks a value as missing. Without
+            one, floats get NaN, and an integer that could pass for an ordinary one is an error.
         transpose: True, or paths of datasets, to reverse their axes, so that MATLAB's rows are the
             examples. None is like False, but refuses MATLAB arrays that seem to need it.
         allow_unwritten: Whether rows at the end that were never written may read as zeros.
@@ -91,6 +94,7 @@ class HDF5(Table):
     parts: str | Sequence[str] | None = None
     whole: bool = False
     unpack: bool = True
+    missing: Mapping[str, float] | None = None
     transpose: bool | Sequence[str] | None = None
     allow_unwritten: bool = False
     index: Path | None = None
@@ -120,6 +124,7 @@ class HDF5(Table):
             patterns(self.parts),
             self.whole,
             self.unpack,
+            self._fills(),
             None if self.transpose is None else self._transposed(),
             self.allow_unwritten,
         )
@@ -157,13 +162,23 @@ class HDF5(Table):
             return Joined(datasets(path, path), members, memo, self.resources)
 
         records = about["columns"]
-        columns = {name: _column(r, parts, found["variants"]) for name, r in records.items()}
+        columns = {name: _column(name, r, parts, found["variants"]) for name, r in records.items()}
         arrays = {path: array(path) for path in dict.fromkeys(c.array for c in columns.values())}
         names = {name: classes.as_metadata(dict(t)) for name, t in about["class_names"].items()}
         self._set(_arrays=arrays, _parts=parts, _memo=memo, _about=about)
         self._set(_metadata=tree.Metadata(files, names))
         readers = {path: array.readers for path, array in arrays.items()}
         self._start(columns, readers, int(parts.starts[-1]), about["notes"])
+
+    def _fills(self) -> dict[str, float]:
+        given = {} if self.missing is None else self.missing
+        if given and not self.unpack:
+            raise ConfigError(
+                "With unpack=False no value is missing. Leave out that, or `missing`."
+            )
+        if not isinstance(given, Mapping) or not all(isinstance(n, Real) for n in given.values()):
+            raise ConfigError(f"missing is {given!r}; give numbers by feature, as {{'label': -1}}.")
+        return {name: np.asarray(number).item() for name, number in given.items()}
 
     def _transposed(self) -> bool | list[str]:
         given = False if self.transpose is None else self.transpose
@@ -236,7 +251,7 @@ class HDF5(Table):
         stored = copy.copy(self)
         # Without netCDF's default fill value as NaN: states hold the hash of the stored values.
         if not self.unpacked:
-            columns = {n: dataclasses.replace(c, recode=None) for n, c in self._columns.items()}
+            columns = {n: dataclasses.replace(c, recodes=()) for n, c in self._columns.items()}
             stored._set(_columns=columns)
         return Table.fingerprint(stored).encode()
 
