@@ -123,6 +123,27 @@ def test_a_held_out_split_numbers_its_classes_as_training_does(tmp_path, train, 
     assert [row["label"] for row in named] == [3, 1, 0]
 
 
+def test_an_empty_class_folder_shifts_no_label_between_a_disk_and_a_bucket(bucket):
+    train = draw(bucket.folder / "pets/train", "ant/0.png", "cow/0.png")
+    val = draw(bucket.folder / "pets/val", "cow/0.png")
+    (train / "zebu").mkdir()
+    (val / "ant").mkdir()
+    for split, labels in (("train", [0, 1]), ("val", [1])):
+        for folder in (bucket.folder / "pets" / split, bucket.url(f"pets/{split}", "s3")):
+            source = ImageFolder(folder)
+            assert [row["label"] for row in source] == labels
+            assert source.metadata["class_names"] == ["ant", "cow"]
+    (train / "bee").mkdir()
+    for folder in (train, val):
+        with pytest.raises(DataError, match="train/bee holds no images.*'cow'.*class_names"):
+            ImageFolder(folder)
+    assert ImageFolder(val, class_names=["ant", "bee", "cow"])[0]["label"] == 2
+    (train / "bee/.gitkeep").touch()  # Now the bucket has the folder too.
+    for split in ("train", "val"):
+        with pytest.raises(DataError, match="train/bee holds no images"):
+            ImageFolder(bucket.url(f"pets/{split}", "s3"))
+
+
 def test_another_datasets_training_split_gives_no_classes(tmp_path):
     draw(tmp_path / "pets_train", "ant/0.png", "bee/0.png")
     source = ImageFolder(draw(tmp_path / "farm_test", "bee/0.png", "cow/0.png"))

@@ -179,6 +179,20 @@ def test_a_job_names_the_record_and_never_skips_it(tmp_path, name, channels):
         first_batch(source, recipe, on_error="skip")
 
 
+def test_a_graph_names_a_file_that_is_cut_and_takes_one_with_more_after_its_end():
+    good = [make(jpegs.picture(30, 30)) for make in jpegs.OTHERS.values()]
+    good += [photographs(1)[0] + trailer for trailer in (bytes(9), b"a video \xff\xda")]
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
+    def kinds(files):
+        return Decoder("image", 3).kinds(files, [tf.strings.as_string(tf.range(tf.size(files)))])
+
+    assert len(kinds(good)) == len(good) and not len(kinds(np.array([], object)))
+    for name in filter(lambda name: "cut" in name, BAD):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=rf"\[{len(good)}\] \[ is cut"):
+            kinds([*good, BAD[name], good[0]])
+
+
 def _folder(path, files):
     for number, file in enumerate(files):
         (path / f"{number}.jpg").write_bytes(file)

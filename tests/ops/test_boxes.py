@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import tfinputs
 from tests.helpers import global_batches, real_rows
-from tests.ops.helpers import encode, padded, run
+from tests.ops.helpers import encode, padded, run, traced
 from tfinputs import ConfigError, DataError, InputFn, ops
 
 equal, close = np.testing.assert_equal, np.testing.assert_allclose
@@ -135,6 +135,65 @@ def without_classes(batch):
 def test_what_boxes_cannot_follow_is_refused(steps, message):
     with pytest.raises(ConfigError, match=message):
         run(steps, batch_of(4))
+
+
+def on_image(function):
+    return lambda batch, *_: {**batch, "image": function(batch["image"])}
+
+
+def mirrored_if_bright(batch):
+    bright = tf.reduce_max(batch["image"]) > 0
+    return tf.cond(bright, lambda: on_image(tf.image.flip_left_right)(batch), lambda: dict(batch))
+
+
+ONE = {name: value[None] for name, value in example(0).items()}
+FLIP = on_image(tf.image.flip_left_right)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        FLIP,
+        ops.Apply(FLIP),
+        ops.Apply(tf.function(FLIP)),
+        ops.Apply(on_image(lambda x: x[:, 5:])),
+        ops.Apply(on_image(lambda x: tf.roll(x, 3, 2))),
+        ops.Apply(on_image(lambda x: tf.concat([x, x], 2))),
+        ops.Apply(on_image(tf.image.transpose)),
+        ops.Apply(on_image(lambda x: tf.numpy_function(np.fliplr, [x], x.dtype))),
+        ops.Apply(lambda b: {"x": b["image"][..., ::-1, :], "y": tf.cast(b["boxes"], tf.float16)}),
+        ops.ApplyPerExample(mirrored_if_bright),
+        ops.TrainingOnly(ops.ApplyPerExample(on_image(lambda x: tf.pad(x, [[4, 0]] * 3)))),
+    ],
+)
+def test_a_users_op_that_moves_pixels_and_not_their_boxes_is_refused(op):
+    for later in ([], [ops.Apply(doubled)]):
+        with pytest.raises(ConfigError, match="leaves its boxes 'boxes' where they were"):
+            traced([DECLARED, op, *later], ONE)
+
+
+def test_a_users_op_may_change_colours_or_move_the_boxes_itself():
+    def mirrored(example):
+        top, left, bottom, right = tf.unstack(example["boxes"], axis=1)
+        return {**FLIP(example), "boxes": tf.stack([top, 1 - right, bottom, 1 - left], 1)}
+
+    in_place = [
+        lambda x: tf.image.adjust_contrast(x, 1.1),
+        lambda x: tf.reverse(x[..., ::-1], [-1]),
+        lambda x: tf.stack(tf.unstack(x, axis=-1), -1),
+        lambda x: tf.maximum(x, tf.image.rgb_to_grayscale(x) // 2),
+        lambda x: tf.image.resize(x, (30, 45), antialias=True),
+        lambda x: 60 * tf.image.per_image_standardization(x) + 60,
+    ]
+    unseen = on_image(lambda x: tf.map_fn(lambda image: image + 1, x))
+    steps = [
+        DECLARED,
+        *(ops.Apply(on_image(function)) for function in in_place),
+        ops.Apply(unseen),
+        DECLARED,
+        ops.ApplyPerExample(mirrored),
+    ]
+    assert require_painted(run(steps, ONE), 1.9) == 3
 
 
 def test_boxes_in_pixels_and_lists_of_another_length_are_errors():

@@ -9,14 +9,15 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from tfinputs._tf import tf
-from tfinputs.dense.graph import checked, first
+from tfinputs._tf import plain, tf
+from tfinputs.dense.graph import checked, first, in_dry_run
 from tfinputs.dense.roles import CLASSES, PICTURE, role_of
 from tfinputs.dense.tensors import bytes_at
 
 # How a file is decoded. A PNG that needs more than one call of TensorFlow's decoder is _OTHER.
 JPEG, PNG, _OTHER = range(3)
 _PNG_START, _PNG_DEPTH, _PNG_COLOR, _PNG_CHUNKS = b"\x89PN", 24, 25, 33
+_ENDS = b"\xff\xd9", b"\x60\x82", b"\0;"  # The last two bytes of a JPEG, a PNG and a GIF.
 
 # TensorFlow's decoder always looks colours up. With this palette in place of a file's own, the red
 # of a pixel is its index, and green and blue show that this was the palette in use.
@@ -54,8 +55,12 @@ class Decoder:
             return "colors"
         return self.palette or {CLASSES: "indices", PICTURE: "colors"}.get(role_of(self.name) or "")
 
-    def kinds(self, files: tf.Tensor, subject: Sequence[Any]) -> tf.Tensor:
-        """Checks a vector of files, and returns what `sides` and `pixels` need to know of each."""
+    def kinds(self, files: tf.Tensor, subject: Sequence[Any], *, whole: bool = False) -> tf.Tensor:
+        """Checks a vector of files, and returns what `sides` and `pixels` need to know of each.
+
+        `whole` says that no file can be cut short. In eager mode that is left to the caller too,
+        who can catch the decoder's error.
+        """
 
         def required(value: tf.Tensor, wrong: tf.Tensor, *problem: Any) -> tf.Tensor:
             parts = [first(p, wrong) if tf.is_tensor(p) else p for p in (*subject, *problem)]
@@ -64,17 +69,25 @@ class Decoder:
         starts, head = tf.strings.substr(files, 0, 3), bytes_at(files, 0, _PNG_CHUNKS)
         jpeg, png = tf.equal(starts, b"\xff\xd8\xff"), tf.equal(starts, _PNG_START)
         deep = png & tf.equal(head[:, _PNG_DEPTH], 16)
-        plain = deep if self.dtype == "uint16" else png
+        simple = deep if self.dtype == "uint16" else png
         if self._palette != "colors":
-            plain &= tf.not_equal(head[:, _PNG_COLOR], 3)
-        kinds = tf.where(jpeg, JPEG, tf.where(plain, PNG, _OTHER))
+            simple &= tf.not_equal(head[:, _PNG_COLOR], 3)
+        kinds = tf.where(jpeg, JPEG, tf.where(simple, PNG, _OTHER))
         known = jpeg | png | tf.equal(starts, b"GIF") | _has(files, 0, b"BM")
+        known |= tf.equal(starts, b"RIF")  # Newer TensorFlows also read WebP.
         kinds = required(
             kinds,
-            ~(known | tf.equal(starts, b"RIF")),  # Newer TensorFlows also read WebP.
+            ~known,
             *(" has no JPEG or PNG file, nor a GIF or BMP, in its ", tf.strings.length(files)),
             " bytes. Leave it out with source.filter, or use ops.DecodeRaw for bare pixels.",
         )
+        if not (whole or tf.executing_eagerly() or in_dry_run()):
+            kinds = required(
+                kinds,
+                _undecodable(files, known & _seem_cut(files)),
+                " is cut short, and cannot be decoded. Replace it, or leave it out with "
+                "source.select; `tfinputs check --json` lists all such.",
+            )
         if self.dtype is None:
             kinds = required(
                 kinds,
@@ -187,6 +200,48 @@ def _big_endian(files: tf.Tensor, start: Any, size: int) -> tf.Tensor:
 def png_sides(files: tf.Tensor) -> tf.Tensor:
     """Returns the height and width of each PNG, which are its sixth and fifth words."""
     return _big_endian(files, 0, 24)[..., :3:-1]
+
+
+def end_as_usual(files: tf.Tensor) -> tf.Tensor:
+    """Returns whether each file has the last bytes of a JPEG, a PNG or a GIF."""
+    start = tf.maximum(tf.strings.length(files) - 2, 0)
+    ends = tf.strings.substr(files, start, tf.fill(tf.shape(files), 2))
+    return tf.reduce_any(tf.equal(tf.expand_dims(ends, 1), _ENDS), 1)
+
+
+def _seem_cut(files: tf.Tensor) -> tf.Tensor:
+    """Returns whether each file lacks its format's end, or the size that its header gives."""
+    odd, lengths = ~end_as_usual(files), tf.strings.length(files)
+    # Many cameras write more after a JPEG's end, so that is looked for after its last scan.
+    scan = _after_last(tf.where(odd, files, b""), b"\xff\xda")
+    jpeg = _has(files, 0, b"\xff\xd8") & tf.not_equal(_after_last(scan, _ENDS[0]), scan)
+    head = tf.cast(bytes_at(files, 0, 8), tf.int32)
+    bmp, webp = (tf.reduce_sum(head[:, at : at + 4] * [1, 2**8, 2**16, 2**24], 1) for at in (2, 4))
+    return odd & ~jpeg & tf.not_equal(bmp, lengths) & tf.not_equal(webp + 8, lengths)
+
+
+def _after_last(files: tf.Tensor, mark: bytes) -> tf.Tensor:
+    """Returns what follows the last `mark` in each file, or all of one that has none."""
+    places, pieces, _ = tf.raw_ops.StringSplitV2(input=files, sep=mark)
+    last = tf.math.unsorted_segment_max(tf.range(tf.size(pieces)), places[:, 0], tf.size(files))
+    return tf.gather(pieces, last)
+
+
+def _undecodable(files: tf.Tensor, doubtful: tf.Tensor) -> tf.Tensor:
+    """Returns which of the `doubtful` files the decoder fails on, whose own error names no file."""
+
+    def decoded(row: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return row, _any(tf.gather(files, row), 3)
+
+    def cleared(wrong: tf.Tensor, result: Any) -> tf.Tensor:
+        return tf.tensor_scatter_nd_update(wrong, [[result[0]]], [False])
+
+    def tried() -> tf.Tensor:
+        # A dataset is the only thing in a graph that can catch an error.
+        rows = tf.data.Dataset.from_tensor_slices(tf.where(doubtful)[:, 0])
+        return rows.map(plain(decoded)).ignore_errors().reduce(doubtful, plain(cleared))
+
+    return tf.cond(tf.reduce_any(doubtful), tried, lambda: doubtful)
 
 
 def _marked_png(file: tf.Tensor) -> tf.Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfinputs._tf import tf
 from tfinputs.dense import png
-from tfinputs.dense.decoder import JPEG, PNG, Decoder, png_sides
+from tfinputs.dense.decoder import JPEG, PNG, Decoder, end_as_usual, png_sides
 from tfinputs.dense.graph import checked, row_count
 from tfinputs.dense.rows import map_rows
 from tfinputs.dense.tensors import Padded
@@ -107,7 +107,9 @@ def decode_files(
 
     # Even those checks cost a fifth as much as tiny images do. The usual header needs none.
     header = png.header_of(height, width, decoder.channels)
-    usual = tf.reduce_all(tf.equal(tf.strings.substr(files, 0, len(header)), header))
+    usual = tf.reduce_all(
+        tf.equal(tf.strings.substr(files, 0, len(header)), header) & end_as_usual(files)
+    )
     usual &= (tf.size(files) > 0) & (result.dtype == tf.uint8)
     pixels = tf.cond(usual, lambda: each(unchecked, files), any_files)
     return Padded(tf.ensure_shape(pixels, [files.shape[0], *shape]), shape)

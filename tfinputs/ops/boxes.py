@@ -60,9 +60,8 @@ class Boxes(OfKey):
         )
         along = tuple(self.along or ())
         tie = Tie(self.of, self.format, along)
-        batch = replaced(
-            batch, self.key, value, tie=tie, doubt_in_pixels=None, marked=False, fill=0
-        )
+        cleared = {"doubt_in_pixels": None, "stranded": None, "marked": False, "fill": 0}
+        batch = replaced(batch, self.key, value, tie=tie, **cleared)
         if value.shape.rank == 2:
             return batch
         self._require_all_named(batch)
@@ -103,6 +102,13 @@ def _counts(op: BuiltIn, batch: Batch, key: str) -> tf.Tensor:
 def following(batch: Batch, image: str) -> list[str]:
     """Returns the boxes that were declared to lie in `image`."""
     return [key for key, note in notes_of(batch).items() if note.tie and note.tie.of == image]
+
+
+def require_followed(batch: Batch) -> None:
+    """Refuses boxes that a user's op has left behind."""
+    for note in notes_of(batch).values():
+        if note.stranded:
+            raise ConfigError(note.stranded)
 
 
 def require_none(op: BuiltIn, batch: Batch, image: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from tfinputs._tf import tf
 from tfinputs.dense.graph import DRY_RUN, in_dry_run
 from tfinputs.errors import ConfigError
-from tfinputs.ops.exactness import nodes_in
+from tfinputs.ops.graphs import nodes_in
 
 
 def copy_into_graph() -> None:

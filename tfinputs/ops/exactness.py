@@ -1,17 +1,22 @@
 """Reads the graph of a user's op, and refuses what would make batches differ from run to run.
 
 It refuses only what it can see to be so, and follows rows only through common TensorFlow ops
-outside loops and branches. The rest is tried on a sample, by `suspicions.py`.
+outside loops and branches. The rest is tried on a sample, by `value_ranges.py`.
 """
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from tfinputs import hashing
 from tfinputs._tf import tf
 from tfinputs.errors import ConfigError
+from tfinputs.ops import graphs, ranges
 from tfinputs.spec import Batch, length_key
 
 _RANDOM = re.compile(
@@ -25,12 +30,7 @@ _CHANGES_STATE = re.compile(
 _DRAWS = re.compile("Stateless(Random(?!Get).*|.*TruncatedNormal.*|Multinomial|Shuffle|Sample.*)")
 
 # Ops whose result has its rows where their inputs have them, and is made of their values.
-_ELEMENTWISE = re.compile(
-    "Abs|Add|AddV2|Adjust.*|BiasAdd|Cast|ClipByValue|DivNoNan|EnsureShape|Equal|Exp|Floor|Greater.*"
-    "|Identity|Less.*|Log|Log1p|Logical.*|Maximum|Minimum|Mul|Neg|NotEqual|Pow|RealDiv|Round|Rsqrt"
-    "|Select.*|Sqrt|Square|SquaredDifference|StopGradient|Sub|Tanh|ConcatV2"
-    "|Bitwise.*|FloorDiv|FloorMod|RightShift|Relu|Sigmoid|Softmax|Softplus|Sin|Cos|ComplexAbs"
-)
+_ELEMENTWISE = re.compile(f"{graphs.ELEMENTWISE}|ConcatV2")
 # The same, but of their first input alone. The others are sizes or axes.
 _OF_FIRST = re.compile(
     "ExpandDims|OneHot|Pad|PadV2|Reshape|Resize.*|ScaleAndTranslate|Squeeze|StridedSlice"
@@ -45,40 +45,13 @@ _HARMLESS = re.compile(
     "|String(To.*|Lower|Upper|Length|Strip)"
 )
 
-
-def can_follow(operations: Sequence[Any], rows: int) -> bool:
-    """Returns whether `require_row_wise` knows where each of `operations` puts a row."""
-    for operation in operations:
-        kind, tensors = operation.type, [*operation.inputs[:1], *operation.outputs[:1]]
-        if kind == "Pack" and not operation.inputs[0].shape.rank:  # A list of sizes.
-            continue
-        if not any(k.fullmatch(kind) for k in (_ELEMENTWISE, _OF_FIRST, _ALONG, _HARMLESS)):
-            return False
-        if (
-            kind == "Reshape"
-            and len({tuple(t.shape[:1]) == (rows,) for t in tensors if t.shape}) > 1
-        ):
-            return False
-    return True
-
-
-def nodes_in(graph: Any, operations: Iterable[Any]) -> Iterator[Any]:
-    """Yields the definitions of a graph's `operations`, and of those in the functions they call."""
-    waiting = [operation.node_def for operation in operations if operation.type != "Const"]
-    library = None
-    while waiting:
-        yield (node := waiting.pop())
-        for attribute in node.attr.values():
-            for name in filter(None, (f.name for f in (attribute.func, *attribute.list.func))):
-                if library is None:
-                    library = {f.signature.name: f for f in graph.as_graph_def().library.function}
-                if name in library:
-                    waiting.extend(library.pop(name).node_def)
+# Rounding may depend on a row's place in its batch, and now and then tips an integer over.
+_TOLERANCE, _MOST_DIFFERING = 0.01, 0.02
 
 
 def require_stateless(name: str, graph: Any, operations: Sequence[Any]) -> None:
     """Refuses the op called `name` if its `operations` keep a state from batch to batch."""
-    for node in nodes_in(graph, operations):
+    for node in graphs.nodes_in(graph, operations):
         if _RANDOM.fullmatch(node.op):
             cause = "draws from TensorFlow's own generator, as tf.random and tf.image.random_* do"
         elif _CHANGES_STATE.fullmatch(node.op):
@@ -94,58 +67,62 @@ def require_stateless(name: str, graph: Any, operations: Sequence[Any]) -> None:
         )
 
 
-def require_row_wise(
-    name: str, operations: Sequence[Any], given: Batch, seeds: tf.Tensor, result: Batch
-) -> None:
-    """Refuses the op called `name` if a row of its `result` depends on the rest of the batch."""
-    rows = seeds.shape[0]
-    if rows is None or rows < 2:
-        return
-    facts = {
-        value.ref(): _Facts(by_row=True, padded=length_key(key) in given)
-        for key, value in given.items()
-        if not key.startswith("_")
-    }
-    facts[seeds.ref()] = _Facts(by_row=True, seeded=True)
-    _follow(name, operations, facts, rows)
-    for value in result.values():
-        if fault := facts.get(value.ref(), _Facts()).fault:
-            raise _refusal(name, fault)
-
-
 class _Facts(NamedTuple):
     """What is known of one tensor."""
 
+    fault: str = ""  # Why it depends on the rest of the batch.
     by_row: bool = False  # Its first axis is the batch's rows.
     padded: bool = False
     seeded: bool = False  # It is computed from the seeds.
-    fault: str | None = None
 
 
-def _follow(name: str, operations: Iterable[Any], facts: dict[Any, _Facts], rows: int) -> None:
-    """Adds the results of `operations` to `facts`, whose keys are each tensor's `ref()`."""
-    for operation in operations:
-        given = [facts.get(tensor.ref(), _Facts()) for tensor in operation.inputs]
-        if operation.type.endswith("PartitionedCall"):  # A call of a tf.function.
-            body = operation.graph._get_function(operation.get_attr("f").name).graph
-            inner = {t.ref(): fact for t, fact in zip(body.inputs, given, strict=False)}
-            _follow(name, body.get_operations(), inner, rows)
-            for ours, theirs in zip(operation.outputs, body.outputs, strict=False):
-                facts[ours.ref()] = inner.get(theirs.ref(), _Facts())
-        elif operation.outputs and operation.inputs:
-            facts |= dict.fromkeys(
-                (tensor.ref() for tensor in operation.outputs), _step(name, operation, given, rows)
-            )
+def require_row_wise(
+    name: str,
+    operations: Sequence[Any],
+    call: Callable[..., Batch],
+    given: Batch,
+    seeds: tf.Tensor,
+    result: Batch,
+) -> None:
+    """Refuses the op called `name` if a row of its `result` depends on the rest of the batch.
+
+    `operations` are those that `call(given, seeds)` has added to the graph.
+    """
+    rows = seeds.shape[0]
+    if not all(_is_understood(operation, rows) for operation in operations):
+        _try_on_sample(name, call, given, seeds)
+    if rows is None or rows < 2:
+        return
+    known = [
+        (value, _Facts(by_row=True, padded=length_key(key) in given))
+        for key, value in given.items()
+        if not key.startswith("_")
+    ]
+    known.append((seeds, _Facts(by_row=True, seeded=True)))
+    facts = graphs.propagate(operations, known, functools.partial(_step, name, rows), _Facts())
+    for value in result.values():
+        if fault := facts(value).fault:
+            raise _refusal(name, fault)
 
 
-def _step(name: str, operation: Any, given: list[_Facts], rows: int) -> _Facts:
+def _is_understood(operation: Any, rows: int) -> bool:
+    """Returns whether `_step` knows where `operation` puts a row."""
+    kind, tensors = operation.type, [*operation.inputs[:1], *operation.outputs[:1]]
+    if kind == "Pack":
+        return not operation.inputs[0].shape.rank  # A list of sizes.
+    if kind == "Reshape":
+        return len({tuple(t.shape[:1]) == (rows,) for t in tensors if t.shape}) <= 1
+    return any(k.fullmatch(kind) for k in (_ELEMENTWISE, _OF_FIRST, _ALONG, _HARMLESS))
+
+
+def _step(name: str, rows: int, operation: Any, given: list[_Facts]) -> _Facts:
     kind, shape = operation.type, operation.outputs[0].shape
     seeded = not kind.startswith(("Shape", "Size")) and any(fact.seeded for fact in given)
     has_rows = bool(shape.rank) and shape[0] == rows
     if _DRAWS.fullmatch(kind):
         if seeded:
             raise _refusal(name, _one_seed(kind))
-        return _Facts(fault=_one_seed(kind) if has_rows else None)
+        return _Facts(fault=_one_seed(kind) if has_rows else "")
     if _ELEMENTWISE.fullmatch(kind):
         pairs = zip(given, operation.inputs, strict=True)
         carriers = [fact for fact, t in pairs if fact.by_row and t.shape.rank == shape.rank]
@@ -155,13 +132,12 @@ def _step(name: str, operation: Any, given: list[_Facts], rows: int) -> _Facts:
     else:
         return _Facts(seeded=seeded)
     padded = any(fact.padded for fact in carriers)
-    fault = next((fact.fault for fact in given if fact.fault), None)
-    fault = fault or (_fault(operation, padded, has_rows) if carriers else None)
-    return _Facts(bool(carriers) and has_rows and not fault, padded, seeded, fault)
+    fault = max(given).fault or (_fault(operation, padded, has_rows) if carriers else "")
+    return _Facts(fault, bool(carriers) and has_rows and not fault, padded, seeded)
 
 
-def _fault(operation: Any, padded: bool, has_rows: bool) -> str | None:
-    """Returns what is wrong with an operation whose first input has the batch's rows."""
+def _fault(operation: Any, padded: bool, has_rows: bool) -> str:
+    """Returns what is wrong, if anything, with an operation whose first input has the rows."""
     kind, shape = operation.type, operation.inputs[0].shape
     mixes = (
         f"mixes the rows of a batch ({kind} along its first axis). Use ops.ApplyPerExample for "
@@ -175,35 +151,18 @@ def _fault(operation: Any, padded: bool, has_rows: bool) -> str | None:
     varying = [axis for axis in range(1, shape.rank or 0) if padded and shape[axis] is None]
     if _OF_WHOLE_IMAGE.fullmatch(kind) and varying:
         return takes_padding
-    if kind == "StridedSlice" and _reads_from_end(operation, varying):
-        return takes_padding
-    if kind == "StridedSlice":  # Its masks have a bit for each index, and the first is ours.
-        masks = ("ellipsis_mask", "new_axis_mask")
-        if any(operation.get_attr(mask) & 1 for mask in masks):
-            return None
-        steps = tf.get_static_value(operation.inputs[3], partial=True)
-        return None if has_rows and (steps is None or steps[0] == 1) else mixes
-    if not _ALONG.fullmatch(kind) or not shape.rank:
-        return None
-    if (named := tf.get_static_value(operation.inputs[-1])) is None:
-        return None
+    if kind == "StridedSlice":
+        sliced = graphs.sliced_axes(operation)
+        if any(min(sliced[axis]) < 0 for axis in varying if axis in sliced):  # As in x[:, -1].
+            return takes_padding
+        return mixes if 0 in sliced and not (has_rows and sliced[0][1] == 1) else ""
+    named = tf.get_static_value(operation.inputs[-1]) if _ALONG.fullmatch(kind) else None
+    if named is None or not shape.rank:
+        return ""
     axes = {axis % shape.rank for axis in named.reshape(-1).tolist()}
     if 0 in axes and (kind != "GatherV2" or has_rows):
         return mixes
-    return takes_padding if kind in ("Mean", "ReverseV2", "Roll") and axes & {*varying} else None
-
-
-def _reads_from_end(operation: Any, axes: Sequence[int]) -> bool:
-    """Returns whether a slice is like `x[:, -1]` or `x[:, ::-1]` along any of `axes`."""
-    starts, _, steps = (tf.get_static_value(index) for index in operation.inputs[1:])
-    if starts is None or steps is None or operation.get_attr("new_axis_mask"):
-        return False
-    ellipsis, rank = operation.get_attr("ellipsis_mask"), operation.inputs[0].shape.rank or 0
-    for place, (start, step) in enumerate(zip(starts, steps, strict=True)):
-        axis = place + rank - len(starts) if 0 < ellipsis < 1 << place else place
-        if axis in axes and min(start, step) < 0:
-            return True
-    return False
+    return takes_padding if kind in ("Mean", "ReverseV2", "Roll") and axes & {*varying} else ""
 
 
 def _one_seed(kind: str) -> str:
@@ -215,3 +174,43 @@ def _one_seed(kind: str) -> str:
 
 def _refusal(name: str, fault: str) -> ConfigError:
     return ConfigError(f"Batches would differ with the number of hosts, as the op {name} {fault}")
+
+
+def _try_on_sample(name: str, call: Callable[..., Batch], batch: Batch, seeds: tf.Tensor) -> None:
+    """Has the op `name` refused if `call(batch, seeds)` gives a row otherwise among other rows."""
+
+    def test() -> tf.Tensor:
+        # A few rows, over and over: other places and neighbours, but the same shapes.
+        rows = seeds.shape[0]
+        order = hashing.randint(np.arange(rows), min(rows - 1, 3))
+        once, differences = call(batch, seeds), []
+        for picks in (order, rows - 1 - order):  # One set may happen to hold the batch's extremes.
+            again = call({key: _rows(batch[key], picks) for key in batch}, _rows(seeds, picks))
+            differences += [_differ(_rows(once[key], picks), again[key]) for key in once]
+        return tf.reduce_any(differences)
+
+    refusal = (
+        f"Batches would differ with the number of hosts or after resuming, as the op {name} gave a "
+        "row another result among other rows. It mixes rows, or draws without `seeds`. Use "
+        "ops.ApplyPerExample for what concerns one example, source.map and its rng for Python "
+        "code, and ops.Mix for mixup. Else do it in the training step."
+    )
+    ranges.record(ranges.Suspicion(refusal, test, seeds))
+
+
+def _rows(value: tf.Tensor, order: Any) -> tf.Tensor:
+    return tf.ensure_shape(tf.gather(value, order), value.shape)
+
+
+def _differ(one: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
+    # An op that pads to its longest row gives another shape, so only what both have is compared.
+    shared = tf.minimum(tf.shape(one), tf.shape(other))
+    one, other = (tf.slice(value, 0 * shared, shared) for value in (one, other))
+    if one.dtype.is_floating or one.dtype.is_complex:
+        one, other = (tf.cast(value, tf.complex128) for value in (one, other))
+        size = tf.abs(one) + tf.abs(other)
+        usual = tf.reduce_mean(tf.where(tf.math.is_finite(size), size, 0))
+        wrong = tf.abs(one - other) > _TOLERANCE * (size + usual) / 4
+    else:
+        wrong = tf.not_equal(one, other)
+    return tf.reduce_mean(tf.cast(wrong, tf.float32)) > _MOST_DIFFERING

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked
 from tfinputs.errors import ConfigError
-from tfinputs.ops import layout, padding
-from tfinputs.ops.notes import Note, note_of, noted
+from tfinputs.ops import graphs, layout, moves, padding
+from tfinputs.ops.notes import Note, note_of, noted, notes_of
 from tfinputs.spec import Batch, length_key
 
 # Whether these hand on their input or compute something cannot be seen from outside.
@@ -22,31 +24,20 @@ def _origin(tensor: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
-def _made_of(tensor: tf.Tensor, sources: list[tf.Tensor]) -> bool:
-    """Returns whether `tensor` is computed from any of `sources`."""
-    waiting, seen = [tensor] if sources else [], set()
-    while waiting:
-        tensor = waiting.pop()
-        if any(tensor is source for source in sources):
-            return True
-        if tf.is_symbolic_tensor(tensor) and tensor.op not in seen:
-            seen.add(tensor.op)
-            waiting.extend(tensor.op.inputs)
-    return False
-
-
-def followed(name: str, before: Batch, after: Batch) -> Batch:
-    """Returns `after`, which the op called `name` made of `before`, checked and with notes."""
+def followed(name: str, operations: Sequence[Any], before: Batch, after: Batch) -> Batch:
+    """Returns `after`, checked and with notes. The op made it of `before` by `operations`."""
+    stranded = moves.stranded_boxes(name, operations, before, after, notes_of(before), batched=True)
     after, notes = dict(after), {}
     features = {length_key(old): old for old in before}
     names_of = collections.defaultdict(list)  # By the id of a tensor's origin.
     for old, value in before.items():
         names_of[id(_origin(value))].append(old)
     padded = [
-        value
+        (value, True)
         for old, value in before.items()
         if length_key(old) in before or note_of(before, old).unmeasured
     ]
+    from_padded = graphs.propagate(operations, padded, lambda _, given: any(given), False)
     for key in [key for key in after if not key.startswith("_")]:
         value, lengths = after[key], after.get(length_key(key))
         # The op may have renamed the feature. Then its values or its lengths show what it was.
@@ -62,7 +53,7 @@ def followed(name: str, before: Batch, after: Batch) -> Batch:
                 fill=None,
                 marked=note.marked,
                 plane=note.plane if kept else None,
-                unmeasured=note.unmeasured or (old not in before and _made_of(value, padded)),
+                unmeasured=note.unmeasured or (old not in before and from_padded(value)),
                 doubt=layout.lasting_doubt(before, old, value),
                 tie=note.stale_tie,
             )
@@ -74,6 +65,8 @@ def followed(name: str, before: Batch, after: Batch) -> Batch:
         notes[key] = dataclasses.replace(note, padded=axes, unmeasured=False)
         if axes and not (unchanged and old in measured):
             after[key] = _fitting(name, key, after, axes, before, old)
+    for key, refusal in stranded:
+        notes[key] = dataclasses.replace(notes[key], stranded=refusal)
     return noted(after, notes)
 
 

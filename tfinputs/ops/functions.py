@@ -12,7 +12,7 @@ from tfinputs.dense import missing
 from tfinputs.dense.graph import DRY_RUN, checked, row_count
 from tfinputs.dense.rows import map_rows
 from tfinputs.errors import ConfigError
-from tfinputs.ops import exactness, layout, padding, suspicions
+from tfinputs.ops import exactness, layout, moves, padding
 from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.following import followed
 from tfinputs.ops.notes import Note, note_of, noted, notes_of
@@ -64,14 +64,13 @@ def run_on_batch(op: Any, call: Callable[..., Any], batch: Batch, seeds: tf.Tens
         return features_from(op, call(noted(features, notes_of(batch)), seeds))
 
     result = result_of(batch, seeds)
-    added = graph.get_operations()[start:] if graph else []
+    own = graph.get_operations()[start:] if graph else []
     complete = _with_every_row(op, dict(result), batch, seeds)
+    added = graph.get_operations()[start:] if graph else []
     if graph:
-        exactness.require_stateless(name_of(op), graph, added)
-        exactness.require_row_wise(name_of(op), added, batch, seeds, result)
-        if not exactness.can_follow(added, seeds.shape[0]):
-            suspicions.of_mixing(name_of(op), result_of, batch, seeds)
-    return followed(name_of(op), batch, complete)
+        exactness.require_stateless(name_of(op), graph, own)
+        exactness.require_row_wise(name_of(op), own, result_of, batch, seeds, result)
+    return followed(name_of(op), added, batch, complete)
 
 
 def _with_every_row(op: Any, batch: Batch, before: Batch, seeds: tf.Tensor) -> Batch:
@@ -153,8 +152,10 @@ class ApplyPerExample(_Function):
         # A loop must know its results' types before it is built, so trace once on the side.
         with tf.__internal__.FuncGraph(DRY_RUN).as_default() as graph:
             given = example_at(row := tf.raw_ops.Placeholder(dtype=tf.int32, shape=[]))
+            start = len(graph.get_operations())
             sample = features_from(self, self._call(dict(given), seeds[row]))
-        exactness.require_stateless(name_of(self), graph, graph.get_operations())
+        added = graph.get_operations()[start:]
+        exactness.require_stateless(name_of(self), graph, added)
         # What the function hands on untouched stays out of the loop.
         kept = [name for name in names if sample.get(name) is given[name]]
         changed = [name for name in sample if name not in kept]
@@ -179,4 +180,8 @@ class ApplyPerExample(_Function):
             doubt = layout.lasting_doubt(batch, name, rows.values)
             tie = note_of(batch, name).stale_tie
             notes[name] = Note(padded=axes, marked=mark is not None, doubt=doubt, tie=tie)
+        for name, refusal in moves.stranded_boxes(
+            name_of(self), added, given, sample, notes_of(batch), batched=False
+        ):
+            notes[name] = dataclasses.replace(notes[name], stranded=refusal)
         return noted(result, notes)

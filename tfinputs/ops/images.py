@@ -117,14 +117,25 @@ class Pixels(Images):
 class Encoded(Images):
     """One JPEG, PNG, GIF or BMP file for each example, told by content and decoded on demand."""
 
-    def __init__(self, op: BuiltIn, batch: Batch, decoder: Decoder, orient: bool = False) -> None:
+    def __init__(
+        self, op: BuiltIn, batch: Batch, decoder: Decoder, orient: bool, places: tf.Tensor | None
+    ) -> None:
+        """`places` name each row's file and record in errors, if they are known."""
         self.key, self.dtype, self.channels = decoder.name, decoder.result_dtype, decoder.channels
-        self._decoder, self._subject = decoder, [f"{op!r}: an example's {self.key!r}"]
-        self._files = encoded(op, batch, self.key)
+        self._decoder, self._files = decoder, encoded(op, batch, self.key)
+        self._subject: list[Any] = [f"{op!r}: an example's {self.key!r}"]
+        if places is not None:
+            self._subject = [self._for_files(places, "An example"), f": the image {self.key!r}"]
         self._kinds = self._checked_kinds()
         self.rows, self.frames, self.grey = row_count(self._files), 1, self.channels == 1
         self.after, self._turns = [self.channels], exif.turns(self._files) if orient else None
         self.note = Note(range=(0, 255) if self.dtype == tf.uint8 else None)
+
+    def _for_files(self, values: tf.Tensor, unknown: Any) -> tf.Tensor:
+        """Returns a value for each row of the source, unless a user's op has made other rows."""
+        rows = row_count(self._files)
+        fitted = tf.concat([values, tf.fill([rows], tf.constant(unknown, values.dtype))], 0)
+        return tf.where(tf.equal(tf.size(values), rows), fitted[:rows], fitted[tf.size(values) :])
 
     def _checked_kinds(self) -> Any:
         return self._decoder.kinds(self._files, self._subject)
@@ -136,7 +147,8 @@ class Encoded(Images):
         return stack_rows(sides, self.rows, tf.int32, [2])
 
     def _decoded(self, row: tf.Tensor, box: tf.Tensor | None) -> tf.Tensor:
-        return self._decoder.pixels(at(self._files, row), at(self._kinds, row), self._subject, box)
+        subject = [at(part, row) for part in self._subject]
+        return self._decoder.pixels(at(self._files, row), at(self._kinds, row), subject, box)
 
     def measured(self) -> Encoded:
         """Sets `sides`, from the headers."""

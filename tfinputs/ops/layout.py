@@ -8,13 +8,16 @@ from collections.abc import Callable, Sequence
 
 from tfinputs._tf import tf
 from tfinputs.dense.roles import CLASSES, PICTURE, POINTS, role_of
-from tfinputs.ops import suspicions
+from tfinputs.ops import ranges
 from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.notes import note_of, replaced
 from tfinputs.spec import Batch
 
 _MOST_CHANNELS = 4  # An axis of up to this size is taken for channels without further evidence.
 _MOST_COORDINATES = 5  # A box and its class.
+_MOST_CLASSES = 32  # In one mask. A photograph has more levels, even a small one.
+_MOST_EDGES = 0.25  # The share of a mask's pixels that differ from their neighbour.
+_SAMPLED = 4  # Images by which a mask is told from a photograph.
 
 
 def axes_of(op: BuiltIn, batch: Batch, key: str, axes: Sequence[int]) -> list[int]:
@@ -183,5 +186,23 @@ def interpolated(
     if not dtype.is_floating and (role == CLASSES or among > 1 or unusual):
         raise refusal
     if not dtype.is_floating:
-        suspicions.of_mask(str(refusal), batch[key], image)
+        _refuse_if_mask(str(refusal), batch[key], image)
     return str(refusal)
+
+
+def _refuse_if_mask(
+    refusal: str, value: tf.Tensor, image: Callable[[tf.Tensor], tf.Tensor]
+) -> None:
+    """Has `refusal` raised if the rows of `value` are patches of a few values, as masks are."""
+
+    def test() -> tf.Tensor:
+        counts, edges = [], []
+        for row in range(_SAMPLED):
+            pixels = tf.reshape(tf.cast(image(row % tf.shape(value)[0]), tf.int64), [-1])
+            counts.append(tf.size(tf.unique(pixels)[0]))
+            edges.append(tf.cast(tf.not_equal(pixels[1:], pixels[:-1]), tf.float32))
+        most = tf.reduce_max(counts)
+        patchy = tf.reduce_mean(tf.concat(edges, 0)) < _MOST_EDGES
+        return patchy & (most > 1) & (most <= _MOST_CLASSES)
+
+    ranges.record(ranges.Suspicion(refusal, test, value))

@@ -35,6 +35,7 @@ class Note:
         doubt: Why it would be wrong as a label, as a whole message.
         doubt_in_pixels: The same for coordinates that are wrong unless they run from 0 to 1.
         tie: The image that it follows, if it holds boxes.
+        stranded: Why these boxes may be wrong since the last op, unless they are declared again.
     """
 
     padded: tuple[int, ...] | None = None
@@ -47,6 +48,7 @@ class Note:
     doubt: str | None = None
     doubt_in_pixels: str | None = None
     tie: Tie | None = None
+    stranded: str | None = None
 
     @property
     def stale_tie(self) -> Tie | None:

@@ -36,7 +36,8 @@ _WORTH_A_CALL = 2**14  # Bytes. For a smaller file, a call into Python costs mor
 @dataclasses.dataclass(frozen=True)
 class _Scope:
     access: Access
-    indices: tf.Tensor
+    indices: tf.Tensor | None
+    places: tf.Tensor | None
     latest: dict[str, _Call] = dataclasses.field(default_factory=dict)  # By feature.
 
 
@@ -44,29 +45,42 @@ _scope = contextvars.ContextVar[_Scope | None]("scope", default=None)
 
 
 @contextlib.contextmanager
-def hosted(access: Access, indices: tf.Tensor | None) -> Iterator[None]:
-    """Lets the ops that are traced within call Python, if the `indices` of their rows are known."""
-    token = _scope.set(None if indices is None else _Scope(access, indices))
+def hosted(access: Access, indices: tf.Tensor | None, places: Any = None) -> Iterator[None]:
+    """Tells the ops that are traced within where their rows come from.
+
+    With the rows' `indices`, they may call Python. A stream has none, but may have `places`: a
+    string for each row that names its file and record.
+    """
+    token = _scope.set(_Scope(access, indices, places))
     try:
         yield
     finally:
         _scope.reset(token)
 
 
+def of_rows(rows: tf.Tensor) -> contextlib.AbstractContextManager[None]:
+    """Is like `hosted`, for a batch that is made from these `rows` of the current one."""
+    if (scope := _scope.get()) is None:
+        return contextlib.nullcontext()
+    return hosted(scope.access, at(scope.indices, rows), at(scope.places, rows))
+
+
 def files(op: BuiltIn, batch: Batch, decoder: Decoder, orient: bool) -> Encoded:
     """Returns the view of a feature of files."""
-    return (Encoded if _scope.get() is None else Hosted)(op, batch, decoder, orient)
+    if (scope := _scope.get()) and scope.indices is not None:
+        return Hosted(op, batch, decoder, orient, scope)
+    return Encoded(op, batch, decoder, orient, scope and scope.places)
 
 
 class Hosted(Encoded):
     """Files that Python measures, and decodes where that is faster. The graph does the rest."""
 
-    def __init__(self, op: BuiltIn, batch: Batch, decoder: Decoder, orient: bool) -> None:
-        scope = _scope.get()
-        assert scope is not None
+    def __init__(
+        self, op: BuiltIn, batch: Batch, decoder: Decoder, orient: bool, scope: _Scope
+    ) -> None:
         self.op, self.scope = op, scope
         self._rgb = decoder.channels == 3 and decoder.dtype != "uint16"
-        super().__init__(op, batch, decoder, orient)
+        super().__init__(op, batch, decoder, orient, None)
 
     def call(
         self, function: Callable[..., Any], inputs: Sequence[Any], dtype: Any, rows: Any = None
@@ -81,14 +95,11 @@ class Hosted(Encoded):
         return call_python(call, [*own, *inputs], dtype, stateful=False)
 
     def _checked_kinds(self) -> Any:
-        # An op that decodes windows, or a user's, may have made other rows than the source's.
-        indices, rows = self.scope.indices, row_count(self._files)
-        known = tf.equal(tf.size(indices), rows)
-        self._indices = tf.where(known, tf.pad(indices, [[0, rows]])[:rows], -1)
+        self._indices, rows = self._for_files(self.scope.indices, -1), row_count(self._files)
         self._table = tf.reshape(self.call(Photos.measure, [], tf.int32), [rows, 3])
         self._lengths = tf.strings.length(self._files)
         with tf.control_dependencies([self._table]):  # Its error names the example.
-            return super()._checked_kinds()
+            return self._decoder.kinds(self._files, self._subject, whole=True)
 
     def _stored_sides(self) -> tf.Tensor:
         sides = self._table[:, :2]

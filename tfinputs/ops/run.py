@@ -8,7 +8,7 @@ from typing import Any
 from tfinputs._tf import tf
 from tfinputs.dense import missing
 from tfinputs.errors import ConfigError, Error
-from tfinputs.ops import draws, functions, fusion, rendering
+from tfinputs.ops import boxes, draws, functions, fusion, rendering
 from tfinputs.ops.base import BuiltIn, Nothing
 from tfinputs.ops.modes import TrainingOnly
 from tfinputs.ops.notes import Note, noted, notes_of
@@ -60,6 +60,8 @@ def run_ops(
             op = op.for_evaluation()
         if isinstance(op, Nothing):
             continue
+        if not isinstance(op, boxes.Boxes):
+            boxes.require_followed(batch)
         own = draws.fold(seeds, place) if not isinstance(op, BuiltIn) or op._random else seeds
         if latest and (joined := rendering.joined(latest[0], op, batch, own)):
             batch, latest = joined, [*latest, op]
@@ -70,6 +72,7 @@ def run_ops(
             batch = op._apply(batch, drawn)
         else:
             batch, latest, waiting = _run(op, finished(batch), own), [op], []
+    boxes.require_followed(batch)
     return finished(reported(latest, batch))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked, sizes_of
-from tfinputs.ops import padding
+from tfinputs.ops import padding, rendering
 from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.notes import note_of
 from tfinputs.spec import Batch, length_key, valid_key
@@ -24,7 +24,8 @@ def decoded(op: BuiltIn, batch: Batch, key: str, seeds: tf.Tensor) -> Batch:
     # A window that was padded with zeros has empty strings there, which become black frames.
     real = tf.not_equal(files, b"") | batch.get(valid_key(key), tf.constant(True))
     places = tf.cast(tf.where(real), tf.int32)
-    flat = op({key: tf.gather_nd(files, places)}, tf.gather(seeds, places[:, 0]))
+    with rendering.of_rows(places[:, 0]):
+        flat = op({key: tf.gather_nd(files, places)}, tf.gather(seeds, places[:, 0]))
     value = tf.scatter_nd(places, flat[key], [*shape, *sizes_of(flat[key])[1:]])
     value.set_shape([*files.shape, *flat[key].shape[1:]])
     sizes = {}

@@ -5,10 +5,11 @@ from __future__ import annotations
 import collections
 import contextlib
 import heapq
+import itertools
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -66,6 +67,21 @@ def subfolders(folder: str) -> list[str]:
     return [name for name in names if store.is_folder(os.path.join(folder, name))]
 
 
+def some_files(folder: str, most: int = 32) -> Iterator[str]:
+    """Yields visible files below `folder`, from about `most` names of each of `most` folders."""
+    waiting = [folder]
+    for _ in range(most):
+        if not waiting:
+            return
+        names = store.list_folder(base := waiting.pop(), denied_ok=True)
+        names = [name for name in names if not is_hidden(name)]
+        for name in names[:: len(names) // most + 1]:
+            if store.is_folder(path := os.path.join(base, name)):
+                waiting.append(path)
+            else:
+                yield path
+
+
 def packed(texts: Sequence[str]) -> np.ndarray:
     """Returns texts as one array of bytes, in which each ends with a zero."""
     return np.frombuffer(os.fsencode("\0".join([*texts, ""])), np.uint8)
@@ -82,6 +98,7 @@ class Catalogue(Sequence[str]):
         root: The folder.
         folders: Its visible subfolders, sorted.
         counts: How many images each of those holds, at any depth.
+        used: Those subfolders that hold any.
         names: The images' paths from `root`, `packed`.
         hidden, stray: How many files and folders were passed over.
         first_stray: The paths of the first few that are not hidden.
@@ -91,6 +108,7 @@ class Catalogue(Sequence[str]):
         found = _cached(root, resources) if store.of(root).is_local else _of_bucket(root)
         self.root, self.names, self.counts = root, found["names"], found["counts"]
         self.folders, self.first_stray = unpacked(found["folders"]), unpacked(found["first_stray"])
+        self.used = list(itertools.compress(self.folders, self.counts))
         self.hidden, self.stray = found["passed"].tolist()
         self._starts = np.concatenate([[0], np.flatnonzero(self.names == 0) + 1])
         self._sizes, self._versions = found.get("sizes"), found.get("versions")
@@ -240,9 +258,9 @@ def _of_bucket(root: str) -> Arrays:
     verdicts = parallel_map(is_image, [named[name].path for name in unknown], bucket.concurrency)
     sniffed = {name for name, verdict in zip(unknown, verdicts, strict=True) if verdict}
     images = [name for name in visible if name in sniffed or _IMAGE.search(name)]
-    folders = {name.partition("/")[0] for name in visible if "/" in name}
+    folders = [path[start:] for path in shown if matches[path] and "/" not in path[start:]]
     stray = list(set(visible).difference(images))
-    found = _sorted(images, list(folders), hidden, stray)
+    found = _sorted(images, folders, hidden, stray)
     found["sizes"] = np.array([named[name].size for name in images], np.int64)
     found["versions"] = np.array([named[name].version for name in images], object)
     return found

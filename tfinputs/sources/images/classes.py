@@ -7,8 +7,9 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
+from tfinputs._process import parallel_map
 from tfinputs.errors import ConfigError, DataError, choices
-from tfinputs.sources.images.catalogue import Catalogue, subfolders, unpacked
+from tfinputs.sources.images.catalogue import Catalogue, is_image, some_files, subfolders, unpacked
 from tfinputs.storage import store
 
 _HUMP = "(?-i:(?<=[a-z])(?=[A-Z]))"  # Parts words, as in "trainImages".
@@ -60,7 +61,7 @@ def _splits_by_classes(folder: str, used: Sequence[str]) -> Iterator[str]:
 
 def _check_is_one_split(found: Catalogue) -> None:
     """Raises if the subfolders are not classes, but splits or a wrapper round the classes."""
-    root, used = found.root, [f for f, n in zip(found.folders, found.counts, strict=True) if n]
+    root, used = found.root, found.used
     inner = next(
         (a for a in filter(_TRAIN.search, used) if any(_is_twin(a, b) for b in used)), None
     )
@@ -76,10 +77,40 @@ def _check_is_one_split(found: Catalogue) -> None:
         )
 
 
+def _numbered(root: str, folders: Sequence[str], used: Sequence[str]) -> list[str]:
+    """Returns `used`, those of the sorted `folders` that hold images, if their ranks are clear.
+
+    A folder without images may be a class or a leftover, and a copy in a bucket may lack it.
+    """
+    for folder, name in zip(folders, used, strict=False):
+        if folder != name:
+            raise DataError(
+                f"{os.path.join(root, folder)} holds no images, and the labels from {name!r} on "
+                "depend on whether it counts as a class; a copy in a bucket would have no empty "
+                "folder. Remove it, or give every split the same class_names: all classes, in the "
+                "order of their labels."
+            )
+    return list(used)
+
+
+def _classes_of_training(train: str, names: Sequence[str], used: Sequence[str]) -> list[str]:
+    """Returns the classes among the subfolders `names` of `train`. A held-out split has `used`."""
+
+    def is_empty(name: str) -> bool:
+        files = some_files(os.path.join(train, name), most=2**12)
+        return not any(map(is_image, files))
+
+    # Only the others are looked into, as listing all of a training split takes long.
+    others = sorted({*names} - {*used})
+    empty = {
+        *itertools.compress(others, parallel_map(is_empty, others, store.of(train).concurrency))
+    }
+    return _numbered(train, names, [name for name in names if name not in empty])
+
+
 def class_names(found: Catalogue, given: Sequence[str] | None) -> list[str]:
     """Returns the name of each label: none for a folder that holds only images."""
-    used = [name for name, count in zip(found.folders, found.counts, strict=True) if count]
-    if used and found.counts.sum() < len(found):
+    if (used := found.used) and found.counts.sum() < len(found):
         loose = next(name for name in unpacked(found.names) if "/" not in name)
         raise DataError(
             f"{os.path.join(found.root, loose)} is in no class, while other images are in class "
@@ -110,5 +141,5 @@ def class_names(found: Catalogue, given: Sequence[str] | None) -> list[str]:
                     f"their labels would disagree. {choices(unknown[0], names, most=8)} Rename the "
                     "folder, or give class_names: all classes, in the order of their labels."
                 )
-            return names
-    return found.folders
+            return _classes_of_training(train, names, used)
+    return _numbered(found.root, found.folders, used)

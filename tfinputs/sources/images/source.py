@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import collections
 import copy
 import dataclasses
 import functools
 import hashlib
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,22 +28,8 @@ from tfinputs.storage.paths import Path, absolute, listed_once
 IMAGE, LABEL = "image", "label"
 
 _MOST_BYTES = 2**30  # Of one image file.
-_LOOKED_AT = 32  # Names of each folder, and folders, by which `recognises` judges.
+_LOOKED_AT = 128  # Files by which `recognises` judges.
 _HASHED = 16  # Images whose bytes are in the fingerprint. Resume states hold it, so it must stay.
-
-
-def _some_files(folder: str) -> Iterator[str]:
-    waiting = collections.deque([folder])
-    for _ in range(_LOOKED_AT):
-        if not waiting:
-            return
-        names = store.list_folder(base := waiting.popleft(), denied_ok=True)
-        names = [name for name in names if not catalogue.is_hidden(name)]
-        for name in names[:: len(names) // _LOOKED_AT + 1]:
-            if store.is_folder(path := os.path.join(base, name)):
-                waiting.appendleft(path)
-            else:
-                yield path
 
 
 @listed_once()
@@ -53,7 +38,7 @@ def recognises(path: str) -> bool:
     signed = (entry for entry in FORMATS.values() if entry.reads != "folder" and not entry.suffixes)
     readers = [entry.module for entry in signed]
     images = others = 0
-    for file in itertools.islice(_some_files(path), 4 * _LOOKED_AT):
+    for file in itertools.islice(catalogue.some_files(path), _LOOKED_AT):
         if catalogue.is_image(file):
             images += 1
             continue
