@@ -333,7 +333,7 @@ def test_a_patch_of_a_npy_file_is_read_without_the_rest(bucket):
     patches = Arrays(bucket.url("a.npy")).patches("data", size=(8, 8))
     bucket.reset()
     patches[1]
-    assert bucket.counts()["bytes"] == 8 * 256
+    assert bucket.counts()["bytes"] == 7 * 256 + 8
 
 
 def test_zarr_chunks_are_decoded_once_and_only_when_asked_for(tmp_path):

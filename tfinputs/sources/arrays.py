@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,12 @@ import numpy as np
 from tfinputs.errors import ConfigError, DataError, Error
 from tfinputs.resources import Resources
 from tfinputs.sources import inference, layouts, lazy, npy
-from tfinputs.sources.base import Traits
 from tfinputs.sources.npy import recognises
 from tfinputs.sources.parts import PartTable
-from tfinputs.sources.read_plans import ArrayReader
-from tfinputs.sources.table import Table
+from tfinputs.sources.read_plans import ArrayReader, Plans
+from tfinputs.sources.table import NamedArray, Table
 from tfinputs.sources.table_features import (
+    ArrayCatalog,
     Entry,
     Features,
     TableColumn,
@@ -29,14 +29,51 @@ from tfinputs.sources.table_features import (
     delivered,
     entries,
     features_of,
+    requested,
     without_side_tables,
 )
 from tfinputs.spec import STRING, Feature
-from tfinputs.storage.files import take_rows
+from tfinputs.storage.files import Files, take_rows
 from tfinputs.storage.listing import data_files
 from tfinputs.storage.paths import listed_once, normalized
 
 __all__ = ["Arrays", "recognises"]
+
+
+class _Planned(NamedArray):
+    """An array of a file or of another library, which has one reader."""
+
+    def __init__(self, reader: ArrayReader) -> None:
+        self.readers, self._reader = [reader], reader
+
+    def read(self, indices: np.ndarray, wanted: Mapping[str, TableColumn], plans: Plans) -> Any:
+        return features_of(plans[self._reader].read(indices), wanted, indices)
+
+    def shapes(self, indices: np.ndarray, column: TableColumn) -> np.ndarray | None:
+        entry = self._reader.entry
+        return np.tile(entry.shape[1:], (len(indices), 1)) if entry.dtype.kind in "biufc" else None
+
+    def read_boxes(self, indices: Any, corners: Any, sizes: Any, column: Any, plans: Any) -> Any:
+        return self._reader.read_boxes(indices, corners, sizes)
+
+
+@dataclasses.dataclass(eq=False)
+class _InMemory(NamedArray):
+    rows: np.ndarray
+    loaded_bytes: int
+
+    def read(self, indices: np.ndarray, wanted: Mapping[str, TableColumn], plans: Plans) -> Any:
+        return features_of(take_rows(self.rows, indices), wanted, indices)
+
+    def shapes(self, indices: np.ndarray, column: TableColumn) -> np.ndarray | None:
+        if None in column.feature.shape:
+            return np.array([self.rows[index].shape for index in indices.tolist()], np.int64)
+        is_numbers = self.rows.dtype.kind in "biufc"
+        return np.tile(self.rows.shape[1:], (len(indices), 1)) if is_numbers else None
+
+    def read_boxes(self, indices: Any, corners: Any, sizes: Any, column: Any, plans: Any) -> Any:
+        boxes = zip(indices.tolist(), corners.tolist(), (corners + sizes).tolist(), strict=True)
+        return [self.rows[i][tuple(map(slice, starts, ends))] for i, starts, ends in boxes]
 
 
 def _objects(name: str, array: np.ndarray) -> tuple[np.ndarray, Entry]:
@@ -60,16 +97,17 @@ def _is_scalar(values: Any) -> bool:
     return not isinstance(values, (list, tuple)) and not np.ndim(values)
 
 
-class _Given:
-    """Arrays in memory, by name."""
+class _Given(ArrayCatalog):
+    """The arrays that the user passed, by name. Each is opened when it is first looked up."""
 
-    name, kind, files = "Arrays", "arrays in memory", None
+    name = "Arrays"
 
     def __init__(self, data: Mapping[str, Any], resources: Resources) -> None:
-        self._given, self._resources = dict(data), resources
+        self.given, self._resources = dict(data), resources
         self.origin = str(getattr(data, "encoding", {}).get("source", ""))  # xarray's file.
-        self.kept_bytes = 0  # What is loaded of lazy arrays, or is kept by their readers.
-        for key, values in self._given.items():
+        self.arrays: dict[str, NamedArray] = {}
+        self._entries: dict[str, Entry] = {}
+        for key, values in self.given.items():
             if isinstance(values, (Mapping, Set, Iterator)):
                 raise ConfigError(
                     f"{key!r} is a {type(values).__name__}, where Arrays needs an array or a list."
@@ -78,55 +116,44 @@ class _Given:
                 raise ConfigError(f"Arrays has the key {key!r}; name each array with a string.")
             if hasattr(values, "nnz"):
                 raise ConfigError(f"{key!r} {layouts.SPARSE.format(load='Give')}.")
-        self._data: dict[str, np.ndarray] = {}
-        self._entries: dict[str, Entry] = {}
-        self.has_handles = any(map(lazy.is_lazy, self._given.values()))
-        self.lazy: dict[str, lazy.Indexed | lazy.InFile] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_given": {}}
 
     def find(self, path: str) -> Entry | None:
-        if path in self._given and path not in self._entries:
+        if path in self.given and path not in self._entries:
             try:
-                self._entries[path] = self._load(path, self._given[path])
+                self._entries[path] = self._open(path, self.given[path])
             except Error:
                 raise
             except (ValueError, TypeError) as error:
                 raise DataError(f"{path!r} cannot be read: {str(error).rstrip('.')}.") from None
         return self._entries.get(path)
 
-    def _load(self, path: str, values: Any) -> Entry:
+    def _open(self, path: str, values: Any) -> Entry:
+        loaded_bytes = 0
         if lazy.is_lazy(values):
-            left = max(self._resources.memory - self.kept_bytes, 0)
-            resources = dataclasses.replace(self._resources, memory=left)
-            if rows := lazy.by_rows(path, values, resources):
-                self.lazy[path] = rows
-                self.kept_bytes += rows.kept_bytes if isinstance(rows, lazy.InFile) else 0
+            left = self._resources.memory - sum(a.loaded_bytes for a in self.arrays.values())
+            rows = lazy.by_rows(path, values, max(left, 0), self._resources)
+            if isinstance(rows, lazy.Indexed):
+                self.arrays[path] = _Planned(rows)
                 return rows.entry
+            if rows:
+                self.arrays[path] = rows
+                return Entry(values.shape, values.dtype)
             values = values[:]
-            self.kept_bytes += np.asanyarray(values).nbytes
-        array = self._data[path] = inference.as_array(values)
+            loaded_bytes = np.asanyarray(values).nbytes
+        array = inference.as_array(values)
+        entry = Entry(array.shape, array.dtype)
         if array.dtype.kind in "OT" and array.ndim:
-            self._data[path], entry = _objects(path, array)
-            return entry
-        if array.dtype.hasobject and array.ndim:
+            array, entry = _objects(path, array)
+        elif array.dtype.hasobject and array.ndim:
             return Entry(problem="has fields of Python objects; give each as its own array")
-        return Entry(array.shape, array.dtype)
+        self.arrays[path] = _InMemory(array, loaded_bytes)
+        return entry
 
     def paths(self) -> list[str]:
-        return [name for name, values in self._given.items() if not _is_scalar(values)]
-
-    def explain(self, path: str) -> str:
-        return ""
+        return [name for name, values in self.given.items() if not _is_scalar(values)]
 
     def scalars(self) -> dict[str, Any]:
-        return {n: as_python(np.asarray(v)) for n, v in self._given.items() if _is_scalar(v)}
-
-    def read(self, path: str, indices: np.ndarray, wanted: Mapping[str, TableColumn]) -> Any:
-        if isinstance(rows := self.lazy.get(path), lazy.InFile):
-            return rows.read(indices, wanted)
-        return features_of(take_rows(self._data[path], indices), wanted, indices)
+        return {n: as_python(np.asarray(v)) for n, v in self.given.items() if _is_scalar(v)}
 
 
 def _catalog(data: Any, resources: Resources) -> _Given | npy.NpyFile:
@@ -169,13 +196,14 @@ class Arrays(Table):
     features: Features = None
     resources: Resources = dataclasses.field(default_factory=Resources)
 
-    _catalog: _Given | npy.NpyFile = dataclasses.field(init=False)
+    _files: Files | None = dataclasses.field(init=False)
+    _origin: str = dataclasses.field(init=False)  # The path of its file, or of xarray's, or "".
+    _format: str = dataclasses.field(init=False)
+    _has_handles: bool = dataclasses.field(default=False, init=False)
 
     @listed_once()
     def __post_init__(self) -> None:
-        catalog = _catalog(self.data, self.resources)
-        notes: list[str] = []
-        readers: dict[str, list[ArrayReader]]
+        catalog, notes = _catalog(self.data, self.resources), list[str]()
         features, metadata = self.features, catalog.scalars()
         if isinstance(catalog, _Given) and features is None:
             features = catalog.paths() or None  # Named, so that none is left out with a warning.
@@ -186,88 +214,42 @@ class Arrays(Table):
             layouts.check_not_in_parts(catalog.name, readable)
             chosen = without_side_tables(catalog, choose_columns(catalog, None, notes), notes)
         else:
-            chosen = choose_columns(catalog, features, notes)
+            chosen = choose_columns(catalog, requested(features, catalog.name), notes)
         names = list(dict.fromkeys(column.array for column in chosen.values()))
         if isinstance(catalog, _Given):
-            lazy.check_first_dimensions({name: catalog._given[name] for name in names})
+            lazy.check_first_dimensions({name: catalog.given[name] for name in names})
+            arrays = {name: catalog.arrays[name] for name in names}
+            self._set(_files=None, _origin=catalog.origin, _format="arrays in memory")
+            self._set(_has_handles=any(map(lazy.is_lazy, catalog.given.values())))
+        else:
+            metadata = catalog.scalars(unread=catalog.members.keys() - set(names))
+            arrays = {n: _Planned(npy.MemberReader(catalog, n, self.resources)) for n in names}
+            self._set(_files=catalog.files, _origin=catalog.files.paths[0], _format=catalog.kind)
         size = common_length(catalog, chosen)
         if self.features is None and not isinstance(self.data, dict):  # A dict is a choice.
             layouts.check_one_split(catalog.name, entries(catalog, names))
-        if isinstance(catalog, npy.NpyFile):
-            metadata = catalog.scalars(unread=catalog.members.keys() - set(names))
-            readers = {name: [npy.MemberReader(catalog, name, self.resources)] for name in names}
-        else:
-            readers = {n: [r] for n in names if isinstance(r := catalog.lazy.get(n), lazy.Indexed)}
-        # The metadata: the values that have no axes, and as "class_names" a file's list of those.
-        self._set(_catalog=catalog)
         if metadata:  # Else a subclass may have its own.
             self._set(metadata=metadata)
-        self._start(chosen, readers, size, notes)
+        self._start(chosen, arrays, size, notes)
 
     def __getstate__(self) -> dict[str, Any]:
-        # What was given may be h5py's objects, which do not pickle; the catalog has what is read.
-        has_handles = isinstance(self._catalog, _Given) and self._catalog.has_handles
-        return {**vars(self), "data": None} if has_handles else vars(self)
+        # What was given may be h5py's objects, which do not pickle; `_arrays` has what is read.
+        return {**vars(self), "data": None} if self._has_handles else vars(self)
 
     def __repr__(self) -> str:
-        if isinstance(self._catalog, npy.NpyFile):
-            return f"Arrays({self._catalog.name!r}, features={self.features!r})"
+        if self._files:
+            return f"Arrays({self._origin!r}, features={self.features!r})"
         return f"Arrays({len(self):,} rows of {self.spec})"
 
-    def _read_array(
-        self, array: str, indices: np.ndarray, wanted: dict[str, TableColumn]
-    ) -> dict[str, np.ndarray]:
-        if isinstance(self._catalog, _Given) and array not in self._readers:
-            return self._catalog.read(array, indices, wanted)
-        return features_of(self._plans[self._readers[array][0]].read(indices), wanted, indices)
+    def __str__(self) -> str:
+        return f"Arrays({os.path.basename(self._origin)})" if self._origin else "Arrays"
 
     def part_table(self) -> PartTable:
-        return PartTable(np.array([0, len(self)]), [self._catalog.origin])
-
-    def shapes(self, name: str, indices: np.ndarray) -> np.ndarray | None:
-        column, catalog = self._columns[name], self._catalog
-        if not isinstance(catalog, _Given) or column.fields or column.array in catalog.lazy:
-            return None
-        rows = catalog._data[column.array]
-        return np.array([rows[index].shape for index in indices.tolist()], np.int64)
-
-    def read_boxes(
-        self, name: str, indices: np.ndarray, corners: np.ndarray, sizes: np.ndarray
-    ) -> Sequence[np.ndarray] | None:
-        column, catalog = self._columns[name], self._catalog
-        entry = catalog.find(column.array) or Entry()
-        if not (entry.ragged or entry.dtype.kind in "biufc"):
-            return None
-        rows: Any = self._readers.get(column.array, [None])[0]
-        if isinstance(catalog, _Given):
-            rows = catalog.lazy.get(column.array)
-        if isinstance(rows, (lazy.InFile, npy.MemberReader)):
-            return rows.read_boxes(indices, corners, sizes)
-        ends = (corners + sizes).tolist()
-        boxes = [tuple(map(slice, *pair)) for pair in zip(corners.tolist(), ends, strict=True)]
-        if rows is not None:
-            return list(map(rows.read_box, indices.tolist(), boxes))
-        assert isinstance(catalog, _Given)
-        return [catalog._data[column.array][i][box] for i, box in zip(indices, boxes, strict=True)]
-
-    def __str__(self) -> str:
-        name = os.path.basename(self._catalog.origin)
-        return f"Arrays({name})" if name else "Arrays"
-
-    def kept_bytes(self) -> int:
-        given = self._catalog.kept_bytes if isinstance(self._catalog, _Given) else 0
-        return given + super().kept_bytes()
-
-    @property
-    def traits(self) -> Traits:
-        catalog, unplanned = self._catalog, self._by_array().keys() - self._readers.keys()
-        if isinstance(catalog, _Given) and catalog.lazy.keys() & unplanned:
-            return Traits(stored=True, resources=self.resources)
-        return super().traits
+        return PartTable(np.array([0, len(self)]), [self._origin])
 
     def cache_identity(self) -> Any:
-        files = self._catalog.files
-        return files and ["Arrays", files.identities, self._column_identity()]
+        columns = [[name, column.array, *column.fields] for name, column in self._columns.items()]
+        return self._files and ["Arrays", self._files.identities, columns]
 
     def storage_layout(self) -> dict[str, Any]:
-        return self._layout(self._catalog.kind, self._catalog.files, [])
+        return self._layout(self._format, self._files, [])

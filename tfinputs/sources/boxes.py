@@ -15,6 +15,7 @@ from tfinputs.sources.base import Source
 from tfinputs.sources.damage import raise_damage
 from tfinputs.sources.join import Joined
 from tfinputs.sources.mixture import Mixture
+from tfinputs.sources.read_plans import starts_of
 from tfinputs.sources.subset import Subset, grouped
 from tfinputs.spec import length_key, varying_axes
 from tfinputs.storage import row_major
@@ -108,7 +109,8 @@ class Copy:
 
     def __init__(self, source: Source, name: str, shapes: np.ndarray) -> None:
         self._source, self._name, self._shapes, self._damaged = source, name, shapes, False
-        self._firsts = np.cumsum(shapes.prod(axis=1)) - shapes.prod(axis=1)
+        self._dtype = source.spec[name].dtype
+        self._offsets = starts_of(shapes.prod(axis=1) * self._dtype.itemsize)
         key = ["boxes", source.cache_identity(), name]
         self._store = RowStore(source.traits.resources, key, self._produce, name=repr(name))
 
@@ -119,12 +121,13 @@ class Copy:
 
     def read(self, indices: np.ndarray, corners: np.ndarray, sizes: np.ndarray) -> Any:
         """Returns None if the data is damaged: only the boxes that touch that place must fail."""
-        places = self._firsts[indices], self._shapes[indices], corners, sizes
+        if self._damaged:
+            return None
+        columns = self._offsets[indices], self._shapes[indices], corners, sizes
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        boxes = ((offset, self._dtype, *box) for offset, *box in rows)
         try:
-            dtype = self._source.spec[self._name].dtype
-            return (
-                None if self._damaged else row_major.read_boxes(self._store.gather, dtype, *places)
-            )
+            return row_major.read_boxes(lambda _, *ranges: self._store.gather(*ranges), boxes)
         except DamageError:
             self._damaged = True
             return None

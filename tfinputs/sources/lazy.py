@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from tfinputs.errors import ConfigError, DataError
 from tfinputs.resources import Resources
 from tfinputs.sources.inference import unmasked
 from tfinputs.sources.read_plans import ArrayReader
-from tfinputs.sources.table_features import Entry, TableColumn
-from tfinputs.spec import Arrays
+from tfinputs.sources.table import NamedArray
+from tfinputs.sources.table_features import Entry
 
 _SMALL_BYTES = 2**24  # An h5py dataset up to this size is simply loaded.
 
@@ -68,12 +68,6 @@ class Indexed(ArrayReader):
         super().__init__(name, entry, array.shape[:1], int(_chunk_rows(array)))
         self.is_tall = self.height > 1 and self.size > 0
 
-    def identity(self) -> None:
-        return None
-
-    def describe(self) -> dict[str, Any]:
-        return {"dtype": str(self.entry.dtype), "chunks": None, "filters": []}
-
     def kept_bytes(self) -> int | None:
         return self.size if self.is_tall else None
 
@@ -93,36 +87,27 @@ class Indexed(ArrayReader):
         selection = slice(first, last + 1) if last - first < len(ascending) else ascending
         return self._get(selection, first, last)[back]
 
-    def read_box(self, index: int, box: Sequence[slice]) -> np.ndarray:
-        return self._get((index, *box), index, index)
+    def read_boxes(
+        self, indices: np.ndarray, corners: np.ndarray, sizes: np.ndarray
+    ) -> list[np.ndarray]:
+        boxes = zip(indices.tolist(), corners.tolist(), (corners + sizes).tolist(), strict=True)
+        return [self._get((i, *map(slice, starts, ends)), i, i) for i, starts, ends in boxes]
 
 
-class InFile:
-    """Reads an h5py dataset from its file, which is faster, and goes on after the handle closes."""
+def _in_its_file(dataset: Any, resources: Resources) -> NamedArray:
+    """Returns an h5py dataset as HDF5 reads it, which is faster and outlives the handle."""
+    from tfinputs.sources.hdf5.source import HDF5
 
-    def __init__(self, dataset: Any, resources: Resources) -> None:
-        from tfinputs.sources.hdf5.source import HDF5
-
-        self.entry, self._path = Entry(dataset.shape, dataset.dtype), dataset.name
-        self._source = HDF5(
-            dataset.file.filename,
-            features={"rows": dataset.name},
-            unpack=False,
-            transpose=False,
-            allow_unwritten=True,
-            resources=resources,
-        )
-        self.kept_bytes = self._source.kept_bytes()
-
-    def read(self, indices: np.ndarray, wanted: Mapping[str, TableColumn]) -> Arrays:
-        return self._source._read_array(self._path, indices, dict(wanted))
-
-    def read_boxes(self, *boxes: np.ndarray) -> Sequence[np.ndarray] | None:
-        return self._source.read_boxes("rows", *boxes)
+    as_stored: dict[str, Any] = {"unpack": False, "transpose": False, "allow_unwritten": True}
+    features = {"rows": dataset.name}
+    source = HDF5(dataset.file.filename, features=features, resources=resources, **as_stored)
+    return source._arrays[dataset.name]
 
 
-def by_rows(name: str, array: Any, resources: Resources) -> Indexed | InFile | None:
-    """Returns a reader for a lazy array, or None if it is best loaded: it fits the budget."""
+def by_rows(
+    name: str, array: Any, memory: int, resources: Resources
+) -> Indexed | NamedArray | None:
+    """Returns a reader for a lazy array, or None if it is best loaded: it fits into `memory`."""
     if not array.shape[0]:
         return None
     if _library(array) == "zarr" and array.attrs.keys() & {"scale_factor", "add_offset"}:
@@ -130,7 +115,7 @@ def by_rows(name: str, array: Any, resources: Resources) -> Indexed | InFile | N
             f"{name!r} holds packed codes, which Zarr does not turn into values. Give Arrays "
             "xarray.open_zarr(path), or for the codes add mask_and_scale=False to that."
         )
-    rows, memory = Indexed(name, array), resources.memory
+    rows = Indexed(name, array)
     # Objects are text or rows of varying length, whose type and size only loading them shows.
     fits = rows.entry.dtype.kind in "OT" or rows.entry.shape[0] * rows.entry.row_bytes <= memory
     if _library(array) in ("xarray", "zarr") and rows.entry.dtype.kind not in "OT":
@@ -139,5 +124,5 @@ def by_rows(name: str, array: Any, resources: Resources) -> Indexed | InFile | N
     if h5py and isinstance(array, h5py.Dataset) and array.name:
         is_on_disk = (array.file.mode, array.file.driver) == ("r", "sec2")
         if is_on_disk and not (fits and array.nbytes <= _SMALL_BYTES and memory):
-            return InFile(array, resources)
+            return _in_its_file(array, resources)
     return None if fits else rows

@@ -19,7 +19,7 @@ from tfinputs._process import PerProcess, check_cancelled, progress
 from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.resources import Resources
 from tfinputs.sources.read_plans import ArrayReader
-from tfinputs.sources.table_features import MAX_ROW_BYTES, Entry, as_python, as_rows
+from tfinputs.sources.table_features import MAX_ROW_BYTES, ArrayCatalog, Entry, as_python, as_rows
 from tfinputs.storage import cache, row_major, store
 from tfinputs.storage.files import Files
 from tfinputs.storage.foreign import foreign
@@ -101,12 +101,11 @@ def _member(
     return member
 
 
-class NpyFile:
+class NpyFile(ArrayCatalog):
     """The arrays of a .npy or .npz file."""
 
     def __init__(self, path: str, resources: Resources) -> None:
         self.name, self.files = path, Files([path], resources=resources)
-        self.origin = self.files.paths[0]
         self.members: dict[str, Member] = {}
         with self._opened("") as file:
             head = file.read(len(_MAGIC))
@@ -163,9 +162,6 @@ class NpyFile:
 
     def paths(self) -> list[str]:
         return [name for name, m in self.members.items() if m.entry.shape or m.entry.problem]
-
-    def explain(self, path: str) -> str:
-        return ""
 
     def scalars(self, unread: Collection[str] = ()) -> dict[str, Any]:
         """Returns the members that have no axes, and a list of class names among `unread`."""
@@ -242,8 +238,7 @@ class MemberReader(ArrayReader):
         return [self._file.files.identities, self.name]
 
     def describe(self) -> dict[str, Any]:
-        zipped = self._member.start is None
-        return {"dtype": str(self.entry.dtype), "chunks": None, "filters": ["zip"] * zipped}
+        return {**super().describe(), "filters": ["zip"] * (self._member.start is None)}
 
     def _row_major_blocks(self) -> Iterator[np.ndarray]:
         step = max(1, _BLOCK_BYTES // self.entry.row_bytes)
@@ -301,8 +296,9 @@ class MemberReader(ArrayReader):
     def read_boxes(
         self, indices: np.ndarray, corners: np.ndarray, sizes: np.ndarray
     ) -> list[np.ndarray] | None:
-        shape = self.entry.shape[1:]
         if self.is_tall:
             return None
-        places = indices * math.prod(shape), np.broadcast_to(shape, sizes.shape), corners, sizes
-        return row_major.read_boxes(self._gather, self.entry.dtype, *places)
+        entry, offsets = self.entry, indices * self.entry.row_bytes
+        rows = zip(offsets.tolist(), corners.tolist(), sizes.tolist(), strict=True)
+        boxes = ((at, entry.dtype, entry.shape[1:], corner, size) for at, corner, size in rows)
+        return row_major.read_boxes(lambda _, *ranges: self._gather(*ranges), boxes)

@@ -90,13 +90,19 @@ class ArrayReader(abc.ABC):
     def read(self, indices: np.ndarray) -> np.ndarray:
         """Returns rows in the stored dtype. There is at least one index."""
 
-    @abc.abstractmethod
     def identity(self) -> Any:
         """Returns JSON that changes with the contents. With None, they get no copy on disk."""
+        return None
 
-    @abc.abstractmethod
     def describe(self) -> dict[str, Any]:
-        """Returns the "dtype", "chunks" and "filters" that `inspect` shows."""
+        """Returns what `inspect` shows of how it is stored."""
+        return {"dtype": str(self.entry.dtype), "chunks": None, "filters": []}
+
+    def read_boxes(
+        self, indices: np.ndarray, corners: np.ndarray, sizes: np.ndarray
+    ) -> Sequence[np.ndarray] | None:
+        """Returns a box of each row, or None if whole rows must be read anyway."""
+        return None
 
     def kept_bytes(self) -> int | None:
         """Returns the memory that all rows take, or None if that cannot be known."""

@@ -12,14 +12,45 @@ import numpy as np
 
 from tfinputs._process import log
 from tfinputs.dense.arrays import stack
-from tfinputs.errors import DataError
+from tfinputs.errors import ConfigError, DataError
 from tfinputs.resources import Resources
 from tfinputs.sources.base import Source, Traits, check_indices
-from tfinputs.sources.read_plans import ArrayReader, ReadPlan, choose_plans
+from tfinputs.sources.read_plans import ArrayReader, Plans, ReadPlan, choose_plans
 from tfinputs.sources.table_features import TableColumn
 from tfinputs.spec import Arrays, Spec
 from tfinputs.storage.budget import Budget
 from tfinputs.storage.files import Files
+
+
+class NamedArray(abc.ABC):
+    """One array of a source, wherever its rows lie.
+
+    Attributes:
+        readers: Those that it reads through. The source chooses their `plans`.
+        loaded_bytes: The memory that it has taken by itself.
+    """
+
+    readers: Sequence[ArrayReader] = ()
+    loaded_bytes = 0
+
+    @abc.abstractmethod
+    def read(self, indices: np.ndarray, wanted: Mapping[str, TableColumn], plans: Plans) -> Arrays:
+        """Returns a dense batch of the `wanted` columns. There is at least one index."""
+
+    def shapes(self, indices: np.ndarray, column: TableColumn) -> np.ndarray | None:
+        """Returns a column's shape in each row, or None if no boxes can be cut from it."""
+        return None
+
+    def read_boxes(
+        self,
+        indices: np.ndarray,
+        corners: np.ndarray,
+        sizes: np.ndarray,
+        column: TableColumn,
+        plans: Plans,
+    ) -> Sequence[np.ndarray] | None:
+        """Returns a box within `shapes` of each row, or None if whole rows are read anyway."""
+        return None
 
 
 class Table(Source):
@@ -27,8 +58,8 @@ class Table(Source):
 
     resources: Resources
     _columns: dict[str, TableColumn]
-    _readers: Mapping[str, Sequence[ArrayReader]]
-    _plans: dict[ArrayReader, ReadPlan]
+    _arrays: Mapping[str, NamedArray]
+    _plans: Plans
     _size: int
     _notes: list[str]
 
@@ -39,26 +70,21 @@ class Table(Source):
     def _start(
         self,
         columns: dict[str, TableColumn],
-        readers: Mapping[str, Sequence[ArrayReader]],
+        arrays: Mapping[str, NamedArray],
         size: int,
         notes: list[str],
     ) -> None:
-        """Ends construction. `readers` has those of each array that is read from a file."""
-        every = [reader for group in readers.values() for reader in group]
-        plans = choose_plans(every, Budget(self.resources.memory), self.resources)
+        """Ends construction. `arrays` has those that `columns` name."""
+        readers = [reader for array in arrays.values() for reader in array.readers]
+        left = self.resources.memory - sum(array.loaded_bytes for array in arrays.values())
+        plans = choose_plans(readers, Budget(max(left, 0)), self.resources)
         notes = notes + [plan.note for plan in plans.values() if plan.note]
-        self._set(_columns=columns, _readers=readers, _plans=plans, _size=size, _notes=notes)
+        self._set(_columns=columns, _arrays=arrays, _plans=plans, _size=size, _notes=notes)
         if not size:
             raise DataError(f"{self} is empty: it has 0 rows. Give it some examples.")
         if notes:
             more = f" And {len(notes) - 3} more." if len(notes) > 3 else ""
             log.warning("%s: %s%s", str(self), " ".join(notes[:3]), more)
-
-    @abc.abstractmethod
-    def _read_array(
-        self, array: str, indices: np.ndarray, wanted: dict[str, TableColumn]
-    ) -> Arrays:
-        """Returns the `wanted` columns, which all come from `array`."""
 
     def __len__(self) -> int:
         return self._size
@@ -81,8 +107,23 @@ class Table(Source):
                 batch.update(stack(name, feature, []))
             return batch
         for array, columns in self._by_array().items():
-            batch.update(self._read_array(array, indices, columns))
+            batch.update(self._arrays[array].read(indices, columns, self._plans))
         return batch
+
+    def shapes(self, name: str, indices: np.ndarray) -> np.ndarray | None:
+        column = self._columns[name]
+        return self._arrays[column.array].shapes(check_indices(self, indices), column)
+
+    def read_boxes(
+        self, name: str, indices: np.ndarray, corners: np.ndarray, sizes: np.ndarray
+    ) -> Sequence[np.ndarray] | None:
+        indices, column = check_indices(self, indices), self._columns[name]
+        if (shapes := self._arrays[column.array].shapes(indices, column)) is None:
+            return None
+        corners, sizes = (np.broadcast_to(x, shapes.shape).astype(int) for x in (corners, sizes))
+        if ((corners < 0) | (sizes < 0) | (corners + sizes > shapes)).any():
+            raise ConfigError(f"A box lies outside {name!r} of {self}. Keep it within `shapes`.")
+        return self._arrays[column.array].read_boxes(indices, corners, sizes, column, self._plans)
 
     def narrowed(self, names: Sequence[str]) -> Source:
         columns = {name: column for name, column in self._columns.items() if name in names}
@@ -90,16 +131,14 @@ class Table(Source):
         twin._set(_columns=columns or self._columns)
         return twin
 
-    def _column_identity(self) -> list[Any]:
-        return [[name, column.array, *column.fields] for name, column in self._columns.items()]
-
     def read_plans(self) -> list[ReadPlan]:
         """Returns how each array behind the features is read."""
-        return [self._plans[r] for array in self._by_array() for r in self._readers.get(array, ())]
+        return [self._plans[r] for array in self._by_array() for r in self._arrays[array].readers]
 
     def kept_bytes(self) -> int:
         """Returns the most memory that this source keeps."""
-        return sum(plan.memory + plan.reader.index_bytes for plan in self.read_plans())
+        planned = sum(plan.memory + plan.reader.index_bytes for plan in self.read_plans())
+        return planned + sum(array.loaded_bytes for array in self._arrays.values())
 
     def within(self, budget: Budget) -> Source:
         """Returns this source, with other read plans if it must, and charges what they keep."""

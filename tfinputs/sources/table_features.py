@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import abc
 import collections
 import dataclasses
 import glob
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -44,18 +45,51 @@ class Entry:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
 
-class ArrayCatalog(Protocol):
+class ArrayCatalog(abc.ABC):
     """The arrays of one file or dict."""
 
     name: str
 
+    @abc.abstractmethod
     def find(self, path: str) -> Entry | None: ...
 
+    @abc.abstractmethod
     def paths(self) -> list[str]:
         """Returns the arrays that might be features. May be slow."""
 
     def explain(self, path: str) -> str:
         """Returns a sentence on what `path` is, given that it is no array, or else ""."""
+        return ""
+
+    def columns_at(self, name: str, path: str) -> Iterator[tuple[str, TableColumn]]:
+        """Yields the features at `path`: an array, or a field of one as in "table/age"."""
+        parts = path.split("/")
+        known = None
+        for cut in range(len(parts), 0, -1):
+            array, wanted = "/".join(parts[:cut]), tuple(parts[cut:])
+            if (entry := self.find(array)) is None:
+                continue
+            found = leaves(entry)
+            known = ["/".join((array, *fields)) for fields in found]
+            below = {
+                f: leaf for f, leaf in found.items() if entry.problem or f[: len(wanted)] == wanted
+            }
+            for fields, leaf in below.items():
+                if isinstance(leaf, str):
+                    raise DataError(f"{'/'.join((array, *fields))!r} in {self.name} {leaf}.")
+                yield "/".join((name, *fields[len(wanted) :])), TableColumn(array, fields, leaf)
+            if below:
+                return
+            break
+        what = self.explain(path)
+        if not what and glob.has_magic(path):
+            what = (
+                "Features take no wildcards: to join a group for each episode end to end, give "
+                "HDF5 the glob as `parts`. "
+            )
+        raise ConfigError(
+            f"{self.name} has no array {path!r}. {what}{choices(path, known or self.paths())}"
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,37 +170,6 @@ def requested(features: Features, owner: str) -> list[tuple[str, str]]:
     return pairs
 
 
-def _named(catalog: ArrayCatalog, name: str, path: str) -> Iterator[tuple[str, TableColumn]]:
-    """Yields the features at `path`: an array, or a field of one as in "table/age"."""
-    parts = path.split("/")
-    known = None
-    for cut in range(len(parts), 0, -1):
-        array, wanted = "/".join(parts[:cut]), tuple(parts[cut:])
-        if (entry := catalog.find(array)) is None:
-            continue
-        found = leaves(entry)
-        known = ["/".join((array, *fields)) for fields in found]
-        below = {
-            f: leaf for f, leaf in found.items() if entry.problem or f[: len(wanted)] == wanted
-        }
-        for fields, leaf in below.items():
-            if isinstance(leaf, str):
-                raise DataError(f"{'/'.join((array, *fields))!r} in {catalog.name} {leaf}.")
-            yield "/".join((name, *fields[len(wanted) :])), TableColumn(array, fields, leaf)
-        if below:
-            return
-        break
-    what = catalog.explain(path)
-    if not what and glob.has_magic(path):
-        what = (
-            "Features take no wildcards: to join a group for each episode end to end, give HDF5 "
-            "the glob as `parts`. "
-        )
-    raise ConfigError(
-        f"{catalog.name} has no array {path!r}. {what}{choices(path, known or catalog.paths())}"
-    )
-
-
 def _found(catalog: ArrayCatalog, notes: list[str]) -> Iterator[tuple[str, TableColumn]]:
     for path in catalog.paths():
         entry = catalog.find(path) or Entry()
@@ -222,14 +225,13 @@ def common_length(catalog: ArrayCatalog, columns: Mapping[str, TableColumn]) -> 
 
 
 def choose_columns(
-    catalog: ArrayCatalog, features: Features, notes: list[str]
+    catalog: ArrayCatalog, named: Iterable[tuple[str, str]] | None, notes: list[str]
 ) -> dict[str, TableColumn]:
-    """Returns the columns that `features` names, or else all, with a note of what is left out."""
-    if features is not None:
-        named = requested(features, catalog.name)
-        pairs = [pair for name, path in named for pair in _named(catalog, name, path)]
-    else:
+    """Returns the columns of (name, path) pairs, or else all, with a note of what is left out."""
+    if named is None:
         pairs = list(_found(catalog, notes))
+    else:
+        pairs = [pair for name, path in named for pair in catalog.columns_at(name, path)]
     columns = dict(pairs)
     for name, column in pairs:
         if columns[name] != column:

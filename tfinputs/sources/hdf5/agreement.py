@@ -12,7 +12,7 @@ import numpy as np
 
 from tfinputs.errors import DataError, choices
 from tfinputs.sources.hdf5 import classes, conventions, coordinates, encoded, heaps, netcdf, tree
-from tfinputs.sources.hdf5.datasets import DatasetCatalog
+from tfinputs.sources.hdf5.open_part import OpenPart
 from tfinputs.sources.table_features import Entry, TableColumn, common_length, delivered, leaves
 from tfinputs.spec import STRING, Feature, dtype_name
 
@@ -95,7 +95,7 @@ class Agreement:
         self.changed: list[str] = []
         self.class_names: dict[str, classes.Names] = {}
 
-    def add(self, catalog: DatasetCatalog) -> int:
+    def add(self, catalog: OpenPart) -> int:
         """Notes what a part says of the features, and returns its number of rows."""
         stored = {name: self._look(catalog, name) for name in self._chosen}
         size = 1 if catalog.whole else common_length(catalog, self._with_rows)
@@ -119,14 +119,14 @@ class Agreement:
                 self._tables.setdefault(path, []).append(table)
         return size
 
-    def _table(self, catalog: DatasetCatalog, path: str) -> classes.Names | None:
+    def _table(self, catalog: OpenPart, path: str) -> classes.Names | None:
         if not path.startswith("/"):
             return classes.table_at(catalog.file, tree.inside(catalog.part, path))
         if path not in (of_file := self._file[1]):
             of_file[path] = classes.table_at(catalog.file, path)
         return of_file[path]
 
-    def _check_genes(self, catalog: DatasetCatalog) -> None:
+    def _check_genes(self, catalog: OpenPart) -> None:
         for path in {column.array.strip("/") for column in self._chosen.values()}:
             if path in ("X", "raw/X") or path.startswith("layers/"):
                 group = "raw/var" if path == "raw/X" else "var"
@@ -140,7 +140,7 @@ class Agreement:
                         "anndata.concat, or pass unpack=False to join them as stored."
                     )
 
-    def _look(self, catalog: DatasetCatalog, name: str) -> _Stored:
+    def _look(self, catalog: OpenPart, name: str) -> _Stored:
         column = self._chosen[name]
         feature: Feature | str = column.feature
         where = f"{column.path!r} in {catalog.name}"

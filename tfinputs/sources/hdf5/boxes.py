@@ -21,9 +21,8 @@ from tfinputs.sources.hdf5.opening import FAILURES
 from tfinputs.sources.hdf5.readers import DatasetReader, damage, each_in_h5py, read_box
 from tfinputs.sources.read_plans import CHUNK_OVERHEAD, KeptChunks, runs
 from tfinputs.sources.table_features import MAX_ROW_BYTES
+from tfinputs.storage import row_major
 
-# The bytes that are read in the time that one more range costs, on a disk and in a bucket.
-_LOCAL_GAP, _REMOTE_GAP = 2**12, 2**18
 _GROUP_BYTES = 2**25  # Of chunks that are fetched together.
 _TASK_BYTES = 2**19  # Of chunks that one thread decodes at a time.
 
@@ -101,32 +100,22 @@ class Boxes(DatasetReader):
         return self._table.listed[self.datasets.numbers[which]]
 
     def _from_ranges(self, boxes: dict[int, _Box], out: list[Any]) -> None:
-        """From some axis on, a box is read with the gaps in it, wherever that is cheaper."""
-        datasets, gap = self.datasets, _LOCAL_GAP if self.files.store.is_local else _REMOTE_GAP
-        offsets, spans, views = [], [], []
-        for dataset, corner, size in boxes.values():
-            dtype, shape = self._dtypes[datasets.kinds[dataset]], datasets.shapes[dataset].tolist()
-            strides = [
-                dtype.itemsize * math.prod(shape[a + 1 : len(size)]) for a in range(len(size))
-            ]
-            cut, span = len(size), dtype.itemsize
-            while cut and (size[cut - 1] == 1 or strides[cut - 1] <= span + gap):
-                cut -= 1
-                span += (size[cut] - 1) * strides[cut]
-            start = sum(at * stride for at, stride in zip(corner, strides, strict=True))
-            starts = np.array([datasets.offsets[dataset] + start])
-            for axis in range(cut):
-                starts = np.add.outer(starts, np.arange(size[axis]) * strides[axis]).ravel()
-            strides[:cut] = [span * math.prod(size[axis + 1 : cut]) for axis in range(cut)]
-            offsets.append(starts)
-            spans.append(span)
-            views.append((size, dtype, strides))
-        counts = list(map(len, offsets))
-        holders = self._holders[[box.dataset for box in boxes.values()]].repeat(counts)
-        raw = self.files.gather(holders, np.concatenate(offsets), np.repeat(spans, counts))
-        at = 0
-        for i, (size, dtype, strides), span, count in zip(boxes, views, spans, counts, strict=True):
-            out[i], at = np.ndarray(size, dtype, raw.data, at, strides), at + span * count
+        which = [box.dataset for box in boxes.values()]
+        offsets, kinds, shapes = (
+            column[which].tolist()
+            for column in (self.datasets.offsets, self.datasets.kinds, self.datasets.shapes)
+        )
+        places = (
+            (offset, self._dtypes[kind], shape[: len(box.size)], box.corner, box.size)
+            for offset, kind, shape, box in zip(offsets, kinds, shapes, boxes.values(), strict=True)
+        )
+        found = row_major.read_boxes(
+            lambda owners, *ranges: self.files.gather(self._holders[which][owners], *ranges),
+            places,
+            row_major.LOCAL_GAP if self.files.store.is_local else row_major.REMOTE_GAP,
+        )
+        for i, values in zip(boxes, found, strict=True):
+            out[i] = values
 
     def _from_chunks(self, boxes: dict[int, _Box], out: list[Any], kept: KeptChunks | None) -> None:
         datasets = self.datasets

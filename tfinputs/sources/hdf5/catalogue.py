@@ -20,7 +20,8 @@ from tfinputs.sources.hdf5 import conventions, coordinates, matlab, remote, tree
 from tfinputs.sources.hdf5.agreement import Agreement
 from tfinputs.sources.hdf5.columnar import DatasetsWriter
 from tfinputs.sources.hdf5.constants import ConstantWriter
-from tfinputs.sources.hdf5.datasets import DatasetCatalog, StoredDataset
+from tfinputs.sources.hdf5.datasets import StoredDataset
+from tfinputs.sources.hdf5.open_part import OpenPart
 from tfinputs.sources.hdf5.opening import is_matlab, pinned
 from tfinputs.sources.hdf5.parts import PartFinder
 from tfinputs.sources.read_plans import starts_of
@@ -32,7 +33,7 @@ from tfinputs.sources.table_features import (
     entries,
     without_side_tables,
 )
-from tfinputs.spec import Arrays, Feature
+from tfinputs.spec import Arrays
 from tfinputs.storage.files import Files
 
 KIND = "hdf5-catalogue-v2"
@@ -58,7 +59,7 @@ def member_key(path: str, member: str) -> str:
 
 
 def _found_columns(
-    catalog: DatasetCatalog, notes: list[str], from_matlab: bool
+    catalog: OpenPart, notes: list[str], from_matlab: bool
 ) -> dict[str, TableColumn]:
     """Returns the columns of a part for which no features are named, side tables included."""
 
@@ -71,7 +72,7 @@ def _found_columns(
         return kept or chosen
 
     if catalog.paths() == ["."]:
-        return choose_columns(catalog, {"data": "."}, notes)
+        return choose_columns(catalog, [("data", ".")], notes)
     readable = entries(catalog, catalog.paths())
     layouts.check_not_sparse(catalog.name, readable)
     if not (catalog.complete and conventions.is_anndata(catalog.file)):
@@ -83,23 +84,6 @@ def _found_columns(
     chosen = without(fixed, "its first dimension is not that of the examples")
     scalars = [path for path, entry in arrays().items() if entry.shape == (1, 1)]
     return without(scalars * from_matlab, "it is a single value")
-
-
-def _named_columns(catalog: DatasetCatalog, pairs: list[tuple[str, str]]) -> dict[str, TableColumn]:
-    chosen: dict[str, TableColumn] = {}
-    for name, path in pairs:
-        if (node := catalog.node(path)) and conventions.is_categorical(node):
-            path = f"{path.rstrip('/')}/codes"
-        if catalog.is_constant(path):  # This feature stands in until all parts have been seen.
-            value = np.asarray(catalog.constant(path, catalog.is_attribute(path)))
-            dtype = value.dtype if value.dtype.kind in "biuf" else bytes
-            found = {name: TableColumn(path, (), Feature(value.shape, dtype))}
-        else:
-            found = choose_columns(catalog, {name: path}, [])
-        for key, column in found.items():
-            if chosen.setdefault(key, column) != column:
-                raise ConfigError(f"Two features of {catalog.name} are named {key!r}. Rename one.")
-    return chosen
 
 
 def _check_written(dataset: StoredDataset, is_alone: bool) -> None:
@@ -120,7 +104,7 @@ def _check_written(dataset: StoredDataset, is_alone: bool) -> None:
 class _Scan:
     """Is shown each part. The first decides the features."""
 
-    def __init__(self, request: Request, first: DatasetCatalog, is_alone: bool) -> None:
+    def __init__(self, request: Request, first: OpenPart, is_alone: bool) -> None:
         self._request, self._is_alone, self._notes = request, is_alone, list[str]()
         self._from_matlab = is_matlab(first.file, first.filename)
         self._own_names = tree.attribute(first.file, "class_names") is not None
@@ -152,7 +136,7 @@ class _Scan:
         self._linked: dict[str, None] = {}
         self._sizes: list[int] = []
 
-    def _choose(self, catalog: DatasetCatalog) -> dict[str, TableColumn]:
+    def _choose(self, catalog: OpenPart) -> dict[str, TableColumn]:
         def arrays() -> dict[str, Entry]:
             found = entries(catalog, (column.array for column in chosen.values()))
             return {path: entry for path, entry in found.items() if entry.shape}
@@ -161,7 +145,7 @@ class _Scan:
         if pairs is None:
             chosen = _found_columns(catalog, self._notes, self._from_matlab)
         else:
-            chosen = _named_columns(catalog, pairs)
+            chosen = choose_columns(catalog, pairs, self._notes)
         if catalog.whole:
             return chosen
         if self._from_matlab and self._request.transpose is None and arrays():
@@ -172,7 +156,7 @@ class _Scan:
             layouts.check_one_split(catalog.name, arrays())
         return chosen
 
-    def _note(self, catalog: DatasetCatalog, key: str, path: str, joined: bool) -> StoredDataset:
+    def _note(self, catalog: OpenPart, key: str, path: str, joined: bool) -> StoredDataset:
         found = catalog.locate(path, joined)
         for dataset in found:
             if not self._request.allow_unwritten:
@@ -182,7 +166,7 @@ class _Scan:
             self._linked.update((file, None) for file in dataset.files if file != catalog.filename)
         return found[0]
 
-    def add(self, catalog: DatasetCatalog) -> None:
+    def add(self, catalog: OpenPart) -> None:
         for path, (writer, is_attribute) in self._constants.items():
             writer.add(catalog.constant(path, is_attribute), catalog.name)
         size = self._agreement.add(catalog)
@@ -247,7 +231,7 @@ def scan(files: Files, request: Request) -> Arrays:
                 for part in finder.within(file, name):
                     check_cancelled()
                     transposed = request.transpose or False
-                    catalog = DatasetCatalog(file, name, transposed, part, request.whole)
+                    catalog = OpenPart(file, name, transposed, part, request.whole)
                     found = found or _Scan(request, catalog, is_alone)
                     found.add(catalog)
                     numbers.append(number)

@@ -11,7 +11,7 @@ import numpy as np
 
 from tfinputs.errors import DataError
 from tfinputs.sources.hdf5 import heaps, tree
-from tfinputs.sources.hdf5.datasets import DatasetCatalog
+from tfinputs.sources.hdf5.open_part import OpenPart
 from tfinputs.sources.parts import PartTable
 from tfinputs.sources.read_plans import owners
 from tfinputs.sources.table_features import TableColumn, as_python
@@ -82,7 +82,7 @@ def table_at(file: h5py.File, path: str) -> Names | None:
 
 
 def loose_tables(
-    catalog: DatasetCatalog, columns: Mapping[str, TableColumn], rows: int
+    catalog: OpenPart, columns: Mapping[str, TableColumn], rows: int
 ) -> dict[str, list[str]]:
     """Returns the tables that stand beside the columns, and the features that each may number."""
     arrays = {column.array for column in columns.values()}

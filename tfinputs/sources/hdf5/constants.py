@@ -10,6 +10,7 @@ import numpy as np
 from tfinputs.dense.arrays import stack, trimmed
 from tfinputs.errors import DataError
 from tfinputs.sources.read_plans import owners, starts_of
+from tfinputs.sources.table import NamedArray
 from tfinputs.sources.table_features import TableColumn, delivered, features_of
 from tfinputs.spec import STRING, Arrays, Feature, length_key
 
@@ -77,10 +78,8 @@ class ConstantWriter:
         return feature, {**arrays, "codes": np.array(self._codes, np.int32)}
 
 
-class Constant:
+class Constant(NamedArray):
     """Repeats each part's value for its rows. `arrays` are a `ConstantWriter`'s."""
-
-    readers = ()
 
     def __init__(self, arrays: Arrays, starts: np.ndarray) -> None:
         self._arrays, self._starts = arrays, starts

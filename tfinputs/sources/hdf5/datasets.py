@@ -1,4 +1,4 @@
-"""Finds datasets in an open file, and records how and where each is stored."""
+"""How and where a dataset is stored, also if it is virtual or lies in other files."""
 
 from __future__ import annotations
 
@@ -6,13 +6,12 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Collection
 from typing import Any
 
 import h5py
 import numpy as np
 
-from tfinputs.errors import ConfigError, DataError, choices
+from tfinputs.errors import DataError
 from tfinputs.sources.hdf5 import conventions, filters, heaps, tree, unwritten
 from tfinputs.sources.hdf5.opening import FAILURES, cause, opened
 from tfinputs.sources.table_features import Entry
@@ -20,7 +19,6 @@ from tfinputs.storage.paths import is_remote
 from tfinputs.storage.ranges import open_file_limit
 
 MAX_CHUNK_BYTES = 2**30
-MAX_FOUND = 1000  # Names that are looked at when no features are given.
 MAX_VIRTUAL_DEPTH = 16
 
 _TRANSPOSED_BYTES = 2**24  # Of the rows that are read together from a transposed dataset.
@@ -65,7 +63,8 @@ class StoredDataset:
         return dataclasses.replace(self, entry=entry, chunks=self.chunks[1:], whole=False)
 
 
-def _entry(node: tree.Node | None) -> Entry | None:
+def entry_of(node: tree.Node | None) -> Entry | None:
+    """Returns the array that a node stands for, or None if it is none."""
     if node and node.problem:
         return Entry(problem=node.problem, essential=node.link is None)
     if not node or not isinstance(node.target, (h5py.Dataset, h5py.Group)):
@@ -77,159 +76,6 @@ def _entry(node: tree.Node | None) -> Entry | None:
         return Entry(node.target.shape or (), node.target.dtype)
     except FAILURES as error:
         return Entry(problem=f"has a type that NumPy lacks ({cause(error)})")
-
-
-class DatasetCatalog:
-    """The datasets of one part of an open file, by their paths from there.
-
-    Those that are `transposed` have their axes reversed. With `whole`, each is one row.
-    """
-
-    def __init__(
-        self,
-        file: h5py.File,
-        filename: str,
-        transposed: Collection[str] | bool,
-        part: str = "",
-        whole: bool = False,
-    ) -> None:
-        self.file, self.filename, self.part, self.whole = file, filename, part, whole
-        self.name = f"{part!r} of {filename}" if part else filename
-        self._transposed = transposed
-        self._nodes: dict[str, tree.Node | None] = {}
-        self._entries: dict[str, Entry | None] = {}
-        self._stored: dict[str, Any] = {}  # Each entry before its axes are changed.
-        self._paths: list[str] | None = None
-        self.complete = True  # Whether `paths` looked at every node.
-
-    def _is_transposed(self, path: str) -> bool:
-        return self._transposed is True or path.strip("/") in (self._transposed or ())
-
-    def node(self, path: str) -> tree.Node | None:
-        if path not in self._nodes:
-            self._nodes[path] = tree.find(self.file, tree.inside(self.part, path))
-        return self._nodes[path]
-
-    def _note(self, path: str, node: tree.Node | None) -> Entry | None:
-        entry = self._stored[path] = _entry(node)
-        if node and entry and not entry.problem:
-            is_turned = self._is_transposed(path)
-            if isinstance(node.target, h5py.Group) and (is_turned or self.whole):
-                problem = "is a sparse matrix, which is read only by its rows. Leave out `whole` "
-                entry = Entry(problem=f"{problem}and `transpose`", essential=True)
-            elif self.whole and node.target.shape is None:
-                entry = Entry(problem="is empty: it has no shape")
-            elif is_turned or self.whole:
-                shape = (1,) * self.whole + entry.shape[:: -1 if is_turned else 1]
-                entry = Entry(shape, entry.dtype, is_cut=self.whole)
-        self._entries[path] = entry
-        return entry
-
-    def find(self, path: str) -> Entry | None:
-        if path not in self._entries:
-            self._note(path, self.node(path))
-        return self._entries[path]
-
-    def dataset(self, path: str) -> Any:
-        node = self.node(path)
-        assert node is not None
-        return node.target
-
-    def paths(self) -> list[str]:
-        if self._paths is not None:
-            return self._paths
-        paths = self._paths = []
-        if self.part and not isinstance(getattr(self.node("."), "target", None), h5py.Group):
-            paths.append(".")
-            return paths
-        in_anndata, closed = conventions.is_anndata(self.file), tuple[str, ...]()
-        for count, node in enumerate(tree.walk(self.file, self.part)):
-            if count > MAX_FOUND:
-                self.complete = False
-                break
-            if node.path.startswith(closed) or conventions.is_bookkeeping(node, in_anndata):
-                continue
-            entry = self._note(node.path, node)
-            if entry and (entry.problem or entry.shape):
-                paths.append(node.path)
-                if not isinstance(node.target, h5py.Dataset):  # A sparse matrix's members, say.
-                    closed += (f"{node.path}/".lstrip("/"),)
-        return paths
-
-    def _owner(self, path: str) -> tuple[tree.Node | None, str]:
-        """Returns the node that would have the attribute `path`, and the attribute's name."""
-        at = path.find("/@") + 1 if "/@" in path else 0 if path[:1] == "@" else path.rfind("/") + 1
-        node = self.node(path[:at].rstrip("/") or ("." if self.part and not at else "/"))
-        return node if node and node.target is not None else None, path[at:].removeprefix("@")
-
-    def explain(self, path: str) -> str:
-        node, (owner, name) = self.node(path), self._owner(path)
-        if node and isinstance(node.target, h5py.Group):
-            return "That is a group; name the datasets in it. "
-        if owner and name in owner.marks:
-            return f"That is an attribute; name it {path.removesuffix(name) + '@' + name!r}. "
-        return ""
-
-    def is_attribute(self, path: str) -> bool:
-        return "/@" in f"/{path}" and self.node(path) is None
-
-    def is_constant(self, path: str) -> bool:
-        """Returns whether `path` is one value for the whole part, which the catalogue can hold."""
-        if self.is_attribute(path):
-            return True
-        entry = self.find(path)
-        if not entry or entry.problem or len(entry.shape) > self.whole:
-            return False
-        # A part's one string of fixed size may well be an image, which is data like any other.
-        is_text = h5py.check_string_dtype(entry.dtype) and (entry.dtype.hasobject or not self.whole)
-        return bool(is_text) or entry.dtype.kind in "biufc"
-
-    def constant(self, path: str, is_attribute: bool) -> Any:
-        """Returns the value of an attribute or of a scalar dataset."""
-        if not is_attribute:
-            if not self.is_constant(path):
-                raise DataError(f"{self.name} lacks the single value {path!r}, which others have.")
-            value = heaps.read_all(self.dataset(path))
-            return "" if isinstance(value, h5py.Empty) else value
-        owner, name = self._owner(path)
-        if not owner or not h5py.h5a.exists(owner.target.id, tree.encoded(name)):
-            known = (
-                [path.removesuffix(name) + mark for mark in sorted(owner.marks)] if owner else []
-            )
-            raise ConfigError(f"{self.name} has no attribute {path!r}. {choices(path, known)}")
-        value = heaps.read_attribute(owner.target, name)
-        if np.shape(value) == (1,) and "_NCProperties" in self.file.attrs:  # netCDF has no scalars.
-            return value[0]
-        return "" if isinstance(value, h5py.Empty) else value
-
-    def locate(self, path: str, joined: bool = False) -> list[StoredDataset]:
-        """Returns the stored datasets that, end to end, are `path`; just one, if `joined`."""
-        entry, target, name = self.find(path), self.dataset(path), self.filename
-        assert entry is not None
-        place = tree.inside(self.part, path)
-        if isinstance(target, h5py.Group):
-            return [StoredDataset(name, place, entry, name, sparse=True)]
-        parts = locate(target, name, place, self._stored[path])
-        is_turned = len(entry.shape) > 1 + self.whole and self._is_transposed(path)
-        is_one = len(parts) == 1 and (parts[0].file, parts[0].path) == (name, place)
-        if is_turned or ((self.whole or joined) and not is_one):  # Only h5py can read it then.
-            others = tuple({file: 0 for part in parts for file in part.files if file != name})
-            chunks: tuple[int, ...] = ()
-            if is_turned and not self.whole:
-                # Its plan decodes whole stored chunks, and enough to make the seeks worthwhile.
-                stored = (parts[0].chunks or (1,))[-1]
-                height = stored * max(1, _TRANSPOSED_BYTES // max(1, stored * entry.row_bytes))
-                chunks = (height, *(max(1, size) for size in entry.shape[1:]))
-            found = StoredDataset(
-                name, place, entry, parts[0].holder, None, chunks, parts[0].filters
-            )
-            return [
-                dataclasses.replace(found, others=others, transposed=is_turned, whole=self.whole)
-            ]
-        if self.whole:
-            chunks = (1, *parts[0].chunks) if parts[0].chunks else ()
-            return [dataclasses.replace(parts[0], entry=entry, chunks=chunks, whole=True)]
-        return parts
 
 
 @functools.lru_cache(maxsize=256)
@@ -299,16 +145,13 @@ def _virtual(found: StoredDataset, creation: Any, depth: int) -> list[StoredData
         path = creation.get_virtual_dsetname(i).replace("%%", "%")
         if (file, path) not in known:
             with opened(file) as source:
-                entry = _entry(tree.find(source, path))
+                entry = entry_of(tree.find(source, path))
                 if entry is None or entry.problem:
                     raise DataError(
                         f"{found} is virtual, and its source {path!r} in {file} "
                         f"{entry.problem if entry else 'is missing'}. Put it back."
                     )
-                known[file, path] = (
-                    entry,
-                    locate(source[tree.encoded(path)], file, path, entry, depth + 1),
-                )
+                known[file, path] = entry, locate(source[tree.encoded(path)], file, path, depth + 1)
             others += [file, *(name for part in known[file, path][1] for name in part.files)]
         entry, parts = known[file, path]
         taken, filled = creation.get_virtual_srcspace(i), creation.get_virtual_vspace(i)
@@ -367,21 +210,38 @@ def check_links(file: h5py.File, dataset: StoredDataset) -> None:
     """Raises if a change of the working folder has changed which files HDF5 would read."""
     if len(set(dataset.files)) == 1 or dataset.cwd == os.getcwd():
         return
-    entry = _entry(tree.find(file, dataset.path))
-    catalog = DatasetCatalog(file, dataset.file, dataset.transposed)
-    joined = dataset.whole or bool(dataset.others)
-    found = catalog.locate(dataset.path, joined) if entry and not entry.problem else []
-    if [part.files for part in found] != [dataset.files]:
+    target = getattr(tree.find(file, dataset.path), "target", None)
+    found = locate(target, dataset.file, dataset.path) if isinstance(target, h5py.Dataset) else []
+    if {dataset.file, *(name for part in found for name in part.files)} != set(dataset.files):
         raise DataError(
             f"{dataset} links to files that were found from the working folder {dataset.cwd}, "
             "which has changed. Stay there, or put those files beside it."
         )
 
 
-def locate(
-    dataset: h5py.Dataset, name: str, path: str, entry: Entry, depth: int = 0
-) -> list[StoredDataset]:
+def as_one(
+    parts: list[StoredDataset], name: str, path: str, entry: Entry, transposed: bool, whole: bool
+) -> StoredDataset:
+    """Returns what `locate` has found as a single dataset, which has the axes of `entry`."""
+    first = parts[0]
+    if not transposed and len(parts) == 1 and (first.file, first.path) == (name, path):
+        chunks = (1,) * whole + first.chunks if first.chunks else ()
+        return dataclasses.replace(first, entry=entry, chunks=chunks, whole=whole)
+    chunks = ()
+    if transposed and not whole:
+        # Its plan decodes whole stored chunks, and enough to make the seeks worthwhile.
+        stored = (first.chunks or (1,))[-1]
+        height = stored * max(1, _TRANSPOSED_BYTES // max(1, stored * entry.row_bytes))
+        chunks = (height, *(max(1, size) for size in entry.shape[1:]))
+    others = tuple({file: 0 for part in parts for file in part.files if file != name})
+    # It has no offset and no raw chunks, since only h5py can read it.
+    found = StoredDataset(name, path, entry, first.holder, None, chunks, first.filters)
+    return dataclasses.replace(found, others=others, transposed=transposed, whole=whole)
+
+
+def locate(dataset: h5py.Dataset, name: str, path: str, depth: int = 0) -> list[StoredDataset]:
     """Returns the stored datasets that, end to end, are `dataset`, at `path` in the file `name`."""
+    entry = Entry(dataset.shape or (), dataset.dtype)
     creation = dataset.id.get_create_plist()
     layout, holder = creation.get_layout(), os.fsdecode(h5py.h5f.get_name(dataset.id))
     holder = name if holder == name or is_remote(name) else os.path.abspath(holder)

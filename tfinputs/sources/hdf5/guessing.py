@@ -16,7 +16,7 @@ import h5py
 from tfinputs.errors import Error
 from tfinputs.sources import layouts
 from tfinputs.sources.hdf5 import conventions, coordinates, tree
-from tfinputs.sources.hdf5.datasets import DatasetCatalog
+from tfinputs.sources.hdf5.open_part import OpenPart
 from tfinputs.sources.hdf5.opening import opened
 from tfinputs.sources.hdf5.parts import PartFinder
 from tfinputs.sources.hdf5.source import HDF5, is_wanted
@@ -52,7 +52,7 @@ def some_files(paths: Paths) -> list[str]:
     return spread(globs.expand(few, is_wanted), _FILES)
 
 
-def _some_datasets(catalog: DatasetCatalog, group: str = "") -> Iterator[str]:
+def _some_datasets(catalog: OpenPart, group: str = "") -> Iterator[str]:
     for name in spread(tree.names(catalog.dataset(group)), _CHILDREN):
         path = f"{group}/{name}".lstrip("/")
         if catalog.find(path):
@@ -61,7 +61,7 @@ def _some_datasets(catalog: DatasetCatalog, group: str = "") -> Iterator[str]:
             yield from _some_datasets(catalog, path)
 
 
-def _parts(catalog: DatasetCatalog, doubts: list[str]) -> str | list[str] | None:
+def _parts(catalog: OpenPart, doubts: list[str]) -> str | list[str] | None:
     if conventions.is_anndata(catalog.file):
         return None
     arrays = entries(catalog, _some_datasets(catalog))
@@ -87,7 +87,7 @@ def _shared(looks: list[dict[str, Entry]]) -> dict[str, list[tuple[int, ...]]]:
     return {p: [look[p].shape for look in looks] for p in looks[0] if all(p in x for x in looks)}
 
 
-def _look(catalog: DatasetCatalog) -> dict[str, Entry]:
+def _look(catalog: OpenPart) -> dict[str, Entry]:
     """Returns the arrays of a part that could be features, and its single values like labels."""
     found = {
         path: entry
@@ -146,7 +146,7 @@ def _beside(path: str, own: dict[str, Entry]) -> list[str]:
         others = sorted(store.glob(f"{glob.escape(folder)}/{''.join(form)}"))
         for other in others if len(others) <= _PARTS else ():
             with opened(other) as file:
-                look = _look(DatasetCatalog(file, other, False))
+                look = _look(OpenPart(file, other, False))
             if (
                 not look.keys() & own.keys()
                 and {e.shape[0] for e in look.values() if e.shape} == rows
@@ -164,12 +164,12 @@ def guess(given: Paths) -> Guess:
     files = some_files(given)
     doubts, looks, tried = list[str](), list[dict[str, Entry]](), dict[str, None]()
     with opened(files[0]) as file:
-        parts = _parts(DatasetCatalog(file, files[0], False), doubts)
+        parts = _parts(OpenPart(file, files[0], False), doubts)
     for path in files:
         with opened(path) as file:
             finder = PartFinder([parts] if isinstance(parts, str) else parts)
             for part in spread(finder.within(file, path), _PARTS):
-                looks.append(_look(DatasetCatalog(file, path, False, part)))
+                looks.append(_look(OpenPart(file, path, False, part)))
                 tried[part] = None
     beside = list[str]()
     if parts is None and (len(files) == 1 or not _shared(looks)):

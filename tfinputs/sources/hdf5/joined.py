@@ -16,6 +16,7 @@ from tfinputs.sources.hdf5.columnar import Datasets
 from tfinputs.sources.hdf5.memo import Memo
 from tfinputs.sources.hdf5.sparse import SparseRows
 from tfinputs.sources.read_plans import Plans, owners, runs, starts_of
+from tfinputs.sources.table import NamedArray
 from tfinputs.sources.table_features import MAX_ROW_BYTES, TableColumn, features_of
 from tfinputs.spec import Arrays
 
@@ -53,7 +54,7 @@ def _scattered(count: int, parts: Sequence[tuple[Any, Arrays]]) -> Arrays:
     return batch
 
 
-class Joined:
+class Joined(NamedArray):
     """Datasets end to end. Those that are stored alike share one of the `readers`.
 
     `members` has the `data`, `indices` and `indptr` of those that are sparse.
@@ -125,17 +126,14 @@ class Joined:
         batches = [(places, features_of(rows, wanted, indices[places])) for places, rows in parts]
         return batches[0][1] if len(batches) == 1 else _scattered(len(indices), batches)
 
-    def has_boxes(self, column: TableColumn) -> bool:
-        """Returns whether the axes of a feature are just the later axes of the datasets."""
-        return all(
+    def shapes(self, indices: np.ndarray, column: TableColumn) -> np.ndarray | None:
+        is_plain = all(  # The axes of the feature are then just the later axes of the datasets.
             not template.sparse
             and template.entry.dtype.kind in "biufc"
             and len(template.entry.shape) == 1 + len(column.feature.shape)
             for template in self.datasets.templates
         )
-
-    def shapes(self, indices: np.ndarray) -> np.ndarray:
-        return self.datasets.shapes[owners(self._starts, indices), 1:]
+        return self.datasets.shapes[owners(self._starts, indices), 1:] if is_plain else None
 
     def read_boxes(
         self,
@@ -145,7 +143,6 @@ class Joined:
         column: TableColumn,
         plans: Plans,
     ) -> list[np.ndarray] | None:
-        """Returns a box of each row, or None if whole rows are at hand anyway."""
         if any(plans[reader].name in ("memory", "disk") for reader in self.readers):
             return None
         reader = self._in_boxes()

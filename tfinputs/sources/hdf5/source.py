@@ -17,7 +17,7 @@ import numpy as np
 from tfinputs.errors import ConfigError, DamageError
 from tfinputs.resources import Resources
 from tfinputs.sources import contents
-from tfinputs.sources.base import Traits, check_indices
+from tfinputs.sources.base import Traits
 from tfinputs.sources.hdf5 import catalogue, classes, conventions, encoded, netcdf, tree, unwritten
 from tfinputs.sources.hdf5.columnar import Datasets, NamedFiles, digest
 from tfinputs.sources.hdf5.constants import Constant
@@ -105,7 +105,6 @@ class HDF5(Table):
     _memo: Memo = dataclasses.field(init=False, repr=False)
     _about: dict[str, Any] = dataclasses.field(init=False, repr=False)
     _parts: PartTable = dataclasses.field(init=False, repr=False)
-    _arrays: dict[str, Joined | Constant] = dataclasses.field(init=False, repr=False)
     _metadata: tree.Metadata = dataclasses.field(init=False, repr=False)
 
     @listed_once()
@@ -165,10 +164,8 @@ class HDF5(Table):
         columns = {name: _column(name, r, parts, found["variants"]) for name, r in records.items()}
         arrays = {path: array(path) for path in dict.fromkeys(c.array for c in columns.values())}
         names = {name: classes.as_metadata(dict(t)) for name, t in about["class_names"].items()}
-        self._set(_arrays=arrays, _parts=parts, _memo=memo, _about=about)
-        self._set(_metadata=tree.Metadata(files, names))
-        readers = {path: array.readers for path, array in arrays.items()}
-        self._start(columns, readers, int(parts.starts[-1]), about["notes"])
+        self._set(_parts=parts, _memo=memo, _about=about, _metadata=tree.Metadata(files, names))
+        self._start(columns, arrays, int(parts.starts[-1]), about["notes"])
 
     def _fills(self) -> dict[str, float]:
         given = {} if self.missing is None else self.missing
@@ -203,30 +200,6 @@ class HDF5(Table):
 
     def part_table(self) -> PartTable:
         return self._parts
-
-    def _read_array(
-        self, array: str, indices: np.ndarray, wanted: dict[str, TableColumn]
-    ) -> Arrays:
-        return self._arrays[array].read(indices, wanted, self._plans)
-
-    def _with_boxes(self, name: str) -> Joined | None:
-        array = self._arrays[self._columns[name].array]
-        return array if isinstance(array, Joined) and array.has_boxes(self._columns[name]) else None
-
-    def shapes(self, name: str, indices: np.ndarray) -> np.ndarray | None:
-        array = self._with_boxes(name)
-        return array.shapes(check_indices(self, indices)) if array else None
-
-    def read_boxes(
-        self, name: str, indices: np.ndarray, corners: np.ndarray, sizes: np.ndarray
-    ) -> list[np.ndarray] | None:
-        if (array := self._with_boxes(name)) is None:
-            return None
-        indices, shapes = check_indices(self, indices), array.shapes(indices)
-        corners, sizes = (np.broadcast_to(x, shapes.shape).astype(int) for x in (corners, sizes))
-        if ((corners < 0) | (sizes < 0) | (corners + sizes > shapes)).any():
-            raise ConfigError(f"A box lies outside {name!r} of {self}. Keep it within `shapes`.")
-        return array.read_boxes(indices, corners, sizes, self._columns[name], self._plans)
 
     def _meaning(self, name: str) -> Any:
         """Returns JSON that decides a feature's values, given the files."""
