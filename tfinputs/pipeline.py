@@ -19,10 +19,10 @@ from tfinputs.reading import (
     Start,
     indexed,
     service,
+    slices,
     stacked,
     stop_at_first_error,
     streamed,
-    unstacked,
     with_options,
 )
 from tfinputs.reading.allowance import Allowance, keep_freed_memory, shuffle_buffer_rows
@@ -336,7 +336,7 @@ class Pipeline:
         if count > 1:
             # One thread more than the readers use. Without it, splitting a ready group into
             # batches queues behind the next reads, and the training loop waits.
-            batches = unstacked(watch(stop_at_first_error(batches)))
+            batches = slices(watch(stop_at_first_error(batches)))
             return with_options(batches, allowance.calls(count) + 1, 1, divided=divided)
         batches = watch(stop_at_first_error(batches).prefetch(2 * share.batches_per_step))
         each = allowance.threads_per_call(traced.computes)

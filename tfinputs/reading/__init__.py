@@ -52,16 +52,16 @@ def stacked(element: Any, count: Any, rows: int) -> Any:
     return tf.nest.map_structure(lambda x: tf.reshape(x, [count, rows, *x.shape[1:]]), element)
 
 
-def unstacked(groups: tf.data.Dataset) -> tf.data.Dataset:
+def slices(groups: tf.data.Dataset) -> tf.data.Dataset:
     """Returns the batches of endless `stacked` groups. Unlike `unbatch`, it copies nothing."""
 
-    def slices(*element: Any) -> tf.data.Dataset:  # tf.data spreads a tuple over the arguments.
+    def split(*element: Any) -> tf.data.Dataset:  # tf.data spreads a tuple over the arguments.
         return tf.data.Dataset.from_tensor_slices(element if len(element) > 1 else element[0])
 
     options = tf.data.Options()
     options.autotune.enabled = False  # It has nothing to tune, and reads the clock for every row.
     endless = tf.data.experimental.assert_cardinality(-1)
-    return groups.flat_map(plain(slices)).apply(endless).with_options(options)
+    return groups.flat_map(plain(split)).apply(endless).with_options(options)
 
 
 def with_options(

@@ -22,7 +22,8 @@ from tfinputs._process import log
 from tfinputs._tf import plain, tf
 from tfinputs.errors import ConfigError
 from tfinputs.ops import draws
-from tfinputs.reading.streamed import Piece, batched, blocks_of, mixed, training_pieces
+from tfinputs.reading.shuffle_buffer import shuffled
+from tfinputs.reading.streamed import Piece, batched, blocks_of, interleaved, training_pieces
 from tfinputs.share import Share
 from tfinputs.sources.base import Parts, Source
 from tfinputs.sources.python import Generator
@@ -104,11 +105,17 @@ def _wait_for(address: str) -> None:
 
 
 def rows(
-    parts: Parts, pieces: Sequence[Piece], *, seed: int, start_step: int, **mixing: Any
+    parts: Parts,
+    pieces: Sequence[Piece],
+    *,
+    seed: int,
+    start_step: int,
+    shuffle: bool,
+    cycle_length: int,
+    buffer_size: int,
 ) -> tf.data.Dataset:
     """Returns the (unparsed row, seed) pairs of all tasks. A worker gets those of its own."""
-    groups = -(-len(pieces) // mixing["cycle_length"])
-    mixing |= {"groups": groups, "threads": mixing["cycle_length"]}  # Workers' cores are unknown.
+    groups = -(-len(pieces) // cycle_length)
     # Nobody knows which rows an earlier run got, so a resumed one begins epochs of its own.
     order_key = int(hashing.fold(seed, plan.ORDER, start_step)[0])
     seeds_key = int(hashing.fold(seed, plan.TRAINING_SEEDS, start_step)[0])
@@ -126,7 +133,15 @@ def rows(
             return blocks_of(parts)(part, skip, take).scan(skip, plain(numbered))
 
         order = draws.fold(tf.constant(order_key, tf.int64), epoch)
-        return mixed(pieces, seeded_chunks, parts.block_length, order, group=group, **mixing)
+        rows = interleaved(
+            *(pieces, seeded_chunks, parts.block_length, order),
+            shuffle=shuffle,
+            cycle_length=cycle_length,
+            threads=cycle_length,  # The workers' cores are unknown.
+            group=group,
+            groups=groups,
+        ).unbatch()
+        return shuffled(rows, buffer_size, order + 1 + group) if shuffle else rows
 
     return tf.data.Dataset.range(2**62).flat_map(plain(one_task))
 

@@ -13,14 +13,18 @@ from tfinputs._tf import plain, tf
 from tfinputs.errors import DataError
 from tfinputs.ops import draws
 from tfinputs.reading import Start, starting
+from tfinputs.reading.shuffle_buffer import shuffled, shuffled_in_bulk
 from tfinputs.share import Share
 from tfinputs.sources.base import Parts
+from tfinputs.sources.tfrecord.streaming import RecordParts
 from tfinputs.spec import MASK, Batch
 from tfinputs.transform import SEEDS
 
 Piece = tuple[int, int, int]  # A part, the rows to skip, and the rows to take (-1: all).
 
 _UNEVEN_BYTES = 1.02  # How far hosts' bytes may differ when whole files are dealt to them.
+# Shuffling in bulk copies each record several times, and holds several buffers of them.
+_BULK_RECORD_BYTES, _BULK_BUFFER_BYTES = 2**11, 2**25
 
 
 def _range_of(counts: Sequence[int], share: Share) -> list[Piece]:
@@ -61,25 +65,12 @@ def training_pieces(parts: Parts, share: Share, unevenness: float = 0.0) -> list
     return _range_of(counts, share)
 
 
-def _shuffled(dataset: tf.data.Dataset, buffer_size: int, seed: tf.Tensor) -> tf.data.Dataset:
-    """Like `Dataset.shuffle`, whose order would also depend on `tf.random.set_seed`."""
-    variant = tf.raw_ops.ShuffleDataset(
-        input_dataset=tf.data.experimental.to_variant(dataset),
-        buffer_size=buffer_size,
-        seed=seed,
-        seed2=1,  # Two zeros would mean "unseeded".
-        reshuffle_each_iteration=False,
-        **dataset._flat_structure,
-    )
-    return tf.data.experimental.from_variant(variant, dataset.element_spec)
-
-
 def blocks_of(parts: Parts) -> Callable[..., tf.data.Dataset]:
     """Returns `rows` in the chunks that interleaving takes. Record files read larger ones."""
     return getattr(parts, "blocks", parts.rows)
 
 
-def mixed(
+def interleaved(
     pieces: Sequence[Piece],
     read: Callable[..., tf.data.Dataset],
     block_length: int,
@@ -87,30 +78,32 @@ def mixed(
     *,
     shuffle: bool,
     cycle_length: int,
-    buffer_size: int,
     threads: int,
+    ahead: int = 2,
     group: Any = 0,
     groups: int = 1,
 ) -> tf.data.Dataset:
-    """Returns the rows of one epoch, or of one of its `groups` of pieces. `read` gives chunks."""
+    """Returns the chunks that `read` gives for one epoch, or for one of its `groups` of pieces.
+
+    Each open piece is read `ahead` chunks in advance.
+    """
     files = _as_dataset(pieces)
     if not shuffle:
         start, stop = ((group + side) * len(pieces) // groups for side in (0, 1))
-        return files.take(stop).skip(start).flat_map(plain(read)).unbatch()
+        return files.take(stop).skip(start).flat_map(plain(read))
     cycle_length = min(cycle_length, len(pieces))
     # `Dataset.interleave` would open three times as many files, and read further ahead.
     module = importlib.import_module("tensorflow.python.data.ops.interleave_op")
-    chunks = module._ParallelInterleaveDataset(
-        _shuffled(files, len(pieces), seed).shard(groups, group),
+    return module._ParallelInterleaveDataset(
+        shuffled(files, len(pieces), seed).shard(groups, group),
         plain(read),
         cycle_length,
         block_length,
         min(cycle_length, threads),
-        buffer_output_elements=2,
+        buffer_output_elements=ahead,
         prefetch_input_elements=0,
         deterministic=True,
     )
-    return _shuffled(chunks.unbatch(), buffer_size, seed + 1 + group)
 
 
 def batched(rows: tf.data.Dataset, size: int, *, whole: bool = True) -> tf.data.Dataset:
@@ -138,20 +131,40 @@ def training(
     seed: int,
     start_step: Start,
     together: int = 1,
-    **mixing: Any,
+    shuffle: bool,
+    cycle_length: int,
+    buffer_size: int,
+    threads: int,
 ) -> Stream:
     """Returns the rows of `pieces`, shuffled anew each epoch, for ever.
 
-    Each element is `together` batches, end to end. `mixing` is for `mixed`.
+    Each element is `together` batches, end to end.
     """
     size = together * share.rows_per_batch
     key = int(hashing.fold(seed, plan.ORDER, share.index)[0])
     if getattr(parts, "remote", True):  # Such reads mostly wait.
-        mixing["threads"] *= 4
+        threads *= 4
+    in_bulk = (
+        shuffle
+        and isinstance(parts, RecordParts)
+        and parts.record_bytes <= min(_BULK_RECORD_BYTES, _BULK_BUFFER_BYTES // buffer_size - 64)
+    )
 
-    def one_epoch(epoch: tf.Tensor) -> tf.data.Dataset:
-        epoch_seed = draws.fold(tf.constant(key, tf.int64), epoch)
-        return mixed(pieces, blocks_of(parts), parts.block_length, epoch_seed, **mixing)
+    def seed_of(epoch: tf.Tensor) -> tf.Tensor:
+        return draws.fold(tf.constant(key, tf.int64), epoch)
+
+    def chunks_of(epoch: tf.Tensor) -> tf.data.Dataset:
+        return interleaved(
+            *(pieces, blocks_of(parts), parts.block_length, seed_of(epoch)),
+            shuffle=shuffle,
+            cycle_length=cycle_length,
+            threads=threads,
+            ahead=16 if in_bulk else 2,
+        )
+
+    def rows_of(epoch: tf.Tensor) -> tf.data.Dataset:
+        rows = chunks_of(epoch).unbatch()
+        return shuffled(rows, buffer_size, seed_of(epoch) + 1) if shuffle else rows
 
     def place(step: int) -> list[int]:
         """Returns the epoch of a step, the rows of that epoch before it, and all rows before it."""
@@ -162,10 +175,14 @@ def training(
         return [*divmod(step * share.rows_per_step, owned), step * share.rows_per_step]
 
     def batches_from(at: Any) -> tf.data.Dataset:
-        rows = tf.data.Dataset.range(at[0], 2**62).flat_map(plain(one_epoch))
-        if tf.is_tensor(at) or at[1]:  # Even skipping none costs time for each row.
-            rows = rows.skip(at[1])
-        return tf.data.Dataset.zip(tf.data.Dataset.range(at[2], 2**62, size), batched(rows, size))
+        epochs = tf.data.Dataset.range(at[0], 2**62)
+        if in_bulk:
+            batches = shuffled_in_bulk(
+                epochs, chunks_of, lambda epoch: seed_of(epoch) + 1, buffer_size, at[1], size
+            )
+        else:
+            batches = batched(epochs.flat_map(plain(rows_of)).skip(at[1]), size)
+        return tf.data.Dataset.zip(tf.data.Dataset.range(at[2], 2**62, size), batches)
 
     batches = starting(start_step, place, batches_from)
     seeds_key = int(hashing.fold(seed, plan.TRAINING_SEEDS)[0])

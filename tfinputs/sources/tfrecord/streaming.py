@@ -21,9 +21,9 @@ from tfinputs.spec import Batch
 
 RECORD = "record"
 PLACE = "_place"  # One int64 for each row; see `place`.
+BLOCK = 64  # Records in a row from one file. The order of a stream depends on this number.
 
 _RECORDS_PER_FILE = 2**40
-_BLOCK = 64  # Records in a row from one file. The order of a stream depends on this number.
 _CHUNK_BYTES = 2**20  # A block of larger records is read in several chunks.
 _MOST_BLOCKS = 16  # Of smaller records, in one chunk. Checking a chunk costs as much as reading 64.
 _BUFFER_BYTES = 2**20
@@ -125,15 +125,20 @@ class RecordParts(Parts):
         return any(shard.indexed is None and not shard.is_local for shard in self.shards)
 
     @functools.cached_property
-    def _chunk_records(self) -> int:
-        """A power of two, judged by the first record. It has no effect on the order."""
+    def record_bytes(self) -> int:
+        """The size of the first record, which stands for all. It must not affect the order."""
         head = next((s.start(framing.HEADER) for s in self.shards if not s.empty), b"")
-        fitting = max(_CHUNK_BYTES // (framing.claimed_length(head) + 1), 1)
-        return min(2 ** (fitting.bit_length() - 1), _MOST_BLOCKS * _BLOCK)
+        return framing.claimed_length(head)
+
+    @property
+    def _chunk_records(self) -> int:
+        """A power of two."""
+        fitting = max(_CHUNK_BYTES // (self.record_bytes + 1), 1)
+        return min(2 ** (fitting.bit_length() - 1), _MOST_BLOCKS * BLOCK)
 
     @property
     def block_length(self) -> int:
-        return max(_BLOCK // self._chunk_records, 1)
+        return max(BLOCK // self._chunk_records, 1)
 
     def counts(self, parts: Sequence[int]) -> list[int]:
         counts = self.runs[:, 2] if self.runs is not None else self._file_counts()
@@ -152,22 +157,22 @@ class RecordParts(Parts):
 
     def blocks(self, part: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> tf.data.Dataset:
         chunks = self.rows(part, skip, take)
-        if self._chunk_records <= _BLOCK:
+        if self._chunk_records <= BLOCK:
             return chunks
         # Blocks are counted from the start of the file, so the first may be short.
         _, skip, take = self._in_file(part, skip, take)
-        most = tf.where(take < 0, np.int64(max(self.sizes) // framing.OVERHEAD), take) // _BLOCK + 1
-        others = tf.fill([tf.where(skip % _BLOCK > 0, most, 0)], np.int64(_BLOCK))
+        most = tf.where(take < 0, np.int64(max(self.sizes) // framing.OVERHEAD), take) // BLOCK + 1
+        others = tf.fill([tf.where(skip % BLOCK > 0, most, 0)], np.int64(BLOCK))
         variant = tf.raw_ops.RebatchDatasetV2(
             input_dataset=tf.data.experimental.to_variant(chunks),
-            batch_sizes=tf.concat([[_BLOCK - skip % _BLOCK], others], 0),
+            batch_sizes=tf.concat([[BLOCK - skip % BLOCK], others], 0),
             drop_remainder=False,
             **chunks._flat_structure,
         )
         return tf.data.experimental.from_variant(variant, chunks.element_spec)
 
     def rows(self, part: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> tf.data.Dataset:
-        shards, span = self.shards, max(self._chunk_records, _BLOCK)
+        shards, span = self.shards, max(self._chunk_records, BLOCK)
         part, skip, take = self._in_file(part, skip, take)
         # A count of -1 means that the file's size says when it is complete.
         counts = self._file_counts() if self.declared or self.compressed else [-1] * len(shards)
