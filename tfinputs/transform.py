@@ -25,6 +25,7 @@ from tfinputs.spec import MASK, Batch, with_lengths
 # What a reader adds to the features of a batch.
 SEEDS = "_seeds"  # int64, one for each row.
 INDICES = "_indices"  # Of the examples. Only a reader in Python gives them, and only with strings.
+PLACES = "_places"  # "PATH, record N" of each row, for errors. Only a stream gives them.
 BUCKET_LENGTH = "_bucket_length"  # The length to pad to, only with buckets.
 
 # Gets a batch before and after the ops, and returns the second with checks on its values.
@@ -69,11 +70,12 @@ class Transform:
         stored = dict(stored)
         seeds, mask = stored.pop(SEEDS), stored.pop(MASK, None)
         length, indices = stored.pop(BUCKET_LENGTH, None), stored.pop(INDICES, None)
+        places = stored.pop(PLACES, None)
         batch = self.decoded(stored, seeds.shape[0])
         for name in self.bucket_keys:
             batch[name] = _pad_to_bucket(name, batch[name], length[0])
         done(DECODE)
-        with rendering.hosted(SourceAccess(self.source), indices):
+        with rendering.hosted(SourceAccess(self.source), indices, places):
             return self.after_decoding(batch, seeds, mask, done)
 
     def decoded(self, stored: Batch, rows: int | None) -> Batch:
@@ -125,9 +127,13 @@ class Transform:
         return seen[-1]
 
     def shapes(self) -> dict[str, list[int | None]]:
-        """Returns the shape of each feature of one example, after the ops."""
+        """Returns the shape of each feature of one example after the ops, with None if padded."""
         batch = dataclasses.replace(self, label=None)._dry_run(8)
-        return {name: value.shape.as_list()[1:] for name, value in batch.items()}
+        shapes = {name: value.shape.as_list()[1:] for name, value in batch.items()}
+        for name, note in self.notes().items():
+            for axis in note.padded or ():  # `PadOrTrim` makes such an axis static.
+                shapes[name][axis - 1] = None
+        return shapes
 
     def trace(self, rows: int) -> Traced:
         """Traces the ops once, so that a mistake is an error now and not in the middle of a job."""
