@@ -6,7 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
+import tfinputs
 from tests.helpers import ROOT, take
+from tests.layouts import catalogue
 from tests.recipes import grounding_files
 from tfinputs.recipes import factors, gan, grounding, streams, video
 
@@ -46,6 +48,13 @@ def test_a_job_goes_on_from_a_bucket_with_the_same_batches(bucket, recipe):
     (bucket.folder / "data/hats.txt").write_text("hat 1\ndog 2\nball 3\n")
     local, remote = map(RECIPES[recipe], (str(bucket.folder / "data"), bucket.url("data")))
     np.testing.assert_equal(next(remote.resume(local.state(1)).numpy()), take(local.numpy(), 2)[1])
+
+
+def test_the_steps_of_episodes_are_indexed_in_a_bucket_and_read_from_it(bucket):
+    catalogue.write_rlds(bucket.folder)
+    assert tfinputs.index(catalogue.rlds(bucket.url())).endswith("robot/1.0.0/tfinputs.index")
+    local, remote = (catalogue.rlds(root) for root in (bucket.folder, bucket.url()))
+    np.testing.assert_equal(list(remote), list(local))
 
 
 def test_tfds_streams_and_the_gans_writer_read_a_bucket(bucket, tmp_path):

@@ -74,11 +74,10 @@ def real(tmp_path):
 @pytest.mark.slow
 def test_a_real_problem_is_generated_once_and_read_back(real, capsys):
     data = real["data_dir"]
-    (data / ".my_text.generating-killed").mkdir(parents=True)
     flags = [f"--{name}={value}" for name, value in real.items()]
     assert main.run(["prepare", "--dataset_name=t2t_my_text", *flags]) == 0
     assert capsys.readouterr().out == f"{data}\n"
-    assert not list(data.glob(".my_text*"))
+    assert not list(data.glob(".my_text*")) + list(data.glob(".*.partial"))
 
     source = tfinputs.T2T("my_text", data_dir=data)
     subwords = source.metadata["vocabularies"]["inputs"]

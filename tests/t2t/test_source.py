@@ -211,6 +211,16 @@ def test_a_video_gives_one_window_from_frame_0_even_across_shards(tmp_path):
         tfinputs.InputFn(source, batch_size=3, training=True, read="streamed")
 
 
+def test_text_and_the_windows_of_video_are_converted(tmp_path, pairs):
+    tfinputs.convert(tfinputs.T2T("toy", data_dir=tmp_path), tmp_path / "text", shuffle=False)
+    assert listed(tfinputs.open(tmp_path / "text")) == pairs
+    made.write(tmp_path, "video", "train", made.frames(3, 3))
+    clips = tfinputs.T2T("video", data_dir=tmp_path, target_frames=2)
+    tfinputs.convert(clips, tmp_path / "clips", shuffle=False)
+    converted = tfinputs.open(tmp_path / "clips")
+    assert [row["targets"][:, 0, 0, 0].tolist() for row in converted] == [[1, 2], [41, 42]]
+
+
 def test_short_and_broken_videos_are_counted_and_never_joined(tmp_path):
     frames = made.frames(4, 2, 4, 4)
     del frames[7]  # The third video's frame 1.

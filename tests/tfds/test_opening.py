@@ -17,7 +17,7 @@ import tfinputs
 from tests.helpers import corpus, global_batches, joined, real_rows
 from tests.tfds.datasets import numbered, prepare, reference
 from tfinputs import TFDS, ConfigError, DamageError, DataError, InputFn
-from tfinputs.sources.tfds import prepared
+from tfinputs.sources.tfds import builders
 from tfinputs.sources.tfds.source import recognises
 
 
@@ -183,6 +183,17 @@ def test_array_records_are_read_by_index_only(home):
         InputFn(source, batch_size=4, read="streamed")
 
 
+def test_jpegs_in_array_records_are_cropped_and_need_no_index(tmp_path):
+    rows = {"train": [{"x": np.full((16, 16, 3), 128, np.uint8)}] * 2}
+    features = {"x": tfds.features.Image(encoding_format="jpeg")}
+    builder = prepare(tmp_path, "grey", features, rows, storage="array_record")
+    source, crop = TFDS(builder, decoders={"x": "skip"}), tfinputs.ops.RandomResizedCrop("x", 4)
+    batch = next(InputFn(source, batch_size=2, training=True, ops=[crop]).numpy())
+    np.testing.assert_equal(batch["x"], np.full((2, 4, 4, 3), 128))
+    with pytest.raises(ConfigError, match="nothing to index"):
+        tfinputs.index(source)
+
+
 def test_fingerprints_follow_the_data_and_the_slice_but_not_the_folder(home, copied):
     here = TFDS("numbered:1.1.0", data_dir=home).fingerprint()
     assert TFDS(copied("numbered/1.1.0")).fingerprint() == here
@@ -288,8 +299,8 @@ def test_bad_metadata(copied, file, text, message):
 
 def test_millions_of_classes_are_not_named_by_number(tmp_path):
     label = tfds.features.ClassLabel(num_classes=10**6 + 1)
-    assert prepared.class_names(str(tmp_path), "y", label) == []
-    assert prepared.class_names(str(tmp_path), "y", type(label)(num_classes=2)) == ["0", "1"]
+    assert builders.class_names(str(tmp_path), "y", label) == []
+    assert builders.class_names(str(tmp_path), "y", type(label)(num_classes=2)) == ["0", "1"]
 
 
 def test_metadata_cannot_make_a_module_run(copied, monkeypatch):

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 import tfinputs
-from tfinputs.conversion import encoding, folders, metadata
+from tfinputs.conversion import encoding, folders, metadata, tasks
 from tfinputs.conversion import workers as running
-from tfinputs.conversion.jobs import Job, Serializer, Shards, Spill
 from tfinputs.conversion.metadata import Description
+from tfinputs.conversion.tasks import MOST_SHARDS, Serializer
 from tfinputs.errors import ConfigError, DataError, check_int
 from tfinputs.resources import thread_count
 from tfinputs.sources import indexing
@@ -28,16 +28,12 @@ from tfinputs.sources.sequential import sequential_parts
 from tfinputs.sources.tfds.source import TFDS
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.wrapper import Wrapper
-from tfinputs.spec import Spec
 from tfinputs.storage import atomic, index
 from tfinputs.storage.cache import cache_folder
 from tfinputs.storage.files import Files
 from tfinputs.storage.paths import Path, absolute, is_remote
 
 __all__ = ["convert"]
-
-_SHARD_BYTES = 2**26
-_MOST_SHARDS = 99_999  # A shard's name has five digits.
 
 
 def convert(
@@ -76,7 +72,7 @@ def convert(
     for name, switch in (("shuffle", shuffle), ("overwrite", overwrite)):
         if not isinstance(switch, bool):
             raise ConfigError(f"{name} is {switch!r}; give True or False.")
-    shards = None if shards is None else check_int("shards", shards, most=_MOST_SHARDS)
+    shards = None if shards is None else check_int("shards", shards, most=MOST_SHARDS)
     seed = check_int("seed", seed, least=-(2**63))
     if workers is not None and beam_options is not None:
         raise ConfigError("Beam chooses its own workers. Give workers or beam_options, not both.")
@@ -145,12 +141,12 @@ class _Conversion:
     shuffle: bool
     seed: int
     overwrite: bool
-    run: Callable[[str, Sequence[Job]], None]
+    run: Callable[..., None]  # `workers.run`, with its options.
     spills: str | None  # Where streams are copied. None: beside the unfinished shards.
 
     def write(self, given: Mapping[str, Source]) -> None:
         out, before = self.output.out, self.output.before
-        self._check_new(given.keys() - self.output.added.keys())
+        self._check_new(given.keys() - self.output.added.keys())  # Before any reading.
         for split, source in given.items():
             folders.check_apart(source, os.path.join(out, f"{before.prefix(split)}00000-of-00001"))
         encoded = {split: encoding.with_encoded_images(source) for split, source in given.items()}
@@ -167,18 +163,12 @@ class _Conversion:
         noted = metadata.joined(before.metadata if kept else {}, list(given.values()), spec)
         after = dataclasses.replace(before, spec=spec, metadata=noted, splits=kept)
         self.output.check_free(after.files())
-        keys = {split: self._key(source, spec, before) for split, source in sources.items()}
+        keys = {split: self._key(source, after) for split, source in sources.items()}
         # Only the very call that was killed while it added a split may add it again.
         self._check_new(split for split in keys if self.output.added.get(split) != keys[split])
-        jobs = self._write_shards(sources, after, keys)
-        splits = dict(kept)
-        for split, job in jobs.items():
-            splits[split] = np.diff(job.bounds).tolist(), sum(Files(job.paths).sizes)
-        unshuffled = [
-            s for s in splits if (s in before.unshuffled if s in kept else not self.shuffle)
-        ]
-        after = dataclasses.replace(after, splits=splits, unshuffled=unshuffled)
-        self.output.publish(after, keys)
+        splits = kept | self._write_shards(sources, after, keys)
+        unshuffled = [s for s in before.unshuffled if s in kept] + [*keys] * (not self.shuffle)
+        self.output.publish(dataclasses.replace(after, splits=splits, unshuffled=unshuffled), keys)
 
     def _check_new(self, splits: Iterable[str]) -> None:
         for split in sorted(splits):
@@ -188,16 +178,16 @@ class _Conversion:
                     "folder, or replace it with --overwrite (in Python, overwrite=True)."
                 )
 
-    def _key(self, source: Source, spec: Spec, before: Description) -> str:
+    def _key(self, source: Source, after: Description) -> str:
         """Returns a hash of the arguments, and of what can be told quickly about the source."""
-        facts: list[Any] = [tfinputs.__version__, before.name, self.shards, self.shuffle, self.seed]
-        facts += [encoding.as_json(spec), source.cache_identity()]
+        facts: list[Any] = [tfinputs.__version__, after.name, self.shards, self.shuffle, self.seed]
+        facts += [encoding.as_json(after.spec), source.cache_identity()]
         if sequential_parts(source):
             facts.append(source.cache_identity() or source.fingerprint())
         else:
             source.check_intact()
             self._check_size(source)
-            sample = Serializer(source, spec, self.seed).sample()
+            sample = Serializer(source, after.spec, self.seed).sample()
             facts += [len(source), source.fingerprint(), sample]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
@@ -211,33 +201,27 @@ class _Conversion:
 
     def _write_shards(
         self, sources: Mapping[str, Source], after: Description, keys: Mapping[str, str]
-    ) -> dict[str, Shards]:
-        # Without an identity, a change in rows that no sample shows would leave old shards in.
-        works = {
-            split: self.output.work_folder(split, keys[split], resume=bool(s.cache_identity()))
-            for split, s in sources.items()
-        }
-        spec = after.spec
-        spills = {
-            split: Spill(
-                source, spec, os.path.join(self.spills or works[split], f".{split}"), parts
-            )
-            for split, source in sources.items()
-            if (parts := sequential_parts(source))
-        }
-        self.run("Copying the stream", list(spills.values()))
-        jobs = {}
+    ) -> dict[str, tuple[list[int], int]]:
+        """Writes each split into its work folder, and returns its shards' lengths and bytes."""
+        prefixes, copies, shards, readers = {}, {}, {}, []
         for split, source in sources.items():
-            rows = Serializer(source, spec, self.seed)
-            if split in spills:
-                spilled = Records(spills[split].paths, resources=source.traits.resources)
+            # Without an identity, a change in rows that no sample shows would leave old shards in.
+            work = self.output.work_folder(split, keys[split], resume=bool(source.cache_identity()))
+            prefixes[split] = f"{work}/{after.prefix(split)}"
+            copies[split] = tasks.spills(source, after.spec, f"{self.spills or work}/.{split}")
+        self.run("Copying the stream", [task for own in copies.values() for task in own])
+        for split, source in sources.items():
+            rows = Serializer(source, after.spec, self.seed)
+            if paths := [task.path for task in copies[split]]:
+                spilled = Records(paths, resources=source.traits.resources)
                 self._check_size(spilled)
                 rows = Serializer(spilled, None, self.seed)
-            size, record_bytes = len(rows.source), rows.sample()[1]
-            count = self.shards or min(-(-size * record_bytes // _SHARD_BYTES), size, _MOST_SHARDS)
-            prefix = os.path.join(works[split], after.prefix(split))
-            jobs[split] = Shards(rows, self.shuffle, record_bytes, count, prefix)
-            self.output.check_free(map(os.path.basename, jobs[split].paths))
-            after.check_reads_back(rows.at(np.arange(min(size, 2))))
-        self.run("Writing shards", list(jobs.values()))
-        return jobs
+            shards[split] = rows.shards(prefixes[split], self.shards, self.shuffle)
+            self.output.check_free(os.path.basename(task.path) for task in shards[split])
+            after.check_reads_back(rows.at(np.arange(min(len(rows.source), 2))))
+            readers.append(rows)
+        self.run("Writing shards", [task for own in shards.values() for task in own], readers)
+        return {
+            split: ([task.rows for task in own], sum(Files([task.path for task in own]).sizes))
+            for split, own in shards.items()
+        }

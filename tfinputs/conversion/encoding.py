@@ -11,6 +11,7 @@ import numpy as np
 from tfinputs.dense.arrays import unstack
 from tfinputs.errors import ConfigError
 from tfinputs.sources.base import Source
+from tfinputs.sources.tfds.prepared import tfds
 from tfinputs.sources.tfrecord.writing import serialize_example
 from tfinputs.spec import STRING, Arrays, Feature, Spec, dtype_name
 
@@ -58,10 +59,6 @@ def as_json(spec: Spec) -> dict[str, Any]:
     }
 
 
-def from_json(features: Mapping[str, Any]) -> Spec:
-    return {name: Feature(**fields) for name, fields in features.items()}
-
-
 def _is_list(feature: Feature) -> bool:
     """Returns whether a feature is stored as an Example's list of values, and not as bytes."""
     if feature.dtype in (STRING, np.uint32):  # TFDS cannot read uint32 from bytes.
@@ -84,8 +81,6 @@ def is_flattened(feature: Feature) -> bool:
 
 
 def _connector(feature: Feature, class_names: Sequence[str]) -> Any:
-    import tensorflow_datasets as tfds
-
     features, shape = tfds.features, feature.shape
     dtype = np.object_ if feature.dtype == STRING else feature.dtype.type
     if feature.encoding == "image":
@@ -105,8 +100,6 @@ def _connector(feature: Feature, class_names: Sequence[str]) -> Any:
 
 
 def tfds_features(spec: Spec, class_names: Mapping[str, Any]) -> Any:
-    import tensorflow_datasets as tfds
-
     # TFDS keeps class names in a file that it names after the feature. Where that name is not the
     # feature's alone, or too long, only our own notes keep them.
     files = {name: name.replace("/", ".").lower() for name in class_names}

@@ -20,7 +20,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from tfinputs.conversion.metadata import Description
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.sources.base import Source
-from tfinputs.sources.tfds import prepared
+from tfinputs.sources.tfds import builders, prepared
 from tfinputs.sources.tfds.prepared import FEATURES, INFO, NOTES, UNFINISHED
 from tfinputs.sources.wrapper import leaves
 from tfinputs.storage import atomic, store
@@ -53,8 +53,9 @@ def check_apart(source: Source, shard: str) -> None:
     for leaf in leaves(source):
         # Only a source of record files, which can be streamed, would take shards for its own.
         given = getattr(leaf, "paths", ()) if leaf.stream_parts() else ()
-        for path in [given] if isinstance(given, (str, os.PathLike)) else given:
-            if _matches(absolute(path), shard):
+        for path in given if isinstance(given, (list, tuple)) else [given]:
+            # It may also be files that are open already, as T2T's are.
+            if isinstance(path, (str, os.PathLike)) and _matches(absolute(path), shard):
                 raise ConfigError(
                     f"The new shards in {os.path.dirname(shard)} would become part of the input "
                     f"{path}, which would then give each example twice. Give another folder."
@@ -62,13 +63,14 @@ def check_apart(source: Source, shard: str) -> None:
 
 
 def _matches(path: str, file: str) -> bool:
-    # The file system does not look at the scheme, so remote paths lose nothing here.
+    """Returns whether the folder or glob `path` would take in `file`, which is not there yet."""
+    # `realpath` treats a remote path as a relative one, but it does so to both.
     path, file = os.path.realpath(path), os.path.realpath(file)
-    if path == os.path.dirname(file) or not glob.has_magic(path):
-        return path == os.path.dirname(file)
+    if path == os.path.dirname(file):
+        return True
     if "**" in path:
         return fnmatch.fnmatchcase(file, path.replace("**/", "*"))
-    return pathlib.PurePath(file).match(path)
+    return glob.has_magic(path) and pathlib.PurePath(file).match(path)
 
 
 class Output:
@@ -81,19 +83,13 @@ class Output:
 
     def __init__(self, out: str) -> None:
         self.out, self._unfinished = out, os.path.join(out, UNFINISHED)
-        if store.exists(os.path.join(self._unfinished, "metadata", "plan.json")):
-            raise DataError(
-                f"An earlier version of tfinputs was stopped while it moved files into {out}. "
-                "Finish that conversion with that version, or give another folder."
-            )
         claims = prepared.read_json(os.path.join(self._unfinished, _CLAIMS))
         self.added: dict[str, str] = claims.get("added", {})
         self._home = out  # Where the dataset's files lie now.
         self.before = Description.new(out)
         self._own = set(claims.get("files", []))
         if store.exists(os.path.join(out, INFO)) and store.exists(os.path.join(out, NOTES)):
-            prepared.conversion_notes(out)
-            info = prepared.find_builder(out).info
+            info = builders.find(out).info
             self._home = absolute(info.data_dir)
             self.before = Description.of(info)
             self._own |= {*self.before.files(), *self.before.shards()}

@@ -15,15 +15,16 @@ from typing import Any
 
 import numpy as np
 
+from tfinputs._tf import tf
 from tfinputs.conversion import encoding
-from tfinputs.conversion.jobs import write_records
+from tfinputs.conversion.tasks import write_records
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.sources import base, numbering
 from tfinputs.sources.base import Source
 from tfinputs.sources.tfds import prepared
-from tfinputs.sources.tfds.leaves import flat
+from tfinputs.sources.tfds.prepared import tfds
 from tfinputs.sources.tfds.source import TFDS
-from tfinputs.spec import Spec
+from tfinputs.spec import Feature, Spec
 from tfinputs.storage import atomic
 from tfinputs.storage.paths import absolute
 
@@ -59,13 +60,11 @@ class Description:
         notes = prepared.conversion_notes(folder)
         splits = {name: (s.shard_lengths, int(s.num_bytes)) for name, s in info.splits.items()}
         try:
-            spec = encoding.from_json(notes["features"])
+            spec = {name: Feature(**fields) for name, fields in notes["features"].items()}
             noted = {**notes["metadata"], "class_names": dict(notes["metadata"]["class_names"])}
-            return cls(
-                info.name, str(info.version), spec, noted, splits, notes.get("unshuffled", ())
-            )
         except (KeyError, TypeError, AttributeError):
             raise DataError(f"{folder}/{prepared.NOTES} is damaged. Give another folder.") from None
+        return cls(info.name, str(info.version), spec, noted, splits, notes.get("unshuffled", ()))
 
     def prefix(self, split: str) -> str:
         """Returns what the names of a split's shards start with."""
@@ -96,7 +95,7 @@ class Description:
                 ) from error
 
     def files(self) -> dict[str, bytes]:
-        """Returns the metadata files by name. None refers to one that comes after it."""
+        """Returns the metadata files by name, each after all those that it refers to."""
         with self._written() as folder:
             last = [prepared.FEATURES, prepared.NOTES, prepared.INFO]
             names = [*sorted(set(os.listdir(folder)) - set(last)), *last]
@@ -115,8 +114,6 @@ class Description:
                     raise ValueError(f"{name!r} would come back as {found}")
 
     def _write(self, folder: str) -> None:
-        import tensorflow_datasets as tfds
-
         identity = tfds.core.DatasetIdentity(
             name=self.name, version=tfds.core.Version(self.version), data_dir=folder, module_name=""
         )
@@ -169,16 +166,14 @@ def joined(before: Mapping[str, Any], sources: Sequence[Source], spec: Spec) -> 
 
 def _united(name: str, known: Mapping[int, str], own: Mapping[int, str]) -> dict[int, str]:
     """Returns the class names of two splits by label, or raises if they disagree."""
-    texts = set(known.values())
-    for label, text in own.items():
-        if known.get(label) != text and (label in known or text in texts):
-            union = list(dict.fromkeys([*known.values(), *own.values()]))
-            listed = repr(union) if len(union) <= 20 else "all_names"
-            raise ConfigError(
-                f"The splits give the classes of {name!r} different names, so the label {label} "
-                "would mean two things. Renumber each new split, as with tfinputs.Mixture("
-                f"[source], class_names={{{name!r}: {listed}}}), or use another folder."
-            )
+    if (label := numbering.first_conflict(known, own)) is not None:
+        union = list(dict.fromkeys([*known.values(), *own.values()]))
+        listed = repr(union) if len(union) <= 20 else "all_names"
+        raise ConfigError(
+            f"The splits give the classes of {name!r} different names, so the label {label} "
+            "would mean two things. Renumber each new split, as with tfinputs.Mixture("
+            f"[source], class_names={{{name!r}: {listed}}}), or use another folder."
+        )
     return dict(sorted({**known, **own}.items()))
 
 
@@ -205,8 +200,7 @@ def _kept(source: Source, spec: Spec) -> dict[str, Any]:
     if isinstance(rates := metadata.get("sample_rates"), Mapping):
         result["sample_rates"] = {name: int(rates[name]) for name in spec if name in rates}
     keys = metadata.get("supervised_keys")
-    if isinstance(keys, (tuple, list)) and len(keys) in (2, 3):
-        names = flat(dict(zip("xyw", keys, strict=False))).values()
-        if all(isinstance(name, str) and name in spec for name in names):
-            result["supervised_keys"] = list(keys)
+    is_tuple = isinstance(keys, (tuple, list)) and len(keys) in (2, 3)
+    if is_tuple and all(isinstance(name, str) and name in spec for name in tf.nest.flatten(keys)):
+        result["supervised_keys"] = list(keys)
     return result

@@ -9,14 +9,14 @@ import io
 import os
 import shlex
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
 
 from tfinputs import _workers
 from tfinputs._process import log, progress
-from tfinputs.conversion.jobs import Job, Shards, Task, write_records
+from tfinputs.conversion.tasks import Serializer, Task
 from tfinputs.errors import ConfigError, DataError, Error
 from tfinputs.storage import store
 
@@ -26,7 +26,7 @@ _WARM_UP_SECONDS = 1  # Before this, the pace says little about the rest.
 
 
 class _CannotShip(Exception):
-    """The jobs do not work in another process as they do in this one."""
+    """The tasks do not work in another process as they do in this one."""
 
 
 class _LimitedBuffer(io.BytesIO):
@@ -40,87 +40,77 @@ class _TooSlow(Exception):
     """The tasks would end sooner on workers."""
 
 
-def run(what: str, jobs: Sequence[Job], *, workers: int | None, cores: int, beam: Any) -> None:
-    """Writes the files that `jobs` still lack, with Beam if `beam` holds its options."""
-    tasks = _left(jobs)
-    if done := sum(len(job.paths) for job in jobs) - len(tasks):
+def run(
+    what: str,
+    tasks: Sequence[Task],
+    probes: Sequence[Serializer] = (),
+    *,
+    workers: int | None,
+    cores: int,
+    beam: Any,
+) -> None:
+    """Runs the tasks whose files are missing, with Beam if `beam` holds its options.
+
+    Local workers are trusted only if they get the same sample from each of `probes`.
+    """
+    left = _left(tasks)
+    if done := len(tasks) - len(left):
         log.info("%s: going on after %d finished files.", what, done)
     if beam is None:
-        bounds = {i: job.bounds for i, job in enumerate(jobs) if isinstance(job, Shards)}
-        rows = sum(bounds[j][t + 1] - bounds[j][t] for j, t in tasks) if bounds else None
-        with progress(what, rows) as bar:
+        with progress(what, sum(task.rows for task in left) or None) as bar:
             if not workers and cores > 1:
-                tasks = _run_if_brief(jobs, tasks, bar)
-            _run_locally(jobs, tasks, min(workers or cores, len(tasks)), bar)
-    elif tasks:
-        _run_on_beam(jobs, tasks, beam)
-    for job, task in _left(jobs):
+                left = _run_while_brief(left, bar)
+            if (count := min(workers or cores, len(left))) > 1:
+                try:
+                    _run_in_pool(left, probes, count, bar)
+                except _CannotShip as why:
+                    log.warning("Converting in one process, since the source must stay: %s.", why)
+            for task in _left(left):
+                task.run(bar.update)
+    elif left:
+        _run_on_beam(left, beam)
+    if missing := _left(left):
         raise DataError(
-            f"{jobs[job].paths[task]} has not appeared. Give an output folder that the workers "
-            "and this machine share."
+            f"{missing[0].path} has not appeared. Give an output folder that the workers and this "
+            "machine share."
         )
 
 
-def _left(jobs: Sequence[Job]) -> list[Task]:
-    """Returns the tasks whose files are missing."""
-    tasks = []
-    for place, job in enumerate(jobs):
-        done = set(store.list_folder(os.path.dirname(job.paths[0])))
-        tasks += [(place, i) for i, p in enumerate(job.paths) if os.path.basename(p) not in done]
-    return tasks
+def _left(tasks: Sequence[Task]) -> list[Task]:
+    folders = {os.path.dirname(task.path) for task in tasks}
+    done = {os.path.join(folder, name) for folder in folders for name in store.list_folder(folder)}
+    return [task for task in tasks if task.path not in done]
 
 
-def _write(jobs: Sequence[Job], task: Task, report: Callable[[int], object] = int) -> int:
-    job, number = jobs[task[0]], task[1]
-    return write_records(job.paths[number], job.batches(number), report)
-
-
-def _run_if_brief(jobs: Sequence[Job], tasks: list[Task], bar: Any) -> list[Task]:
+def _run_while_brief(tasks: list[Task], bar: Any) -> list[Task]:
     """Runs `tasks` in this process until their pace calls for workers, and returns the rest."""
     start = time.monotonic()
 
     def report(rows: int) -> None:
         bar.update(rows)
         allowed = max(_BRIEF_SECONDS * (done + 1) / len(tasks), _WARM_UP_SECONDS)
-        # The last task is always finished here, since workers could not share it.
-        if time.monotonic() - start > allowed and done + 1 < len(tasks):
+        if time.monotonic() - start > allowed:
             raise _TooSlow
 
-    for done, task in enumerate(tasks):
+    for done, task in enumerate(tasks[:-1]):  # Workers could not share the last one.
         before = bar.n
         try:
-            _write(jobs, task, report)
+            task.run(report)
         except _TooSlow:
             bar.update(before - bar.n)
             return tasks[done:]
-    return []
+    return tasks[-1:]
 
 
-def _run_locally(jobs: Sequence[Job], tasks: Sequence[Task], workers: int, bar: Any) -> None:
-    """Runs `tasks` on `workers` processes, or in this one if the jobs cannot leave it."""
-    if workers > 1:
-        try:
-            return _run_in_pool(jobs, tasks, workers, bar)
-        except _CannotShip as reason:
-            log.warning("Converting in one process, since the source must stay: %s.", reason)
-    for task in tasks:
-        _write(jobs, task, bar.update)
-
-
-def _digests(jobs: Sequence[Job]) -> list[str]:
-    """Returns hashes of a few records, which tell whether another process would agree."""
-    return [job.rows.sample()[0] for job in jobs if isinstance(job, Shards)]
-
-
-def _run_in_pool(jobs: Sequence[Job], tasks: Sequence[Task], count: int, bar: Any) -> None:
-    pickled, digests = _LimitedBuffer(), _digests(jobs)
+def _run_in_pool(tasks: list[Task], probes: Sequence[Serializer], count: int, bar: Any) -> None:
+    pickled, samples = _LimitedBuffer(), [(probe, probe.sample()) for probe in probes]
     try:
-        cloudpickle.dump((jobs, digests), pickled)
+        cloudpickle.dump((tasks, samples), pickled)
     except Exception as error:  # An object may refuse with any exception.
         raise _CannotShip(f"it does not pickle ({error})") from None
     pool = _workers.pool(count, pickled.getvalue())
     try:
-        futures = [pool.submit(_run_in_worker, task) for task in tasks]
+        futures = [pool.submit(_run_in_worker, number) for number in range(len(tasks))]
         for future in concurrent.futures.as_completed(futures):
             bar.update(future.result())
     except concurrent.futures.BrokenExecutor as error:
@@ -133,23 +123,21 @@ def _run_in_pool(jobs: Sequence[Job], tasks: Sequence[Task], count: int, bar: An
 
 
 @functools.cache
-def _shipped_jobs() -> Sequence[Job]:
-    """In a worker, returns the jobs, once it is sure that they give the parent's records."""
+def _shipped_tasks() -> Sequence[Task]:
+    """In a worker, returns the tasks, once it is sure that they give the parent's records."""
     try:
-        jobs, digests = _workers.shared()
-        same = _digests(jobs) == digests
+        tasks, samples = _workers.shared()
+        if all(probe.sample() == sample for probe, sample in samples):
+            return tasks
     except Exception as error:
         raise _CannotShip(f"another process cannot use it ({error!r})") from None
-    if not same:
-        raise _CannotShip("another process gets other values from it")
-    return jobs
+    raise _CannotShip("another process gets other values from it")
 
 
-def _run_in_worker(task: Task) -> int:
-    jobs = _shipped_jobs()
+def _run_in_worker(number: int) -> int:
     try:
-        return _write(jobs, task)
-    except Error:
+        return _shipped_tasks()[number].run()
+    except (Error, _CannotShip):
         raise
     except Exception as error:  # One of the user's own classes might not survive pickling.
         raise DataError(f"Reading the source raised {error!r}.") from error
@@ -178,14 +166,14 @@ def beam_options_of(words: Any) -> Any:
     return options
 
 
-def _run_on_beam(jobs: Sequence[Job], tasks: Sequence[Task], options: Any) -> None:
+def _run_on_beam(tasks: Sequence[Task], options: Any) -> None:
     import apache_beam as beam
 
     try:
         with beam.Pipeline(options=options) as pipeline:
             # Reshuffled, or a runner may keep all the tasks on one worker.
-            spread = pipeline | beam.Create(tasks) | beam.Reshuffle()
-            spread | "Write" >> beam.Map(lambda task: _write(jobs, task))
+            spread = pipeline | beam.Create(range(len(tasks))) | beam.Reshuffle()
+            spread | "Write" >> beam.Map(lambda number: tasks[number].run())
     except Error:
         raise
     except Exception as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import json
 import os
 import re
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.sources.tfds.prepared import prepare_command
 from tfinputs.storage import index, store
-from tfinputs.storage.paths import Path, absolute
+from tfinputs.storage.paths import Path, absolute, is_web
 
 PREFIX = "t2t_"  # What tells a problem from a TFDS dataset, where both may be named.
 DESCRIPTION_VERSION = 1
@@ -49,13 +49,11 @@ class Folder:
         if not isinstance(path, (str, os.PathLike)):
             raise ConfigError(f"data_dir is {path!r}; give the folder that holds the shards.")
         self.path = absolute(path)
-        self.names = store.list_folder(self.path)
-        self._is_web = self.path.startswith(("http://", "https://"))  # It lists nothing.
-        self.names = index.names_in(self.path) if self._is_web else self.names
+        # A web server lists nothing, but an index there knows the names of its shards.
+        self.names = (index.names_in if is_web(self.path) else store.list_folder)(self.path)
         self._shards: dict[str, dict[str, list[re.Match[str]]]] = {}
         for shard in filter(None, map(_SHARD.fullmatch, self.names)):
-            splits = self._shards.setdefault(shard["stem"], collections.defaultdict(list))
-            splits[shard["split"]].append(shard)
+            self._shards.setdefault(shard["stem"], {}).setdefault(shard["split"], []).append(shard)
 
     def join(self, name: str) -> str:
         return os.path.join(self.path, name)
@@ -76,22 +74,17 @@ class Folder:
     def description(self, problem: str) -> dict[str, Any]:
         """Returns what `tfinputs prepare` noted about a problem; nothing if others generated it."""
         name = problem + DESCRIPTION_SUFFIX
-        if not (store.exists(self.join(name)) if self._is_web else name in self.names):
+        if not (store.exists(self.join(name)) if is_web(self.path) else name in self.names):
             return {}
-        try:
-            description = json.loads(store.read_bytes(self.join(name)))
-            known = description["version"] == DESCRIPTION_VERSION
-            whole = isinstance(description["stem"], str) and all(
-                isinstance(facts, dict) for facts in description["features"].values()
-            )
-        except (ValueError, LookupError, TypeError, AttributeError):
-            known = whole = False
-        if not (known and whole):
-            raise DataError(
-                f"{self.join(name)} is damaged, or was written by a newer tfinputs. Upgrade, or "
-                "delete it: the shards can be read without it."
-            )
-        return description
+        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+            found = json.loads(store.read_bytes(self.join(name)))
+            whole = all(isinstance(facts, dict) for facts in found["features"].values())
+            if whole and isinstance(found["stem"], str) and found["version"] == DESCRIPTION_VERSION:
+                return found
+        raise DataError(
+            f"{self.join(name)} is damaged, or was written by a newer tfinputs. Upgrade, or "
+            "delete it: the shards can be read without it."
+        )
 
     def stem(self, problem: str) -> str | None:
         """Returns the stem of a problem's shards, if there are any here."""
@@ -137,7 +130,7 @@ def find(problem: str, data_dir: Path) -> tuple[Folder, str, ProblemName]:
     for folder in [top, *(Folder(top.join(sub)) for sub in inside if sub in top.names)]:
         if stem := folder.stem(name.base):
             return folder, stem, name
-    if top._is_web:
+    if is_web(top.path):
         raise DataError(
             f"A web server lists no files, and no index in {top.path} has shards of {problem!r}. "
             "Run `tfinputs index` on each split, and upload the index too."

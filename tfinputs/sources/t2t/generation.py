@@ -10,7 +10,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 from typing import Any
 
 from tfinputs._process import progress
@@ -56,16 +55,12 @@ def generate(
                 raise _not_ours(path, "which is part of the problem, but not all of it")
         command = [_interpreter(python), str(pathlib.Path(__file__).with_name("_datagen.py"))]
         usr_dir = _usr_dir(usr_dir)
-        for stale in top.glob(f".{base}.generating-*"):
-            shutil.rmtree(stale, ignore_errors=True)
-        work = pathlib.Path(tempfile.mkdtemp(prefix=f".{base}.generating-", dir=top))
-        try:
-            _generate_in(work, base, command, os.path.abspath(download_dir), usr_dir)
+        with atomic.scratch(top) as scratch:
+            (work := pathlib.Path(scratch, base)).mkdir()
+            _generate_in(work, top, command, os.path.abspath(download_dir), usr_dir)
             for path in own:  # Or a kill could leave a full set of old and new shards.
                 path.unlink()
             atomic.install(work, finished)
-        finally:
-            shutil.rmtree(work, ignore_errors=True)
     # Training shards last: once they can be read, so can everything else.
     files = sorted(filter(os.path.isfile, finished.rglob("*")), key=lambda p: "-train-" in p.name)
     moves = [(made, top / made.relative_to(finished)) for made in files]
@@ -117,10 +112,12 @@ def _usr_dir(usr_dir: Path | None) -> str:
 
 
 def _generate_in(
-    work: pathlib.Path, base: str, command: list[str], download_dir: str, usr_dir: str
+    work: pathlib.Path, top: pathlib.Path, command: list[str], download_dir: str, usr_dir: str
 ) -> None:
+    """Generates the problem that `work` is named for, with the vocabularies in `top` at hand."""
+    base = work.name
     # A problem may use a vocabulary that its user wrote, or that another problem made.
-    given = [path for path in work.parent.glob("*vocab*") if path.is_file()]
+    given = [path for path in top.glob("*vocab*") if path.is_file()]
     given = [path for path in given if "-of-" not in path.name and path.suffix != ".json"]
     for path in given:
         shutil.copyfile(path, work / path.name)

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 
-from tfinputs.errors import ConfigError, DataError, Error, check_choice, check_int, choices
+from tfinputs.errors import ConfigError, Error, check_choice, check_int, choices
 from tfinputs.resources import Resources
 from tfinputs.sources.base import Parts, Source, Traits
 from tfinputs.sources.t2t import contents, folder, matching, video
@@ -150,7 +150,7 @@ class T2T(Derived):
     source: Source = dataclasses.field(init=False, repr=False)
     _names: dict[str, str] = dataclasses.field(init=False, repr=False)  # Ours to `source`'s.
     _vocabulary: Mapping[str, Path] = dataclasses.field(init=False, repr=False)
-    _unread: list[str] = dataclasses.field(init=False, repr=False)
+    _notes: list[str] = dataclasses.field(init=False, repr=False)
     _metadata: dict[str, Any] = dataclasses.field(init=False, repr=False)
 
     @listed_once()
@@ -184,21 +184,22 @@ class T2T(Derived):
             known = {r: v for r, v in _as_named(values, name).items() if r in names}
             metadata[key] = _ByRole(known, {} if key == "class_names" else _as_named(doubts, name))
 
+        unread = [key for key in offered if key not in names]
+        notes = [f"`features` can also name {', '.join(unread)}."] if unread else []
+        notes += dict.fromkeys(doubts.values())
+
         stored: Source
         if held.kind == "video":
-            stored, metadata["short_videos"] = self._windows(records, held)
+            fixed = {key: each for key, each in held.stored.items() if None not in each.shape}
+            frames = TFRecords(cast(Any, records), features=fixed, resources=self.resources)
+            sides = self.input_frames, self.target_frames
+            stored, metadata["short_videos"] = video.windows(frames, *sides, self.too_short)
+            notes.append(f"{len(records):,} frames, one to a record.")
         else:
-            declared = {key: held.stored[key] for key in names.values()}
-            stored = ShuffledRecords(
-                cast(Any, records), features=declared, resources=self.resources
-            )
-        vars(self).update(
-            _records=records,
-            source=stored.narrowed(list(names.values())),
-            _names=names,
-            _unread=[key for key in offered if key not in names],
-            _metadata=metadata,
-        )
+            wanted = {key: held.stored[key] for key in names.values()}
+            stored = ShuffledRecords(cast(Any, records), features=wanted, resources=self.resources)
+        vars(self).update(source=stored.narrowed(list(names.values())), _records=records)
+        vars(self).update(_names=names, _notes=notes, _metadata=metadata)
 
     def _chosen(self, offered: Mapping[str, str]) -> dict[str, str]:
         if self.features is None:
@@ -209,16 +210,6 @@ class T2T(Derived):
             if name not in offered:
                 raise ConfigError(f"{self} has no feature {name!r}. {choices(name, offered)}")
         return {name: offered[name] for name in self.features}
-
-    def _windows(self, records: Records, held: Contents) -> tuple[Source, int]:
-        if None in held.stored[IMAGE].shape:
-            raise DataError(
-                f"The frames of {self} differ in size, so they make no windows. Read "
-                "them one by one with tfinputs.TFRecords."
-            )
-        fixed = {key: feature for key, feature in held.stored.items() if None not in feature.shape}
-        frames = TFRecords(cast(Any, records), features=fixed, resources=self.resources)
-        return video.windows(frames, self.input_frames, self.target_frames, self.too_short)
 
     def _renamed(self, batch: Mapping[str, T]) -> dict[str, T]:
         pairs = [*self._names.items(), *(map(length_key, pair) for pair in self._names.items())]
@@ -248,7 +239,9 @@ class T2T(Derived):
 
     def fingerprint(self) -> str:
         ending = self.problem.removeprefix(folder.parse_name(self.problem).base)
-        return self.source.fingerprint() + ending
+        is_video = self._metadata["kind"] == "video"
+        window = f"({self.input_frames}+{self.target_frames})" if is_video else ""
+        return self._records.fingerprint() + window + ending
 
     @property
     def decodes(self) -> bool:
@@ -279,15 +272,12 @@ class T2T(Derived):
 
     def storage_layout(self) -> dict[str, Any]:
         layout = self._records.storage_layout()
-        notes = [f"`features` can also name {', '.join(self._unread)}."] if self._unread else []
-        notes += dict.fromkeys(self._metadata["vocabularies"].doubts.values())
         if self.traits.streamed:
             layout["plan"] = f"stream; with read='indexed', {layout['plan']}"
         if self._metadata["kind"] == "video":
             layout["plan"] = "gather each window's frames at indexed offsets"
-            notes.append(f"{len(self._records):,} frames, one to a record.")
         storage = f"Tensor2Tensor {self._metadata['kind']}, {layout['storage']}"
-        return {**layout, "storage": storage, "notes": notes}
+        return {**layout, "storage": storage, "notes": list(self._notes)}
 
 
 del T2T.vocabulary  # The argument's default would hide the method that every source has.

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import numpy as np
 
 from tfinputs._process import log
 from tfinputs.errors import DataError
 from tfinputs.sources import scan
 from tfinputs.sources.base import Source
-from tfinputs.sources.t2t.contents import FRAME_NUMBER
+from tfinputs.sources.t2t.contents import FRAME_NUMBER, IMAGE
 from tfinputs.sources.windows import Windows
 
 
@@ -42,6 +40,11 @@ def windows(
 
     Those are an error, unless `too_short` is "skip".
     """
+    if IMAGE not in frames.spec:
+        raise DataError(
+            f"The frames of {frames} differ in size, so they make no windows. Read them one by "
+            "one with tfinputs.TFRecords."
+        )
     length = input_frames + target_frames
     numbers = _frame_numbers(frames.narrowed([FRAME_NUMBER]))
     starts = np.flatnonzero(numbers == 0)
@@ -66,16 +69,5 @@ def windows(
         log.warning("%s, and are left out.", problem)
     sides = {"input": range(input_frames), "target": range(input_frames, length)}
     picks = {f"{side}_{x}": (x, tuple(at)) for x in frames.spec for side, at in sides.items()}
-    cuts = {"firsts": starts[whole], "sizes": counts[whole]}
-    text = f"({input_frames}+{target_frames})"
-    return _Sides(frames, picks=picks, **cuts, choose="first", text=text), short
-
-
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class _Sides(Windows):
-    """Windows under the fingerprint that resume states hold."""
-
-    text: str
-
-    def fingerprint(self) -> str:
-        return self.source.fingerprint() + self.text
+    first = Windows(frames, picks=picks, firsts=starts[whole], sizes=counts[whole], choose="first")
+    return first, short

@@ -1,4 +1,4 @@
-"""TFDS's tree of features as a flat list of its leaves, each parsed and decoded a batch at a time.
+"""The leaves of TFDS's tree of features, each parsed and decoded a batch at a time.
 
 TFDS parses and decodes one example at a time. Here a leaf's items (its values, or the elements
 of its sequences) are first laid along one axis for the whole batch, then decoded together, and
@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from tfinputs._tf import tf
 from tfinputs.dense import images
 from tfinputs.dense.decoder import Decoder
 from tfinputs.dense.tensors import Padded, Shape, decode_raw
-from tfinputs.errors import ConfigError, DataError, choices
+from tfinputs.errors import ConfigError, DataError
 from tfinputs.sources.inference import as_strings
 from tfinputs.sources.tfds import padded
 from tfinputs.sources.tfds.prepared import first_line, tfds
@@ -41,13 +41,6 @@ def flat(tree: Any, name: str = "") -> dict[str, Any]:
         return {name: tree}
     inner = (flat(value, f"{name}/{key}" if name else key) for key, value in tree.items())
     return {path: leaf for leaves in inner for path, leaf in leaves.items()}
-
-
-def _like(tree: Any, name: str, leaves: Mapping[str, Any]) -> Any:
-    """Returns `leaves` nested as `tree` is: `flat` undone."""
-    if not isinstance(tree, Mapping):
-        return leaves[name]
-    return {key: _like(value, f"{name}/{key}", leaves) for key, value in tree.items()}
 
 
 def _as_spec(infos: Any, name: str) -> Spec:
@@ -73,7 +66,7 @@ class Leaf:
     @functools.cached_property
     def kind(self) -> str:
         features, connector = tfds.features, self.connector
-        if self._takes_sequences:
+        if self.takes_sequences:
             return CUSTOM
         if self.decoder is not None:
             return PLAIN if type(self.decoder) is tfds.decode.SkipDecoding else CUSTOM
@@ -92,7 +85,7 @@ class Leaf:
         return _as_spec(self.connector.get_serialized_info(), self.name)
 
     @functools.cached_property
-    def _takes_sequences(self) -> bool:
+    def takes_sequences(self) -> bool:
         """Whether the decoder takes a whole sequence at once, for example to cut a clip."""
         if len(self.outer) != 1:
             return False
@@ -104,9 +97,9 @@ class Leaf:
         owner = self.decoder or self.connector
         if self.decoder is not None:
             self.decoder.setup(feature=self.connector)  # One decoder may serve several leaves.
-        method = owner.decode_batch_example if self._takes_sequences else owner.decode_example
-        stored = _like(self.connector.get_serialized_info(), self.name, item)
-        return flat(method(stored), self.name)
+        method = owner.decode_batch_example if self.takes_sequences else owner.decode_example
+        tree = {self.name: self.connector.get_serialized_info()}
+        return flat(method(tfds.core.utils.pack_as_nest_dict(item, tree)[self.name]), self.name)
 
     @functools.cached_property
     def _decoded(self) -> Spec:
@@ -115,7 +108,7 @@ class Leaf:
             return self.stored
         if self.kind != CUSTOM:
             return _as_spec(self.connector.get_tensor_info(), self.name)
-        outer = self.outer if self._takes_sequences else ()
+        outer = self.outer if self.takes_sequences else ()
         try:
             with tf.__internal__.FuncGraph("tfinputs_decoder").as_default():
                 item = {
@@ -167,7 +160,7 @@ class Leaf:
                     f"The feature {key!r} varies along several axes, and TFDS stores no shape for "
                     "it. Leave it out with `features`."
                 )
-        outer = () if self._takes_sequences else self.outer
+        outer = () if self.takes_sequences else self.outer
         spec = {key: Feature((*outer, *f.shape), f.dtype) for key, f in self._decoded.items()}
         for depth, key in enumerate(self._level_keys(self.name), 1):
             spec[key] = Feature(self.outer[:depth], np.int32)
@@ -202,7 +195,7 @@ class Leaf:
             wanted[key] = tf.io.FixedLenFeature(shape, tf.as_dtype(listed), default)
         return wanted
 
-    def _items(self, key: str, parsed: Batch) -> tuple[Padded, tf.Tensor | None]:
+    def items(self, key: str, parsed: Batch) -> tuple[Padded, tf.Tensor | None]:
         """Returns a key's items for the whole batch and, if that varies, each example's number."""
         feature, value = self.stored[key], parsed[self._values_key(key)]
         shape, dtype = feature.shape, tf.as_dtype(feature.dtype)
@@ -272,19 +265,20 @@ class Leaf:
         return padded.map_items(self._decode_one, items, self._decoded, self.name)
 
     def _nested(self, items: Padded, levels: Sequence[tf.Tensor]) -> Padded:
+        """Returns items as sequences. `levels` has the lengths at each depth, outermost first."""
         for lengths, size in reversed(list(zip(levels, self.outer, strict=False))):
             items = padded.nested(items, lengths, size, self.name)
         return items
 
     def decode(self, parsed: Batch) -> dict[str, Padded]:
         """Returns the features of `spec` from what `parse_spec` asked for, and PLACE in words."""
-        found = {key: self._items(key, parsed) for key in self.stored}
+        found = {key: self.items(key, parsed) for key in self.stored}
         items = {key: pair[0] for key, pair in found.items()}
         levels = [next(iter(found.values()))[1]] if self.outer else []
         if self._levels:
             inner = [tf.cast(parsed[key].values, tf.int32) for key in self._levels]
             levels = [parsed[self._levels[0]].row_lengths(), *inner]
-        if self._takes_sequences:
+        if self.takes_sequences:
             return self._decode_items({key: self._nested(items[key], levels) for key in items})
         decoded = self._decode_items(items, "A record" if self.outer else parsed[PLACE])
         features = {key: self._nested(value, levels) for key, value in decoded.items()}
@@ -293,8 +287,11 @@ class Leaf:
         return features
 
 
+Picks = dict[str, tuple[Leaf, str]]  # Each delivered feature's leaf, and its name there.
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class _Flattened(Leaf):
+class FlattenedLeaf(Leaf):
     """What `convert` stored as a "value" list and a "shape", for want of a TFDS feature."""
 
     shape: Shape
@@ -318,7 +315,7 @@ def _missing_value(dtype: np.dtype) -> Any:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Optional(Leaf):
+class OptionalLeaf(Leaf):
     """A feature that a record may lack. TFDS would fill in a number, 0 for an unsigned one.
 
     A missing float is NaN. No other type has such a value, so it comes with a boolean "x/present".
@@ -341,73 +338,19 @@ class _Optional(Leaf):
         return {self.name: tf.io.RaggedFeature(listed, row_splits_dtype=tf.int32)}
 
     def decode(self, parsed: Batch) -> dict[str, Padded]:
-        items, counts = self._items(self.name, parsed)
+        items, counts = self.items(self.name, parsed)
         assert counts is not None
         counts = padded.require(counts <= 1, counts, padded.misfit(self.name))
-        places = tf.cumsum(counts) * counts  # Place 0 holds the missing value.
+        places = tf.cumsum(counts) * counts  # Place 0 is added for the missing value.
         features = {f"{self.name}/present": Padded(tf.cast(counts, tf.bool), ())}
         for key, found in self._decode_items({self.name: items}).items():
             dtype = self.spec[key].dtype
             value = -1 if self._decoded[key].dtype == np.bool_ else _missing_value(dtype)
             values = tf.cast(found.values, tf.as_dtype(dtype))
-            one = tf.concat([[1], tf.shape(values)[1:]], axis=0)
-            missing = tf.broadcast_to(tf.constant(np.array(value, dtype), values.dtype), one)
-            values = tf.gather(tf.concat([missing, values], axis=0), places)
+            missing = tf.constant(np.array(value, dtype), values.dtype)
+            first = [[1, 0]] + [[0, 0]] * len(found.shape)
+            values = tf.gather(tf.pad(values, first, constant_values=missing), places)
             sizes = found.sizes
             sizes = None if sizes is None else tf.gather(tf.pad(sizes, [[1, 0], [0, 0]]), places)
             features[key] = Padded(values, found.shape, sizes)
         return features
-
-
-def _walk(
-    connector: Any, name: str, outer: Shape, flattened: Mapping[str, Shape]
-) -> Iterator[Leaf]:
-    if name in flattened:
-        yield _Flattened(name, connector, shape=tuple(flattened[name]))
-    elif isinstance(connector, tfds.features.Sequence):  # Videos and nested datasets too.
-        yield from _walk(connector.feature, name, (*outer, connector._length), flattened)
-    elif isinstance(connector, tfds.features.FeaturesDict):
-        for key in sorted(connector.keys()):
-            yield from _walk(connector[key], f"{name}/{key}" if name else key, outer, flattened)
-    else:
-        # TFDS cannot store that an element of a sequence is missing.
-        optional = not outer and getattr(connector.get_serialized_info(), "optional", False)
-        yield (_Optional if optional else Leaf)(name, connector, outer)
-
-
-def leaves_of(
-    features: Any, decoders: Any, owner: str, flattened: Mapping[str, Shape]
-) -> list[Leaf]:
-    """Returns the leaves of a dataset's features, with `decoders` as `tfds.load` takes them."""
-    if type(features).decode_example is not tfds.features.FeaturesDict.decode_example:
-        raise DataError(
-            f"{owner} decodes whole examples with its own {type(features).__name__}, which cannot "
-            "be done by batches. Read it with tfinputs.Generator over tfds.as_numpy."
-        )
-    if isinstance(decoders, tfds.decode.PartialDecoding):
-        try:
-            features, decoders = decoders.extract_features(features), decoders.decoders
-        except (TypeError, ValueError) as error:
-            raise ConfigError(f"{owner}: {first_line(error)}") from None
-    if not isinstance(decoders, (Mapping, type(None))):
-        raise ConfigError(f"decoders is {decoders!r:.80}; give a dict from features to decoders.")
-    leaves = {leaf.name: leaf for leaf in _walk(features, "", (), flattened)}
-    for name, decoder in flat(decoders or {}).items():
-        if decoder == SKIP:
-            decoder = tfds.decode.SkipDecoding()
-        if not isinstance(decoder, (tfds.decode.Decoder, type(None))):
-            raise ConfigError(
-                f"The decoder of {name!r} is {decoder!r:.80}; give a tfds.decode.Decoder, or "
-                f"{SKIP!r} for the stored bytes."
-            )
-        members = [name] if name in leaves else [n for n in leaves if n.startswith(f"{name}/")]
-        if not members:
-            raise ConfigError(f"{owner} has no feature {name!r} to decode. {choices(name, leaves)}")
-        if name not in leaves and type(decoder) not in (tfds.decode.SkipDecoding, type(None)):
-            raise ConfigError(
-                f"{name!r} is a group of features, which are decoded one by one. Give the decoder "
-                f"to each that needs it, as in decoders={{{members[0]!r}: decoder}}."
-            )
-        for member in members:
-            leaves[member] = dataclasses.replace(leaves[member], decoder=decoder)
-    return list(leaves.values())
