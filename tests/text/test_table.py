@@ -75,7 +75,7 @@ MANY = "".join(f"{i},{i}\n" for i in range(9))
         ('a\tb\n1\tx\n2\t"y" z\n', "line 3: .* quote", {"quoted": False}, {"a": 2, "b": b'"y" z'}),
         ('a,b\n1,"x\n2,y\n', "line 2: .* quote", {"quoted": False}, {"a": 2, "b": b"y"}),
         (f"a,b\n{MANY}\n9,#DIV/0!\n", "line 12: 'b' .*DIV", {"features": ["a"]}, {"a": 9}),
-        (f'a,b\n1,"x\ny"\n\n{MANY}1,2,3\n', "line 14, has 3 cells", None, None),
+        (f'a,b\n0,0\n1,"x\ny"\n\n{MANY}1,2,3\n', "line 15, has 3 cells", None, None),
         (f"a,b\n1\n{MANY}", "line 2, has 1 cells", None, None),
         ("a,b\nr,x,y\ns,x,z\nt,x,z\n", "[Ll]ine 2", None, None),
         (
@@ -90,8 +90,14 @@ MANY = "".join(f"{i},{i}\n" for i in range(9))
         ("x,cat\ny,dog\nz,cat\n", "'cat', like", {"header": ["a", "b"]}, {"a": b"z", "b": b"cat"}),
         ("x.png\ny.png\n", "'x.png', like", {"header": ["a"]}, {"a": b"y.png"}),
         ("a,b\nx,1\nSum,1\n", "line 3, .* totals", {"header": 1}, {"a": b"Sum", "b": 1}),
+        ("t,w\ns,kg\n1,2\n3,4\n", "skip=1 if it holds", {"skip": 1}, {"t": 3, "w": 4}),
+        ("a,b,w\n,,kg\nx,y,2\n", "line 2, .*skip=1", {"skip": 1}, {"a": b"x", "b": b"y", "w": 2}),
+        ("t,w\n1/s,%\n-,sum\n01,2\n03,4\n", "skip=2", {"skip": 2}, {"t": b"03", "w": 4}),
+        ("a,b\nx,y\nz,1\n", "skip=0", {"skip": 0}, {"a": b"z", "b": b"1"}),
+        ("a,b\n1,1\n2,７\n3,3\n", "line 3: 'b' .*７", {"features": ["a"]}, {"a": 3}),
         ("a,a\n1,2\n", "two columns 'a'", None, None),
         ("a,b\n", "holds no rows", None, None),
+        ("", "holds no rows", None, None),
     ],
 )
 def test_what_is_unclear_or_wrong_is_named(tmp_path, content, message, remedy, last):
@@ -111,6 +117,48 @@ def test_commas_in_each_line_of_a_file_of_tabs_are_text(tmp_path):
 def test_a_title_above_two_columns_is_no_header(tmp_path, title):
     (tmp_path / "a.csv").write_text(title + "id,y\na,1\nb,2\n")
     assert plain(Table(tmp_path / "a.csv")) == [{"id": b"a", "y": 1}, {"id": b"b", "y": 2}]
+
+
+@pytest.mark.parametrize(
+    ("title", "table"),
+    [
+        ("Staff list", "name\nAnn\nBob\n"),
+        ("Staff", "name\nAnn\nBob\n"),
+        ("Staff, by town", "who,town\nAnn,Rome\nBob,Oslo\n"),
+        ("Staff;May 2024", "Who;Town\nAnn;Rome\nBob;Oslo\n"),
+        ("Staff list,Spring term", "who,town\nAnn,Rome\nBob,Oslo\n"),
+        ("Staff,Spring,", "Who,Town,Job\nAnn,Rome,Cook\nBob,Oslo,Vet\n"),
+        ("Staff,", "Who,Town\nAnn,Rome\nBob,Oslo\n"),
+        ("Staff,by,town", "who,town,born\nann,rome,1990-01-02\nbob,oslo,1991-03-04\n"),
+        ("Pets", "species\n" + "cat\ndog\n" * 4),
+    ],
+)
+def test_a_title_as_wide_as_the_table_is_never_taken_for_its_header(tmp_path, title, table):
+    separator = ";" if ";" in table else ","
+    rows = csv.DictReader(io.StringIO(table), delimiter=separator)
+    rows = [{name: cell.encode() for name, cell in row.items()} for row in rows]
+    (path := tmp_path / "a.csv").write_text(table)
+    assert plain(Table(path)) == rows
+    path.write_text(f"{title}\n{table}")
+    with pytest.raises(DataError, match="header=2"):
+        Table(path)
+    assert plain(Table(path, header=2)) == rows
+
+
+@pytest.mark.parametrize("header", [None, 3])
+def test_units_under_a_title_and_a_header_are_left_out_on_request(tmp_path, header):
+    (path := tmp_path / "a.csv").write_text("Weights, May\n\nid,weight\ncode,kg\n01,2\n02,3\n")
+    with pytest.raises(DataError, match="line 4, .* units.*skip=1"):
+        Table(path, header=header)
+    assert [row["weight"] for row in Table(path, header=header, skip=1)] == [2, 3]
+
+
+@pytest.mark.parametrize("empty", ["", "\ufeff", '""\n', "\r\n;\r\n", "a;b", "Title\n\na;b\n"])
+def test_a_file_without_rows_among_others_adds_none(tmp_path, empty):
+    for name, content in enumerate([empty, "a;b\n1,5;x\n", empty, "a;b\n2,5;y\n"]):
+        (tmp_path / f"{name}.csv").write_text(content)
+    rows = plain(tfinputs.open(tmp_path).with_origin())
+    assert [(row["a"], row["origin/file"]) for row in rows] == [(1.5, b"1.csv"), (2.5, b"3.csv")]
 
 
 def test_a_lone_column_keeps_its_missing_values(tmp_path):

@@ -26,6 +26,10 @@ except ImportError as error:
 __all__ = ["pa", "pc"]
 
 Features = Sequence[str] | Mapping[str, Feature | str | None] | None
+# By feature: the name of its column, and its declaration if it has one.
+Wanted = dict[str, tuple[str, Feature | None]]
+# Some rows: a function that names the place of each, and their columns, null where missing.
+Block = tuple[Callable[..., str], dict[str, pa.Array]]
 
 
 class Column(NamedTuple):
@@ -42,10 +46,8 @@ def inferred(shape: Sequence[int | None], dtype: Any, gaps: bool, negatives: boo
     return Feature((None,), dtype, missing=missing.mark_for(dtype, has_negatives=negatives))
 
 
-def wanted(
-    features: Features, keys: Collection[str], owner: str, notes: list[str]
-) -> dict[str, tuple[str, Feature | None]]:
-    """Returns each feature's column among `keys`, and its declaration if it has one."""
+def wanted(features: Features, keys: Collection[str], owner: str, notes: list[str]) -> Wanted:
+    """Returns the columns among `keys` that `features` asks for, and notes any that it cannot."""
     if features is None:
         features = [key for key in keys if key and key[0] != "_"]
         if left := [key for key in keys if key[:1] == "_"]:
@@ -139,11 +141,9 @@ def _flat(name: str, feature: Feature, values: pa.Array) -> dict[str, Flat]:
     return found
 
 
-def flat_rows(
-    columns: Mapping[str, Column], arrays: Mapping[str, pa.Array], place: Callable[[int], str]
-) -> dict[str, Flat]:
+def flat_rows(columns: Mapping[str, Column], block: Block) -> dict[str, Flat]:
     """Returns the features of some rows, or raises for the first row that does not fit one."""
-    rows = {}
+    (place, arrays), rows = block, {}
     for name, (key, feature) in columns.items():
         values, start = arrays[key], 0
         try:

@@ -13,10 +13,10 @@ import numpy as np
 
 from tfinputs.errors import DataError
 from tfinputs.resources import Resources
-from tfinputs.sources import cells
+from tfinputs.sources import base, cells
 from tfinputs.sources.base import Source, Traits
 from tfinputs.sources.parts import PartTable
-from tfinputs.spec import Arrays
+from tfinputs.spec import Arrays, Spec
 from tfinputs.storage import cache, globs, listing, text
 from tfinputs.storage.files import Files
 from tfinputs.storage.paths import Paths, listed_once
@@ -27,13 +27,14 @@ _SMALL_BYTES = 2**19  # Up to this, files are unpacked into memory and leave not
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Unpacked(Source):
-    """The rows of some files, kept in a `RowStore`. A subclass sets `spec`."""
+    """The rows of some files, kept in a `RowStore`. A subclass calls `_find_files` and `_keep`."""
 
     paths: Paths
     _: dataclasses.KW_ONLY
     resources: Resources = dataclasses.field(default_factory=Resources)
 
     _files: Files = dataclasses.field(init=False, repr=False)
+    _layout: cells.Layout = dataclasses.field(init=False, repr=False)
     _store: RowStore = dataclasses.field(init=False, repr=False)
     _notes: list[str] = dataclasses.field(default_factory=list, init=False, repr=False)
 
@@ -60,17 +61,22 @@ class Unpacked(Source):
         found = cache.cached_arrays(self.resources, "columns-v1", key, arrays) if key else arrays()
         return json.loads(found["json"].tobytes())
 
-    def _keep(self, produce: Producer, *facts: Any, count: int | None = None) -> None:
+    def _keep(self, spec: Spec, produce: Producer, *facts: Any, count: int | None = None) -> None:
+        """Sets the rows: the cells of `spec`, which depend on the files and on `facts`."""
         key = self._key(cells.VERSION, *facts)
         store = RowStore(self.resources, key, produce, name=str(self), count=count)
-        vars(self).update(_store=store)
-
-    def _require_rows(self) -> None:
+        vars(self).update(spec=spec, _layout=cells.Layout(spec), _store=store)
         if not len(self):
-            raise DataError(f"{self.paths} holds no rows. Copy or write the data again.")
+            raise self._no_rows()
+
+    def _no_rows(self) -> DataError:
+        return DataError(f"{self.paths} holds no rows. Copy or write the data again.")
 
     def __len__(self) -> int:
         return len(self._store)
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
+        return self._layout.decode(self.spec, *self._store.read(base.check_indices(self, indices)))
 
     def __str__(self) -> str:
         first, *others = self._files.paths

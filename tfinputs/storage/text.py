@@ -5,6 +5,7 @@ from __future__ import annotations
 import bz2
 import gzip
 import io
+import itertools
 import lzma
 import os
 import re
@@ -75,29 +76,30 @@ def blocks(path: str) -> Iterator[tuple[int, bytes]]:
 
     The file may be compressed, is encoded as for `decode`, and has any kind of line ends.
     """
-    decoder = webencodings.IncrementalDecoder("utf-8", "strict")
+    line, rest = 1, bytearray()
+    try:
+        for data in _utf8(path):
+            if line == 1 and data.count(0) > len(data) // 4:  # Zeros are UTF-8, but are not text.
+                raise DataError(
+                    foreign(path) or f"{path} is not UTF-8 text. Save the file as UTF-8."
+                )
+            cut = data.rfind(b"\n") + 1
+            if len(rest) + (data.find(b"\n") if cut else len(data)) > LONGEST_LINE:
+                raise DataError(
+                    f"{path}, line {line}, is over the limit of {LONGEST_LINE:,} bytes. Break it "
+                    "into several lines."
+                )
+            if cut:
+                yield line, b"".join([rest, data[:cut]])
+                line, rest = line + data.count(b"\n"), bytearray()
+            rest += data[cut:]
+    except UnicodeDecodeError as error:
+        is_binary = line == 1 and b"\0" in error.object
+        raise DataError((is_binary and foreign(path)) or _not_utf8(path, line, error)) from None
+
+
+def _utf8(path: str) -> Iterator[bytes]:
+    """Yields a file's text in pieces, with LF for each line end, and one more after the last."""
+    pieces, _ = webencodings.iter_decode(_pieces(path), "utf-8", "strict")
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line, rest, pieces = 1, bytearray(), _pieces(path)
-    while True:
-        piece = next(pieces, b"")
-        try:
-            data = newlines.decode(decoder.decode(piece, not piece), not piece).encode()
-        except UnicodeDecodeError as error:
-            is_binary = line == 1 and b"\0" in piece
-            raise DataError((is_binary and foreign(path)) or _not_utf8(path, line, error)) from None
-        if line == 1 and data.count(0) > len(data) // 4:  # As of UTF-16 without its mark.
-            raise DataError(foreign(path) or f"{path} is not UTF-8 text. Save the file as UTF-8.")
-        if rest and not piece and not data:
-            data = b"\n"
-        cut = data.rfind(b"\n") + 1
-        if len(rest) + (data.find(b"\n") if cut else len(data)) > LONGEST_LINE:
-            raise DataError(
-                f"{path}, line {line}, is over the limit of {LONGEST_LINE:,} bytes. Break it into "
-                "several lines."
-            )
-        if cut:
-            yield line, b"".join([rest, data[:cut]])
-            line, rest = line + data.count(b"\n"), bytearray()
-        rest += data[cut:]
-        if not piece and not rest:
-            return
+    return (newlines.decode(piece).encode() for piece in itertools.chain(pieces, "\n"))

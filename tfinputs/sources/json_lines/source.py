@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import io
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from tfinputs._process import progress
 from tfinputs.dense import flat
 from tfinputs.dense.flat import Flat
 from tfinputs.errors import DamageError, DataError, seems_misspelt
-from tfinputs.sources import arrow_columns, base, cells
+from tfinputs.sources import arrow_columns, base, cells, scan
 from tfinputs.sources.arrow_columns import Column, Features, pa
 from tfinputs.sources.json_lines import objects
 from tfinputs.sources.unpacked import Unpacked, numbered_lines
@@ -26,15 +27,14 @@ SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 # A line is kept as it is, with its file and number, so that one copy serves any choice of features.
 _LAYOUT = cells.Layout({"text": Feature((), STRING), "place": Feature((2,), np.int64)})
-_SCANNED_BYTES = 2**24
 
 
 def recognises(path: str) -> bool:
     if text.suffix(path) != ".json":
         return text.suffix(path) in SUFFIXES
     # Metadata has this suffix too, but does not have an object on each of two lines.
-    lines = next(text.blocks(path), (1, b""))[1].split(b"\n", 100)
-    first = [line.strip() for line in lines if line.strip()][:2]
+    lines = (line.strip() for _, block in text.blocks(path) for line in io.BytesIO(block))
+    first = list(itertools.islice(filter(None, lines), 2))
     return len(first) == 2 and first[0][:1] + first[0][-1:] + first[1][:1] == b"{}{"
 
 
@@ -44,6 +44,10 @@ def _produce(files: Files) -> Iterator[tuple[Any, Any]]:
         places = np.column_stack([file * ones, numbers]).reshape(-1)
         rows = {"text": Flat(np.array(lines, object), ones), "place": Flat(places, 2 * ones)}
         yield _LAYOUT.encode(rows)
+
+
+def _with_places(batch: Arrays) -> list[tuple[bytes, list[int]]]:
+    return list(zip(batch["text"], batch["place"].tolist(), strict=True))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -64,8 +68,7 @@ class JSONLines(Unpacked):
 
     def __post_init__(self) -> None:
         self._find_files(SUFFIXES, recognises)
-        self._keep(functools.partial(_produce, self._files))
-        self._require_rows()
+        self._keep(_LAYOUT.features, functools.partial(_produce, self._files))
         found = self._cached(repr(self.features), self._scan)
         keys, columns = objects.keys_of(found["seen"]), {}
         declared_as = self.features if isinstance(self.features, Mapping) else {}
@@ -85,9 +88,8 @@ class JSONLines(Unpacked):
     def _place(self, place: Any) -> str:
         return f"{self._files.paths[place[0]]}, line {place[1]}"
 
-    def _lines(self, indices: np.ndarray) -> Iterator[tuple[bytes, list[int]]]:
-        batch = _LAYOUT.decode(_LAYOUT.features, *self._store.read(indices))
-        return zip(batch["text"], batch["place"].tolist(), strict=True)
+    def _lines(self, indices: np.ndarray) -> Arrays:
+        return _LAYOUT.decode(_LAYOUT.features, *self._store.read(indices))
 
     def _parsed(self, line: bytes, place: Any) -> dict[str, Any]:
         try:
@@ -99,19 +101,14 @@ class JSONLines(Unpacked):
                 "on_error='skip' to InputFn."
             ) from None
 
-    def _all_lines(self) -> Iterator[tuple[bytes, list[int]]]:
-        with progress(f"Reading the keys of {self}", len(self)) as bar:
-            for start in range(0, len(self), 2**14):
-                rows = np.arange(start, min(start + 2**14, len(self)))
-                parts = self._store.locate(rows)[0][:, 0] // _SCANNED_BYTES
-                for part in np.split(rows, np.flatnonzero(np.diff(parts)) + 1):
-                    yield from self._lines(part)
-                    bar.update(len(part))
-
     def _scan(self) -> dict[str, Any]:
         """Looks at every line, so that no later one can hold a surprise."""
         census, first_bad = objects.Census(self.features, self._place), None
-        for row, (line, place) in enumerate(self._all_lines()):
+        chunks: Any = scan.chunks(
+            self, f"Reading the keys of {self}", read=self._lines, parallel=False
+        )
+        lines = (pair for _, batch in chunks for pair in _with_places(batch))
+        for row, (line, place) in enumerate(lines):
             try:
                 census.add(self._parsed(line, place), place)
             except DamageError as error:
@@ -128,7 +125,7 @@ class JSONLines(Unpacked):
         return {**census.summary(), "first_bad": first_bad}
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        lines = list(self._lines(base.check_indices(self, indices)))
+        lines = _with_places(self._lines(base.check_indices(self, indices)))
         parsed = [self._parsed(*line) for line in lines]
         columns, arrays = {name: self._columns[name] for name in self.spec}, {}
         for key, feature in columns.values():
@@ -143,7 +140,7 @@ class JSONLines(Unpacked):
                     f"{self._place(lines[0][1])}: {key!r} does not fit {feature!r}: {error}. Mend "
                     "that line, or leave the key out with `features`."
                 ) from None
-        rows = arrow_columns.flat_rows(columns, arrays, lambda i: self._place(lines[i][1]))
+        rows = arrow_columns.flat_rows(columns, (lambda i: self._place(lines[i][1]), arrays))
         batch: Arrays = {}
         for name, feature in self.spec.items():
             lengths = rows[key].values if (key := length_key(name)) in rows else None

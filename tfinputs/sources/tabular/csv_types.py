@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from tfinputs._process import progress
 from tfinputs.errors import DataError
 from tfinputs.sources import arrow_columns
-from tfinputs.sources.arrow_columns import Column, pa, pc
-from tfinputs.sources.tabular import csv_records
+from tfinputs.sources.arrow_columns import Block, Column, Wanted, pa, pc
+from tfinputs.sources.tabular import csv_dialect, csv_records
 from tfinputs.sources.tabular.csv_records import MISSING, Dialect
 from tfinputs.sources.unpacked import each_file
 from tfinputs.spec import STRING, Feature
@@ -32,11 +31,10 @@ _KINDS = {
     "bool": r"(?i:true|false)",
     "text": r"(?s:.*)",
 }
-_MOSTLY = 0.8  # In a column with this share of numbers, other text is taken for a mistake.
+_MOSTLY = 0.8  # Among this share of numbers, text is taken for a mistake. So is a lone cell of it.
 
-Seen = dict[
-    str, tuple[int, str, str]
-]  # For each kind: how many cells, and the first with its place.
+# For each kind in a column: how many cells are of it, the first of them, and that one's place.
+Seen = dict[str, tuple[int, str, str]]
 
 
 def _matching(cells: pa.Array, pattern: str) -> pa.Array:
@@ -62,12 +60,13 @@ def _feature(key: str, seen: Seen, decimal: str) -> Feature:
     elif others or not numbers:
         count, rest = (sum(seen[kind][0] for kind in kinds) for kinds in (numbers, others))
         rival = others & {".", ",", "grouped.", "grouped,", "styled"}
-        if "code" not in seen and others and (count >= _MOSTLY * (count + rest) or rival == others):
+        is_slip = count >= _MOSTLY * (count + rest) or rest == 1 < count or rival == others
+        if others and is_slip and "code" not in seen:
             _, cell, place = seen[min(others)]
             raise DataError(
                 f"{place}: {key!r} holds numbers, but {cell!r} is not a plain one with the "
-                f"decimal mark {decimal!r}. Mend it, pass another `decimal`, or in `features` "
-                "leave the column out or declare it as Feature((), 'string')."
+                f"decimal mark {decimal!r}. Mend it, give Table another `decimal`, or in its "
+                "`features` leave the column out or declare it as Feature((), 'string')."
             )
         dtype = "string"
     else:
@@ -76,7 +75,14 @@ def _feature(key: str, seen: Seen, decimal: str) -> Feature:
 
 
 class CSV:
-    """Some files with the same columns, in any order. `keys` are those of the first."""
+    """Some files with the same columns, in any order. `keys` are those of the first that has any.
+
+    Args:
+        files: The files, of which some may be empty.
+        cached: Returns what a function finds out about the files, given JSON that names it.
+        decimal: The decimal mark, if it is given.
+        settings: The other arguments of `csv_dialect.dialect_of`.
+    """
 
     def __init__(
         self,
@@ -86,48 +92,49 @@ class CSV:
         *settings: Any,
     ) -> None:
         def find() -> list[Dialect]:
-            return [csv_records.dialect_of(path, *settings) for _, path in each_file(files)]
+            return [csv_dialect.dialect_of(path, *settings) for _, path in each_file(files)]
 
-        self._files, self._decimal = files, decimal
+        self._files, self._cached, self._decimal = files, cached, decimal
         self._dialects = [Dialect(*each) for each in cached("dialects", find)]
-        self.keys = list(self._dialects[0].names)
+        self._first = next((i for i, each in enumerate(self._dialects) if each.names), 0)
+        self.keys = list(self._dialects[self._first].names)
         spelt = {key.casefold(): key for key in self.keys}
         for file, dialect in enumerate(self._dialects if len(spelt) == len(self.keys) else ()):
             names = [spelt.get(name.casefold(), name) for name in dialect.names]
             if len(set(names)) == len(names):  # Letter case may differ from file to file.
                 self._dialects[file] = dialect._replace(names=names)
 
-    def _blocks(self, keys: Collection[str]) -> Iterator[tuple[Any, dict[str, pa.Array]]]:
+    def _blocks(self, keys: Collection[str]) -> Iterator[Block]:
         for file, path in each_file(self._files):
-            if absent := [key for key in keys if key not in self._dialects[file].names]:
+            dialect = self._dialects[file]
+            if dialect.names and (absent := [key for key in keys if key not in dialect.names]):
                 raise DataError(
-                    f"{path} lacks the column {absent[0]!r}, which {self._files.paths[0]} has. "
-                    "Leave it out with `features`, or read those files apart."
+                    f"{path} lacks the column {absent[0]!r}, which "
+                    f"{self._files.paths[self._first]} has. Leave it out with `features`, or read "
+                    "those files apart."
                 )
-            for lines, cells in csv_records.blocks(path, self._dialects[file], keys):
+            for lines, cells in csv_records.blocks(path, dialect, keys):
                 yield lambda i, path=path, lines=lines: f"{path}, line {lines[i]}", cells
 
     def row_counts(self) -> list[int]:
         found = map(csv_records.records, self._files.paths, self._dialects)
         return [sum(len(lines) for lines, _ in blocks) for blocks in found]
 
-    def scan(self, keys: Sequence[str]) -> dict[str, Seen]:
+    def _scan(self, keys: Sequence[str]) -> dict[str, Seen]:
         """Looks at every cell, so that no later one can hold a surprise."""
-        seen: dict[str, Seen] = collections.defaultdict(dict)
+        seen: dict[str, Seen] = {key: {} for key in keys}
         with progress("Finding the types of columns", None, "rows") as bar:
             for place, cells in self._blocks(keys):
                 for key in keys:
                     _note(seen[key], cells[key], place)
                 bar.update(len(cells[keys[0]]))
-        return {key: seen[key] for key in keys}
+        return seen
 
-    def columns(
-        self, wanted: Mapping[str, tuple[str, Feature | None]], seen: Mapping[str, Seen]
-    ) -> dict[str, Column]:
+    def columns(self, wanted: Wanted) -> dict[str, Column]:
+        keys = list(dict(wanted.values()))
+        seen = self._cached(keys, lambda: self._scan(keys))
         texts = {key for key, given in wanted.values() if given and given.dtype == STRING}
-        numeric = {
-            k: s for k, s in seen.items() if k not in texts and not s.keys() & {"text", "code"}
-        }
+        numeric = [s for k, s in seen.items() if k not in texts and not s.keys() & {"text", "code"}]
         self._decimal = self._decimal or self._decimal_mark(numeric)
         columns = {
             name: Column(key, declared or _feature(key, seen[key], self._decimal))
@@ -136,28 +143,24 @@ class CSV:
             if declared or not key.startswith("column_") or seen[key].keys() - {"missing"}
         }
         self._dtypes = {key: feature.dtype for key, feature in columns.values()}
-        self._whole = {
-            key for key in seen if seen[key].keys() <= {"whole", "negative", "code", "missing"}
-        }
         return columns
 
-    def _decimal_mark(self, numeric: Mapping[str, Seen]) -> str:
+    def _decimal_mark(self, numeric: Sequence[Seen]) -> str:
         """Where commas do not separate cells, they may be the decimal mark."""
-        kinds = {kind: seen[kind] for seen in numeric.values() for kind in seen}
-        if self._dialects[0].separator[0] == "," or "." in kinds:
+        kinds = {kind: seen[kind] for seen in numeric for kind in seen}
+        separator = self._dialects[self._first].separator[0]
+        if separator == "," or "." in kinds:
             return "."
         if "," in kinds:
             return ","
-        is_european = self._dialects[0].separator[0] == ";"
-        if unclear := kinds.get("grouped,") or (is_european and kinds.get("grouped.")):
+        if unclear := kinds.get("grouped,") or (separator == ";" and kinds.get("grouped.")):
             raise DataError(
-                f"{unclear[2]}: {unclear[1]!r} may have decimals or thousands. Pass the decimal "
-                "mark, as in decimal=',' or decimal='.'."
+                f"{unclear[2]}: {unclear[1]!r} may have decimals or thousands. Give Table the "
+                "decimal mark, as in decimal=',' or decimal='.'."
             )
         return "."
 
-    def batches(self, keys: Collection[str]) -> Iterator[tuple[Any, dict[str, pa.Array]]]:
-        """Yields a function that names each of some rows, and their columns, null where missing."""
+    def batches(self, keys: Collection[str]) -> Iterator[Block]:
         for place, cells in self._blocks(keys):
             yield place, {key: self._cleaned(key, cells[key]) for key in keys}
 
@@ -167,10 +170,8 @@ class CSV:
             return pc.if_else(pc.equal(cells, ""), None, cells)
         cells = pc.utf8_ltrim(pc.utf8_trim_whitespace(cells), "+")
         cells = pc.if_else(_matching(cells, MISSING), None, pc.replace_substring(cells, "−", "-"))
-        if self._decimal == "," and key not in self._whole:
+        if self._decimal == ",":  # A point is then no decimal mark, and must fail to be cast.
             cells = pc.replace_substring(pc.replace_substring(cells, ".", "'"), ",", ".")
-        return (
-            pc.replace_substring_regex(cells, r"\.0*$", "")
-            if self._dtypes[key].kind in "iu"
-            else cells
-        )
+        if self._dtypes[key].kind in "iu":  # Beside a missing number, pandas writes 3 as 3.0.
+            cells = pc.replace_substring_regex(cells, r"\.0*$", "")
+        return cells

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import urllib.parse
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfinputs.errors import DataError, Error
 from tfinputs.sources import arrow_columns, sizing
-from tfinputs.sources.arrow_columns import Column, is_list, pa, pc
-from tfinputs.spec import STRING, Feature
+from tfinputs.sources.arrow_columns import Block, Column, Wanted, is_list, pa, pc
+from tfinputs.spec import STRING
 from tfinputs.storage import store
 from tfinputs.storage.files import Files
 
@@ -51,11 +52,6 @@ def _leaves(name: str, values: pa.Array) -> Iterator[tuple[str, pa.Array]]:
             yield key, pa.LargeListArray.from_arrays(ends, inner)
     else:
         yield name, values
-
-
-def _arrays(table: Any) -> dict[str, pa.Array]:
-    columns = zip(table.schema.names, table.columns, strict=True)
-    return dict(leaf for name, values in columns for leaf in _leaves(name, values))
 
 
 def _dtype(kind: pa.DataType) -> Any:
@@ -162,12 +158,12 @@ class Parquet:
             )
         return schema.types[0]
 
-    def columns(self, wanted: Mapping[str, tuple[str, Feature | None]]) -> dict[str, Column]:
+    def columns(self, wanted: Wanted) -> dict[str, Column]:
         self._common = {key: self._type(key) for key, _ in wanted.values()}
         numbers = [k for k, t in self._common.items() if not is_list(t) and _dtype(t) != STRING]
         if unknown := [key for key in numbers if self._gaps.get(key, False) is None]:
             self._negatives.update(unknown)
-            for _, arrays in self.batches(unknown, self.groups):
+            for _, arrays in self.batches(unknown):
                 self._gaps.update({key: True for key in unknown if arrays[key].null_count})
         columns = {}
         for name, (key, declared) in wanted.items():
@@ -188,21 +184,16 @@ class Parquet:
         """Returns about how many bytes these columns take when they are unpacked."""
         return sum(self._bytes.get(key, 0) for key in keys)
 
-    def batches(
-        self, keys: Collection[str], groups: list[Group] | None = None
-    ) -> Iterator[tuple[Any, dict[str, pa.Array]]]:
-        """Yields a function that names each of some rows, and their columns."""
+    def batches(self, keys: Collection[str], groups: list[Group] | None = None) -> Iterator[Block]:
         outer = list(dict.fromkeys(self._outer[key] for key in keys if key in self._outer))
         row_bytes = self.size(keys) // max(sum(group.rows for group in self.groups), 1)
         rows = min(sizing.rows_per_chunk(4 * row_bytes), 2**14)
-        by_file: dict[int, list[Group]] = {}
-        for group in self.groups if groups is None else groups:
-            by_file.setdefault(group.file, []).append(group)
-        for file, these in by_file.items():
+        for file, these in itertools.groupby(groups or self.groups, lambda group: group.file):
             with self._opened(file) as opened:
                 for _, number, first, _ in these:
                     for batch in opened.iter_batches(rows, [number], outer, use_threads=False):
-                        arrays, path = _arrays(batch), self._files.paths[file]
+                        columns = map(_leaves, batch.schema.names, batch.columns)
+                        arrays, path = dict(itertools.chain(*columns)), self._files.paths[file]
                         for key, values in self._partitions.items():
                             arrays[key] = pa.repeat(values[file], batch.num_rows)
                         yield (

@@ -38,8 +38,8 @@ def recognises(path: str) -> bool:
 
 def _produce(reader: Any, columns: dict[str, Column], *groups: Any) -> Iterator[tuple[Any, Any]]:
     layout = cells.Layout({name: column.feature for name, column in columns.items()})
-    for place, arrays in reader.batches(list(dict(columns.values())), *groups):
-        yield layout.encode(arrow_columns.flat_rows(columns, arrays, place))
+    for block in reader.batches(list(dict(columns.values())), *groups):
+        yield layout.encode(arrow_columns.flat_rows(columns, block))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -52,6 +52,8 @@ class Table(Unpacked):
             those. A dict gives each as a `Feature`, as the column that it comes from, or as None.
         separator: Of CSV. None: whichever of comma, tab, semicolon and bar the rows agree on.
         header: The number of the line with the names, or the names if there is none. None: found.
+        skip: How many lines under the header, such as units, are no examples. None: none, and a
+            line that seems to hold units is an error.
         quoted: Whether a quote at the start of a cell opens a quoted cell.
         decimal: The decimal mark, "." or ",". None: found.
         resources: Limits on the copy from which rows are read by index. Parquet that is too large
@@ -61,6 +63,7 @@ class Table(Unpacked):
     features: Features = None
     separator: str | None = None
     header: int | Sequence[str] | None = None
+    skip: int | None = None
     quoted: bool = True
     decimal: str | None = None
     # The keys of a `join`, in lower case. CSV's stay text, as 1.10 is not 1.1.
@@ -68,7 +71,6 @@ class Table(Unpacked):
 
     _columns: dict[str, Column] = dataclasses.field(init=False, repr=False)
     _reader: CSV | Parquet = dataclasses.field(init=False, repr=False)
-    _layout: cells.Layout = dataclasses.field(init=False, repr=False)
     _count: int | None = dataclasses.field(default=None, init=False, repr=False)
     _groups: _RowGroups | None = dataclasses.field(default=None, init=False, repr=False)
 
@@ -85,23 +87,24 @@ class Table(Unpacked):
         reader: Any = (
             Parquet(self._files) if parquet else CSV(self._files, self._cached, *self._settings())
         )
+        if not reader.keys:
+            raise self._no_rows()
         wanted = arrow_columns.wanted(self.features, reader.keys, str(self), self._notes)
         if not parquet:
             wanted |= {n: (n, Feature((), STRING)) for n in wanted if n.lower() in self._texts}
-        keys = list(dict(wanted.values()))
-        seen = [] if parquet else [self._cached(keys, lambda: reader.scan(keys))]
-        columns = reader.columns(wanted, *seen)
-        spec = {name: column.feature for name, column in columns.items()}
-        vars(self).update(_reader=reader, _columns=columns, spec=spec, _layout=cells.Layout(spec))
+        columns = reader.columns(wanted)
+        vars(self).update(_reader=reader, _columns=columns)
         produce = functools.partial(_produce, reader, columns)
         if parquet:
             vars(self).update(_count=sum(group.rows for group in reader.groups))
-            if (size := reader.size(keys)) > self.resources.disk and self._key():
+            if (size := reader.size(dict(wanted.values()))) > self.resources.disk and self._key():
                 vars(self).update(_groups=_RowGroups(self, produce, reader.groups, size))
-        self._keep(produce, self.cache_identity()[2:], count=self._count)
-        self._require_rows()
+        spec = {name: column.feature for name, column in columns.items()}
+        self._keep(spec, produce, self.cache_identity()[2:], count=self._count)
 
     def _check_settings(self) -> None:
+        if self.skip is not None:
+            check_int("skip", self.skip, least=0)
         if self.decimal is not None:
             check_choice("decimal", self.decimal, ".,")
         if (mark := self.separator) is not None and not (
@@ -117,7 +120,7 @@ class Table(Unpacked):
             raise ConfigError(f"header is {names!r}; give another string for each column.")
 
     def _settings(self) -> list[Any]:
-        return [self.decimal, self.separator, self.quoted, self.header]
+        return [self.decimal, self.separator, self.quoted, self.header, self.skip]
 
     def _cached(self, facts: Any, build: Callable[[], Any]) -> Any:
         return super()._cached([self._settings(), facts], build)
@@ -129,13 +132,10 @@ class Table(Unpacked):
         return len(self._store) if self._count is None else self._count
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        indices = base.check_indices(self, indices)
+        if self._groups is None:
+            return super().read(indices, seeds)
         decode = functools.partial(self._layout.decode, self.spec)
-        return (
-            self._groups.read(indices, decode)
-            if self._groups
-            else decode(*self._store.read(indices))
-        )
+        return self._groups.read(base.check_indices(self, indices), decode)
 
     def cache_identity(self) -> Any:
         columns = arrow_columns.identity(self._columns)

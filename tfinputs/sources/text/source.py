@@ -7,17 +7,12 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from tfinputs.sources import base, cells
 from tfinputs.sources.unpacked import Unpacked, numbered_lines
-from tfinputs.spec import STRING, Arrays, Feature
+from tfinputs.spec import STRING, Feature
 from tfinputs.storage import text
 from tfinputs.storage.files import Files
 
 SUFFIXES = (".txt", ".text")
-
-_LAYOUT = cells.Layout({"text": Feature((), STRING)})
 
 
 def recognises(path: str) -> bool:
@@ -40,12 +35,7 @@ class Lines(Unpacked):
 
     def __post_init__(self) -> None:
         self._find_files(SUFFIXES, lambda path: recognises(path) or not text.suffix(path))
-        self._keep(functools.partial(_produce, self._files))
-        vars(self).update(spec=_LAYOUT.features)
-        self._require_rows()
-
-    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        return _LAYOUT.decode(self.spec, *self._store.read(base.check_indices(self, indices)))
+        self._keep({"text": Feature((), STRING)}, functools.partial(_produce, self._files))
 
     def cache_identity(self) -> Any:
         return ["Lines", self._files.identities]
