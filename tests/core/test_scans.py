@@ -70,6 +70,36 @@ def test_a_derived_source_skips_damage_only_on_request(derive, options):
     assert set(delivered(take(both.numpy(mode="train"), 20))) == set(rest)
 
 
+@pytest.mark.parametrize(
+    ("derive", "lost"),
+    [
+        (lambda s: s.select(range(39, -1, -1)), DAMAGED),
+        (lambda s: s.cache().map(dict).cache(), DAMAGED),
+        (lambda s: s.with_origin().join({"y": range(5), "w": range(5)}, on="y"), DAMAGED),
+        (lambda s: Arrays({"w": range(40)}).join(s), DAMAGED),
+        (lambda s: Arrays({"i": range(40)}).join(s, on="i"), DAMAGED),
+        (lambda s: Mixture(list(s.partition(0.5, stratify="y"))), DAMAGED),
+        (lambda s: Mixture(list(s.partition(0.5, hash="name"))), DAMAGED),
+        (lambda s: s.windows({"y": [0, 1]}, pad="edge"), DAMAGED | {16}),
+        (lambda s: s.pack({"ids": 100}, split=True), DAMAGED),
+        (lambda s: s.cache().pack({"ids": 100}, split=True), DAMAGED),
+        (lambda s: s.map(with_square).patches("x", size=[1, 1], foreground="x"), DAMAGED),
+        (lambda s: s.map(with_square).tiles("x", size=[2, 2]), DAMAGED),
+        (lambda s: tfinputs.Indexable(s), DAMAGED),
+    ],
+)
+def test_skipping_loses_only_what_is_made_from_damage(derive, lost):
+    source = derive(Rows(damaged=DAMAGED))
+    with pytest.raises(tfinputs.DamageError, match="Row (0|17) is corrupt"):
+        list(source)
+    test = InputFn(source, batch_size=64, training=False, on_error="skip")
+    assert set(delivered(test.numpy())) == set(range(40)) - lost
+
+
+def with_square(example):
+    return {**example, "x": np.ones((2, 2))}
+
+
 def test_an_example_that_a_filter_could_not_read_is_never_delivered():
     source = Rows(damaged=[3])
     even = source.filter(lambda example: example["i"] % 2 == 0)

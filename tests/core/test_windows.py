@@ -4,6 +4,7 @@ import dataclasses
 import io
 import pickle
 
+import h5py
 import numpy as np
 import pytest
 from PIL import Image
@@ -93,6 +94,40 @@ def test_across_joins_parts_but_no_window_spans_rows_that_were_left_out():
     assert column(slower.windows(pairs)) == [[100, 102], [102, 104]]
     with pytest.raises(ConfigError, match="Make the windows first"):
         episodes(50, 50).partition(0.8)[0].windows({"x": range(16)}, pad="edge")
+
+
+@pytest.mark.parametrize(
+    ("names", "whole"),
+    [
+        ("2019 2021", "2019 2020"),
+        ("t_8 t_9 t_11", "t_0 t_500 t_1000"),
+        ("2019-11 2019-12 2020-02", "2019-12 2020-01 2020-02"),
+        ("v2_20200101 v2_20200301", "v2_20191201_0.5 v2_20200101_0.5 v2_20200201_0.5"),
+        ("2020_2_27 2020_2_28 2020_3_1", "2021_2_27 2021_2_28 2021_3_1"),
+        ("2020010112 2020010118 2020010206", "2020010112 2020010118 2020010200"),
+        ("200001-200412 201001-201412", "200001-200412 200501-200912 201001-201112"),
+        ("a1_b1 a2_b0 a2_b2", "a1_b1 a2_b0 a2_b1"),
+        ("2020 2019", "spring summer"),
+    ],
+)
+def test_no_window_leaps_over_a_file_that_the_names_show_to_be_missing(tmp_path, names, whole):
+    def pairs(names, across):
+        paths = [tmp_path / f"{name}.h5" for name in names.split()]
+        for number, path in enumerate(paths):
+            with h5py.File(path, "w") as file:
+                file["x"] = [2 * number, 2 * number + 1]
+        return column(tfinputs.HDF5(paths).windows({"x": [0, 1]}, across=across))
+
+    def all_pairs(names):
+        return [[i, i + 1] for i in range(2 * len(names.split()) - 1)]
+
+    assert pairs(whole, True) == all_pairs(whole)
+    *_, before, after = names.split()
+    with pytest.raises(DataError, match=f"{after}.h5 does not follow .*{before}.h5"):
+        pairs(names, True)
+    *early, leap, last = all_pairs(names)
+    assert pairs(names, "except_gaps") == [*early, last]
+    assert pairs(names, "always") == [*early, leap, last]
 
 
 def test_each_feature_is_read_at_its_own_offsets_only():

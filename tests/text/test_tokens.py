@@ -168,6 +168,17 @@ def test_shards_are_read_end_to_end(bucket):
         assert plain(Tokens(place, length=4, dtype="uint16", resources=ON_DISK)) == cut(shards, 4)
 
 
+@pytest.mark.parametrize("dtype", ["uint16", "int32"])
+def test_ids_of_a_narrower_type_mix_with_ready_tokens(tmp_path, dtype):
+    np.save(tmp_path / "a.npy", [2**40, 2])
+    narrow = tfinputs.Arrays({"ids": [np.array([3, 4], dtype)]}).pack({"ids": 2}, split=True)
+    both = tfinputs.Mixture([narrow, Tokens(tmp_path / "a.npy", length=2)])
+    assert both[0]["ids"].dtype == both.spec["ids"].dtype == np.int64
+    for source in (both, both.narrowed(["ids"]).cache()):
+        ids = real_rows(InputFn(source, batch_size=1, training=False))["ids"]
+        assert ids.tolist() == [[3, 4], [2**40, 2]]
+
+
 def test_shards_that_do_not_say_enough_are_refused(tmp_path):
     (tmp_path / "a.bin").write_bytes(bytes(range(1, 7)))
     with pytest.raises(ConfigError, match="dtype='uint16'"):

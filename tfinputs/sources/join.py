@@ -14,7 +14,6 @@ import numpy as np
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.sources import arrays, base, numbering, origins, scan, subset
 from tfinputs.sources.base import Origin, Source, Traits
-from tfinputs.sources.damage import raise_damage
 from tfinputs.sources.formats import source_class
 from tfinputs.sources.mapped import require_unweighted
 from tfinputs.sources.wrapper import Derived
@@ -165,8 +164,8 @@ def join(source: Source, other: Any, on: Any) -> Source:
     keys = {ours: _column_named(other, theirs) for ours, theirs in keys.items()}
     if not (names := tuple(name for name in other.spec if name not in keys.values())):
         raise DataError(f"{other} has no columns but {list(other.spec)}, so nothing to add.")
-    source, rows = _matched(source, other, keys)
-    return Joined(source, other=other.narrowed(names).select(rows), names=names, by_key=True)
+    source, other = _matched(source, other, keys)
+    return Joined(source, other=other.narrowed(names), names=names, by_key=True)
 
 
 def _keys(source: Source, on: Any) -> dict[str, str]:
@@ -231,32 +230,36 @@ def _shown(key: tuple[Any, ...]) -> str:
     return ", ".join(repr(k.decode(errors="replace") if isinstance(k, bytes) else k) for k in key)
 
 
-def _matched(source: Source, other: Source, keys: Mapping[str, str]) -> tuple[Source, np.ndarray]:
-    """Returns `source`, marked where its keys are damaged, and the row of `other` for each."""
-    columns, damaged = [], np.zeros(0, np.int64)
+def _matched(source: Source, other: Source, keys: Mapping[str, str]) -> tuple[Source, Source]:
+    """Returns `source`, and the row of `other` for each example. Damaged keys are marked."""
+    columns, damaged, unread = [], set[int](), set[int]()
     for name, column in keys.items():
         ours, theirs = scan.column(source, name, "join"), scan.column(other, column, "join")
-        if len(theirs.damaged):
-            raise_damage(other, theirs.damaged)
         values, dtype = ours.values.tolist(), source.spec[name].dtype
         for index in ours.damaged.tolist() if dtype == STRING else ():
             values[index] = b""
         columns.append(_comparable(values, theirs.values, name, dtype))
-        damaged = np.union1d(damaged, ours.damaged)
+        damaged.update(ours.damaged.tolist())
+        unread.update(theirs.damaged.tolist())
+    source = subset.with_damage(source, np.array(sorted(damaged), np.int64), "join")
+    other = subset.with_damage(other, np.array(sorted(unread), np.int64), "join")
     wanted, offered = (list(zip(*side, strict=True)) for side in zip(*columns, strict=True))
-    row_of, what = {key: row for row, key in enumerate(offered)}, list(keys.values())
-    if len(row_of) < len(offered):
-        key, count = collections.Counter(offered).most_common(1)[0]
+    row_of = {key: row for row, key in enumerate(offered) if row not in unread}
+    if len(row_of) < len(offered) - len(unread):
+        readable = (key for row, key in enumerate(offered) if row not in unread)
+        key, count = collections.Counter(readable).most_common(1)[0]
         raise DataError(
-            f"{other} has the key {_shown(key)} {count:,} times in {what}, first in row "
-            f"{offered.index(key):,}. Keep one row for each key, or join by more columns."
+            f"{other} has the key {_shown(key)} {count:,} times in {list(keys.values())}, first in "
+            f"row {offered.index(key):,}. Keep one row for each key, or join by more columns."
         )
     rows = np.fromiter((row_of.get(key, -1) for key in wanted), np.int64, len(wanted))
-    rows[damaged] = 0
-    if len(missing := np.flatnonzero(rows < 0)):
+    rows[list(damaged)] = 0
+    missing = np.flatnonzero(rows < 0)
+    if len({wanted[i] for i in missing.tolist()}) > len(unread):
         raise DataError(
-            f"{other} has no key {_shown(wanted[missing[0]])} in {what}, for "
+            f"{other} has no key {_shown(wanted[missing[0]])} in {list(keys.values())}, for "
             f"{origins.describe(source, int(missing[0]))}; {len(missing):,} examples have no row. "
             f"Its keys look like {_shown(offered[0])}. Add the rows, or filter those examples out."
         )
-    return subset.with_damage(source, damaged, "join"), rows
+    rows[missing] = min(unread, default=0)  # Their keys may be in the rows that cannot be read.
+    return source, other.select(rows)

@@ -36,7 +36,8 @@ class Mixture(Wrapper):
 
     Sources whose class names or vocabularies disagree are refused. `class_names` settles that: it
     gives a feature's classes in the order wanted, and each source's labels are renumbered by name.
-    An empty list leaves a feature's numbers as they are.
+    An empty list leaves a feature's numbers as they are. Narrower integers are widened to another
+    source's int32 or int64.
     """
 
     sources: Sequence[Source]
@@ -53,7 +54,7 @@ class Mixture(Wrapper):
         object.__setattr__(self, "sources", sources)
         base.check_nesting(self)
         for source in sources:
-            if source.spec != sources[0].spec:
+            if self._widened(source.spec) != self._widened(sources[0].spec):
                 raise ConfigError(
                     f"A mixture needs equal features, but {sources[0]} has {sources[0].spec} "
                     f"and {source} has {source.spec}. Align them with `features` or "
@@ -86,8 +87,24 @@ class Mixture(Wrapper):
         return self.weights[0] if isinstance(self.weights, Mapping) else self.weights
 
     @functools.cached_property
+    def _widest(self) -> dict[str, np.dtype]:
+        """For the features that some source has as int32 or int64, the wider of those."""
+        features = [pair for source in self.sources for pair in source.spec.items()]
+        return {n: f.dtype for kind in (np.int32, np.int64) for n, f in features if f.dtype == kind}
+
+    def _widened(self, spec: Spec) -> Spec:
+        """Returns `spec` with the `_widest` types. Floats and pixels of two types stay unequal."""
+        return spec | {
+            name: dataclasses.replace(spec[name], dtype=dtype)
+            for name, dtype in self._widest.items()
+            if name in spec
+            and spec[name].dtype.kind in "iu"
+            and np.can_cast(spec[name].dtype, dtype)
+        }
+
+    @functools.cached_property
     def spec(self) -> Spec:
-        return missing.united([source.spec for source in self.sources])
+        return missing.united([self._widened(source.spec) for source in self.sources])
 
     @functools.cached_property
     def _starts(self) -> list[int]:
@@ -102,13 +119,14 @@ class Mixture(Wrapper):
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         indices = base.check_indices(self, indices)
-        if not len(indices):
-            return base.load(self.sources[0], indices, seeds)
         parts, places = [], []
-        for child, these, rows in self.child_rows(indices):
+        for child, these, rows in list(self.child_rows(indices)) or [(0, indices, indices)]:
             # Decoded here, as each source may store its rows in its own way.
             part = base.load(self.sources[child], rows, seeds[these])
-            parts.append(self._united.renumbered(child, self.sources[child], part))
+            part = self._united.renumbered(child, self.sources[child], part)
+            parts.append(
+                part | {n: part[n].astype(f.dtype, copy=False) for n, f in self.spec.items()}
+            )
             places.append(these)
         back = np.argsort(np.concatenate(places))
         return {name: rows[back] for name, rows in join(parts).items()}
@@ -158,7 +176,7 @@ class Mixture(Wrapper):
 
     def narrowed(self, names: Sequence[str]) -> Source:
         sources = [source.narrowed(names) for source in self.sources]
-        alike = all(source.spec == sources[0].spec for source in sources)
+        alike = all(source.spec.keys() == sources[0].spec.keys() for source in sources)
         return self.over(*sources) if alike else self
 
     def with_encoded_images(self) -> tuple[Source, Spec]:

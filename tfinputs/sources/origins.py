@@ -42,12 +42,19 @@ def used_parts(source: Source) -> set[tuple[str, str]]:
     return found
 
 
+def places(source: Source, indices: np.ndarray) -> list[str]:
+    """Returns the file and the name of each example's part, where known. Reads no rows."""
+    found = [""] * len(indices)
+    for leaf, positions, rows in stored_rows(source, indices):
+        table = leaf.part_table()
+        for position, part in zip(positions.tolist(), table.locate(rows)[0].tolist(), strict=True):
+            found[position] = ", ".join(filter(None, (table.file_of(part), table.name_of(part))))
+    return found
+
+
 def describe(source: Source, index: int) -> str:
     """Returns words for one example, with its file and part where those are known."""
-    leaf, _, rows = next(stored_rows(source, np.array([index])))
-    table = leaf.part_table()
-    part = int(table.locate(rows)[0][0])
-    place = ", ".join(filter(None, (table.file_of(part), table.name_of(part))))
+    (place,) = places(source, np.array([index]))
     return f"example {index:,} of {source}" + (f" ({place})" if place else "")
 
 

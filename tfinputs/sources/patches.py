@@ -15,7 +15,7 @@ import numpy as np
 from tfinputs import hashing
 from tfinputs.dense.arrays import stack
 from tfinputs.errors import ConfigError, DataError, check_int
-from tfinputs.sources import base, boxes, origins, scan
+from tfinputs.sources import base, boxes, origins, scan, subset
 from tfinputs.sources.base import Source, Traits
 from tfinputs.sources.mapped import require_unweighted
 from tfinputs.sources.wrapper import Computed
@@ -72,6 +72,12 @@ class _Boxes(Computed):
                     f"{axes} to cut. Correct `size` or `axes`, which count one example's axes."
                 )
             shapes[name] = boxes.shapes(source, name)
+        if (unknown := np.any([shape[:, 0] < 0 for shape in shapes.values()], axis=0)).any():
+            # Each takes the shape of a readable example, and its boxes fail when they are read.
+            vars(self).update(source=subset.with_damage(source, np.flatnonzero(unknown), what))
+            shapes = {
+                n: np.where(unknown[:, None], s[unknown.argmin()], s) for n, s in shapes.items()
+            }
         extents = shapes[keys[0]][:, axes]
         for name, shape in shapes.items():
             if len(wrong := np.flatnonzero((shape[:, axes] != extents).any(axis=1))):

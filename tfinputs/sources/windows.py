@@ -16,7 +16,7 @@ import numpy as np
 from tfinputs import hashing
 from tfinputs.dense.arrays import zeros
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int
-from tfinputs.sources import base, numbering, origins
+from tfinputs.sources import base, numbering, origins, series
 from tfinputs.sources.base import Origin, Source
 from tfinputs.sources.mapped import require_unweighted
 from tfinputs.sources.wrapper import Computed
@@ -259,7 +259,24 @@ def _pick(source: Source, name: str, given: Any) -> Pick:
     return of, tuple(map(check, at))
 
 
-def windows(source: Source, offsets: Any, stride: int, pad: str | None, across: bool) -> Source:
+def _cut_at_gaps(source: Source, starts: np.ndarray, *, refuse: bool) -> np.ndarray:
+    """Returns the `starts` of runs, and those of the parts whose names show one missing before."""
+    firsts = origins.run_starts(source, across=False)[0][:-1]
+    if len(firsts) < 2:
+        return starts
+    names = origins.places(source, firsts)
+    after = 1 + np.flatnonzero(series.gaps(names) & ~np.isin(firsts[1:], starts))
+    if len(after) and refuse:
+        one, other = names[after[0] - 1], names[after[0]]
+        raise DataError(
+            f"By their names, {other} does not follow {one}, so a window across them would leap "
+            "in time. Add what is missing, or put them in order. Or pass across='except_gaps' to "
+            "leave out such windows, or across='always' if the one does go on in the other."
+        )
+    return np.union1d(starts, firsts[after])
+
+
+def windows(source: Source, offsets: Any, stride: int, pad: str | None, across: Any) -> Source:
     """See `Source.windows`."""
     if not isinstance(offsets, Mapping) or not offsets:
         raise ConfigError(
@@ -269,13 +286,15 @@ def windows(source: Source, offsets: Any, stride: int, pad: str | None, across: 
     if pad is not None:
         check_choice("pad", pad, ("edge", "zero"))
     if not isinstance(across, bool):
-        raise ConfigError(f"across is {across!r}; give True or False.")
+        check_choice("across, if it is not True or False,", across, ("except_gaps", "always"))
     stride = check_int("stride", stride, most=_FARTHEST)
     require_unweighted(source, "make windows of")
     source = source.unrolled()
     picks: dict[str, Pick] = {name: (name, 0) for name in source.spec}
     picks |= {name: _pick(source, name, given) for name, given in offsets.items()}
-    starts, gaps = origins.run_starts(source, across)
+    starts, gaps = origins.run_starts(source, bool(across))
+    if across and across != "always":
+        starts = _cut_at_gaps(source, starts, refuse=across is True)
     sizes, span = np.diff(starts), sum(reach(picks)) + 1
     if gaps and np.median(sizes) < span:
         raise ConfigError(
