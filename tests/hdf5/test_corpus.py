@@ -10,7 +10,7 @@ import pytest
 from tests.hdf5.support import BUDGETS, assert_rows, read
 from tests.helpers import corpus
 from tfinputs import HDF5, DataError, Error
-from tfinputs.sources.hdf5 import tree
+from tfinputs.sources.hdf5 import description
 from tfinputs.sources.hdf5.source import recognises
 
 # For each file: what it says with no `features` (a number of rows, or an error), how many of its
@@ -58,7 +58,7 @@ def test_reads_as_in_h5py_or_is_refused(name):
         with pytest.raises(Error, match=whole):
             HDF5(path)
     count = 0
-    for node in tree.describe(path)["nodes"]:
+    for node in description.describe(path)["nodes"]:
         if node["kind"] == "group":
             continue
         try:
@@ -83,7 +83,7 @@ def test_reads_as_in_h5py_or_is_refused(name):
 
 
 def test_a_file_left_open_for_writing():
-    for call in (HDF5, tree.describe):
+    for call in (HDF5, description.describe):
         with pytest.raises(DataError, match="marked as open for writing.*h5clear"):
             call(corpus(f"hdf5/{UNCLOSED}"))
 

@@ -9,7 +9,7 @@ import pytest
 from tests.hdf5.support import gzipped, noise, plans, read, run, write
 from tfinputs import HDF5, ConfigError, DamageError, DataError
 from tfinputs.cli.output import jsonable
-from tfinputs.sources.hdf5 import tree
+from tfinputs.sources.hdf5 import description, tree
 from tfinputs.sources.hdf5.source import recognises
 
 
@@ -19,7 +19,7 @@ def path(tmp_path):
 
 
 def nodes(path):
-    described = json.loads(json.dumps(jsonable(tree.describe(path)), allow_nan=False))
+    described = json.loads(json.dumps(jsonable(description.describe(path)), allow_nan=False))
     return {node["path"]: node for node in described["nodes"]}
 
 
@@ -227,7 +227,7 @@ def test_matlab_axes_are_reversed(path):
     assert (len(source), source.spec["a"].shape, recognises(path)) == (10, (3, 4), True)
     np.testing.assert_array_equal(read(source)["a"], data)
     assert "axes are reversed" in source.storage_layout()["notes"][0]
-    assert "axes are reversed" in tree.describe(path)["notes"][0]
+    assert "axes are reversed" in description.describe(path)["notes"][0]
 
 
 def test_every_attribute_is_metadata(path):
@@ -269,7 +269,7 @@ def test_describe_gives_storage_also_where_there_is_no_source(path):
         "chunks": [3, 2],
         "filters": ["shuffle", "gzip"],
     }
-    assert [tree.describe(path, most=most)["complete"] for most in (2, 3)] == [False, True]
+    assert [description.describe(path, most=most)["complete"] for most in (2, 3)] == [False, True]
 
 
 def test_names_that_are_not_utf8(path):
@@ -310,12 +310,12 @@ def test_a_missing_plugin_names_the_filter_and_the_extra_and_nothing_imports_ten
     write(path, x=(noise(4, 50), dict(pytest.importorskip("hdf5plugin").BZip2())))
     code = """
         import sys, tfinputs
-        from tfinputs.sources.hdf5 import tree
+        from tfinputs.sources.hdf5 import description
         sys.modules["hdf5plugin"] = None  # As if it were not installed.
         try:
             tfinputs.HDF5(sys.argv[1])
         except tfinputs.DataError as error:
-            print(error, tree.describe(sys.argv[1])["nodes"][1]["filters"])
+            print(error, description.describe(sys.argv[1])["nodes"][1]["filters"])
         del sys.modules["hdf5plugin"]
         print(len(list(tfinputs.HDF5(sys.argv[1]))), "tensorflow" in sys.modules)
     """

@@ -93,18 +93,18 @@ def _report(pipeline: Config, everything: bool) -> dict[str, Any]:
 
 def _trees(paths: Any, most: int | None) -> dict[str, Any]:
     """Returns the first HDF5 file's tree, and one line on the datasets of a few of the files."""
-    from tfinputs.sources.hdf5 import guessing, tree
+    from tfinputs.sources.hdf5 import description, guessing
 
     files, nodes = guessing.some_files(paths), list[dict[str, Any]]()
     name = os.path.commonprefix(files).rstrip("0123456789") + "*"  # noqa: RUF071
     for file in files if len(files) > 1 else ():
         with contextlib.suppress(Error):  # The source's own error says so.
-            for node in tree.describe(file, most=_NODES_OF_EACH)["nodes"]:
+            for node in description.describe(file, most=_NODES_OF_EACH)["nodes"]:
                 inner = node["path"].lstrip("/")
                 node.update(folded=name, inner=inner, attributes={})
                 nodes.append(node if inner else {**node, "kind": "file"})
     alike = {"files_alike": next(_folded_lines(nodes, str)).strip()} if nodes else {}
-    return {"tree": tree.describe(files[0], most=most), **alike}
+    return {"tree": description.describe(files[0], most=most), **alike}
 
 
 def _count(source: Source, everything: bool) -> int | None:

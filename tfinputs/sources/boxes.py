@@ -125,7 +125,7 @@ class Copy:
             return None
         columns = self._offsets[indices], self._shapes[indices], corners, sizes
         rows = zip(*(column.tolist() for column in columns), strict=True)
-        boxes = ((offset, self._dtype, *box) for offset, *box in rows)
+        boxes = ((at, self._dtype, shape, corner, size) for at, shape, corner, size in rows)
         try:
             return row_major.read_boxes(lambda _, *ranges: self._store.gather(*ranges), boxes)
         except DamageError:

@@ -160,6 +160,11 @@ def infer(samples: Iterable[Arrays], owner: str) -> Spec:
     }
 
 
+def common_shape(shapes: Iterable[tuple[int | None, ...]]) -> list[int | None]:
+    """Returns the shape that `shapes`, which are of one rank, all fit."""
+    return [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)]
+
+
 def common_feature(name: str, rows: Sequence[np.ndarray], owner: str) -> Feature:
     """Returns the narrowest feature that all `rows` fit: axes that vary become None."""
     dtypes = {row.dtype for row in rows if row.size} or {rows[0].dtype}  # `[]` has no real dtype.
@@ -170,8 +175,7 @@ def common_feature(name: str, rows: Sequence[np.ndarray], owner: str) -> Feature
             f"{owner}: the feature {name!r} has no single rank and type; examples include "
             f"{min(kinds)} and {max(kinds)}. Make them agree."
         )
-    shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)]
-    return Feature(shape, as_dtype(np.result_type(*dtypes)))
+    return Feature(common_shape(shapes), as_dtype(np.result_type(*dtypes)))
 
 
 def _fitted(array: np.ndarray, feature: Feature, exact: bool) -> np.ndarray | None:

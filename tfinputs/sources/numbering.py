@@ -26,6 +26,11 @@ def table_of(metadata: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     return table if isinstance(table, Mapping) else {}
 
 
+def as_metadata(names: dict[int, str]) -> list[str] | dict[int, str]:
+    """Returns class names as `metadata` has them: a list, unless their numbers have gaps."""
+    return list(names.values()) if list(names) == list(range(len(names))) else names
+
+
 def _listed_classes(metadata: Mapping[str, Any]) -> list[Any]:
     """Returns the class names that a file's attribute lists without naming their feature."""
     found: Any = metadata.get("class_names")
@@ -185,8 +190,7 @@ def _agreed(name: str, classes: Sequence[Mapping[int, str]], sources: Sequence[S
                 "class names in the order wanted; to keep the numbers, give an empty list."
             )
         names.update(own)
-    names = dict(sorted(names.items()))
-    return list(names.values()) if list(names) == list(range(len(names))) else names
+    return as_metadata(dict(sorted(names.items())))
 
 
 def _new_labels(

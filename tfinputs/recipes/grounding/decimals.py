@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from typing import Any
 
 import numpy as np
 
@@ -73,19 +71,11 @@ def _short_decimals(
     return np.copysign(single, -negative.view(np.int8), out=single), fits
 
 
-@functools.cache
-def _arrow() -> Any:
-    """Returns pyarrow, which comes with TFDS, or None: its newest releases refuse NumPy 1."""
-    try:
-        import pyarrow
-    except ImportError:
-        return None
-    return pyarrow
-
-
 def _any_numbers(text: bytes, edges: np.ndarray, pieces: np.ndarray) -> np.ndarray:
     """Returns the text from `edges[i]` to `edges[i + 1]` as float64, for each i in `pieces`."""
-    if len(pieces) > _FEW and (pyarrow := _arrow()):
+    if len(pieces) > _FEW:
+        import pyarrow
+
         buffers = [None, pyarrow.py_buffer(edges), pyarrow.py_buffer(text)]
         strings = pyarrow.Array.from_buffers(pyarrow.large_binary(), len(edges) - 1, buffers)
         # From buffers, since `pyarrow.array` and `to_numpy` would import pandas.

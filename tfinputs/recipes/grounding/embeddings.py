@@ -153,10 +153,11 @@ def _pieces(path: str, file: Any) -> Iterator[bytes]:
     for magic, kind in _ARCHIVES.items():
         if start.startswith(magic):
             raise DataError(f"{path} is a {kind} archive. Unpack it, and name the text.")
-    file.seek(len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8))
+    file.seek(0)
+    # Text mode drops a mark, and knows lines that end in a carriage return. Bytes are faster.
     is_utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if is_utf16 or b"\n" not in start:  # The second has only carriage returns.
-        file = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8", "surrogateescape")
+    if is_utf16 or start.startswith(codecs.BOM_UTF8) or b"\n" not in start:
+        file = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig", "surrogateescape")
     while text := file.read(_BLOCK_BYTES) + file.readline(_LONGEST_LINE):
         yield text if isinstance(text, bytes) else text.encode(errors="surrogateescape")
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +10,16 @@ import h5py
 import numpy as np
 
 from tfinputs.errors import DataError, choices
-from tfinputs.sources.hdf5 import classes, conventions, coordinates, encoded, heaps, netcdf, tree
+from tfinputs.sources.hdf5 import (
+    anndata,
+    classes,
+    coordinates,
+    encoded,
+    netcdf,
+    tree,
+)
 from tfinputs.sources.hdf5.open_part import OpenPart
+from tfinputs.sources.inference import common_shape
 from tfinputs.sources.table_features import Entry, TableColumn, common_length, delivered, leaves
 from tfinputs.spec import STRING, Feature, dtype_name
 
@@ -30,16 +37,6 @@ class _Stored(NamedTuple):
     units: str | None = None
     known_unit: str | None = None
     axes: tuple[coordinates.Axis, ...] = ()
-
-
-def _genes(file: h5py.File, group: str) -> str | None:
-    """Returns a hash of the names of an AnnData file's columns, which `group` holds."""
-    index = tree.attribute(file[group], "_index") if group in file else None
-    path = f"{group}/{index}"
-    node = index and (tree.find(file, f"{path}/values") or tree.find(file, path))
-    if not node or not isinstance(node.target, h5py.Dataset):
-        return None
-    return hashlib.sha256(repr(heaps.read_all(node.target).tolist()).encode()).hexdigest()
 
 
 @functools.lru_cache(maxsize=256)
@@ -83,13 +80,14 @@ class Agreement:
         self._found_missing: dict[str, DataError] = {}
         self._chosen, self._constants, self._unpack = dict(chosen), constants, unpack
         self._with_rows = {n: c for n, c in chosen.items() if c.array not in constants}
+        self._paths = {column.array for column in chosen.values()}
         self._known: dict[Any, int] = {}
         self._files: list[str] = []
         self._stored: dict[str, list[_Stored]] = {name: [] for name in chosen}
         self._owners: dict[str, list[str]] = {}
         self._tables: dict[str, list[classes.Names | None]] = {}
         self._file: tuple[str, dict[str, classes.Names | None]] = "", {}
-        self._genes: dict[str, str | None] = {}
+        self._genes: dict[str, Any] = {}
         self._are_images: dict[str, bool] = {}
         self.variants: list[int] = []
         self.changed: list[str] = []
@@ -127,18 +125,15 @@ class Agreement:
         return of_file[path]
 
     def _check_genes(self, catalog: OpenPart) -> None:
-        for path in {column.array.strip("/") for column in self._chosen.values()}:
-            if path in ("X", "raw/X") or path.startswith("layers/"):
-                group = "raw/var" if path == "raw/X" else "var"
-                genes = (
-                    _genes(catalog.file, group) if conventions.is_anndata(catalog.file) else None
+        for path in self._paths:
+            genes = anndata.genes(catalog.file, path.strip("/"))
+            if (first := self._genes.setdefault(path, genes)) != genes:
+                group, _ = genes or first
+                raise DataError(
+                    f"The files disagree: the columns of {path!r}, which {group!r} "
+                    f"names, are not the same in {self._files[0]} and {catalog.name}. Align them "
+                    "with anndata.concat, or pass unpack=False to join them as stored."
                 )
-                if self._genes.setdefault(group, genes) != genes:
-                    raise DataError(
-                        f"The files disagree: the columns of {path!r}, which {group!r} names, are "
-                        f"not the same in {self._files[0]} and {catalog.name}. Align them with "
-                        "anndata.concat, or pass unpack=False to join them as stored."
-                    )
 
     def _look(self, catalog: OpenPart, name: str) -> _Stored:
         column = self._chosen[name]
@@ -165,8 +160,7 @@ class Agreement:
         if is_new and not column.fields and encoded.may_be_images(feature) and dataset.size:
             self._are_images[column.array] = encoded.holds_images(dataset, catalog.whole)
         entry = catalog.find(column.array)
-        if column.array.endswith("/values"):
-            self._check_none_missing(dataset.parent, column.array.removesuffix("values"), where)
+        anndata.check_none_missing(dataset, column.array, self._paths, where)
         is_plain = not (entry and entry.dtype.base.metadata) and not (
             column.fields or node.marks & _MARKS
         )
@@ -177,7 +171,7 @@ class Agreement:
             units = coordinates.time_units(dataset), coordinates.known_unit(dataset)
         axes: tuple[coordinates.Axis, ...] = ()
         if "DIMENSION_LIST" in node.marks:
-            read = [other.array.rpartition("/")[2] for other in self._chosen.values()]
+            read = [path.rpartition("/")[2] for path in self._paths]
             axes = coordinates.inner_axes(dataset, not catalog.whole, read)
         names = classes.declared(dataset, column)
         is_label = name not in self._fills and (names or classes.is_label(name, column.path))
@@ -187,16 +181,6 @@ class Agreement:
             if (value := netcdf.first_missing(dataset, packing)) is not None:
                 self._found_missing.setdefault(name, netcdf.missing_error(name, where, value))
         return _Stored(feature, packing, names, *units, axes)
-
-    def _check_none_missing(self, group: h5py.Group, path: str, where: str) -> None:
-        """Raises for AnnData's nullable columns, which store a 0 where a value is missing."""
-        if not str(tree.attribute(group, "encoding-type")).startswith("nullable"):
-            return
-        if all(c.array != f"{path}mask" for c in self._chosen.values()) and group["mask"][()].any():
-            raise DataError(
-                f"{where} has missing values, stored as ordinary ones. Add '{path}mask', which is "
-                "true for those, to `features`, and leave their rows out with source.filter."
-            )
 
     def columns(self, constants: Mapping[str, Feature]) -> dict[str, dict[str, Any]]:
         """Returns each feature as JSON. `constants` has what all parts make of those paths."""
@@ -252,14 +236,9 @@ class Agreement:
                 )
                 raise self._disagreement(name, said, remedy, (firsts[fullest], variant))
 
-    def _column(self, name: str) -> dict[str, Any]:
-        stored, column = self._stored[name], self._chosen[name]
-        where = {"array": column.array, "fields": column.fields}
-        if self._are_images.get(column.array) and all(
-            (len(s.feature.shape), s.feature.dtype) == (1, np.uint8) for s in stored
-        ):
-            self.changed.append(name)
-            return {**where, "shape": [], "dtype": dtype_name(STRING), "encoded": True}
+    def _common_feature(self, name: str) -> Feature:
+        """Returns the feature that holds the values of all parts, or raises."""
+        stored = self._stored[name]
         rest = {n: c.path for n, c in self._chosen.items() if n != name}
         without = list(rest) if all(n == path for n, path in rest.items()) else rest
         leave = f"leave it out, as in features={without}" if rest else "read them apart"
@@ -271,35 +250,42 @@ class Agreement:
             remedy = "Open each kind apart, convert one with `map`, and join them in a Mixture."
             raise self._disagreement(name, units, remedy)
         self._check_axes(name)
-        packings = [s.packing for s in stored]
         dtypes = {s.packing.dtype if s.packing else s.feature.dtype for s in stored}
-        is_packed = any(packing and packing.declared for packing in packings)
-        are_classes = all(s.names for s in stored)
         shapes = {s.feature.shape for s in stored}
         are_numbers = all(dtype.kind in "biufc" for dtype in dtypes)
+        is_packed = any(s.packing and s.packing.declared for s in stored)
+        may_widen = are_numbers and (is_packed or all(s.names for s in stored))
         if (
-            (len(dtypes) > 1 and not (are_numbers and (is_packed or are_classes)))
+            (len(dtypes) > 1 and not may_widen)
             or (len(shapes) > 1 and not are_numbers)
             or len(set(map(len, shapes))) > 1
         ):
             features = [s.feature for s in stored]
             raise self._disagreement(name, features, f"Store it as one type, or {leave}.")
-        shape = [size[0] if len(set(size)) == 1 else None for size in zip(*shapes, strict=True)]
-        dtype = np.result_type(*dtypes) if len(dtypes) > 1 else dtypes.pop()
-        recode: dict[str, Any] = {}
-        is_converted = any(packing and packing.converts for packing in packings)
-        if any(packings):
-            dtype = delivered(dtype)
-            recode = {"packings": [p and (p.dtype.str, *p[1:]) for p in packings]}
+        return Feature(common_shape(shapes), delivered(np.result_type(*dtypes)))
+
+    def _column(self, name: str) -> dict[str, Any]:
+        stored, column = self._stored[name], self._chosen[name]
+        record: dict[str, Any] = {"array": column.array, "fields": column.fields}
+        if self._are_images.get(column.array) and all(
+            (len(s.feature.shape), s.feature.dtype) == (1, np.uint8) for s in stored
+        ):
+            self.changed.append(name)
+            return {**record, "shape": [], "dtype": dtype_name(STRING), "encoded": True}
+        feature = self._common_feature(name)
+        dtype, packings = feature.dtype, [s.packing for s in stored if s.packing]
+        is_converted = any(packing.converts for packing in packings)
+        if packings:
+            record["packings"] = [(p := s.packing) and (p.dtype.str, *p[1:]) for s in stored]
             if (fill := self._fills.get(name)) is not None:
-                dtype, recode["fill"], is_packed = _holding(dtype, fill), fill, True
+                dtype, record["fill"] = _holding(dtype, fill), fill
             elif dtype.kind != "f" and name in self._found_missing:
                 raise self._found_missing[name]
         if tables := [s.names for s in stored if s.names]:
             names = classes.united(tables)
             if any(not table.items() <= names.items() for table in tables):
                 # Renumbering comes last, and would take any other fill for a class.
-                if is_converted or not are_classes or not recode.get("fill", -1) < 0:
+                if is_converted or len(tables) < len(stored) or not record.get("fill", -1) < 0:
                     raise DataError(
                         f"The files number the classes of {column.path!r} differently, and some "
                         "pack or do not name them, so they cannot be united. Number them alike, "
@@ -307,9 +293,9 @@ class Agreement:
                     )
                 if not np.iinfo(dtype).min <= min(names) <= max(names) <= np.iinfo(dtype).max:
                     dtype = np.dtype(np.int64)
-                lists = [list(table.items()) for table in (names, *tables)]
-                recode, is_packed = {**recode, "names": lists[0], "tables": lists[1:]}, True
+                record["names"], *record["tables"] = (list(t.items()) for t in (names, *tables))
             if not is_converted:
                 self.class_names[name] = names
-        self.changed += [name] * is_packed
-        return {**where, "shape": shape, "dtype": dtype_name(dtype), **recode}
+        if record.keys() & {"fill", "tables"} or any(packing.declared for packing in packings):
+            self.changed.append(name)
+        return {**record, "shape": list(feature.shape), "dtype": dtype_name(dtype)}

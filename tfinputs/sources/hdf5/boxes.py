@@ -36,7 +36,7 @@ class _Box(NamedTuple):
     size: list[int]
 
 
-class Boxes(DatasetReader):
+class BoxReader(DatasetReader):
     """Only the ranges or chunks that a box touches are read. Its rows differ in shape."""
 
     plan = "boxes"

@@ -16,7 +16,7 @@ import numpy as np
 from tfinputs._process import check_cancelled, progress
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.sources import layouts
-from tfinputs.sources.hdf5 import conventions, coordinates, matlab, remote, tree
+from tfinputs.sources.hdf5 import anndata, conventions, coordinates, remote, tree
 from tfinputs.sources.hdf5.agreement import Agreement
 from tfinputs.sources.hdf5.columnar import DatasetsWriter
 from tfinputs.sources.hdf5.constants import ConstantWriter
@@ -24,6 +24,7 @@ from tfinputs.sources.hdf5.datasets import StoredDataset
 from tfinputs.sources.hdf5.open_part import OpenPart
 from tfinputs.sources.hdf5.opening import is_matlab, pinned
 from tfinputs.sources.hdf5.parts import PartFinder
+from tfinputs.sources.parts import PartTable
 from tfinputs.sources.read_plans import starts_of
 from tfinputs.sources.table_features import (
     Entry,
@@ -75,7 +76,7 @@ def _found_columns(
         return choose_columns(catalog, [("data", ".")], notes)
     readable = entries(catalog, catalog.paths())
     layouts.check_not_sparse(catalog.name, readable)
-    if not (catalog.complete and conventions.is_anndata(catalog.file)):
+    if not (catalog.complete and anndata.is_anndata(catalog.file)):
         layouts.check_not_in_parts(catalog.name, readable, catalog.complete, catalog.part)
     chosen = choose_columns(catalog, None, notes)
     if catalog.whole:
@@ -149,7 +150,9 @@ class _Scan:
         if catalog.whole:
             return chosen
         if self._from_matlab and self._request.transpose is None and arrays():
-            matlab.check_axes(catalog.name, {path: entry.shape for path, entry in arrays().items()})
+            conventions.check_matlab_axes(
+                catalog.name, {path: entry.shape for path, entry in arrays().items()}
+            )
         if pairs is None:
             chosen = without_side_tables(catalog, chosen, self._notes)
             common_length(catalog, chosen)
@@ -172,26 +175,24 @@ class _Scan:
         size = self._agreement.add(catalog)
         for path in self._paths:
             if self._note(catalog, path, path, False).sparse:
-                for member in conventions.SPARSE_MEMBERS:
+                for member in anndata.SPARSE_MEMBERS:
                     self._note(catalog, member_key(path, member), f"{path}/{member}", True)
         self._sizes.append(size)
 
     def finish(self, files: Files, numbers: list[int], names: list[str]) -> Arrays:
-        def where(part: int) -> str:
-            return f"{names[part]!r} of " * bool(names[part]) + files.paths[numbers[part]]
-
         agreement, features = self._agreement, {}
         arrays = {
             "starts": starts_of(self._sizes),
             "variants": np.array(agreement.variants, np.int32),
         }
+        parts = PartTable(arrays["starts"], files.paths, np.array(numbers), names)
         if self._request.parts is not None:
             arrays |= {
                 "files": np.array(numbers, np.int32),
                 "names": np.array([*map(tree.encoded, names)]),
             }
         for path, (writer, _) in self._constants.items():
-            features[path], values = writer.finish(where)
+            features[path], values = writer.finish(parts)
             arrays |= {f"{name}:{path}": array for name, array in values.items()}
         for path, datasets in self._writers.items():
             arrays |= {f"{name}:{path}": array for name, array in datasets.finish().items()}

@@ -118,10 +118,6 @@ def united(tables: Sequence[Names]) -> Names:
     return dict(sorted(whole[0].items())) if whole else dict(enumerate(sorted(names)))
 
 
-def as_metadata(names: Names) -> list[str] | Names:
-    return list(names.values()) if list(names) == list(range(len(names))) else names
-
-
 class Renumberer:
     """Turns each file's class numbers into the united ones.
 

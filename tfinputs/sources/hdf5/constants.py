@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from tfinputs.dense.arrays import stack, trimmed
 from tfinputs.errors import DataError
+from tfinputs.sources.hdf5 import tree
+from tfinputs.sources.inference import common_shape
+from tfinputs.sources.parts import PartTable
 from tfinputs.sources.read_plans import owners, starts_of
 from tfinputs.sources.table import NamedArray
 from tfinputs.sources.table_features import TableColumn, delivered, features_of
@@ -33,10 +36,7 @@ class ConstantWriter:
             array = array.astype(delivered(array.dtype).newbyteorder("=").str)
             key: Any = array.dtype, array.shape, array.tobytes()
         elif all(isinstance(item, (str, bytes)) for item in array.ravel().tolist()):
-            items = [
-                item.encode("utf-8", "surrogateescape") if isinstance(item, str) else bytes(item)
-                for item in array.ravel().tolist()
-            ]
+            items = [tree.encoded(tree.text(item)) for item in array.ravel().tolist()]
             array, key = np.array(items, object).reshape(array.shape), (array.shape, *items)
         else:
             raise DataError(
@@ -47,8 +47,7 @@ class ConstantWriter:
         if self._codes[-1] == len(self._values):
             self._values.append(array)
 
-    def finish(self, where: Callable[[int], str]) -> tuple[Feature, Arrays]:
-        """`where` names a part by its number."""
+    def finish(self, parts: PartTable) -> tuple[Feature, Arrays]:
         values = self._values
         if numbers := [value for value in values if value.dtype != STRING]:
             blank = np.full(numbers[0].shape, np.nan, np.float32)
@@ -60,14 +59,14 @@ class ConstantWriter:
         if len(set(forms)) > 1:
             other = next(i for i, form in enumerate(forms) if form != forms[0])
             first, second = (
-                f"{values[i].tolist()!r:.60} in {where(self._codes.index(i))}" for i in (0, other)
+                f"{values[i].tolist()!r:.60} in {parts.describe(self._codes.index(i))}"
+                for i in (0, other)
             )
             raise DataError(
                 f"The parts disagree: {self._path!r} is {first}, but is {second}. Store it as one "
                 "type, or leave it out of `features`."
             )
-        sizes = zip(*{value.shape for value in values}, strict=True)
-        shape = [size[0] if len(set(size)) == 1 else None for size in sizes]
+        shape = common_shape({value.shape for value in values})
         feature = Feature(shape, np.result_type(*{value.dtype for value in values}))
         arrays = stack("values", feature, values if shape else [value[()] for value in values])
         if feature.dtype == STRING:  # End to end, since one long text must not pad all others.
@@ -85,7 +84,7 @@ class Constant(NamedArray):
         self._arrays, self._starts = arrays, starts
 
     def read(self, indices: np.ndarray, wanted: Mapping[str, TableColumn], plans: Any) -> Arrays:
-        arrays, batch = self._arrays, {}
+        arrays, batch = self._arrays, dict[str, np.ndarray]()
         codes = arrays["codes"][owners(self._starts, indices)]
         values = arrays["values"][codes]
         if "text" in arrays:

@@ -2,54 +2,19 @@
 
 from __future__ import annotations
 
-import re
+import math
+from collections.abc import Mapping
 
 import h5py
-import numpy as np
 
-from tfinputs.sources.hdf5 import tree
+from tfinputs.errors import ConfigError
+from tfinputs.sources.hdf5 import anndata, tree
 from tfinputs.sources.table_features import Entry
 
-# In an AnnData file, these do not have a row for each cell.
-_NOT_OF_CELLS = re.compile(r"(raw/)?(var|varm|varp|uns)(/|$)|obs/(__categories/|[^/]+/categories$)")
-
-SPARSE_MEMBERS = ("data", "indices", "indptr")
-
-
-def is_anndata(file: h5py.File) -> bool:
-    return tree.attribute(file, "encoding-type") == "anndata" or all(
-        name in file for name in ("X", "obs", "var")
-    )
-
-
-def _encoding(node: tree.Node) -> str:
-    """Returns what AnnData says that a group stands for, in today's words."""
-    if "h5sparse_format" in node.marks:
-        return f"{tree.attribute(node.target, 'h5sparse_format')}_matrix"
-    return str("encoding-type" in node.marks and tree.attribute(node.target, "encoding-type"))
-
-
-def is_categorical(node: tree.Node) -> bool:
-    """Returns whether a node is AnnData's group of `codes` and `categories`."""
-    return isinstance(node.target, h5py.Group) and _encoding(node) == "categorical"
-
-
-def sparse_rows(node: tree.Node) -> Entry | None:
-    """Returns the dense array that a group stands for, if it is AnnData's CSR matrix."""
-    if not isinstance(node.target, h5py.Group) or _encoding(node) != "csr_matrix":
-        return None
-    shape = tree.attribute(node.target, "shape") or tree.attribute(node.target, "h5sparse_shape")
-    data, indices, starts = members = [node.target.get(name) for name in SPARSE_MEMBERS]
-    if (
-        np.shape(shape) == (2,)
-        and all(isinstance(member, h5py.Dataset) and member.ndim == 1 for member in members)
-        and (len(data), len(starts)) == (len(indices), shape[0] + 1)
-        and data.dtype.kind in "biufc"
-        and {indices.dtype.kind, starts.dtype.kind} <= {"i", "u"}
-    ):
-        return Entry((int(shape[0]), int(shape[1])), data.dtype)
-    problem = "is a sparse matrix whose members do not fit its shape. Write it again"
-    return Entry(problem=problem, essential=True)
+MATLAB_NOTE = (
+    "MATLAB wrote this file, so the axes are reversed: its 4 x 3 x 10 array is 10 rows of (3, 4), "
+    "or 4 rows of (3, 10) with transpose=True."
+)
 
 
 def unreadable(node: tree.Node) -> Entry | None:
@@ -64,12 +29,12 @@ def unreadable(node: tree.Node) -> Entry | None:
             )
         elif "MATLAB_sparse" in marks:
             problem = "is a sparse matrix, which tfinputs cannot read yet. Save full() of it"
-        elif _encoding(node) == "csc_matrix":
+        elif anndata.encoding(node) == "csc_matrix":
             problem = (
                 "is a sparse matrix stored by columns, so one row is spread over all of it. Store "
                 "it by rows: adata.X = adata.X.tocsr(), then adata.write_h5ad(path)"
             )
-        elif all(name in node.target for name in SPARSE_MEMBERS):
+        elif all(name in node.target for name in anndata.SPARSE_MEMBERS):
             problem = (
                 "is a sparse matrix that does not say which axis it is stored by. Load it with the "
                 "library that wrote it, and save it as CSR with anndata"
@@ -95,7 +60,35 @@ def is_bookkeeping(node: tree.Node, in_anndata: bool) -> bool:
     """Returns whether a node is the writing library's own, or is known to hold no examples."""
     if node.path.startswith(("#refs#/", "#subsystem#/")) or "/_i_" in f"/{node.path}":
         return True
-    if in_anndata and _NOT_OF_CELLS.match(node.path):
+    if in_anndata and anndata.NOT_OF_CELLS.match(node.path):
         return True
     name = node.target is not None and tree.attribute(node.target, "NAME")
     return isinstance(name, str) and name.startswith("This is a netCDF dimension but not")
+
+
+def check_matlab_axes(file: str, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Raises if the stored `shapes` suggest that some have the examples on their last axis.
+
+    MATLAB stores its axes reversed. A table with a row for each example therefore has the examples
+    on its last stored axis, and a stack of images, height x width x N, has them on its first.
+    """
+    largest = max(shapes.values(), key=math.prod)
+    first, last = largest[0], largest[-1]
+
+    def having(size: int) -> int:
+        return sum(size in (shape[0], shape[-1]) for shape in shapes.values())
+
+    # Where the other arrays do not tell, there are usually more examples than values on an axis.
+    is_tall = last > first if len(largest) < 3 else last > 2 * max(largest[:-1])
+    rows = last if (having(last), is_tall) > (having(first), False) else first
+    turned = [path for path, shape in shapes.items() if shape[-1] == rows != shape[0]]
+    if not turned or rows == 1:
+        return
+    turned += [path for path, shape in shapes.items() if shape == (rows, rows)]
+    sizes = ", ".join(f"{p!r} is {' x '.join(map(str, shapes[p][::-1]))}" for p in turned[:6])
+    argument = True if len(turned) == len(shapes) else turned
+    raise ConfigError(
+        f"In the MATLAB file {file}, {sizes}. MATLAB stores its axes reversed, so if these are "
+        f"{rows:,} examples, they lie on the last axis. Pass transpose={argument} to read "
+        "MATLAB's rows as the examples, or transpose=False for its last axis."
+    )

@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 
 from tfinputs.errors import DataError
-from tfinputs.sources.hdf5 import conventions, filters, heaps, tree, unwritten
+from tfinputs.sources.hdf5 import anndata, conventions, filters, heaps, tree, unwritten
 from tfinputs.sources.hdf5.opening import FAILURES, cause, opened
 from tfinputs.sources.table_features import Entry
 from tfinputs.storage.paths import is_remote
@@ -69,7 +69,7 @@ def entry_of(node: tree.Node | None) -> Entry | None:
         return Entry(problem=node.problem, essential=node.link is None)
     if not node or not isinstance(node.target, (h5py.Dataset, h5py.Group)):
         return None
-    marked = conventions.sparse_rows(node) or conventions.unreadable(node)
+    marked = anndata.sparse_rows(node) or conventions.unreadable(node)
     if marked or isinstance(node.target, h5py.Group):
         return marked
     try:

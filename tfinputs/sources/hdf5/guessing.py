@@ -15,7 +15,7 @@ import h5py
 
 from tfinputs.errors import Error
 from tfinputs.sources import layouts
-from tfinputs.sources.hdf5 import conventions, coordinates, tree
+from tfinputs.sources.hdf5 import anndata, coordinates, tree
 from tfinputs.sources.hdf5.open_part import OpenPart
 from tfinputs.sources.hdf5.opening import opened
 from tfinputs.sources.hdf5.parts import PartFinder
@@ -62,7 +62,7 @@ def _some_datasets(catalog: OpenPart, group: str = "") -> Iterator[str]:
 
 
 def _parts(catalog: OpenPart, doubts: list[str]) -> str | list[str] | None:
-    if conventions.is_anndata(catalog.file):
+    if anndata.is_anndata(catalog.file):
         return None
     arrays = entries(catalog, _some_datasets(catalog))
     found: list[str] = []

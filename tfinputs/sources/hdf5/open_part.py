@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from tfinputs.errors import ConfigError, DataError, choices
-from tfinputs.sources.hdf5 import conventions, datasets, heaps, tree
+from tfinputs.sources.hdf5 import anndata, conventions, datasets, heaps, tree
 from tfinputs.sources.hdf5.datasets import StoredDataset
 from tfinputs.sources.table_features import ArrayCatalog, Entry, TableColumn
 from tfinputs.spec import Feature
@@ -79,7 +79,7 @@ class OpenPart(ArrayCatalog):
         if self.part and not isinstance(getattr(self.node("."), "target", None), h5py.Group):
             paths.append(".")
             return paths
-        in_anndata, closed = conventions.is_anndata(self.file), tuple[str, ...]()
+        in_anndata, closed = anndata.is_anndata(self.file), tuple[str, ...]()
         for count, node in enumerate(tree.walk(self.file, self.part)):
             if count > MAX_FOUND:
                 self.complete = False
@@ -140,7 +140,7 @@ class OpenPart(ArrayCatalog):
         return "" if isinstance(value, h5py.Empty) else value
 
     def columns_at(self, name: str, path: str) -> Iterator[tuple[str, TableColumn]]:
-        if (node := self.node(path)) and conventions.is_categorical(node):
+        if (node := self.node(path)) and anndata.is_categorical(node):
             path = f"{path.rstrip('/')}/codes"
         if self.is_constant(path):  # This feature stands in until all parts have been seen.
             value = np.asarray(self.constant(path, self.is_attribute(path)))

@@ -16,12 +16,21 @@ import numpy as np
 
 from tfinputs.errors import ConfigError, DamageError
 from tfinputs.resources import Resources
-from tfinputs.sources import contents
+from tfinputs.sources import contents, numbering
 from tfinputs.sources.base import Traits
-from tfinputs.sources.hdf5 import catalogue, classes, conventions, encoded, netcdf, tree, unwritten
+from tfinputs.sources.hdf5 import (
+    anndata,
+    catalogue,
+    classes,
+    conventions,
+    encoded,
+    netcdf,
+    unwritten,
+)
 from tfinputs.sources.hdf5.columnar import Datasets, NamedFiles, digest
+from tfinputs.sources.hdf5.concatenated import Concatenated
 from tfinputs.sources.hdf5.constants import Constant
-from tfinputs.sources.hdf5.joined import Joined
+from tfinputs.sources.hdf5.description import Metadata
 from tfinputs.sources.hdf5.memo import Memo, Recorder
 from tfinputs.sources.hdf5.opening import check_closed, recognises
 from tfinputs.sources.hdf5.parts import patterns
@@ -105,7 +114,7 @@ class HDF5(Table):
     _memo: Memo = dataclasses.field(init=False, repr=False)
     _about: dict[str, Any] = dataclasses.field(init=False, repr=False)
     _parts: PartTable = dataclasses.field(init=False, repr=False)
-    _metadata: tree.Metadata = dataclasses.field(init=False, repr=False)
+    _metadata: Metadata = dataclasses.field(init=False, repr=False)
 
     @listed_once()
     def __post_init__(self) -> None:
@@ -153,18 +162,18 @@ class HDF5(Table):
         def datasets(key: str, path: str) -> Datasets:
             return Datasets(path, about["kinds"][key], catalogue.of_path(found, key), parts, files)
 
-        def array(path: str) -> Joined | Constant:
+        def array(path: str) -> Concatenated | Constant:
             if path not in about["kinds"]:
                 return Constant(catalogue.of_path(found, path), parts.starts)
-            keys = {m: catalogue.member_key(path, m) for m in conventions.SPARSE_MEMBERS}
+            keys = {m: catalogue.member_key(path, m) for m in anndata.SPARSE_MEMBERS}
             members = [datasets(k, f"{path}/{m}") for m, k in keys.items() if k in about["kinds"]]
-            return Joined(datasets(path, path), members, memo, self.resources)
+            return Concatenated(datasets(path, path), members, memo, self.resources)
 
         records = about["columns"]
         columns = {name: _column(name, r, parts, found["variants"]) for name, r in records.items()}
         arrays = {path: array(path) for path in dict.fromkeys(c.array for c in columns.values())}
-        names = {name: classes.as_metadata(dict(t)) for name, t in about["class_names"].items()}
-        self._set(_parts=parts, _memo=memo, _about=about, _metadata=tree.Metadata(files, names))
+        names = {name: numbering.as_metadata(dict(t)) for name, t in about["class_names"].items()}
+        self._set(_parts=parts, _memo=memo, _about=about, _metadata=Metadata(files, names))
         self._start(columns, arrays, int(parts.starts[-1]), about["notes"])
 
     def _fills(self) -> dict[str, float]:
@@ -222,7 +231,8 @@ class HDF5(Table):
             every = [[name, self._sample(name, 16, 2**16)] for name in sorted(self._columns)]
             return digest(every)[:16].encode()
         stored = copy.copy(self)
-        # Without netCDF's default fill value as NaN: states hold the hash of the stored values.
+        # States hold the hash of the stored values, unless attributes change those. So netCDF's
+        # default fill value, which no attribute declares, must not become NaN here.
         if not self.unpacked:
             columns = {n: dataclasses.replace(c, recodes=()) for n, c in self._columns.items()}
             stored._set(_columns=columns)
@@ -266,7 +276,7 @@ class HDF5(Table):
     def index_sections(self) -> Iterable[Section]:
         fresh, recorder = copy.copy(self), Recorder(self._given, self.resources)
         fresh._open(recorder)
-        for array in fresh._joined():
+        for array in fresh._concatenated():
             for table in (table for table in array.tables if table.listed.any()):
                 table.load()
         fresh.fingerprint()
@@ -274,15 +284,15 @@ class HDF5(Table):
             fresh.run_checksums(name)
         return recorder.sections()
 
-    def _joined(self) -> list[Joined]:
+    def _concatenated(self) -> list[Concatenated]:
         arrays = (self._arrays[path] for path in self._by_array())
-        return [array for array in arrays if isinstance(array, Joined)]
+        return [array for array in arrays if isinstance(array, Concatenated)]
 
     def unwritten_rows(self) -> Iterator[tuple[int, str]]:
         """Yields, for `check`, a file's first row that was never written, and an account of it."""
         paths = collections.defaultdict(list)
         # Among many short parts some end in blank rows by chance, and a volume's mask has gaps.
-        for array in () if self.parts is not None or self.whole else self._joined():
+        for array in () if self.parts is not None or self.whole else self._concatenated():
             for dataset in (dataset for dataset in array.datasets if not dataset.sparse):
                 paths[dataset.file].append(dataset.path)
         for file in paths:
@@ -294,10 +304,11 @@ class HDF5(Table):
         return f"HDF5({os.path.basename(paths[0])}{more})"
 
     def check_intact(self) -> None:
-        for datasets in (array.datasets for array in self._joined()):
+        for datasets in (array.datasets for array in self._concatenated()):
             ends = np.where(datasets.offsets < 0, 0, datasets.offsets + datasets.stored_bytes())
             sizes = np.array(datasets.files.sizes)[datasets.holders]
-            for i in np.flatnonzero(ends > sizes):
+            if (is_cut := ends > sizes).any():
+                i = is_cut.argmax()
                 raise DamageError(
                     f"{datasets[i].holder} is truncated: {datasets[i].path!r} ends at offset "
                     f"{int(ends[i]):,}, the file at {sizes[i]:,}. Copy or write it again."
@@ -308,5 +319,7 @@ class HDF5(Table):
         return ["HDF5", len(self._parts.files), self._memo.files.digest, meanings]
 
     def storage_layout(self) -> dict[str, Any]:
-        layout = self._layout("HDF5", self._memo.files, [tree.MATLAB_NOTE] * self._about["matlab"])
+        layout = self._layout(
+            "HDF5", self._memo.files, [conventions.MATLAB_NOTE] * self._about["matlab"]
+        )
         return layout if self.parts is None else {**layout, "parts": len(self._parts.starts) - 1}

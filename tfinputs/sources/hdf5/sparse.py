@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfinputs.errors import DamageError
-from tfinputs.sources.hdf5.boxes import Boxes
+from tfinputs.sources.hdf5.boxes import BoxReader
 from tfinputs.sources.hdf5.columnar import Datasets
 from tfinputs.sources.hdf5.readers import DatasetReader, aligned_zeros
 from tfinputs.sources.read_plans import KeptChunks
@@ -18,7 +18,7 @@ class SparseRows(DatasetReader):
 
     plan = "sparse"
 
-    def __init__(self, datasets: Datasets, members: Sequence[Boxes]) -> None:
+    def __init__(self, datasets: Datasets, members: Sequence[BoxReader]) -> None:
         super().__init__(datasets)
         self._members = members
         self._places = members[0].datasets.parts.searchsorted(datasets.parts)

@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 
 from tfinputs.sources.hdf5.opening import FAILURES, opened, raise_if_io
+from tfinputs.sources.hdf5.tree import encoded
 
 _SAMPLES = 32  # Rows that show how usual a blank one is.
 _STEP_BYTES = 2**24
@@ -106,8 +107,8 @@ def _blank_end(datasets: list[h5py.Dataset]) -> int | None:
 
 def findings(file: str, paths: list[str]) -> Iterator[tuple[int, str]]:
     """Yields the first unwritten row and an account of it."""
-    with opened(file) as tree:
-        datasets = {path: tree[path.encode("utf-8", "surrogateescape")] for path in paths}
+    with opened(file) as root:
+        datasets = {path: root[encoded(path)] for path in paths}
         runs = {path: written(dataset) for path, dataset in datasets.items()}
         rows = {path: sum(map(len, found)) for path, found in runs.items()}
         # A sparse mask is by design if it declares its fill value and its examples exist.

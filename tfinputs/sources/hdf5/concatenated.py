@@ -9,7 +9,7 @@ import numpy as np
 
 from tfinputs.resources import Resources
 from tfinputs.sources.hdf5 import readers
-from tfinputs.sources.hdf5.boxes import Boxes
+from tfinputs.sources.hdf5.boxes import BoxReader
 from tfinputs.sources.hdf5.chunk_table import ChunkTable
 from tfinputs.sources.hdf5.chunks import RawChunks
 from tfinputs.sources.hdf5.columnar import Datasets
@@ -20,8 +20,8 @@ from tfinputs.sources.table import NamedArray
 from tfinputs.sources.table_features import MAX_ROW_BYTES, TableColumn, features_of
 from tfinputs.spec import Arrays
 
-# Each reader costs a batch about 0.1 ms. Beyond so many, one `Boxes` is faster, unless chunks are
-# tall: only readers of like datasets have the plans that decode those once.
+# Each reader costs a batch about 0.1 ms. Beyond so many, one `BoxReader` is faster, unless chunks
+# are tall: only readers of like datasets have the plans that decode those once.
 _MOST_READERS = 8
 
 
@@ -54,7 +54,7 @@ def _scattered(count: int, parts: Sequence[tuple[Any, Arrays]]) -> Arrays:
     return batch
 
 
-class Joined(NamedArray):
+class Concatenated(NamedArray):
     """Datasets end to end. Those that are stored alike share one of the `readers`.
 
     `members` has the `data`, `indices` and `indptr` of those that are sparse.
@@ -65,11 +65,11 @@ class Joined(NamedArray):
     ) -> None:
         self.tables = [ChunkTable(each, memo) for each in (datasets, *members)]
         pairs = zip(members, self.tables[1:], strict=True)
-        self._members = [Boxes(each, table, resources) for each, table in pairs]
+        self._members = [BoxReader(each, table, resources) for each, table in pairs]
         self.datasets = datasets = datasets.take(np.flatnonzero(datasets.shapes[:, 0]))
         self._resources, self._starts = resources, starts_of(datasets.shapes[:, 0])
         self.readers: list[readers.DatasetReader] = []
-        self._boxes: Boxes | None = None
+        self._boxes: BoxReader | None = None
         if not len(datasets):
             return
         groups, first = _alike(datasets), datasets[0]
@@ -100,8 +100,8 @@ class Joined(NamedArray):
             return RawChunks(datasets, self.tables[0], self._resources)
         return readers.ThroughH5py(datasets)
 
-    def _in_boxes(self) -> Boxes:
-        self._boxes = self._boxes or Boxes(self.datasets, self.tables[0], self._resources)
+    def _in_boxes(self) -> BoxReader:
+        self._boxes = self._boxes or BoxReader(self.datasets, self.tables[0], self._resources)
         return self._boxes
 
     def _rows(self, reader: Any, indices: np.ndarray, plans: Plans) -> np.ndarray:
@@ -111,7 +111,7 @@ class Joined(NamedArray):
 
     def read(self, indices: np.ndarray, wanted: Mapping[str, TableColumn], plans: Plans) -> Arrays:
         first, parts = self.readers[0], list[tuple[Any, np.ndarray]]()
-        if isinstance(first, Boxes):
+        if isinstance(first, BoxReader):
             rows = first.rows(indices, plans[first].kept_chunks())
             parts = [(slice(i, i + 1), row) for i, row in enumerate(rows)]
         elif len(self.readers) == 1:
