@@ -12,7 +12,6 @@ from tfinputs.dense.arrays import unstack
 from tfinputs.errors import DamageError
 from tfinputs.sources import base, scan
 from tfinputs.sources.base import Source
-from tfinputs.sources.damage import raise_damage
 from tfinputs.sources.join import Joined
 from tfinputs.sources.mixture import Mixture
 from tfinputs.sources.read_plans import starts_of
@@ -39,7 +38,7 @@ def _holders(
 
 
 def shapes(source: Source, name: str) -> np.ndarray:
-    """Returns the shape of `name` in each example. Reads rows only if no catalogue has it."""
+    """Returns the shape of `name` in each example, or -1 if damaged. Reads no rows if it can."""
     feature, count = source.spec[name], len(source)
     fixed = np.broadcast_to(
         np.array([size or 0 for size in feature.shape]), (count, len(feature.shape))
@@ -60,8 +59,7 @@ def shapes(source: Source, name: str) -> np.ndarray:
         np.zeros(len(axes), np.int32),
         key=["shapes", name],
     )
-    if len(damaged):  # Nobody knows how many tiles they have.
-        raise_damage(source, damaged)
+    found[damaged] = -1
     return found
 
 
