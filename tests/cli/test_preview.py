@@ -156,6 +156,12 @@ def test_a_patch_with_channels_is_drawn_slice_by_slice_under_its_labels():
     assert len(raw.frames[0]) == len(label.frames[0]) == 8 and "over raw" in label.note
 
 
+def test_padding_is_cut_from_the_axes_that_have_it():
+    example = {"x": np.zeros((3, 9, 9), np.uint8), "_length_x": np.array([5, 6])}
+    (view,) = views.of_examples([example], {}, padded={"x": [1, 2]})
+    assert [frame.size for frame in view.frames[0]] == [(6, 5)]
+
+
 def test_declared_boxes_are_drawn_where_the_ops_have_moved_them(tmp_path):
     boxes = np.array([[[0, 0, 0.25, 1]] * 4], np.float32)
     path = write_hdf5(tmp_path / "a.h5", image=np.zeros((1, 16, 16, 3), np.uint8), b=boxes)

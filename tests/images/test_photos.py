@@ -189,7 +189,7 @@ def test_a_graph_names_a_file_that_is_cut_and_takes_one_with_more_after_its_end(
 
     assert len(kinds(good)) == len(good) and not len(kinds(np.array([], object)))
     for name in filter(lambda name: "cut" in name, BAD):
-        with pytest.raises(tf.errors.InvalidArgumentError, match=rf"\[{len(good)}\] \[ is cut"):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=rf"\[{len(good)}\] \[ is .* cut"):
             kinds([*good, BAD[name], good[0]])
 
 

@@ -17,7 +17,7 @@ from tfinputs.checks.labels import with_labels
 from tfinputs.cli import output, target
 from tfinputs.cli.flags import Flag, Values
 from tfinputs.errors import ConfigError
-from tfinputs.spec import MASK
+from tfinputs.spec import MASK, varying_axes
 from tfinputs.storage import atomic
 from tfinputs.storage.paths import normalized
 
@@ -59,8 +59,10 @@ def run(flags: Values, arguments: Sequence[str]) -> int:
     input_fn = target.with_batch_size(input_fn, None, multiple, usual=flags.count)
     examples = _first_examples(input_fn, flags.count)
     notes = input_fn.pipeline.transform(input_fn.training is not False, False).notes()
+    padded = {name: varying_axes(feature) for name, feature in input_fn.source.spec.items()}
+    padded |= {name: [axis - 1 for axis in note.padded or ()] for name, note in notes.items()}
     ties = {name: note.tie for name, note in notes.items() if note.tie and not note.tie.stale}
-    shown = views.of_examples(examples, input_fn.source.metadata, ties)
+    shown = views.of_examples(examples, input_fn.source.metadata, ties, padded)
     output.show(output.table([(view.name, view.note) for view in shown]))
     if any(view.frames for view in shown):
         _draw(shown, str(input_fn.source), out)

@@ -54,10 +54,15 @@ def of_examples(
     examples: Sequence[Mapping[str, Any]],
     metadata: Mapping[str, Any],
     ties: Mapping[str, Tie] | None = None,
+    padded: Mapping[str, Sequence[int]] | None = None,
 ) -> list[View]:
-    """Returns a view of each of the users' features. `ties` say which hold boxes, and in what."""
-    features = [name for name in examples[0] if not name.startswith("_")]
-    columns = {name: [_unpadded(example, name) for example in examples] for name in features}
+    """Returns a view of each of the users' features.
+
+    `ties` say which hold boxes, and in what. `padded` has the axes that each feature's lengths
+    describe, which are by default the first.
+    """
+    features = {name: (padded or {}).get(name, ()) for name in examples[0] if name[0] != "_"}
+    columns = {n: [_unpadded(row, n, axes) for row in examples] for n, axes in features.items()}
     views, masks, ties = {}, {}, ties or {}
     for name, rows in columns.items():
         vocabulary, view = table_of(metadata, "vocabularies").get(name), None
@@ -134,13 +139,14 @@ def _overlaid(name: str, rows: Any, clips: Sequence[Any], pictures: Sequence[Vie
     return View(name, f"{note}; in colour{f', over {under.name}' if under else ''}", frames=drawn)
 
 
-def _unpadded(example: Mapping[str, Any], name: str) -> np.ndarray:
+def _unpadded(example: Mapping[str, Any], name: str, axes: Sequence[int]) -> np.ndarray:
     value = example[name]
     row = np.asarray(value, object if isinstance(value, bytes) else None)
     if row.dtype.name == "bfloat16":
         row = row.astype(np.float32)
     sizes = np.ravel(example.get(length_key(name), []))
-    return row[tuple(map(slice, sizes[: row.ndim]))] if row.ndim else row
+    ends = dict(zip(axes or range(row.ndim), sizes, strict=False))
+    return row[(*(slice(ends.get(axis)) for axis in range(row.ndim)), ...)]
 
 
 def _about(rows: Sequence[np.ndarray]) -> str:

@@ -44,6 +44,25 @@ def _real(feature: Feature, sizes: Iterable[int]) -> tuple[slice, ...]:
     return tuple(slice(next(rest) if size is None else None) for size in feature.shape)
 
 
+def real_places(name: str, axes: Sequence[int], batch: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Returns where a feature with these padded `axes` is real, as bools that broadcast to it."""
+    values = batch[name]
+    real = np.ones((1,) * values.ndim, bool)
+    if length_key(name) in batch:
+        lengths = batch[length_key(name)].reshape(len(values), -1)
+        for axis, sizes in zip(axes, lengths.T, strict=False):
+            places = np.arange(values.shape[axis + 1]).reshape(-1, *[1] * (values.ndim - axis - 2))
+            real = real & (places < sizes.reshape(-1, *[1] * (values.ndim - 1)))
+    return real
+
+
+def padding_of(name: str, batch: Arrays, spec: Mapping[str, Feature]) -> np.ndarray:
+    """Returns where `batch[name]` lies beyond its rows' lengths. `spec` says which axes vary."""
+    axes = (varying_axes(spec[name]) if name in spec else ()) or [0]
+    real = real_places(name, axes if batch[name].ndim > 1 else (), batch)
+    return ~np.broadcast_to(real, batch[name].shape)
+
+
 def join(parts: Sequence[Arrays]) -> Arrays:
     """Returns dense batches one after another, padded to the largest. One alone is not copied."""
     if len(parts) == 1:

@@ -12,7 +12,7 @@ from typing import Any
 from tfinputs._tf import plain, tf
 from tfinputs.dense.graph import checked, first, in_dry_run
 from tfinputs.dense.roles import CLASSES, PICTURE, role_of
-from tfinputs.dense.tensors import bytes_at
+from tfinputs.dense.tensors import as_numbers, bytes_at, has_at, text_at
 
 # How a file is decoded. A PNG that needs more than one call of TensorFlow's decoder is _OTHER.
 JPEG, PNG, _OTHER = range(3)
@@ -73,7 +73,7 @@ class Decoder:
         if self._palette != "colors":
             simple &= tf.not_equal(head[:, _PNG_COLOR], 3)
         kinds = tf.where(jpeg, JPEG, tf.where(simple, PNG, _OTHER))
-        known = jpeg | png | tf.equal(starts, b"GIF") | _has(files, 0, b"BM")
+        known = jpeg | png | tf.equal(starts, b"GIF") | has_at(files, 0, b"BM")
         known |= tf.equal(starts, b"RIF")  # Newer TensorFlows also read WebP.
         kinds = required(
             kinds,
@@ -85,8 +85,8 @@ class Decoder:
             kinds = required(
                 kinds,
                 _undecodable(files, known & _seem_cut(files)),
-                " is cut short, and cannot be decoded. Replace it, or leave it out with "
-                "source.select; `tfinputs check --json` lists all such.",
+                " is a JPEG, PNG, GIF or BMP file that is cut short. Replace it, or leave it out "
+                "with source.select; `tfinputs check --json` lists all such.",
             )
         if self.dtype is None:
             kinds = required(
@@ -101,7 +101,7 @@ class Decoder:
         """Returns a file's height and width. Only rare formats are decoded for it."""
 
         def other() -> tf.Tensor:
-            png = _has(file, 0, _PNG_START)
+            png = has_at(file, 0, _PNG_START)
             return tf.cond(png, lambda: png_sides(file), lambda: tf.shape(_any(file, 3))[:2])
 
         if isinstance(kind, int) and kind == JPEG:
@@ -114,9 +114,9 @@ class Decoder:
         """Returns one file's pixels: all, or those in the box (top, left, height, width)."""
 
         def cut(image: tf.Tensor) -> tf.Tensor:
-            return (
-                image if box is None else tf.slice(image, [box[0], box[1], 0], [box[2], box[3], -1])
-            )
+            if box is None:
+                return image
+            return tf.slice(image, [box[0], box[1], 0], [box[2], box[3], -1])
 
         branches = [
             lambda: tf.cast(self._jpeg(file, box), self.result_dtype),
@@ -143,8 +143,8 @@ class Decoder:
         return tf.cond(cmyk, lambda: _from_rgb(decoded(3), 1), lambda: decoded(1))
 
     def _other(self, file: tf.Tensor, subject: Sequence[Any]) -> tf.Tensor:
-        head, png, gif = bytes_at(file, 0, 32), _has(file, 0, _PNG_START), _has(file, 0, b"GIF")
-        small_bmp = _has(file, 0, b"BM") & tf.equal(head[28], 8)
+        head, png, gif = bytes_at(file, 0, 32), has_at(file, 0, _PNG_START), has_at(file, 0, b"GIF")
+        small_bmp = has_at(file, 0, b"BM") & tf.equal(head[28], 8)
 
         def bmp_colors() -> tf.Tensor:
             # TensorFlow takes the indices of an 8-bit BMP for grey. The palette follows two headers
@@ -187,10 +187,6 @@ class Decoder:
         return tf.cond(gif | small_bmp | (png & tf.equal(head[_PNG_COLOR], 3)), indices, colors)
 
 
-def _has(files: tf.Tensor, start: Any, text: bytes) -> tf.Tensor:
-    return tf.equal(tf.strings.substr(files, start, len(text)), text)
-
-
 def _big_endian(files: tf.Tensor, start: Any, size: int) -> tf.Tensor:
     """Returns the int32 words in `size` bytes of each file."""
     words = tf.strings.substr(files, start, size)
@@ -204,19 +200,17 @@ def png_sides(files: tf.Tensor) -> tf.Tensor:
 
 def end_as_usual(files: tf.Tensor) -> tf.Tensor:
     """Returns whether each file has the last bytes of a JPEG, a PNG or a GIF."""
-    start = tf.maximum(tf.strings.length(files) - 2, 0)
-    ends = tf.strings.substr(files, start, tf.fill(tf.shape(files), 2))
+    ends = text_at(files, tf.maximum(tf.strings.length(files) - 2, 0), 2)
     return tf.reduce_any(tf.equal(tf.expand_dims(ends, 1), _ENDS), 1)
 
 
 def _seem_cut(files: tf.Tensor) -> tf.Tensor:
     """Returns whether each file lacks its format's end, or the size that its header gives."""
-    odd, lengths = ~end_as_usual(files), tf.strings.length(files)
+    odd, lengths = ~end_as_usual(files), tf.cast(tf.strings.length(files), tf.int64)
     # Many cameras write more after a JPEG's end, so that is looked for after its last scan.
     scan = _after_last(tf.where(odd, files, b""), b"\xff\xda")
-    jpeg = _has(files, 0, b"\xff\xd8") & tf.not_equal(_after_last(scan, _ENDS[0]), scan)
-    head = tf.cast(bytes_at(files, 0, 8), tf.int32)
-    bmp, webp = (tf.reduce_sum(head[:, at : at + 4] * [1, 2**8, 2**16, 2**24], 1) for at in (2, 4))
+    jpeg = has_at(files, 0, b"\xff\xd8") & tf.not_equal(_after_last(scan, _ENDS[0]), scan)
+    bmp, webp = (as_numbers(bytes_at(files, 0, 8)[:, at : at + 4])[0] for at in (2, 4))
     return odd & ~jpeg & tf.not_equal(bmp, lengths) & tf.not_equal(webp + 8, lengths)
 
 
@@ -247,7 +241,7 @@ def _undecodable(files: tf.Tensor, doubtful: tf.Tensor) -> tf.Tensor:
 def _marked_png(file: tf.Tensor) -> tf.Tensor:
     """Returns a palette PNG with the marker palette as the only chunk before its pixels."""
     (start,) = tf.while_loop(
-        lambda at: ~_has(file, at + 4, b"IDAT"),
+        lambda at: ~has_at(file, at + 4, b"IDAT"),
         lambda at: [at + 12 + tf.clip_by_value(_big_endian(file, at, 4)[0], 0, 2**30)],
         [_PNG_CHUNKS],
     )

@@ -12,7 +12,7 @@ from tfinputs.dense import png
 from tfinputs.dense.decoder import JPEG, PNG, Decoder, end_as_usual, png_sides
 from tfinputs.dense.graph import checked, row_count
 from tfinputs.dense.rows import map_rows
-from tfinputs.dense.tensors import Padded
+from tfinputs.dense.tensors import Padded, has_at
 from tfinputs.spec import Batch, Feature, length_key
 
 # Gives the parts of a message, from a record's place and the parts that say what it holds.
@@ -107,9 +107,7 @@ def decode_files(
 
     # Even those checks cost a fifth as much as tiny images do. The usual header needs none.
     header = png.header_of(height, width, decoder.channels)
-    usual = tf.reduce_all(
-        tf.equal(tf.strings.substr(files, 0, len(header)), header) & end_as_usual(files)
-    )
+    usual = tf.reduce_all(has_at(files, 0, header) & end_as_usual(files))
     usual &= (tf.size(files) > 0) & (result.dtype == tf.uint8)
     pixels = tf.cond(usual, lambda: each(unchecked, files), any_files)
     return Padded(tf.ensure_shape(pixels, [files.shape[0], *shape]), shape)

@@ -131,9 +131,9 @@ class Photos:
     def whole(self) -> np.ndarray:
         """Returns all of the only image."""
         ((height, width, plain),) = self.measure()
-        return (
-            self.pixels(np.array([0, 0, height, width])) if plain else self._by_tensorflow(0, None)
-        )
+        if not plain:
+            return self._by_tensorflow(0, None)
+        return self.pixels(np.array([0, 0, height, width]))
 
     def resized(
         self, jobs: np.ndarray, others: np.ndarray, jitters: np.ndarray, scale: Any

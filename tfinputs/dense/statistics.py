@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from tfinputs.dense.arrays import real_places
 from tfinputs.errors import ConfigError, DataError
-from tfinputs.spec import Spec, length_key, valid_key
+from tfinputs.spec import Spec, valid_key
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,13 +42,8 @@ def _real_values(
     valid = batch.get(valid_key(name), np.ones(len(values), bool))
     if valid.shape != values.shape[: valid.ndim]:
         raise ConfigError(f"The ops move the steps of {name!r}. Take its statistics without them.")
-    real: np.ndarray = valid.reshape(valid.shape + (1,) * (values.ndim - valid.ndim))
-    if length_key(name) in batch:
-        axes = [axis for axis, size in enumerate(shape, 1) if size is None]
-        lengths = batch[length_key(name)].reshape(len(values), -1)
-        for axis, sizes in zip(axes, lengths.T, strict=False):
-            places = np.arange(values.shape[axis]).reshape(-1, *[1] * (values.ndim - axis - 1))
-            real = real & (places < sizes.reshape(-1, *[1] * (values.ndim - 1)))
+    real = real_places(name, [axis for axis, size in enumerate(shape) if size is None], batch)
+    real = real & valid.reshape(valid.shape + (1,) * (values.ndim - valid.ndim))
     if shape and shape[-1] is not None and real.shape[-1] == 1:
         return values[np.broadcast_to(real[..., 0], values.shape[:-1])]
     return values[np.broadcast_to(real, values.shape)]

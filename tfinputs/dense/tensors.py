@@ -106,6 +106,30 @@ def decode_raw(strings: tf.Tensor, dtype: tf.DType, length: Any = None) -> tf.Te
     return tf.bitcast(tf.reshape(data, [-1] + [dtype.size] * (dtype.size > 1)), dtype)
 
 
+def text_at(strings: tf.Tensor, start: Any, count: int) -> tf.Tensor:
+    """Returns up to `count` bytes of each string, from one `start` or from one for each.
+
+    A single `start` beyond a string's end is an error.
+    """
+    if not (tf.is_tensor(start) and start.shape.rank):
+        return tf.strings.substr(strings, start, count)
+    start = tf.minimum(start, tf.cast(tf.strings.length(strings), start.dtype))
+    pieces = tf.strings.substr(strings, start, tf.zeros_like(start) + count)
+    return tf.ensure_shape(pieces, strings.shape)
+
+
+def has_at(strings: tf.Tensor, start: Any, text: bytes) -> tf.Tensor:
+    return tf.equal(text_at(strings, start, len(text)), text)
+
+
 def bytes_at(strings: tf.Tensor, start: Any, count: int) -> tf.Tensor:
-    """Returns `count` bytes of each string along a new last axis, with zeros beyond its end."""
-    return tf.io.decode_raw(tf.strings.substr(strings, start, count), tf.uint8, fixed_length=count)
+    """Returns `text_at` as uint8 along a new last axis, with zeros beyond a string's end."""
+    data = tf.io.decode_raw(text_at(strings, start, count), tf.uint8, fixed_length=count)
+    data.set_shape(strings.shape.concatenate([count]))
+    return data
+
+
+def as_numbers(data: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the bytes on the last axis as a little-endian and as a big-endian int64."""
+    data, weights = tf.cast(data, tf.int64), [256**place for place in range(data.shape[-1])]
+    return tf.reduce_sum(data * weights, -1), tf.reduce_sum(data * weights[::-1], -1)

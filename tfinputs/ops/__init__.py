@@ -1,13 +1,12 @@
 """Ops: `op(batch, seeds)` in TensorFlow, on a whole batch, and random draws for your own."""
 
-from tfinputs.ops.base import Op
+from tfinputs.ops.base import Op, TrainingOnly
 from tfinputs.ops.boxes import Boxes
 from tfinputs.ops.color import ColorJitter
 from tfinputs.ops.crops import CenterCrop, RandomCrop, RandomFlip
 from tfinputs.ops.draws import integers, normal, uniform
 from tfinputs.ops.functions import Apply, ApplyPerExample
 from tfinputs.ops.mixing import Mix, RandomErase
-from tfinputs.ops.modes import TrainingOnly
 from tfinputs.ops.noise import AddNoise, RandomInteger, RandomNormal
 from tfinputs.ops.policy import RandAugment
 from tfinputs.ops.raw import DecodeRaw

@@ -1,4 +1,4 @@
-"""What an op is, and the checks of arguments and features that the built-in ones share."""
+"""What an op is, the base classes of our own, and what takes their place in evaluation."""
 
 from __future__ import annotations
 
@@ -27,6 +27,18 @@ Keys = str | Sequence[str]  # One or more. A field that has a default may have n
 Size = int | Sequence[int]  # Height and width, or one number for both.
 Axes = int | Sequence[int]  # Of an example; they may count from the end.
 Plane = Sequence[int]  # The two axes of height and width.
+Probability = float
+Range = Sequence[float]  # The lowest and the highest value. Its default is BYTES.
+
+
+class Assumed(tuple[int, int]):
+    """The type of a range that the user did not give.
+
+    None would not do as the default: resume states hold that default to be (0, 255).
+    """
+
+
+BYTES: Range = Assumed((0, 255))
 
 
 class Op(Protocol):
@@ -89,6 +101,12 @@ class BuiltIn:
                     raise self._refuse(f"give {'two' if kind == 'Plane' else 'one or more'} axes.")
             case "float":
                 return self._number(field.name, value)
+            case "Probability":
+                if not 0 <= (value := self._number(field.name, value)) <= 1:
+                    raise self._refuse(f"{field.name} is a probability; give a value from 0 to 1.")
+            case "Range" if not isinstance(value, Assumed):
+                if (value := self._interval(field.name, value))[0] == value[1]:
+                    raise self._refuse(f"{field.name} is empty; give it two different ends.")
             case "bool" if not isinstance(value, bool):
                 raise self._refuse(f"give True or False for {field.name}.")
         return value
@@ -163,13 +181,6 @@ class BuiltIn:
             raise self._refuse(f"{field} is {value!r}; give two numbers, the lower first.")
         return ends[0], ends[1]
 
-    def _check_rectangles(self: Any) -> None:
-        """Checks the fields `scale` and `ratio` of an op that draws rectangles."""
-        scale, ratio = self._interval("scale", self.scale), self._interval("ratio", self.ratio)
-        self._set(scale=scale, ratio=ratio)
-        if scale[0] <= 0 or scale[1] > 1 or ratio[0] <= 0:
-            raise self._refuse("scale must lie above 0 and up to 1, and ratio above 0.")
-
     def _size(self, field: str, value: Any) -> tuple[int, int]:
         sides = self._ints(field, value)
         if len(sides) not in (1, 2):
@@ -227,6 +238,27 @@ class OfKey(BuiltIn):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
+class ToSize(BuiltIn):
+    """An op that gives the images `keys` one `size`.
+
+    `axes` are an example's axes of height and width, where its shape does not show them.
+    """
+
+    keys: Keys
+    size: Size
+    axes: Plane | None = dataclasses.field(default=None, kw_only=True)
+
+
+class Augmentation(BuiltIn):
+    """A random op. Outside training it does nothing, or only its `_evaluated(batch)`."""
+
+    _random = True
+
+    def for_evaluation(self) -> Op:
+        return _Evaluated(self) if hasattr(self, "_evaluated") else Nothing()
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Nothing(BuiltIn):
     """Holds the place of an op that has no work to do, so that later ops keep their seeds."""
 
@@ -235,13 +267,32 @@ class Nothing(BuiltIn):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Evaluated(BuiltIn):
-    """Takes the place of a random op outside training, by calling its `_evaluated(batch)`."""
-
+class _Evaluated(BuiltIn):
     op: Any
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         return self.op._evaluated(batch)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class TrainingOnly(BuiltIn):
+    """Applies `op` in training, with the draws that it would have in this place, and else not."""
+
+    op: Op
+
+    def _check_arguments(self) -> None:
+        if not callable(self.op) or isinstance(self.op, type):
+            raise self._refuse("give an op, such as ops.AddNoise('x', 0.1) or ops.Apply(fn).")
+
+    @property
+    def _row_wise(self) -> bool:  # type: ignore[override]
+        return isinstance(self.op, BuiltIn) and self.op._row_wise
+
+    def for_evaluation(self) -> Op:
+        return Nothing()
+
+    def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        return self.op(batch, seeds)
 
 
 def _parts(value: Any) -> Iterable[Any]:

@@ -10,9 +10,9 @@ from tfinputs._tf import tf
 from tfinputs.dense.graph import checked, sizes_of
 from tfinputs.dense.tensors import filled
 from tfinputs.errors import ConfigError
-from tfinputs.ops import layout, padding
+from tfinputs.ops import padding
 from tfinputs.ops.base import BuiltIn, Key, Keys, OfKey
-from tfinputs.ops.images import Images
+from tfinputs.ops.images import Images, plane_of
 from tfinputs.ops.notes import Tie, note_of, notes_of, replaced
 from tfinputs.spec import Batch
 
@@ -122,14 +122,12 @@ def require_none(op: BuiltIn, batch: Batch, image: str) -> None:
 def flipped(op: BuiltIn, batch: Batch, image: str, axis: int, rows: tf.Tensor) -> Batch:
     """Returns `batch` with the boxes of an image whose true `rows` are mirrored along `axis`."""
     for key in following(batch, image):
-        plane = layout.plane_of(op, batch, image, given=False)
+        plane = plane_of(op, batch, image, given=False)
         if axis in plane:
             ends, side = _corners(batch, key), plane.index(axis)
             low, high, turned = ends[side], ends[side + 2], rows[:, None]
-            ends[side], ends[side + 2] = (
-                tf.where(turned, 1 - high, low),
-                tf.where(turned, 1 - low, high),
-            )
+            ends[side] = tf.where(turned, 1 - high, low)
+            ends[side + 2] = tf.where(turned, 1 - low, high)
             batch = _put(batch, key, ends, clip=False)
     return batch
 
@@ -141,9 +139,8 @@ def cropped(batch: Batch, images: Images, window: Sequence[Any], sides: Any) -> 
         top, left, height, width, *whole = tf.split(table, 6, axis=1)
         frames = [(whole[0], top, height), (whole[1], left, width)] * 2
         pairs = zip(_corners(batch, key), frames, strict=True)
-        batch = _put(
-            batch, key, [(end * side - start) / kept for end, (side, start, kept) in pairs]
-        )
+        ends = [(end * side - start) / kept for end, (side, start, kept) in pairs]
+        batch = _put(batch, key, ends)
     return batch
 
 
@@ -190,9 +187,7 @@ def _put(batch: Batch, key: str, ends: Sequence[tf.Tensor], *, clip: bool = True
         "xywh": [left, top, right - left, bottom - top],
         "cxcywh": [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top],
     }[note.tie.format]
-    value = tf.ensure_shape(
-        tf.reshape(tf.stack(columns, 2), tf.shape(batch[key])), batch[key].shape
-    )
+    value = tf.reshape(tf.stack(columns, 2), sizes_of(batch[key]))
     if value.shape.rank == 2:
         return replaced(batch, key, value, tie=note.tie)
     before = padding.real_sizes(batch, key)[1]

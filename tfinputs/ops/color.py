@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from tfinputs._tf import tf
 from tfinputs.dense.graph import sizes_of
 from tfinputs.ops import draws, fusion, padding, ranges
-from tfinputs.ops.base import OfKey, Op
+from tfinputs.ops.base import BYTES, Assumed, OfKey, Op, Range
 from tfinputs.ops.images import Pixels
 from tfinputs.ops.notes import replaced
 from tfinputs.spec import Batch
@@ -60,12 +59,11 @@ class ColorJitter(OfKey):
     saturation: float = 0.0
     hue: float = 0.0
     _: dataclasses.KW_ONLY
-    value_range: Sequence[float] = ranges.BYTES
+    value_range: Range = BYTES
 
     def _check_arguments(self) -> None:
         for field in ("brightness", "contrast", "saturation", "hue"):
             self._number(field, getattr(self, field), 0)
-        ranges.check_field(self, "value_range")
         if self.hue > 0.5:
             raise self._refuse("hue is a share of a full circle; give at most 0.5.")
 
@@ -81,16 +79,15 @@ class ColorJitter(OfKey):
         blended = images.note.blended or images.dtype.is_integer
         if not self._random:
             return replaced(batch, self.key, tf.cast(images.feature, tf.float32), blended=blended)
-        if isinstance(self.value_range, ranges.Assumed):
-            batch, ends = ranges.settled(self, batch, self.key)
+        if isinstance(self.value_range, Assumed):
+            batch, ends = ranges.of_input(self, batch)
             return dataclasses.replace(self, value_range=ends)(batch, seeds)
         shape = sizes_of(images.value)
         pixels = padding.zeroed(batch, self.key)
         pixels = tf.reshape(pixels, [shape[0], math.prod(shape[1:4]), images.channels])
         matrix, offset = self._map(images, pixels, seeds)
         result = fusion.compiled_for(pixels, self._mapped)(pixels, matrix, offset)
-        result = tf.reshape(result, sizes_of(images.feature))
-        ends = images.note.range or self.value_range
+        result, ends = images.like_feature(result), images.note.range or self.value_range
         return padding.refilled(self, batch, self.key, result, range=ends, blended=blended)
 
     def _map(self, images: Pixels, pixels: tf.Tensor, seeds: tf.Tensor) -> tuple[Any, Any]:

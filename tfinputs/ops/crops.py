@@ -13,8 +13,8 @@ from tfinputs._tf import tf
 from tfinputs.dense.graph import sizes_of
 from tfinputs.dense.rows import stack_rows
 from tfinputs.ops import boxes, draws, layout, padding
-from tfinputs.ops.base import Axes, BuiltIn, Evaluated, Keys, Nothing, Op, Plane, Size
-from tfinputs.ops.images import Pixels, require_aligned
+from tfinputs.ops.base import Augmentation, Axes, Keys, Probability, ToSize
+from tfinputs.ops.images import Pixels, axes_of, plane_of, require_aligned
 from tfinputs.ops.notes import replaced
 from tfinputs.spec import Batch
 
@@ -43,42 +43,24 @@ def _cropped(images: Pixels, top: Any, left: Any, size: Sequence[int]) -> tf.Ten
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class CenterCrop(BuiltIn):
-    """Keeps `size` (height, width) of each image, from the offsets (side - size) // 2.
-
-    `axes` are an example's axes of height and width, where its shape does not show them.
-    """
-
-    keys: Keys
-    size: Size
-    _: dataclasses.KW_ONLY
-    axes: Plane | None = None
+class CenterCrop(ToSize):
+    """Keeps `size` (height, width) of each image, from the offsets (side - size) // 2."""
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         return _crop(self, batch, None)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class RandomCrop(BuiltIn):
+class RandomCrop(ToSize, Augmentation):
     """Keeps `size` of each image, from one random place for all of `keys`; central in evaluation.
 
-    With `padding`, the image first gains that many zeros on each side. `axes` are as for
-    `CenterCrop`.
+    With `padding`, the image first gains that many zeros on each side.
     """
 
-    keys: Keys
-    size: Size
-    _: dataclasses.KW_ONLY
-    padding: int = 0
-    axes: Plane | None = None
-
-    _random = True
+    padding: int = dataclasses.field(default=0, kw_only=True)
 
     def _check_arguments(self) -> None:
         self._set(padding=self._int("padding", self.padding, least=0, most=_MOST_PADDING))
-
-    def for_evaluation(self) -> Op:
-        return Evaluated(self)
 
     def _evaluated(self, batch: Batch) -> Batch:
         return _crop(self, batch, None)
@@ -119,7 +101,7 @@ def _crop(op: CenterCrop | RandomCrop, batch: Batch, seeds: tf.Tensor | None) ->
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class RandomFlip(BuiltIn):
+class RandomFlip(Augmentation):
     """Mirrors images left to right with probability `rate`, with one draw for all of `keys`.
 
     `vertical` mirrors top to bottom instead. Or `axes` names an example's axes, each of which is
@@ -128,20 +110,13 @@ class RandomFlip(BuiltIn):
 
     keys: Keys
     _: dataclasses.KW_ONLY
-    rate: float = 0.5
+    rate: Probability = 0.5
     vertical: bool = False
     axes: Axes | None = None
 
-    _random = True
-
     def _check_arguments(self) -> None:
-        if not 0 <= self.rate <= 1:
-            raise self._refuse("rate is a probability; give a value from 0 to 1.")
         if self.vertical and self.axes is not None:
             raise self._refuse("axes takes the place of vertical. Leave vertical out.")
-
-    def for_evaluation(self) -> Op:
-        return Nothing()
 
     def _fusable(self, batch: Batch) -> Sequence[str]:
         return self.keys
@@ -156,9 +131,9 @@ class RandomFlip(BuiltIn):
         batch = layout.left_behind(self, batch, self.keys, masks=0 < self.rate < 1)
         for key in self.keys:
             if self.axes is None:
-                axes = [layout.plane_of(self, batch, key)[not self.vertical]]
+                axes = [plane_of(self, batch, key)[not self.vertical]]
             else:
-                axes = layout.axes_of(self, batch, key, np.ravel(self.axes).tolist())
+                axes = axes_of(self, batch, key, np.ravel(self.axes).tolist())
             value, sizes = batch[key], padding.measured_sizes(self, batch, key)
             for axis, rows in zip(axes, drawn, strict=True):
                 value = _mirrored(value, axis, rows, sizes.get(axis))

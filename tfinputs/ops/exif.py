@@ -9,6 +9,7 @@ import numpy as np
 
 from tfinputs._tf import tf
 from tfinputs.dense.graph import in_dry_run
+from tfinputs.dense.tensors import as_numbers, bytes_at, has_at
 
 _ORIENTATION, _ENTRY_BYTES = 0x0112, 12
 _MOST_ENTRIES = 64  # They are sorted by tag, and fewer than 30 tags come before ours.
@@ -23,14 +24,13 @@ _TURNS = np.array(
 def turns(files: tf.Tensor) -> tf.Tensor:
     """Returns [files, 3] bools that say how each is made upright. A broken tag counts as none."""
     start = _tiff_start(files)
-    little = _has(files, start, b"II")
+    little = has_at(files, start, b"II")
 
     def number(data: tf.Tensor) -> tf.Tensor:
-        return tf.where(little[(..., *[None] * (data.shape.rank - 2))], *_both_orders(data))
+        return tf.where(little[(..., *[None] * (data.shape.rank - 2))], *as_numbers(data))
 
-    table = _bytes(
-        files, start + number(_bytes(files, start + 4, 4)), 2 + _MOST_ENTRIES * _ENTRY_BYTES
-    )
+    offset = number(bytes_at(files, start + 4, 4))
+    table = bytes_at(files, start + offset, 2 + _MOST_ENTRIES * _ENTRY_BYTES)
     entries = tf.reshape(table[:, 2:], [-1, _MOST_ENTRIES, _ENTRY_BYTES])
     ours = tf.equal(number(entries[:, :, :2]), _ORIENTATION)
     ours &= tf.sequence_mask(number(table[:, :2]), _MOST_ENTRIES)
@@ -59,49 +59,29 @@ def _tiff_start(files: tf.Tensor) -> tf.Tensor:
     """Returns where each file's EXIF data starts, or else its end."""
     ends = tf.cast(tf.strings.length(files), tf.int64)
     zero = tf.zeros_like(ends)
-    jpeg, png = _has(files, zero, b"\xff\xd8"), _has(files, zero, b"\x89PNG")
+    jpeg, png = has_at(files, zero, b"\xff\xd8"), has_at(files, zero, b"\x89PNG")
 
     def step(at: tf.Tensor, found: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Looks at one segment or chunk of each file."""
-        head = _bytes(files, at, 8)
+        head = bytes_at(files, at, 8)
         is_exif = tf.where(
             jpeg,
-            _has(files, at, b"\xff\xe1") & _has(files, at + 4, b"Exif\0\0"),
-            tf.where(png, _has(files, at + 4, b"eXIf"), _has(files, at, b"EXIF")),
+            has_at(files, at, b"\xff\xe1") & has_at(files, at + 4, b"Exif\0\0"),
+            tf.where(png, has_at(files, at + 4, b"eXIf"), has_at(files, at, b"EXIF")),
         )
-        webp_size = _both_orders(head[:, 4:])[0]
+        webp_size = as_numbers(head[:, 4:])[0]
         size = tf.where(
             jpeg,
-            tf.where(_has(files, at, b"\xff\xff"), zero + 1, 2 + _both_orders(head[:, 2:4])[1]),
-            tf.where(png, 12 + _both_orders(head[:, :4])[1], 8 + webp_size + webp_size % 2),
+            tf.where(has_at(files, at, b"\xff\xff"), zero + 1, 2 + as_numbers(head[:, 2:4])[1]),
+            tf.where(png, 12 + as_numbers(head[:, :4])[1], 8 + webp_size + webp_size % 2),
         )
-        pixels = jpeg & (_has(files, at, b"\xff\xda") | (head[:, 0] < 255))
+        pixels = jpeg & (has_at(files, at, b"\xff\xda") | (head[:, 0] < 255))
         data = at + tf.where(jpeg, zero + 4, zero + 8)
-        data += 6 * tf.cast(_has(files, data, b"Exif\0\0"), tf.int64)
+        data += 6 * tf.cast(has_at(files, data, b"Exif\0\0"), tf.int64)
         return tf.where(is_exif | pixels, ends, at + size), tf.where(is_exif, data, found)
 
     if in_dry_run():
         return ends
-    others = tf.where(_has(files, zero, b"RIFF"), zero + 12, ends)
+    others = tf.where(has_at(files, zero, b"RIFF"), zero + 12, ends)
     starts = tf.where(jpeg, zero + 2, tf.where(png, zero + 8, others))
     return tf.while_loop(lambda at, _: tf.reduce_any(at < ends), step, (starts, ends))[1]
-
-
-def _text(files: tf.Tensor, at: tf.Tensor, count: int) -> tf.Tensor:
-    at = tf.minimum(at, tf.cast(tf.strings.length(files), tf.int64))
-    return tf.ensure_shape(tf.strings.substr(files, at, tf.zeros_like(at) + count), files.shape)
-
-
-def _has(files: tf.Tensor, at: tf.Tensor, text: bytes) -> tf.Tensor:
-    return tf.equal(_text(files, at, len(text)), text)
-
-
-def _bytes(files: tf.Tensor, at: tf.Tensor, count: int) -> tf.Tensor:
-    data = tf.io.decode_raw(_text(files, at, count), tf.uint8, fixed_length=count)
-    return tf.cast(tf.ensure_shape(data, [files.shape[0], count]), tf.int64)
-
-
-def _both_orders(data: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns the bytes on the last axis as a little-endian and as a big-endian number."""
-    weights = 256 ** np.arange(data.shape[-1], dtype=np.int64)
-    return tf.reduce_sum(data * weights, -1), tf.reduce_sum(data * weights[::-1], -1)

@@ -1,4 +1,4 @@
-"""Follows features through a user's op: which notes still hold, and whether lengths still fit."""
+"""Works out the notes on the features that a user's op returns, and checks their lengths."""
 
 from __future__ import annotations
 

@@ -7,15 +7,64 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tfinputs._tf import tf
 from tfinputs.dense.decoder import Decoder
 from tfinputs.dense.graph import checked, first, row_count, sizes_of
 from tfinputs.dense.rows import stack_rows
-from tfinputs.ops import exif, layout, padding
+from tfinputs.ops import exif, padding
 from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.notes import Note, note_of
 from tfinputs.ops.raw import encoded
 from tfinputs.spec import Batch
+
+_MOST_CHANNELS = 4  # An axis of up to this size is taken for channels without further evidence.
+
+
+def axes_of(op: BuiltIn, batch: Batch, key: str, axes: Sequence[int]) -> list[int]:
+    """Returns axes of an example, which may count from the end, as axes of the batch."""
+    shape = op._ranked(batch, key).shape[1:]
+    found = [axis % shape.rank + 1 for axis in axes if -shape.rank <= axis < shape.rank]
+    if len(set(found)) < len(axes):
+        raise op._refuse(
+            f"each {key!r} has the shape {shape}. Give different axes of these {shape.rank}; the "
+            "batch's axis is not counted."
+        )
+    return found
+
+
+def plane_of(op: BuiltIn, batch: Batch, key: str, *, given: bool = True) -> tuple[int, int]:
+    """Returns the batch's axes for height and width: as `given`, as noted, or by the shape."""
+    shape = op._numeric(batch, key).shape[1:]
+    if given and (axes := getattr(op, "axes", None)) is not None:
+        height, width = axes_of(op, batch, key, axes)
+        if width != height + 1:
+            raise op._refuse("the width must follow the height. Use ops.Transpose first.")
+        return height, width
+    if plane := note_of(batch, key).plane:
+        return plane
+    if shape.rank not in (2, 3, 4):
+        raise op._refuse(
+            f"each {key!r} has the shape {shape}. Give (height, width), (height, width, channels) "
+            "or (frames, height, width, channels), with ops.Reshape if need be, or give axes."
+        )
+    *leading, last = (math.inf if size is None else size for size in shape)
+    if shape.rank == 2:
+        return 1, 2
+    side = min(leading[-2:])
+    bands = last < side and (4 * last <= side or leading[-2] == leading[-1])
+    if last <= _MOST_CHANNELS or bands:
+        return shape.rank - 2, shape.rank - 1
+    if min(leading[:-1]) <= _MOST_CHANNELS < leading[-1]:
+        return shape.rank - 1, shape.rank
+    vertical = getattr(op, "vertical", None)  # A flip takes only the axis that it mirrors.
+    first, second = (p if vertical is None else p[not vertical] for p in ((-2, -1), (-3, -2)))
+    raise op._refuse(
+        f"each {key!r} has the shape {shape}, which does not show the axes of height and width. "
+        f"For channels first or grey video, give axes={first}; for channels last, axes={second}. "
+        "ops.Transpose and ops.Reshape can also put 1 or 3 channels last."
+    )
 
 
 class Images:
@@ -33,9 +82,9 @@ class Images:
     grey: bool  # Whether it has one channel, wherever its channels are.
     note: Note
     # The real height and width: each an int, or int32 with one for each row.
-    sides: tuple[Any, Any]
-    axes = 1, 2  # Those of height and width in the feature, and the sizes before and after them.
-    before: Sequence[Any] = ()
+    sides: tuple[Any, ...]
+    axes: tuple[int, ...] = (1, 2)  # Those of height and width in the feature.
+    before: Sequence[Any] = ()  # An example's sizes before and after those axes.
     after: Sequence[Any]
     sizes: Mapping[int, Any] = {}  # Each row's real size along the feature's padded axes.
 
@@ -80,37 +129,37 @@ class Images:
 
 
 class Pixels(Images):
-    """Arrays, which may be padded."""
+    """Arrays, which may be padded. With three `axes` they are volumes, and have three sides."""
 
-    def __init__(self, op: BuiltIn, batch: Batch, key: str) -> None:
-        self.axes, value = layout.plane_of(op, batch, key), batch[key]
+    def __init__(self, op: BuiltIn, batch: Batch, key: str, axes: Sequence[int] = ()) -> None:
+        self.axes, value = tuple(axes or plane_of(op, batch, key)), op._numeric(batch, key)
         self.key, self.dtype, self.feature = key, value.dtype, value
         self.sizes, self.note = padding.measured_sizes(op, batch, key), note_of(batch, key)
-        self.rows, *shape = sizes_of(value)
-        height, width = shape[self.axes[0] - 1 : self.axes[1]]
-        self.before, self.after = shape[: self.axes[0] - 1], shape[self.axes[1] :]
+        start, stop, shape = self.axes[0], self.axes[-1] + 1, sizes_of(value)
+        self.rows, self.before, self.after = shape[0], shape[1:start], shape[stop:]
         self.frames, self.channels = math.prod(self.before), math.prod(self.after)
-        static = value.shape.as_list()
-        self.channels_first = not self.after and 3 in static[1 : self.axes[0]]
-        self.grey = not self.channels_first and set(static[self.axes[1] + 1 :]) <= {1}
-        self.value = tf.reshape(value, [self.rows, self.frames, height, width, self.channels])
+        self.channels_first = not self.after and 3 in value.shape[1:start]
+        self.grey = not self.channels_first and set(value.shape[stop:]) <= {1}
+        self.value = tf.reshape(value, [self.rows, self.frames, *shape[start:stop], self.channels])
         self.sides = tuple(
             self.sizes.get(axis, side if isinstance(side, int) else tf.fill([self.rows], side))
-            for axis, side in zip(self.axes, (height, width), strict=True)
+            for axis, side in enumerate(shape[start:stop], start)
         )
+
+    def like_feature(self, value: tf.Tensor) -> tf.Tensor:
+        """Returns new values for all pixels in the shape of the feature."""
+        return tf.ensure_shape(tf.reshape(value, sizes_of(self.feature)), self.feature.shape)
 
     @property
     def padded(self) -> bool:
         return any(map(tf.is_tensor, self.sides))
 
     def row(self, row: tf.Tensor, box: tf.Tensor | None = None) -> tf.Tensor:
-        if box is None:
-            top, left, height, width = 0, 0, *(at(side, row) for side in self.sides)
-        else:
-            top, left, height, width = tf.unstack(box)
-        frames = tf.slice(self.value, [row, 0, top, left, 0], [1, -1, height, width, -1])
-        frames = tf.squeeze(frames, 0)
-        frames.set_shape([self.value.shape[1], None, None, self.value.shape[4]])
+        start, size = [0] * len(self.axes), [at(side, row) for side in self.sides]
+        if box is not None:
+            start[0], start[1], *size = tf.unstack(box)
+        frames = tf.squeeze(tf.slice(self.value, [row, 0, *start, 0], [1, -1, *size, -1]), 0)
+        frames.set_shape([self.value.shape[1], *[None] * len(size), self.value.shape[-1]])
         return frames
 
 
@@ -165,6 +214,27 @@ class Encoded(Images):
             return tf.expand_dims(decode(box), 0)
         sides = None if box is None else [at(side, row) for side in self.sides]
         return tf.expand_dims(exif.upright(decode, at(self._turns, row), sides, box), 0)
+
+
+def check_rectangles(op: Any) -> None:
+    """Checks the fields `scale` and `ratio` of an op that draws rectangles."""
+    op._set(scale=op._interval("scale", op.scale), ratio=op._interval("ratio", op.ratio))
+    if op.scale[0] <= 0 or op.scale[1] > 1 or op.ratio[0] <= 0:
+        raise op._refuse("scale must lie above 0 and up to 1, and ratio above 0.")
+
+
+def rectangles(op: Any, sides: tf.Tensor, chances: tf.Tensor, steps: int) -> tf.Tensor:
+    """Returns float64 heights and widths for uniform `chances`, both [rows, attempts, 2].
+
+    Their share of the area of `sides` is in the op's `scale`. Width over height is from a table of
+    `steps` through its `ratio`, since exp() may round differently from row to row.
+    """
+    (least, most), chances = op.scale, tf.cast(chances, tf.float64)
+    table = np.geomspace(*op.ratio, steps).astype(np.float32).astype(np.float64)
+    ratios = tf.gather(table, tf.cast(chances[:, :, 0] * steps, tf.int32))
+    areas = tf.reduce_prod(tf.cast(sides, tf.float64), 1, keepdims=True)
+    areas *= least + (most - least) * chances[:, :, 1]
+    return tf.sqrt(tf.stack([areas / ratios, areas * ratios], axis=2))
 
 
 def at(side: Any, row: tf.Tensor) -> Any:

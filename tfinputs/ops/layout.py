@@ -1,68 +1,27 @@
-"""Which axes of a feature are height and width, and which features are no pictures at all."""
+"""Finds the masks and coordinates that an op on images would spoil, or leave behind.
+
+What is surely wrong is refused at once. What is wrong only as a label gets a `Note.doubt`, which
+`Transform` raises once it knows the labels.
+"""
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from tfinputs._tf import tf
 from tfinputs.dense.roles import CLASSES, PICTURE, POINTS, role_of
 from tfinputs.ops import ranges
 from tfinputs.ops.base import BuiltIn
+from tfinputs.ops.images import Images
 from tfinputs.ops.notes import note_of, replaced
 from tfinputs.spec import Batch
 
-_MOST_CHANNELS = 4  # An axis of up to this size is taken for channels without further evidence.
 _MOST_COORDINATES = 5  # A box and its class.
 _MOST_CLASSES = 32  # In one mask. A photograph has more levels, even a small one.
 _MOST_EDGES = 0.25  # The share of a mask's pixels that differ from their neighbour.
 _SAMPLED = 4  # Images by which a mask is told from a photograph.
-
-
-def axes_of(op: BuiltIn, batch: Batch, key: str, axes: Sequence[int]) -> list[int]:
-    """Returns axes of an example, which may count from the end, as axes of the batch."""
-    shape = op._ranked(batch, key).shape[1:]
-    found = [axis % shape.rank + 1 for axis in axes if -shape.rank <= axis < shape.rank]
-    if len(set(found)) < len(axes):
-        raise op._refuse(
-            f"each {key!r} has the shape {shape}. Give different axes of these {shape.rank}; the "
-            "batch's axis is not counted."
-        )
-    return found
-
-
-def plane_of(op: BuiltIn, batch: Batch, key: str, *, given: bool = True) -> tuple[int, int]:
-    """Returns the batch's axes for height and width: as `given`, as noted, or by the shape."""
-    shape = op._numeric(batch, key).shape[1:]
-    if given and (axes := getattr(op, "axes", None)) is not None:
-        height, width = axes_of(op, batch, key, axes)
-        if width != height + 1:
-            raise op._refuse("the width must follow the height. Use ops.Transpose first.")
-        return height, width
-    if plane := note_of(batch, key).plane:
-        return plane
-    if shape.rank not in (2, 3, 4):
-        raise op._refuse(
-            f"each {key!r} has the shape {shape}. Give (height, width), (height, width, channels) "
-            "or (frames, height, width, channels), with ops.Reshape if need be, or give axes."
-        )
-    *leading, last = (math.inf if size is None else size for size in shape)
-    if shape.rank == 2:
-        return 1, 2
-    side = min(leading[-2:])
-    bands = last < side and (4 * last <= side or leading[-2] == leading[-1])
-    if last <= _MOST_CHANNELS or bands:
-        return shape.rank - 2, shape.rank - 1
-    if min(leading[:-1]) <= _MOST_CHANNELS < leading[-1]:
-        return shape.rank - 1, shape.rank
-    vertical = getattr(op, "vertical", None)  # A flip takes only the axis that it mirrors.
-    first, second = (p if vertical is None else p[not vertical] for p in ((-2, -1), (-3, -2)))
-    raise op._refuse(
-        f"each {key!r} has the shape {shape}, which does not show the axes of height and width. "
-        f"For channels first or grey video, give axes={first}; for channels last, axes={second}. "
-        "ops.Transpose and ops.Reshape can also put 1 or 3 channels last."
-    )
 
 
 def holds_points(key: str, value: tf.Tensor) -> bool:
@@ -166,43 +125,38 @@ def _is_mask(key: str, value: tf.Tensor, image: tf.Tensor) -> bool:
     return fits and _has_plane(plane, image.shape.as_list()[1:])
 
 
-def interpolated(
-    op: BuiltIn, batch: Batch, key: str, grey: bool, among: int, image: Callable[..., tf.Tensor]
-) -> str | None:
-    """Refuses to blend what seems to be a mask. Returns a doubt if it could still be one.
+def interpolated(op: Any, batch: Batch, images: Images, keys: Sequence[str]) -> dict[str, Any]:
+    """Returns the changes to the note on `images`, which `op` resamples with its other `keys`.
 
-    `grey` says that it has one channel, and `among` is the number of features that the op blends.
-    `image` gives the pixels of a row.
+    What seems to be a mask is refused, unless the op's `nearest` or `interpolate` names it.
     """
-    dtype, role = batch[key].dtype, role_of(key)
-    signs = role == CLASSES, grey  # Floats are seldom classes, so they must show both.
-    if role == PICTURE or not (all(signs) if dtype.is_floating else any(signs)):
-        return None
+    key, dtype, role = images.key, batch[images.key].dtype, role_of(images.key)
+    if key in op.nearest:
+        return {}
+    changes = {"blended": images.note.blended or images.dtype.is_integer}
+    signs = role == CLASSES, images.grey  # Floats are seldom classes, so they must show both.
+    if key in op.interpolate or role == PICTURE or not (all if dtype.is_floating else any)(signs):
+        return changes
     refusal = op._refuse(
         f"the {dtype.name} feature {key!r} may hold classes, and interpolation would make up new "
         f"ones. Give nearest={key!r} to keep its values, or interpolate={key!r} for intensities."
     )
-    unusual = dtype.name not in ("uint8", "int16", "uint16", "string")
-    if not dtype.is_floating and (role == CLASSES or among > 1 or unusual):
-        raise refusal
     if not dtype.is_floating:
-        _refuse_if_mask(str(refusal), batch[key], image)
-    return str(refusal)
+        unusual = dtype.name not in ("uint8", "int16", "uint16", "string")
+        if role == CLASSES or len({*keys} - {*op.nearest}) > 1 or unusual:
+            raise refusal
+        ranges.record(ranges.Suspicion(str(refusal), lambda: _are_patchy(images), batch[key]))
+    return {**changes, "doubt": images.note.doubt or str(refusal)}
 
 
-def _refuse_if_mask(
-    refusal: str, value: tf.Tensor, image: Callable[[tf.Tensor], tf.Tensor]
-) -> None:
-    """Has `refusal` raised if the rows of `value` are patches of a few values, as masks are."""
-
-    def test() -> tf.Tensor:
-        counts, edges = [], []
-        for row in range(_SAMPLED):
-            pixels = tf.reshape(tf.cast(image(row % tf.shape(value)[0]), tf.int64), [-1])
-            counts.append(tf.size(tf.unique(pixels)[0]))
-            edges.append(tf.cast(tf.not_equal(pixels[1:], pixels[:-1]), tf.float32))
-        most = tf.reduce_max(counts)
-        patchy = tf.reduce_mean(tf.concat(edges, 0)) < _MOST_EDGES
-        return patchy & (most > 1) & (most <= _MOST_CLASSES)
-
-    ranges.record(ranges.Suspicion(refusal, test, value))
+def _are_patchy(images: Images) -> tf.Tensor:
+    """Returns whether the first images are patches of a few values, as masks are."""
+    counts, edges = [], []
+    for row in range(_SAMPLED):
+        pixels = tf.reshape(tf.cast(images.row(row % images.rows), tf.int64), [-1])
+        counts.append(tf.size(tf.unique(pixels)[0]))
+        edges.append(tf.cast(tf.not_equal(pixels[1:], pixels[:-1]), tf.float32))
+    most = tf.reduce_max(counts)
+    return (
+        (tf.reduce_mean(tf.concat(edges, 0)) < _MOST_EDGES) & (most > 1) & (most <= _MOST_CLASSES)
+    )

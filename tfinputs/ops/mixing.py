@@ -12,9 +12,18 @@ import numpy as np
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked, in_dry_run, sizes_of
 from tfinputs.ops import boxes, draws, fusion, layout, padding, ranges
-from tfinputs.ops.base import Evaluated, Key, Nothing, OfKey, Op, Plane
-from tfinputs.ops.images import Pixels
-from tfinputs.ops.modes import TrainingOnly
+from tfinputs.ops.base import (
+    BYTES,
+    Augmentation,
+    Key,
+    OfKey,
+    Op,
+    Plane,
+    Probability,
+    Range,
+    TrainingOnly,
+)
+from tfinputs.ops.images import Pixels, check_rectangles, rectangles
 from tfinputs.ops.notes import note_of, replaced
 from tfinputs.spec import Batch
 
@@ -37,7 +46,7 @@ def _covered(shape: Sequence[Any], start: tf.Tensor, stop: tf.Tensor) -> tf.Tens
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class RandomErase(OfKey):
+class RandomErase(OfKey, Augmentation):
     """With probability `rate`, fills a rectangle of each image with noise (Zhong et al., 2017).
 
     In evaluation nothing changes.
@@ -49,29 +58,18 @@ class RandomErase(OfKey):
             the ops before have made, also channel by channel, and else 0 to 255, which is checked.
     """
 
-    rate: float = 0.25
+    rate: Probability = 0.25
     _: dataclasses.KW_ONLY
     scale: Sequence[float] = (0.02, 1 / 3)
     ratio: Sequence[float] = (0.3, 1 / 0.3)
-    value_range: Sequence[float] = ranges.BYTES
+    value_range: Range = BYTES
     axes: Plane | None = None
 
-    _random = True
-
     def _check_arguments(self) -> None:
-        self._check_rectangles()
-        ranges.check_field(self, "value_range")
-        if not 0 <= self.rate <= 1:
-            raise self._refuse("rate is a probability; give a value from 0 to 1.")
-
-    def for_evaluation(self) -> Op:
-        return Nothing()
+        check_rectangles(self)
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        self._numeric(batch, self.key)
-        ends: Any = self.value_range
-        if isinstance(ends, ranges.Assumed) and (ends := note_of(batch, self.key).range) is None:
-            batch, ends = ranges.settled(self, batch, self.key)
+        batch, ends = ranges.of_input(self, batch, by_channel=True)
         images = Pixels(self, batch, self.key)
         shape = sizes_of(images.value)
         # The product of two random words is a random word, so each line and column needs only one.
@@ -86,9 +84,8 @@ class RandomErase(OfKey):
         def erased(feature: tf.Tensor, start: Any, stop: Any, down: Any, across: Any) -> tf.Tensor:
             mixed = down[:, :, :, None] * tf.bitwise.bitwise_or(across, 1)[:, None, None, :]
             levels = tf.cast(tf.bitwise.right_shift(mixed, 24) + 128, tf.float32)
-            noise = (tf.reshape(levels, sizes_of(feature)) + np.float32(low / step)) * np.float32(
-                step
-            )
+            noise = tf.reshape(levels, sizes_of(feature)) + np.float32(low / step)
+            noise *= np.float32(step)
             noise = tf.cast(noise if feature.dtype.is_floating else tf.round(noise), feature.dtype)
             covered = tf.broadcast_to(_covered(shape, start, stop), sizes_of(mixed))
             return tf.where(tf.reshape(covered, sizes_of(feature)), noise, feature)
@@ -96,22 +93,13 @@ class RandomErase(OfKey):
         down = frames[:, :, None] + down[:, None, :]
         drawn = *self._rectangles(images.per_row(*images.sides), seeds), down, across
         result = fusion.compiled_for(images.feature, erased)(images.feature, *drawn)
-        result = tf.ensure_shape(result, images.feature.shape)
-        return padding.refilled(self, batch, self.key, result)
+        return padding.refilled(self, batch, self.key, images.like_feature(result))
 
     def _rectangles(self, sides: tf.Tensor, seeds: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns each rectangle's first place, and that after its last. Some are empty."""
-        chances, whole = draws.uniform(seeds, [_ATTEMPTS, 2], draw=1), tf.cast(sides, tf.float64)
-        table = (
-            np.geomspace(self.ratio[0], self.ratio[1], _QUANTILES)
-            .astype(np.float32)
-            .astype(np.float64)
-        )
-        ratios = tf.gather(table, tf.cast(chances[:, :, 0] * _QUANTILES, tf.int32))
-        least, most = self.scale
-        shares = least + (most - least) * tf.cast(chances[:, :, 1], tf.float64)
-        areas = tf.reduce_prod(whole, 1, keepdims=True) * shares
-        tried = tf.cast(tf.round(tf.sqrt(tf.stack([areas * ratios, areas / ratios], 2))), tf.int32)
+        chances = draws.uniform(seeds, [_ATTEMPTS, 2], draw=1)
+        # Swapped, as this op's ratio is the height over the width.
+        tried = tf.cast(tf.round(rectangles(self, sides, chances, _QUANTILES))[..., ::-1], tf.int32)
         fits = tf.reduce_all(tried <= tf.expand_dims(sides, 1), 2)
         fits &= (draws.uniform(seeds) < self.rate)[:, None]
         chosen = tf.reduce_min(tf.where(fits, tf.range(_ATTEMPTS), _ATTEMPTS), axis=1)
@@ -132,7 +120,7 @@ def _beta_quantiles(alpha: float) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Mix(OfKey):
+class Mix(OfKey, Augmentation):
     """Mixes each example and its `label` with another, as float32. In evaluation it only casts.
 
     Each row takes mixup (Zhang et al., 2017) or CutMix (Yun et al., 2019), each as often, and draws
@@ -151,7 +139,6 @@ class Mix(OfKey):
     _: dataclasses.KW_ONLY
     axes: Plane | None = None
 
-    _random = True
     _row_wise = False
 
     def _check_arguments(self) -> None:
@@ -160,9 +147,6 @@ class Mix(OfKey):
             raise self._refuse("give mixup and cutmix from 0.01 to 1000, or 0 to turn one off.")
         if self.key == self.label:
             raise self._refuse("key and label must be different features.")
-
-    def for_evaluation(self) -> Op:
-        return Evaluated(self)
 
     def _evaluated(self, batch: Batch) -> Batch:
         """Returns `batch` with both features checked, and as float32."""
@@ -215,9 +199,8 @@ class Mix(OfKey):
         mixed = fusion.compiled_for(framed, _mixed)(framed, partners, weight, start, stop)
         own = tf.reshape(weight - pasted, [-1] + [1] * (label.shape.rank - 1))
         label = own * label + (1 - own) * tf.gather(label, partners)
-        return replaced(
-            replaced(batch, self.key, tf.reshape(mixed, sizes_of(value))), self.label, label
-        )
+        batch = replaced(batch, self.key, tf.reshape(mixed, sizes_of(value)))
+        return replaced(batch, self.label, label)
 
     def _partners(self, seeds: tf.Tensor) -> tf.Tensor:
         """Returns each row's partner. Each run is rolled, so that every row is a partner once."""
@@ -243,13 +226,10 @@ def _mixed(value: tf.Tensor, partners: Any, weight: Any, start: Any, stop: Any) 
     own = tf.reshape(value, [rows, frames, height, width * channels])
     other, weight = tf.gather(own, partners), tf.reshape(weight, [-1, 1, 1, 1])
     # Products of float32 are exact in float64, whatever a compiler fuses.
-    terms = [
-        tf.cast(v, tf.float64) * tf.cast(w, tf.float64)
-        for v, w in [(own, weight), (other, 1 - weight)]
-    ]
-    return tf.where(
-        _covered(sizes_of(value), start, stop), other, tf.cast(terms[0] + terms[1], tf.float32)
-    )
+    pairs = (own, weight), (other, 1 - weight)
+    mine, theirs = (tf.cast(v, tf.float64) * tf.cast(w, tf.float64) for v, w in pairs)
+    blend = tf.cast(mine + theirs, tf.float32)
+    return tf.where(_covered(sizes_of(value), start, stop), other, blend)
 
 
 def unmixed(op: Op) -> Op:

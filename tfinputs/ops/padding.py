@@ -77,6 +77,15 @@ def put(
     return batch
 
 
+def can_hold(dtype: tf.DType, filler: Any) -> bool:
+    """Returns whether a number or a string is one of the values of `dtype`, but for rounding."""
+    fits = isinstance(filler, (str, bytes)) == (dtype == tf.string)
+    if fits and (dtype.is_integer or dtype.is_bool):
+        low, high = (0, 1) if dtype.is_bool else (dtype.min, dtype.max)
+        return low <= filler <= high and filler == int(filler)
+    return fits
+
+
 def zeroed(batch: Batch, key: str) -> tf.Tensor:
     """Returns a feature with zeros as its padding, whatever an op before has put there."""
     if (note := note_of(batch, key)).fill == 0 and not note.marked:

@@ -18,7 +18,7 @@ from tfinputs.dense.graph import in_dry_run, sizes_of
 from tfinputs.dense.rows import stack_rows
 from tfinputs.dense.tensors import padded_to
 from tfinputs.ops import boxes, draws, fusion, layout, padding, ranges, warping
-from tfinputs.ops.base import Nothing, OfKey, Op
+from tfinputs.ops.base import BYTES, Augmentation, OfKey, Range
 from tfinputs.ops.color import color_images
 from tfinputs.ops.images import Pixels
 from tfinputs.spec import Batch
@@ -45,7 +45,7 @@ Kernel = Callable[["tf.Tensor", "tf.Tensor", "tf.Tensor"], "tf.Tensor"]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class RandAugment(OfKey):
+class RandAugment(OfKey, Augmentation):
     """Applies `layers` operations to each RGB or grey image, each drawn from the paper's 14.
 
     `magnitude` runs from 0 to 30. The operations work on 256 levels of `value_range`, which is as
@@ -55,27 +55,16 @@ class RandAugment(OfKey):
     layers: int = 2
     magnitude: float = 9
     _: dataclasses.KW_ONLY
-    value_range: Sequence[float] = ranges.BYTES
-
-    _random = True
+    value_range: Range = BYTES
 
     def _check_arguments(self) -> None:
         self._set(layers=self._int("layers", self.layers, least=0, most=_MOST_LAYERS))
-        ranges.check_field(self, "value_range")
         if not 0 <= self.magnitude <= _STRONGEST:
             raise self._refuse(f"give a magnitude from 0 to {_STRONGEST}.")
 
-    def for_evaluation(self) -> Op:
-        return Nothing()
-
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        batch, (low, high) = (
-            layout.left_behind(self, batch, [self.key], masks=True),
-            self.value_range,
-        )
-        if isinstance(self.value_range, ranges.Assumed):
-            self._numeric(batch, self.key)
-            batch, (low, high) = ranges.settled(self, batch, self.key)
+        batch = layout.left_behind(self, batch, [self.key], masks=True)
+        batch, (low, high) = ranges.of_input(self, batch)
         images = color_images(self, batch)
         sides = tf.cast(images.per_row(*images.sides), tf.float32)
         layers = []
@@ -97,12 +86,8 @@ class RandAugment(OfKey):
             images.value = fusion.compiled_for(value, to_bytes)(value)
         small = (value.shape[1:].num_elements() or math.inf) <= _MOST_GROUPED
         result = (self._by_kernel if small and not images.sizes else self._by_row)(images, layers)
-        result = (
-            tf.cast(result, images.dtype)
-            if as_is
-            else fusion.compiled_for(value, from_bytes)(result)
-        )
-        result = tf.ensure_shape(tf.reshape(result, sizes_of(images.feature)), images.feature.shape)
+        result = result if as_is else fusion.compiled_for(value, from_bytes)(result)
+        result = images.like_feature(tf.cast(result, images.dtype))
         return padding.refilled(self, batch, self.key, result)
 
     def _by_kernel(self, images: Pixels, layers: Sequence[tuple[Any, Any]]) -> tf.Tensor:
@@ -142,10 +127,8 @@ class RandAugment(OfKey):
 
     def _maps(self, choices: tf.Tensor, sides: tf.Tensor) -> tf.Tensor:
         """Returns each row's affine map, which is the identity for an operation on colours."""
-        matrices, shifts = (
-            np.tile(np.eye(2), (len(OPERATIONS), 2, 1, 1)),
-            np.zeros((len(OPERATIONS), 2, 2)),
-        )
+        matrices = np.tile(np.eye(2), (len(OPERATIONS), 2, 1, 1))
+        shifts = np.zeros((len(OPERATIONS), 2, 2))
         at, signed = OPERATIONS.index, np.array([1, -1]) * self.magnitude / _STRONGEST
         matrices[at("shear_x"), :, 1, 0] = matrices[at("shear_y"), :, 0, 1] = 0.3 * signed
         shifts[at("translate_x"), :, 1] = shifts[at("translate_y"), :, 0] = 150 / 331 * signed
@@ -163,10 +146,8 @@ class RandAugment(OfKey):
         strength = self.magnitude / _STRONGEST
         factors = np.round((1 + np.array([0.9, -0.9]) * strength) * 2**_BITS).astype(np.int32)
         # For each choice: a factor, the bits to keep, and the level from which to invert.
-        curves, at = (
-            np.tile(np.array([2**_BITS, 255, 256], np.int32), (len(OPERATIONS), 2, 1)),
-            OPERATIONS.index,
-        )
+        curves = np.tile(np.array([2**_BITS, 255, 256], np.int32), (len(OPERATIONS), 2, 1))
+        at = OPERATIONS.index
         curves[at("brightness"), :, 0] = factors
         curves[at("posterize"), :, 1] = 256 - 2 ** round(4 * strength)
         curves[at("solarize"), :, 2] = math.ceil(255 * (1 - strength))

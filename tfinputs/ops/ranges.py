@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,19 +12,9 @@ import numpy as np
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked
 from tfinputs.ops import padding
-from tfinputs.ops.base import BuiltIn
+from tfinputs.ops.base import Assumed, BuiltIn
 from tfinputs.ops.notes import note_of, replaced
 from tfinputs.spec import Batch
-
-
-class Assumed(tuple[int, int]):
-    """The type of a range that the user did not give.
-
-    None would not do as the default: resume states hold that default to be (0, 255).
-    """
-
-
-BYTES: Sequence[float] = Assumed((0, 255))
 
 
 class Assumption(NamedTuple):
@@ -61,17 +51,19 @@ def recorded() -> Iterator[list[Assumption | Suspicion]]:
         _RECORD.reset(token)
 
 
-def check_field(op: BuiltIn, field: str) -> None:
-    if not isinstance(given := getattr(op, field), Assumed):
-        op._set(**{field: (ends := op._interval(field, given))})
-        if ends[0] == ends[1]:
-            raise op._refuse(f"{field} is empty; give it two different ends.")
+def of_input(op: Any, batch: Batch, *, by_channel: bool = False) -> tuple[Batch, Any]:
+    """Returns the batch, and the range of an op's `key`: its `value_range`, or else the known one.
 
-
-def settled(op: BuiltIn, batch: Batch, key: str) -> tuple[Batch, tuple[float, float]]:
-    """Returns the batch, and the one range that a feature is known or checked to have."""
+    If none is known, that is 0 to 255, and the batch is checked. Only `by_channel` may the ends be
+    arrays, with a number for each channel.
+    """
+    op._numeric(batch, key := op.key)
+    if not isinstance(op.value_range, Assumed):
+        return batch, op.value_range
     if (ends := note_of(batch, key).range) is None:
         return replaced(batch, key, as_bytes(op, batch, key, "value_range")), (0, 255)
+    if by_channel:
+        return batch, ends
     if np.ptp(ends[0]) or np.ptp(ends[1]):
         raise op._refuse(
             f"after ops.Normalize, each channel of {key!r} has a range of its own, so no "

@@ -1,4 +1,4 @@
-"""The ops' way to `dense/photos.py`, where the pipeline runs in this process.
+"""Lets ops decode image files in Python (`dense/photos.py`), if the pipeline runs in this process.
 
 One call into Python decodes and resizes a batch. A flip, a jitter and a scale that follow it join
 that call: each op is traced as usual, which checks it, and then its result is replaced by that of a

@@ -10,25 +10,34 @@ import numpy as np
 
 from tfinputs._tf import tf
 from tfinputs.dense.decoder import Decoder
+from tfinputs.dense.graph import checked, sizes_of
 from tfinputs.dense.rows import stack_rows
 from tfinputs.dense.tensors import padded_to
 from tfinputs.ops import boxes as tied
-from tfinputs.ops import draws, layout, rendering, windowed
-from tfinputs.ops.base import BuiltIn, Keys, OfKey, Op, Plane, Size
-from tfinputs.ops.images import Encoded, Images, Pixels, at, require_aligned
-from tfinputs.spec import Batch
+from tfinputs.ops import draws, layout, padding, rendering
+from tfinputs.ops.base import BuiltIn, Keys, OfKey, Op, Plane, Size, ToSize
+from tfinputs.ops.images import (
+    Encoded,
+    Images,
+    Pixels,
+    at,
+    check_rectangles,
+    rectangles,
+    require_aligned,
+)
+from tfinputs.ops.notes import note_of
+from tfinputs.spec import Batch, length_key, valid_key
 
 _ATTEMPTS = 10  # At a box that fits, before the central one is taken.
 _LONGEST = 2**16  # A resized side. A 1 x 10,000 strip would otherwise take gigabytes.
 _MOST_SHORT_SIDE = 2**14
-_RATIOS = 1024  # A table of aspect ratios: exp() may round differently from row to row.
+_RATIOS = 1024  # The aspect ratios that a box may have.
 
 
 def _resized(op: _Resizing, images: Images, frames: tf.Tensor, size: Any) -> tf.Tensor:
     """Returns [frames, height, width, channels] of `images` at another size."""
-    if (
-        images.key in op.nearest
-    ):  # By index, as the kernel for it takes neither bools nor every integer type.
+    if images.key in op.nearest:
+        # By index, as the kernel for it takes neither bools nor every integer type.
         for axis, new in enumerate([size[0], size[1]], 1):
             old = tf.shape(frames, tf.int64)[axis]
             new = tf.cast(new, tf.int64)
@@ -128,13 +137,7 @@ class _Resizing(BuiltIn):
         crop: Sequence[int] | None = None,
     ) -> Batch:
         """Returns `batch` with `images` as `_resampled` gives them."""
-        key, changes = images.key, dict[str, Any]()
-        if key not in self.nearest:
-            changes["blended"] = images.note.blended or images.dtype.is_integer
-            if key not in self.interpolate:
-                among = len({*self._keys} - {*self.nearest})
-                doubt = layout.interpolated(self, batch, key, images.grey, among, images.row)
-                changes["doubt"] = images.note.doubt or doubt
+        key, changes = images.key, layout.interpolated(self, batch, images, self._keys)
         batch = layout.resized_beside(self, batch, key)
         if crop and tied.following(batch, key):
             corner = [(side - kept) // 2 for side, kept in zip(sides, crop, strict=True)]
@@ -211,8 +214,9 @@ class DecodeImage(_Decoding, OfKey):
     size: Size | None = None
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        if windowed.is_window(batch, self.key):
-            return windowed.decoded(self, batch, self.key, seeds)
+        given = self._ranked(batch, self.key)
+        if given.dtype == tf.string and given.shape.rank == 2 and (given.shape[1] or 0) > 1:
+            return self._window(batch, seeds)
         files = self._encoded(batch, self.key)
         if self.size is not None:
             return self._put(batch, files, self._size("size", self.size))
@@ -225,9 +229,31 @@ class DecodeImage(_Decoding, OfKey):
         )
         return files.put(batch, value, files.sides)
 
+    def _window(self, batch: Batch, seeds: tf.Tensor) -> Batch:
+        """Decodes a fixed number of files in each example as one batch, and makes them frames."""
+        key, files = self.key, batch[self.key]
+        shape = sizes_of(files)
+        # A window that was padded with zeros has empty strings there, which become black frames.
+        real = tf.not_equal(files, b"") | batch.get(valid_key(key), tf.constant(True))
+        places = tf.cast(tf.where(real), tf.int32)
+        with rendering.of_rows(places[:, 0]):
+            flat = self({key: tf.gather_nd(files, places)}, tf.gather(seeds, places[:, 0]))
+        value = tf.scatter_nd(places, flat[key], [*shape, *sizes_of(flat[key])[1:]])
+        value.set_shape([*files.shape, *flat[key].shape[1:]])
+        sizes = {}
+        if length_key(key) in flat:
+            each = tf.scatter_nd(places, flat[length_key(key)], [*shape, 2])
+            sides = tf.reduce_max(each, axis=1)
+            alike = tf.reduce_all(tf.equal(each, sides[:, None]) | ~real[..., None])
+            problem = f"{self!r}: a window's frames differ in size. Give size=."
+            sizes = dict(enumerate(tf.unstack(checked(sides, alike, problem), axis=1), 2))
+        note = note_of(flat, key)
+        changes = {"range": note.range, "blended": note.blended, "doubt": note.doubt}
+        return padding.put(batch, key, value, sizes, plane=(2, 3), **changes)
 
-@dataclasses.dataclass(frozen=True, repr=False, init=False)
-class Resize(_Resizing):
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Resize(_Resizing, ToSize):
     """Resizes images to `size` (height, width), as float32 in the range that they had.
 
     Those of `keys` that `nearest` names, such as segmentations, take the nearest pixel instead
@@ -236,25 +262,8 @@ class Resize(_Resizing):
     "bilinear" or "bicubic", and with `antialias` they shrink as Pillow's do.
     """
 
-    keys: Keys
-    size: Size
-    _: dataclasses.KW_ONLY
-    axes: Plane | None = None
-
-    def __init__(  # By hand, as inherited fields cannot come after its own.
-        self,
-        keys: Keys,
-        size: Size,
-        method: str = "bilinear",
-        antialias: bool = False,
-        *,
-        nearest: Keys = (),
-        interpolate: Keys = (),
-        axes: Plane | None = None,
-    ) -> None:
-        self._set(keys=keys, size=size, method=method, antialias=antialias)
-        self._set(nearest=nearest, interpolate=interpolate, axes=axes)
-        self.__post_init__()
+    method: str = "bilinear"  # Named again, as this op also takes these two by position.
+    antialias: bool = False
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         layout.require_pictures(self, batch, self.keys)
@@ -306,7 +315,7 @@ class ResizeShortSide(_Decoding):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class RandomResizedCrop(_Decoding):
+class RandomResizedCrop(_Decoding, ToSize):
     """Resizes a random box of each image to `size`, with one box for all of `keys`.
 
     Of an encoded JPEG, only the box is decoded. Other arguments are those of `Resize` and
@@ -319,19 +328,16 @@ class RandomResizedCrop(_Decoding):
             `size`, which is 256 for 224.
     """
 
-    keys: Keys
-    size: Size
     _: dataclasses.KW_ONLY
     scale: Sequence[float] = (0.08, 1.0)
     ratio: Sequence[float] = (3 / 4, 4 / 3)
     short_side: int | None = None
-    axes: Plane | None = None
 
     _random = True
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
-        self._check_rectangles()
+        check_rectangles(self)
         if self.short_side is not None:
             least = int(np.max(self.size))
             side = self._int("short_side", self.short_side, least=least, most=_MOST_SHORT_SIDE)
@@ -353,14 +359,9 @@ class RandomResizedCrop(_Decoding):
 
     def _boxes(self, sides: tf.Tensor, seeds: tf.Tensor) -> tf.Tensor:
         """Returns (top, left, height, width) for each (height, width)."""
-        (least, most), (narrowest, widest) = self.scale, self.ratio
         chances = tf.cast(draws.uniform(seeds, [_ATTEMPTS + 1, 2]), tf.float64)
-        sides = tf.cast(sides, tf.float64)
-        height, width = tf.split(sides, 2, axis=1)
-        table = np.geomspace(narrowest, widest, _RATIOS).astype(np.float32).astype(np.float64)
-        ratios = tf.gather(table, tf.cast(chances[:, 1:, 0] * _RATIOS, tf.int32))
-        areas = height * width * (least + (most - least) * chances[:, 1:, 1])
-        tried = tf.sqrt(tf.stack([areas / ratios, areas * ratios], axis=2))
+        tried, sides = rectangles(self, sides, chances[:, 1:], _RATIOS), tf.cast(sides, tf.float64)
+        (height, width), (narrowest, widest) = tf.split(sides, 2, axis=1), self.ratio
         # The largest box of an allowed ratio always fits.
         largest = tf.minimum(sides, tf.concat([width / narrowest, height * widest], 1))
         tried = tf.maximum(tf.round(tf.concat([tried, largest[:, None]], 1)), 1)

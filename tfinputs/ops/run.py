@@ -9,8 +9,7 @@ from tfinputs._tf import tf
 from tfinputs.dense import missing
 from tfinputs.errors import ConfigError, Error
 from tfinputs.ops import boxes, draws, functions, fusion, rendering
-from tfinputs.ops.base import BuiltIn, Nothing
-from tfinputs.ops.modes import TrainingOnly
+from tfinputs.ops.base import BuiltIn, Nothing, TrainingOnly
 from tfinputs.ops.notes import Note, noted, notes_of
 from tfinputs.spec import Batch, Spec, length_key, varying_axes
 

@@ -12,9 +12,9 @@ import numpy as np
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked, first, row_count
 from tfinputs.dense.tensors import filled, padded_to
-from tfinputs.ops import boxes, layout, padding
+from tfinputs.ops import boxes, padding
 from tfinputs.ops.base import BuiltIn, Keys, OfKey
-from tfinputs.ops.images import Pixels
+from tfinputs.ops.images import Pixels, plane_of
 from tfinputs.ops.notes import Note, note_of, noted, renamed_notes, replaced
 from tfinputs.spec import Batch, check_name, length_key, valid_key
 
@@ -146,7 +146,7 @@ class Transpose(OfKey):
             )
         order = [0, *(axis + 1 for axis in self.axes)]
         if boxes.following(batch, self.key):
-            height, width = layout.plane_of(self, batch, self.key, given=False)
+            height, width = plane_of(self, batch, self.key, given=False)
             if order.index(height) + 1 != order.index(width):
                 boxes.require_none(self, batch, self.key)
             batch = replaced(batch, self.key, value, plane=(height, width))
@@ -219,11 +219,7 @@ class PadOrTrim(OfKey):
     def _filler(self, dtype: tf.DType) -> tf.Tensor:
         if self.value == 0:
             return tf.zeros([], dtype)
-        fits = isinstance(self.value, (str, bytes)) == (dtype == tf.string)
-        if fits and (dtype.is_integer or dtype.is_bool):
-            low, high = (0, 1) if dtype.is_bool else (dtype.min, dtype.max)
-            fits = low <= self.value <= high and self.value == int(self.value)
-        if not fits:
+        if not padding.can_hold(dtype, self.value):
             raise self._refuse(
                 f"{self.key!r} is {dtype.name}, which cannot hold {self.value!r}. Give another "
                 "value, or use ops.Cast first."

@@ -198,10 +198,8 @@ class Stack(BuiltIn):
                     f"{column.shape[1:]}. Give them one fixed shape, as ops.PadOrTrim does."
                 )
         optional = any(length is not None for length in lengths)
-        dtypes, filler = (
-            {c.dtype for c in columns},
-            np.nan if self.default is None else self.default,
-        )
+        dtypes = {column.dtype for column in columns}
+        filler = np.nan if self.default is None else self.default
         if any(d.is_floating for d in dtypes) or (optional and not float(filler).is_integer()):
             dtype = tf.float64 if tf.float64 in dtypes else tf.float32
         else:

@@ -14,7 +14,7 @@ from tfinputs.dense.graph import checked
 from tfinputs.dense.tensors import filled
 from tfinputs.errors import ConfigError, check_int
 from tfinputs.ops import padding, ranges
-from tfinputs.ops.base import OfKey, Op
+from tfinputs.ops.base import BYTES, Assumed, OfKey, Op, Range
 from tfinputs.ops.notes import note_of, replaced
 from tfinputs.spec import Batch
 
@@ -157,23 +157,22 @@ class Rescale(OfKey):
 
     low: float
     high: float
-    from_range: Sequence[float] = ranges.BYTES
+    from_range: Range = BYTES
 
     def _check_arguments(self) -> None:
-        ranges.check_field(self, "from_range")
         if self.low == self.high:
             raise self._refuse("a range is empty; give it two different ends.")
 
     def _fusable(self, batch: Batch) -> Sequence[str]:
         unknown = note_of(batch, self.key).range is None
-        return () if unknown and isinstance(self.from_range, ranges.Assumed) else [self.key]
+        return () if unknown and isinstance(self.from_range, Assumed) else [self.key]
 
     def _passes(self, value: tf.Tensor) -> int:
         return 1 if value.dtype == tf.uint8 else 2
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         value, (start, end) = self._numeric(batch, self.key), self.from_range
-        if isinstance(self.from_range, ranges.Assumed):
+        if isinstance(self.from_range, Assumed):
             known = note_of(batch, self.key).range
             if known is None:
                 value = ranges.as_bytes(self, batch, self.key, "from_range")
@@ -270,17 +269,16 @@ class OneHot(OfKey):
         return dataclasses.replace(self, smoothing=0.0)
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        value = _numbers(self._numeric(batch, self.key))
-        if not value.dtype.is_integer:
+        value = self._numeric(batch, self.key)
+        if value.dtype.is_floating:
             raise self._refuse(
                 f"{self.key!r} is {value.dtype.name}. Use ops.Cast to 'int32' first."
             )
         if doubt := note_of(batch, self.key).doubt:
             raise ConfigError(doubt)
         sizes = padding.measured_sizes(self, batch, self.key)
-        value = _in_range(
-            self, _numbers(padding.zeroed(batch, self.key)), 0, self.depth - 1, "depth"
-        )
+        value = _numbers(padding.zeroed(batch, self.key))
+        value = _in_range(self, value, 0, self.depth - 1, "depth")
         classes = filled(tf.cast(value, tf.int32), sizes, -1)  # -1 gives zeros.
         plane = note_of(batch, self.key).plane or ((1, 2) if value.shape.rank == 3 else None)
         spread = self.smoothing / self.depth

@@ -14,9 +14,9 @@ import numpy as np
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked, sizes_of
 from tfinputs.ops import boxes, draws, fusion, layout, padding
-from tfinputs.ops.base import Axes, BuiltIn, Evaluated, Keys, Op
-from tfinputs.ops.images import Pixels
-from tfinputs.ops.notes import note_of, replaced
+from tfinputs.ops.base import Augmentation, Axes, Keys
+from tfinputs.ops.images import Pixels, axes_of
+from tfinputs.ops.notes import replaced
 from tfinputs.spec import Batch
 
 _ANGLES = 4097  # A table, with 0 in the middle: cos() may round differently from row to row.
@@ -55,12 +55,8 @@ def resampled(
         share = place - 0.5 - low
         pairs = [(low, None)] if nearest else [(low, 1 - share), (low + 1, share)]
         step = math.prod(shape[axis + 1 :])
-        neighbours.append(
-            [
-                (tf.cast(tf.maximum(tf.minimum(p, side - 1), 0), tf.int32) * step, w)
-                for p, w in pairs
-            ]
-        )
+        kept = [(tf.maximum(tf.minimum(at, side - 1), 0), weight) for at, weight in pairs]
+        neighbours.append([(tf.cast(at, tf.int32) * step, weight) for at, weight in kept])
     parts = []
     for corner in itertools.product(*neighbours):
         indices, weights = zip(*corner, strict=True)
@@ -76,7 +72,7 @@ def resampled(
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class RandomAffine(BuiltIn):
+class RandomAffine(Augmentation):
     """Turns, scales and shifts images or volumes about their centre, alike for all of `keys`.
 
     The result has the same shape and is interpolated linearly, as float32. `nearest` and
@@ -99,8 +95,6 @@ class RandomAffine(BuiltIn):
     nearest: Keys = ()
     fill: float | Mapping[str, float] = dataclasses.field(default=0.0, hash=False)
     interpolate: Keys = dataclasses.field(default=(), compare=False)  # It changes no value.
-
-    _random = True
 
     def _check_arguments(self) -> None:
         count = 2 if self.axes is None else np.size(self.axes)
@@ -129,88 +123,49 @@ class RandomAffine(BuiltIn):
         for key in sorted({*self.nearest, *self.interpolate, *fills} - {*self.keys}):
             raise self._refuse(f"{key!r} is not among keys; name it there too.")
 
-    def for_evaluation(self) -> Op:
-        return Evaluated(self)
-
     def _evaluated(self, batch: Batch) -> Batch:
         for key in self.keys:
             if key not in self.nearest:
-                changes = self._as_floats(batch, key)
+                changes = layout.interpolated(self, batch, self._pixels(batch, key), self.keys)
                 batch = replaced(batch, key, tf.cast(batch[key], tf.float32), **changes)
         return batch
 
-    def _as_floats(self, batch: Batch, key: str) -> dict[str, Any]:
-        """Returns the changes to the note of a feature that is interpolated, or refuses it."""
-        note, axes = note_of(batch, key), self._axes(batch, key)
-        changes = {"blended": note.blended or batch[key].dtype.is_integer}
-        if key in self.interpolate:
-            return changes
-        shape = batch[key].shape.as_list()
-        before, after = shape[1 : axes[0]], shape[axes[-1] + 1 :]
-        grey = {*after} == {1} if after else 3 not in before
-        among, row = len({*self.keys} - {*self.nearest}), functools.partial(tf.gather, batch[key])
-        doubt = layout.interpolated(self, batch, key, grey, among, row)
-        return {**changes, "doubt": note.doubt or doubt}
-
-    def _axes(self, batch: Batch, key: str) -> Sequence[int]:
-        if self.axes is None:
-            return layout.plane_of(self, batch, key)
-        self._numeric(batch, key)
-        axes = layout.axes_of(self, batch, key, np.ravel(self.axes).tolist())
-        if axes != list(range(axes[0], axes[0] + len(axes))):
+    def _pixels(self, batch: Batch, key: str) -> Pixels:
+        axes = [] if self.axes is None else axes_of(self, batch, key, np.ravel(self.axes).tolist())
+        if any(np.diff(axes) != 1):
             raise self._refuse("the axes must follow one another. Use ops.Transpose first.")
-        return axes
-
-    def _sides(self, batch: Batch, key: str) -> tf.Tensor:
-        """Returns each row's real size along the axes."""
-        shape, sizes = sizes_of(batch[key]), padding.measured_sizes(self, batch, key)
-        axes = self._axes(batch, key)
-        return tf.stack([tf.broadcast_to(sizes.get(a, shape[a]), shape[:1]) for a in axes], 1)
+        return Pixels(self, batch, key, axes)
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        batch, lead = layout.left_behind(self, batch, self.keys, masks=True), self.keys[0]
-        sides = self._sides(batch, lead)
-        for key in self.keys[1:]:
+        batch = layout.left_behind(self, batch, self.keys, masks=True)
+        lead, *others = views = [self._pixels(batch, key) for key in self.keys]
+        sides = lead.per_row(*lead.sides)
+        for other in others:
             problem = (
-                f"{key!r} and {lead!r} differ in size. One map needs one size: resize them first, "
-                "or count axes from the end, as in (-3, -2, -1), if only one has channels."
+                f"{other.key!r} and {lead.key!r} differ in size. One map needs one size: resize "
+                "them first, or count axes from the end, as in (-3, -2, -1), if only one has "
+                "channels."
             )
-            shapes = [[batch[k].shape[a] for a in self._axes(batch, k)] for k in (lead, key)]
-            if not tf.TensorShape(shapes[0]).is_compatible_with(shapes[1]):
+            if not lead.value.shape[2:-1].is_compatible_with(other.value.shape[2:-1]):
                 raise self._refuse(problem)
-            equal = tf.reduce_all(tf.equal(sides, self._sides(batch, key)))
+            equal = tf.reduce_all(tf.equal(sides, other.per_row(*other.sides)))
             sides = checked(sides, equal, f"{self!r}: {problem}")
         maps = self._maps(tf.cast(sides, tf.float32), seeds)
-        for key in self.keys:
-            if sides.shape[1] == 3:
-                boxes.require_none(self, batch, key)
-            elif boxes.following(batch, key):
-                batch = boxes.warped(batch, Pixels(self, batch, key), maps)
-            batch = self._warped(batch, key, maps, sides)
+        for images in views:
+            if len(images.axes) == 3:
+                boxes.require_none(self, batch, images.key)
+            batch = self._warped(boxes.warped(batch, images, maps), images, maps, sides)
         return batch
 
-    def _warped(self, batch: Batch, key: str, maps: tf.Tensor, sides: tf.Tensor) -> Batch:
-        value, axes, nearest = batch[key], self._axes(batch, key), key in self.nearest
+    def _warped(self, batch: Batch, images: Pixels, maps: tf.Tensor, sides: tf.Tensor) -> Batch:
+        key, value, nearest = images.key, images.value, images.key in self.nearest
         fill = self.fill.get(key, 0) if isinstance(self.fill, Mapping) else self.fill
-        if nearest and not value.dtype.is_floating:
-            low, high = (0, 1) if value.dtype.is_bool else (value.dtype.min, value.dtype.max)
-            if fill != int(fill) or not low <= fill <= high:
-                raise self._refuse(f"{key!r} is {value.dtype.name}, which cannot hold the fill.")
-        shape = sizes_of(value)
-        before, own, after = (
-            shape[1 : axes[0]],
-            shape[axes[0] : axes[-1] + 1],
-            shape[axes[-1] + 1 :],
-        )
-        framed = tf.reshape(value, [shape[0], math.prod(before), *own, math.prod(after)])
-
-        def resample(framed: tf.Tensor, terms: list[tf.Tensor], sides: tf.Tensor) -> tf.Tensor:
-            return resampled(framed, terms, sides, nearest=nearest, fill=fill)
-
-        result = fusion.compiled_for(framed, resample)(framed, coordinates(maps, own), sides)
-        result = tf.ensure_shape(tf.reshape(result, shape), value.shape)
-        changes = {} if nearest else self._as_floats(batch, key)
-        return padding.refilled(self, batch, key, result, **changes)
+        if nearest and not padding.can_hold(value.dtype, fill):
+            raise self._refuse(f"{key!r} is {value.dtype.name}, which cannot hold the fill.")
+        resample = fusion.compiled_for(value, lambda *a: resampled(*a, nearest=nearest, fill=fill))
+        result = resample(value, coordinates(maps, sizes_of(value)[2:-1]), sides)
+        changes = layout.interpolated(self, batch, images, self.keys)
+        return padding.refilled(self, batch, key, images.like_feature(result), **changes)
 
     def _maps(self, sides: tf.Tensor, seeds: tf.Tensor) -> tf.Tensor:
         """Returns each row's map, as `coordinates` takes it."""

@@ -9,7 +9,7 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -146,7 +146,9 @@ def _stamp(path: str) -> _Stamp:
     return now.st_size, now.st_mtime_ns, now.st_ctime_ns, now.st_ino % 2**63
 
 
-def _sorted(images: list[str], folders: Sequence[str], hidden: int, stray: list[str]) -> Arrays:
+def _listing(files: Iterable[str], stray: set[str], folders: Sequence[str], hidden: int) -> Arrays:
+    """Returns the arrays of a `Catalogue`. The `files` that are not `stray` are its images."""
+    images = [name for name in files if name not in stray]
     images.sort(key=lambda name: name.replace("/", "\0"))
     counts = collections.Counter(name.partition("/")[0] for name in images)
     return {
@@ -182,21 +184,16 @@ def _of_disk(root: str) -> Arrays:
     began = time.time_ns()
     try:
         files, folders, hidden, watched = walk(root)
-        images: list[str] = []
-        stray: list[str] = []
-        for name in files:
-            if not (_IMAGE.search(name) or is_sidecar(name)):  # Judged by bytes, which may change.
-                stamp = _stamp(path := os.path.join(root, name))
-                if not is_image(path):
-                    watched[name] = stamp
-                    stray.append(name)
-                    continue
-            (stray if is_sidecar(name) else images).append(name)
+        others = [name for name in files if not _IMAGE.search(name)]
+        # Those that are judged by their bytes, which may change.
+        sniffed = {n: _stamp(os.path.join(root, n)) for n in others if not is_sidecar(n)}
+        stray = {name for name in others if not is_image(os.path.join(root, name))}
+        watched |= {name: stamp for name, stamp in sniffed.items() if name in stray}
     except OSError as error:
         raise store.unreadable(error.filename, error.strerror) from None
     stamps = np.array(list(watched.values()), np.int64)
     return {
-        **_sorted(images, folders, hidden, stray),
+        **_listing(files, stray, folders, hidden),
         "watched": packed(list(watched)),
         "stamps": stamps,
         "settled": np.array(stamps[:, 2].max() < began - _SETTLED_NS),
@@ -245,7 +242,6 @@ def walk(root: str) -> tuple[list[str], list[str], int, dict[str, _Stamp]]:
 
 def _of_bucket(root: str) -> Arrays:
     """Lists anew each time, since a bucket has no folders whose times would show a change."""
-    bucket = store.of(root)
     with paths.listed_once():  # The glob lists all folders of one depth together.
         matches = {path: store.is_folder(path) for path in store.glob(f"{root}/**")}
         start = len(root) + 1
@@ -253,14 +249,13 @@ def _of_bucket(root: str) -> Arrays:
         objects = store.stat_all([path for path in shown if not matches[path]])
         inside = [store.list_folder(path) for path in [root, *filter(matches.get, shown)]]
     named = {found.path[start:]: found for found in objects}
-    visible, hidden = list(named), sum(is_hidden(name) for names in inside for name in names)
-    unknown = [name for name in visible if not (_IMAGE.search(name) or is_sidecar(name))]
-    verdicts = parallel_map(is_image, [named[name].path for name in unknown], bucket.concurrency)
-    sniffed = {name for name, verdict in zip(unknown, verdicts, strict=True) if verdict}
-    images = [name for name in visible if name in sniffed or _IMAGE.search(name)]
+    hidden = sum(is_hidden(name) for names in inside for name in names)
+    others = [name for name in named if not _IMAGE.search(name)]
+    verdicts = parallel_map(is_image, [named[n].path for n in others], store.of(root).concurrency)
+    stray = {name for name, verdict in zip(others, verdicts, strict=True) if not verdict}
     folders = [path[start:] for path in shown if matches[path] and "/" not in path[start:]]
-    stray = list(set(visible).difference(images))
-    found = _sorted(images, folders, hidden, stray)
-    found["sizes"] = np.array([named[name].size for name in images], np.int64)
-    found["versions"] = np.array([named[name].version for name in images], object)
+    found = _listing(named, stray, folders, hidden)
+    images = [named[name] for name in unpacked(found["names"])]
+    found["sizes"] = np.array([image.size for image in images], np.int64)
+    found["versions"] = np.array([image.version for image in images], object)
     return found

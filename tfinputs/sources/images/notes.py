@@ -80,9 +80,7 @@ class Notes:
         offsets, sizes = self._offsets[at].astype(np.int64), self._sizes[at].astype(np.int64)
         fit = (self._keys[at] == keys) & (offsets >= 0) & (sizes > 0) & (sizes < limits)
         if len(rows := np.flatnonzero(fit)):
-            data, ends = (
-                self._index.gather(_NOTES, offsets[rows], sizes[rows]),
-                sizes[rows].cumsum(),
-            )
+            data = self._index.gather(_NOTES, offsets[rows], sizes[rows])
+            ends = sizes[rows].cumsum()
             for row, start, end in zip(rows, ends - sizes[rows], ends, strict=True):
                 found[row] = data[start:end]

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from tfinputs.dense import photos
+from tfinputs.dense import arrays, photos
 from tfinputs.dense.decoder import Decoder
 from tfinputs.errors import ConfigError, DamageError, check_int
-from tfinputs.sources import base, cached, cells, scan
-from tfinputs.sources.base import Source, Traits
+from tfinputs.sources import base, cached, cells
+from tfinputs.sources.base import Source
 from tfinputs.sources.damage import loader
 from tfinputs.sources.images.access import SourceAccess
 from tfinputs.sources.mixture import Mixture
 from tfinputs.sources.subset import Selection
-from tfinputs.sources.wrapper import Computed
-from tfinputs.spec import STRING, Arrays, Feature, Spec, length_key
+from tfinputs.spec import STRING, Arrays, Feature
 from tfinputs.storage.row_store import RowStore
 
 _FILE, _PIXELS = Feature((), STRING), Feature((None, None, 3), np.uint8)
@@ -37,7 +35,7 @@ def _shrunk(sides: Any, short_side: int | None) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Predecoded(Computed):
+class Predecoded(cached.Precomputed):
     """See `Source.predecode`.
 
     A row of the store holds the other features and the image's sides, as `cells` lays them out,
@@ -46,10 +44,6 @@ class Predecoded(Computed):
 
     key: str
     short_side: int | None = None
-
-    _spec: Spec = dataclasses.field(init=False, repr=False)
-    _layout: cells.Layout = dataclasses.field(init=False, repr=False)
-    _store: RowStore = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         source, key = self.source, self.key
@@ -100,7 +94,7 @@ class Predecoded(Computed):
         def build(key: Any) -> None:
             name = f"the pixels of {self.source}"
             store = RowStore(resources, key, self._produce, name=name, advice=advice, count=count)
-            len(store)
+            len(store)  # This fills it.
             vars(self).update(_store=store)
 
         if budget == "memory":
@@ -111,11 +105,7 @@ class Predecoded(Computed):
         return build([cells.VERSION, identity, repr(self.source.spec)])
 
     def _produce(self) -> Iterator[tuple[Any, Any]]:
-        for _, rows in scan.chunks(self.source, read=self._rows):
-            if isinstance(rows, DamageError):
-                yield b"", np.full((1, self._layout.cells + 1), -1)
-            else:
-                yield rows["data"], rows["sizes"]
+        return cached.stored_rows(self.source, self._rows, self._layout.cells + 1)
 
     def _rows(self, indices: np.ndarray) -> Arrays:
         """Returns the "data" and the "sizes" of some rows of the store."""
@@ -127,9 +117,8 @@ class Predecoded(Computed):
             image = files[row : row + 1].whole()
             height, width = _shrunk(image.shape[:2], self.short_side).tolist()
             if (height, width) != image.shape[:2]:
-                image = np.asarray(
-                    Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR)
-                )
+                small = Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR)
+                image = np.asarray(small)
             images.append(image)
         sides = np.array([image.shape[:2] for image in images], np.int32).reshape(-1, 2)
         data, sizes = self._layout.encode_dense({**batch, _SIDES: sides})
@@ -137,14 +126,6 @@ class Predecoded(Computed):
         pieces = [part.ravel() for pair in zip(heads, images, strict=False) for part in pair]
         sizes = np.column_stack([sizes, [image.size for image in images]])
         return {"data": np.concatenate([data[:0], *pieces]), "sizes": sizes}
-
-    @property
-    def spec(self) -> Spec:
-        return self._spec
-
-    @property
-    def traits(self) -> Traits:
-        return Traits(stored=True, in_memory=True, resources=self.source.traits.resources)
 
     @property
     def store_number(self) -> int:
@@ -169,11 +150,8 @@ class Predecoded(Computed):
         if self._spec.get(self.key) == _FILE:
             batch[self.key] = handles.view(f"V{handles.itemsize}").astype(STRING)
         elif self.key in self._spec:
-            padded = np.zeros((len(indices), *sides.max(0, initial=0), 3), np.uint8)
             images = self.lines(handles, np.pad(sides, [(0, 0), (2, 0)]))
-            for row, image in zip(padded, images, strict=True):
-                row[: image.shape[0], : image.shape[1]] = image
-            batch |= {self.key: padded, length_key(self.key): sides}
+            batch |= arrays.stack(self.key, _PIXELS, images)
         return batch
 
     def lines(self, handles: np.ndarray, boxes: np.ndarray) -> list[np.ndarray]:
@@ -184,27 +162,12 @@ class Predecoded(Computed):
         spans = zip(starts.tolist(), sizes.tolist(), boxes[:, 2].tolist(), strict=True)
         return [data[start : start + size].reshape(lines, -1, 3) for start, size, lines in spans]
 
-    def _with(self, spec: Spec) -> Predecoded:
-        twin = copy.copy(self)
-        vars(twin).update(_spec=spec)
-        return twin
-
-    def narrowed(self, names: Sequence[str]) -> Source:
-        return self._with({n: f for n, f in self._spec.items() if n in names} or self._spec)
-
-    def check_intact(self) -> None:
-        if (first := self._store.first_absent) is not None:
-            self.read(np.array([first]), np.zeros(1, np.int64))
-
     def fingerprint(self) -> str:
         return f"{self.source.fingerprint()} predecoded {self.key} {self.short_side}"
 
     def cache_identity(self) -> Any:
         files = self.source.cache_identity()
         return None if files is None else ["predecode-v1", files, self.key, self.short_side]
-
-    def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
-        return self.source.weighted_groups()
 
     def __str__(self) -> str:
         return f"{self.source}.predecode({self.key!r})"
@@ -214,7 +177,7 @@ def with_handles(source: Source, key: str) -> Source | None:
     """Returns `source` with a `photos.HANDLE` in place of each image, if all are predecoded."""
     if isinstance(source, Predecoded):
         ours = source.key == key and key in source.spec
-        return source._with({**source.spec, key: _FILE}) if ours else None
+        return source.with_spec({**source.spec, key: _FILE}) if ours else None
     if not isinstance(source, (Selection, Mixture)):
         return None
     children: list[Any] = [with_handles(child, key) for child in source.children]
