@@ -30,10 +30,13 @@ _MOST_PROCESSES = 16
 
 
 def _encoder(source: Source, layout: cells.Layout) -> scan.Read:
-    """Returns a function from indices to the "data" and "sizes" of their cells."""
+    """Returns a function from indices to the "data" and "sizes" of their cells.
+
+    Unless its `Resources` say where to run, a `map` moves to worker processes once it proves slow.
+    """
     if not isinstance(source, Mapped):
         load = loader(source)
-        return lambda at: dict(zip(("data", "sizes"), layout.encode_dense(load(at)), strict=True))
+        return lambda at: layout.encode_batch(load(at))
     resources = source.traits.resources
     here = source.encoder(layout, resources.processes)
     count = min(thread_count(resources), _MOST_PROCESSES)

@@ -63,6 +63,10 @@ class Layout:
     def encode_dense(self, batch: Arrays) -> tuple[np.ndarray, np.ndarray]:
         return self.encode({name: flat.flat(name, f, batch) for name, f in self.features.items()})
 
+    def encode_batch(self, batch: Arrays) -> Arrays:
+        """Returns `encode_dense` as "data" and "sizes", which scans pass on like a batch."""
+        return dict(zip(("data", "sizes"), self.encode_dense(batch), strict=True))
+
     def decode(
         self, names: Iterable[str], buffer: np.ndarray, starts: np.ndarray, sizes: np.ndarray
     ) -> Arrays:

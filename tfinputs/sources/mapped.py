@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 import hashlib
 import inspect
 import itertools
@@ -36,7 +35,7 @@ from tfinputs.sources.wrapper import Computed, decoding_in_read
 from tfinputs.spec import STRING, Arrays, Feature, Spec
 
 _SEEDS = "_seeds"
-_PADDING = 2**20  # So many values of padding cost less than to avoid them.
+_PADDING = 2**20  # Up to this many padded values cost less than splitting a batch to avoid them.
 
 
 def _wants_rng(function: Callable[..., Any]) -> bool:
@@ -75,6 +74,12 @@ def _inputs(source: Source, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
     return {**batch, _SEEDS: hashing.fold(seeds, -4).view(np.uint64)}
 
 
+def _unseeded(source: Source, then: Callable[[np.ndarray, Arrays], Arrays]) -> scan.Read:
+    """Like `damage.loader`, but gives the indices and their `_inputs` to `then`."""
+    source = decoding_in_read(source, skipping=True)
+    return lambda indices: then(indices, _inputs(source, indices, hashing.fold(0, indices)))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Mapping:
     """The function with all that its calls need. Worker processes get this, and not the source."""
@@ -84,6 +89,7 @@ class _Mapping:
     results: user_code.Results
     source_spec: Spec
     spec: Spec = dataclasses.field(default_factory=dict)
+    layout: cells.Layout | None = None  # If given, a call returns cells and not a batch.
 
     def arguments(self, indices: np.ndarray, batch: Arrays) -> list[tuple[int, Example, int]]:
         """Returns the index, the example and the seed for `rng` of each row."""
@@ -105,27 +111,17 @@ class _Mapping:
         arguments = self.arguments(indices, batch)
         with lock:
             results = [self.result(*each)[1] for each in arguments]
+        if self.layout:
+            return self._cells(self.layout, indices, results)
         return self.results.dense(self.spec, indices, results)
 
-    def encoded(
-        self, layout: cells.Layout, indices: np.ndarray, batch: Arrays, lock: Any
-    ) -> Arrays:
-        """Like a call, but returns the "data" and "sizes" of cells, which need no padding."""
-
-        def encode(indices: np.ndarray, results: list[Arrays]) -> Arrays:
-            sizes = [sum(array.size for array in each.values()) for each in results]
-            if max(sizes) * len(sizes) > 4 * sum(sizes) + _PADDING:
-                half = len(sizes) // 2
-                return join(
-                    [encode(indices[s], results[s]) for s in (slice(half), slice(half, None))]
-                )
-            data, widths = layout.encode_dense(self.results.dense(self.spec, indices, results))
-            return {"data": data, "sizes": widths}
-
-        arguments = self.arguments(indices, batch)
-        with lock:
-            results = [self.result(*each)[1] for each in arguments]
-        return encode(indices, results)
+    def _cells(self, layout: cells.Layout, indices: np.ndarray, results: list[Arrays]) -> Arrays:
+        """Returns the "data" and "sizes" of cells, in halves if one long row would pad the rest."""
+        sizes = [sum(array.size for array in each.values()) for each in results]
+        if max(sizes) * len(sizes) > 4 * sum(sizes) + _PADDING:
+            halves = slice(len(sizes) // 2), slice(len(sizes) // 2, None)
+            return join([self._cells(layout, indices[half], results[half]) for half in halves])
+        return layout.encode_batch(self.results.dense(self.spec, indices, results))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -137,8 +133,8 @@ class Mapped(Computed):
     cache_key: str | None = None
     training_only: bool = False
 
-    _spec: Spec = dataclasses.field(init=False, repr=False)
     _former_names: dict[str, str] = dataclasses.field(init=False, repr=False)
+    _job: _Mapping = dataclasses.field(init=False, repr=False)
     _run: workers.Runner = dataclasses.field(init=False, repr=False)
     _row_bytes: int = dataclasses.field(init=False, repr=False)
     _opaque: str | None = dataclasses.field(init=False, repr=False)
@@ -163,7 +159,7 @@ class Mapped(Computed):
         # Two functions may be given one cache_key. Their code or their results tell them apart.
         facts = json.dumps([code, repr(spec), checksums])
         vars(self).update(
-            _spec=spec,
+            _job=job,
             _opaque=code and code.opaque,
             _run=workers.Runner(job, self.traits.resources, str(self), always_lock=reuses_buffer),
             _function_digest=hashlib.sha256(facts.encode()).hexdigest(),
@@ -172,13 +168,8 @@ class Mapped(Computed):
     def _samples(self, mapping: _Mapping) -> Iterator[tuple[int, Example, int]]:
         """Yields the arguments of each sample. The job raises or skips those that are damaged."""
         indices, damaged = inference.sample_indices(len(self)), 0
-        source = decoding_in_read(self.source, skipping=True)
-        for these, batch in scan.chunks(
-            source,
-            indices=indices,
-            read=lambda these: _inputs(source, these, hashing.fold(0, these)),
-            parallel=False,
-        ):
+        read = _unseeded(self.source, lambda _, inputs: inputs)
+        for these, batch in scan.chunks(self.source, indices=indices, read=read, parallel=False):
             if not isinstance(batch, DamageError):
                 yield from mapping.arguments(these, batch)
             elif (damaged := damaged + 1) == len(indices):
@@ -233,7 +224,7 @@ class Mapped(Computed):
 
     @property
     def spec(self) -> Spec:
-        return self._spec
+        return self._job.spec
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -246,14 +237,10 @@ class Mapped(Computed):
         known = self.source.numberings()
         return {new: known[old] for new, old in self._former_names.items() if old in known}
 
-    def encoder(self, layout: cells.Layout, processes: int) -> Callable[[np.ndarray], Arrays]:
+    def encoder(self, layout: cells.Layout, processes: int) -> scan.Read:
         """Returns a function from indices to the results as `layout` stores them, for `cache`."""
-        job = functools.partial(self._run.job.encoded, layout)  # type: ignore[attr-defined]
-        run, source = (
-            self._run.with_job(job, processes),
-            decoding_in_read(self.source, skipping=True),
-        )
-        return lambda indices: run(indices, _inputs(source, indices, hashing.fold(0, indices)))
+        run = self._run.with_job(dataclasses.replace(self._job, layout=layout), processes)
+        return _unseeded(self.source, run)
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         indices = base.check_indices(self, indices)

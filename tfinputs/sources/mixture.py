@@ -94,13 +94,12 @@ class Mixture(Wrapper):
 
     def _widened(self, spec: Spec) -> Spec:
         """Returns `spec` with the `_widest` types. Floats and pixels of two types stay unequal."""
-        return spec | {
-            name: dataclasses.replace(spec[name], dtype=dtype)
-            for name, dtype in self._widest.items()
-            if name in spec
-            and spec[name].dtype.kind in "iu"
-            and np.can_cast(spec[name].dtype, dtype)
-        }
+        spec = dict(spec)
+        for name, wide in self._widest.items():
+            own = spec[name].dtype if name in spec else wide
+            if own != wide and own.kind in "iu" and np.can_cast(own, wide):
+                spec[name] = dataclasses.replace(spec[name], dtype=wide)
+        return spec
 
     @functools.cached_property
     def spec(self) -> Spec:

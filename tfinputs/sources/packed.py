@@ -21,7 +21,6 @@ from tfinputs.sources.cached import Cached
 from tfinputs.sources.mapped import require_unweighted
 from tfinputs.sources.wrapper import Computed
 from tfinputs.spec import Arrays, Feature, Spec
-from tfinputs.storage import cache
 from tfinputs.storage.row_store import counting_up
 
 _LOCATED_ROWS = 2**14
@@ -34,8 +33,23 @@ class Pieces(NamedTuple):
     row: np.ndarray  # Its position among those rows.
     example: np.ndarray
     skip: np.ndarray | int  # The tokens of the example that come before it.
-    size: np.ndarray  # As (pieces, features).
+    size: np.ndarray  # In `_Packing`, as (pieces, features).
     whole: np.ndarray  # The length of the example, likewise.
+
+
+def split_pieces(ends: np.ndarray, indices: np.ndarray, length: int) -> Pieces:
+    """Returns what some rows of `length` hold, of examples that lie end to end up to `ends`."""
+    low, high = (np.minimum(i * length, int(ends[-1])) for i in (indices, indices + 1))
+    # With any other type, the search would first convert all of `ends`.
+    first = ends.searchsorted(low.astype(ends.dtype), "right")
+    counts = np.where(low < high, ends.searchsorted(high.astype(ends.dtype)) + 1 - first, 0)
+    row, example = np.repeat(np.arange(len(indices)), counts), counting_up(counts, first)
+    stop = ends[example].astype(np.int64)
+    start = np.where(example, ends[example - 1], 0).astype(np.int64)
+    skip = np.maximum(low[row] - start, 0)
+    size = np.minimum(high[row], stop) - start - skip
+    real = size > 0  # An empty example takes no segment id.
+    return Pieces(row[real], example[real], skip[real], size[real], (stop - start)[real])
 
 
 def packed_rows(
@@ -198,11 +212,7 @@ class Packed(_Packing):
             log.warning("%s; they are left out, with %s.", what, shares)
         if not len(kept):
             raise DataError(f"No example of {self.source} fits {self.lengths}.")
-        build = functools.partial(packing.pack, self._sizes[kept], room)
-        key = self.cache_identity()
-        rows = (
-            cache.cached_arrays(self.traits.resources, "packing-v1", key, build) if key else build()
-        )
+        rows = scan.cached(self, "packing-v1", lambda: packing.pack(self._sizes[kept], room))
         # A damaged example gets a row of its own, so that skipping the row loses no other.
         members = np.append(kept[rows["members"]], damaged)
         starts = np.append(rows["starts"], len(kept) + 1 + np.arange(len(damaged)))
@@ -260,10 +270,8 @@ class PackedEndToEnd(_Packing):
                 f"pack({self.lengths}, split=True) cuts all features at the same places, and "
                 "drops nothing. Give one length for all, and leave out `overlong`."
             )
-        found, key = None, self.cache_identity()
-        if key:
-            found = cache.cached_arrays(self.traits.resources, "ends-v1", key, self._find_ends)
-        if not found or len(found["damaged"]):  # What was damage in an earlier job may have passed.
+        found = scan.cached(self, "ends-v1", self._find_ends)
+        if len(found["damaged"]) and self.cache_identity():  # It may have been a passing fault.
             found = self._find_ends()
         source = subset.with_damage(self.source, found["damaged"], "pack")
         vars(self).update(source=source, _ends=found["ends"], _damaged=found["damaged"])
@@ -299,24 +307,12 @@ class PackedEndToEnd(_Packing):
         return {**self.source.metadata, "packing": facts}
 
     def _pieces(self, indices: np.ndarray) -> Pieces:
-        ends = self._ends
-        low, high = (np.minimum(i * self._length, self._tokens) for i in (indices, indices + 1))
-        # With any other type, the search would first convert all of `ends`.
-        first = ends.searchsorted(low.astype(ends.dtype), "right")
-        counts = ends.searchsorted(high.astype(ends.dtype)) + 1 - first
-        if (is_damaged := low == high).any():
-            first[is_damaged], counts[is_damaged] = (
-                self._damaged[indices[is_damaged] - len(self)],
-                1,
-            )
-        row, example = np.repeat(np.arange(len(indices)), counts), counting_up(counts, first)
-        stop = ends[example].astype(np.int64)
-        start = np.where(example, ends[example - 1], 0).astype(np.int64)
-        skip = np.maximum(low[row] - start, 0)
-        size = np.maximum(np.minimum(high[row], stop) - start - skip, 0)
-        real = (size > 0) | is_damaged[row]  # An empty example takes no segment id.
-        columns = (np.tile(n[real, None], len(self.lengths)) for n in (size, stop - start))
-        return Pieces(row[real], example[real], skip[real], *columns)
+        row, example, skip, *sizes = split_pieces(self._ends, indices, self._length)
+        if len(late := np.flatnonzero(indices >= len(self) - len(self._damaged))):
+            row = np.append(row, late)
+            example = np.append(example, self._damaged[indices[late] - len(self)])
+            skip, *sizes = (np.pad(each, (0, len(late))) for each in (skip, *sizes))
+        return Pieces(row, example, skip, *(np.tile(n[:, None], len(self.lengths)) for n in sizes))
 
     def _tokens_of(self, indices: np.ndarray, pieces: Pieces, seeds: np.ndarray) -> list[Any]:
         name, low = next(iter(self.lengths)), indices * self._length

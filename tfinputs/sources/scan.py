@@ -73,6 +73,13 @@ def chunks(
             start, rows = stop, min(rows * _GROWTH, ahead, sizing.rows_per_chunk(row_bytes))
 
 
+def cached(source: Source, kind: str, build: Callable[[], Arrays], *facts: Any) -> Arrays:
+    """Returns what `build` makes of `source` and `facts`, from the cache if it has an identity."""
+    if not (identity := source.cache_identity()):
+        return build()
+    return cache.cached_arrays(source.traits.resources, kind, [identity, *facts], build)
+
+
 class Scanned(NamedTuple):
     """A value for each example, and the ascending indices of the damaged ones, whose value is 0."""
 
@@ -107,10 +114,9 @@ def scan(
     def build() -> Arrays:
         return filled(np.zeros((len(source), *like.shape), like.dtype))
 
-    if key is None or like.dtype.kind not in "biuf" or not (identity := source.cache_identity()):
+    if key is None or like.dtype.kind not in "biuf" or not source.cache_identity():
         return Scanned(**build())
-    key = [identity, key, like.dtype.str]
-    found = cache.cached_arrays(source.traits.resources, "scan-v2", key, build)
+    found = cached(source, "scan-v2", build, key, like.dtype.str)
     if len(found["damaged"]):
         # What looked like damage to an earlier job may have been a fault of its disk or network.
         found = filled(found["values"].copy(), found["damaged"])

@@ -83,7 +83,9 @@ class GlobalDraws:
     def __call__(self, *arguments: Any) -> Any:
         if self.in_every_call is False:
             return self._function(*arguments)
-        result, self.in_every_call = drew(lambda: self._function(*arguments))
+        before = _generator_states()
+        result = self._function(*arguments)
+        self.in_every_call = _generator_states() != before
         return result
 
 
@@ -97,12 +99,6 @@ def _torch_generator() -> list[Any]:
     """Returns PyTorch's global generator, if the program has imported PyTorch."""
     generator = getattr(sys.modules.get("torch"), "default_generator", None)
     return [] if generator is None else [generator]
-
-
-def drew(call: Callable[[], T]) -> tuple[T, bool]:
-    """Returns `call()`, and whether any thread drew from a global generator meanwhile."""
-    before = _generator_states()
-    return call(), _generator_states() != before
 
 
 def seeded(function: Callable[[int], T], values: Iterable[int], seeds: Iterable[int]) -> list[T]:

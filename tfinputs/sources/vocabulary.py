@@ -13,7 +13,6 @@ from tfinputs.errors import ConfigError, DamageError, check_int
 from tfinputs.sources import scan
 from tfinputs.sources.base import Source, require_feature
 from tfinputs.spec import Arrays, Feature, length_key, varying_axes
-from tfinputs.storage import cache
 
 
 def vocabulary(source: Source, keys: str | Sequence[str], size: int | None) -> Any:
@@ -38,12 +37,7 @@ def vocabulary(source: Source, keys: str | Sequence[str], size: int | None) -> A
         found = {name: _commonest(counter, size) for name, counter in counts.items()}
         return {"json": np.frombuffer(json.dumps(found).encode(), np.uint8)}
 
-    if identity := source.cache_identity():
-        key = [identity, names, size]
-        stored = cache.cached_arrays(source.traits.resources, "vocabulary-v1", key, build)
-    else:
-        stored = build()
-    found = json.loads(stored["json"].tobytes())
+    found = json.loads(scan.cached(source, "vocabulary-v1", build, names, size)["json"].tobytes())
     return found[keys] if isinstance(keys, str) else found
 
 

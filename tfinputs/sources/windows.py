@@ -71,6 +71,7 @@ class Windows(Computed):
         base.check_nesting(self)
 
     def _group(self) -> None:
+        """Sets `_groups`, and for each its `_reads`: the offsets, and the picks that they serve."""
         needed, alike = (collections.defaultdict[Any, list[Any]](list) for _ in range(2))
         for name, at in self.picks.values():
             needed[name] += _offsets(at)

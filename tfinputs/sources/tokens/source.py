@@ -13,13 +13,12 @@ from tfinputs.errors import ConfigError, DataError, check_int
 from tfinputs.resources import Resources
 from tfinputs.sources import base, npy, scan
 from tfinputs.sources.base import Source, Traits
-from tfinputs.sources.packed import packed_rows
+from tfinputs.sources.packed import packed_rows, split_pieces
 from tfinputs.spec import Arrays, Feature, as_dtype
 from tfinputs.storage import listing
 from tfinputs.storage.files import Files
 from tfinputs.storage.foreign import foreign
 from tfinputs.storage.paths import Paths, listed_once
-from tfinputs.storage.row_store import counting_up
 
 SUFFIXES = (".bin",)
 
@@ -55,7 +54,7 @@ class Tokens(Source):
     _length: int = dataclasses.field(init=False, repr=False)
     _dtypes: list[np.dtype] = dataclasses.field(init=False, repr=False)
     _offsets: np.ndarray = dataclasses.field(init=False, repr=False)
-    _starts: np.ndarray = dataclasses.field(init=False, repr=False)  # In tokens, and then the end.
+    _ends: np.ndarray = dataclasses.field(init=False, repr=False)  # Of each shard, in tokens.
 
     @listed_once()
     def __post_init__(self) -> None:
@@ -70,8 +69,8 @@ class Tokens(Source):
                 else f"{self} needs the length of a row, as in length=1024."
             )
         length = check_int("Tokens.length", lengths.pop(), most=scan.LONGEST)
-        starts = np.cumsum([0, *map(math.prod, shapes)], dtype=np.int64)
-        if not starts[-1]:
+        ends = np.cumsum(list(map(math.prod, shapes)), dtype=np.int64)
+        if not ends[-1]:
             raise DataError(f"{self} holds no tokens. Copy or write the data again.")
         marks = Feature((length,), np.int32)
         spec = {
@@ -79,7 +78,7 @@ class Tokens(Source):
             "ids_segment_ids": marks,
             "ids_positions": marks,
         }
-        vars(self).update(spec=spec, _length=length, _starts=starts)
+        vars(self).update(spec=spec, _length=length, _ends=ends)
         vars(self).update(_offsets=np.array(offsets), _dtypes=list(dtypes))
 
     def _shard(self, file: int) -> tuple[int, np.dtype, tuple[int, ...]]:
@@ -89,32 +88,26 @@ class Tokens(Source):
         if head.startswith(b"\x93NUMPY") or path.lower().endswith(".npy"):
             member = npy.NpyFile(path, self.resources).members[npy.LONE]
             shape, dtype = member.entry.shape, member.entry.dtype
-            if (
-                member.entry.problem
-                or dtype.kind not in "iu"
-                or len(shape) not in (1, 2)
-                or member.column_major
-            ):
+            is_readable = not (member.entry.problem or member.column_major)
+            if not is_readable or dtype.kind not in "iu" or len(shape) not in (1, 2):
                 raise DataError(
                     f"{path} is not whole numbers of one or two axes in C order. Save it so, or "
                     "read it with tfinputs.Arrays."
                 )
             return member.header_bytes, dtype, shape
         if headed := _HEADED.get(int.from_bytes(head[:4], "little")):
-            offset, dtype, count = (
-                _HEADER_BYTES,
-                np.dtype(headed),
-                int.from_bytes(head[8:], "little"),
-            )
+            offset, dtype = _HEADER_BYTES, np.dtype(headed)
+            count = int.from_bytes(head[8:], "little")
         elif (
-            self.dtype is None or (dtype := as_dtype(self.dtype).newbyteorder("<")).kind not in "iu"
+            self.dtype is not None
+            and (dtype := as_dtype(self.dtype).newbyteorder("<")).kind in "iu"
         ):
+            offset, count = 0, size // dtype.itemsize
+        else:
             raise ConfigError(
                 f"{path} does not say what type its ids have. Pass the one that it was written "
                 "with, as in dtype='uint16'."
             )
-        else:
-            offset, count = 0, size // dtype.itemsize
         if offset + count * dtype.itemsize != size:
             raise DataError(
                 f"{path} has {size:,} bytes, which is not {count:,} ids of {dtype.name}. Copy it "
@@ -123,24 +116,18 @@ class Tokens(Source):
         return offset, dtype, (count,)
 
     def __len__(self) -> int:
-        return -(-int(self._starts[-1]) // self._length)
+        return -(-int(self._ends[-1]) // self._length)
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        low, starts = base.check_indices(self, indices) * self._length, self._starts
-        high = np.minimum(low + self._length, starts[-1])
-        first = starts.searchsorted(low, "right") - 1
-        counts = starts.searchsorted(high) - first
-        row, file = np.repeat(np.arange(len(low)), counts), counting_up(counts, first)
-        begin = np.maximum(low[row], starts[file])
-        sizes = np.minimum(high[row], starts[file + 1]) - begin
-        row, file, begin, sizes = (each[sizes > 0] for each in (row, file, begin, sizes))
+        indices = base.check_indices(self, indices)
+        row, file, skip, sizes, _ = split_pieces(self._ends, indices, self._length)
         ids, kinds = np.empty(sizes.sum(), np.int64), set(self._dtypes)
         for dtype in kinds:
             these = np.array([self._dtypes[each] == dtype for each in file.tolist()], bool)
-            offsets = self._offsets[file] + (begin - starts[file]) * dtype.itemsize
+            offsets = self._offsets[file] + skip * dtype.itemsize
             data = self._files.gather(file[these], offsets[these], sizes[these] * dtype.itemsize)
             ids[np.repeat(these, sizes) if len(kinds) > 1 else slice(None)] = data.view(dtype)
-        return packed_rows("ids", ids, row, sizes, len(low), self._length)
+        return packed_rows("ids", ids, row, sizes, len(indices), self._length)
 
     @property
     def traits(self) -> Traits:
@@ -154,5 +141,5 @@ class Tokens(Source):
         return ["Tokens", self._files.identities, self._length, list(map(str, self._dtypes))]
 
     def storage_layout(self) -> dict[str, Any]:
-        notes = [f"{self._starts[-1]:,} tokens."]
+        notes = [f"{self._ends[-1]:,} tokens."]
         return {"files": self._files.paths, "bytes": sum(self._files.sizes), "notes": notes}
