@@ -76,6 +76,33 @@ def check_cancelled() -> None:
         raise Cancelled
 
 
+_on_interrupt: PerProcess[list[tuple[float, Callable[[], None]]]] = PerProcess()
+
+
+def after_interrupt(seconds: float, action: Callable[[], None]) -> None:
+    """Has another thread call `action` so long after each Ctrl-C, even if Python cannot notice it.
+
+    Nothing is called if an event loop has asked for the signals, or the program handles them.
+    """
+    _on_interrupt.get(list).append((seconds, action))
+    with contextlib.suppress(ValueError):  # Only the main thread may ask for signals.
+        if (pipe := signal.set_wakeup_fd(-1)) == -1:
+            signals, pipe = os.pipe()
+            os.set_blocking(pipe, False)
+            threading.Thread(target=_watch, args=[signals], daemon=True).start()
+        signal.set_wakeup_fd(pipe, warn_on_full_buffer=False)
+
+
+def _watch(signals: int) -> None:
+    while numbers := os.read(signals, 64):
+        ends_job = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if signal.SIGINT in numbers and ends_job:
+            pressed = time.monotonic()
+            for seconds, action in sorted(_on_interrupt.get(list), key=lambda entry: entry[0]):
+                time.sleep(max(pressed + seconds - time.monotonic(), 0))
+                action()
+
+
 class _Callbacks:
     """The calls that TensorFlow's threads are making into Python, and three hangs they can cause.
 
@@ -98,26 +125,15 @@ class _Callbacks:
         atexit.register(self._drain, os.getpid())
         gc.callbacks.append(self._note_collection)
         iterator_class.__del__ = lambda iterator: self._hand_over(vars(iterator))
-        with contextlib.suppress(ValueError):  # Only the main thread may ask for signals.
-            previous = signal.set_wakeup_fd(-1)
-            if previous == -1:  # Otherwise an event loop or one of our commands has asked already.
-                signals, previous = os.pipe()
-                os.set_blocking(previous, False)
-                watch = functools.partial(self._watch, signals, before_cancelling)
-                threading.Thread(target=watch, daemon=True).start()
-            signal.set_wakeup_fd(previous, warn_on_full_buffer=False)
+        after_interrupt(self.PATIENCE, functools.partial(self._cancel_slow, before_cancelling))
 
-    def _watch(self, signals: int, before_cancelling: Callable[[], None]) -> None:
-        """Cancels slow calls on Ctrl-C, which the main thread cannot see while it waits for one."""
-        while numbers := os.read(signals, 64):
-            ends_job = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-            if signal.SIGINT in numbers and ends_job:
-                pressed = time.monotonic()
-                time.sleep(self.PATIENCE)
-                for cancellation, began in list(self.running.values()):
-                    if began < pressed + self.PATIENCE / 2:
-                        before_cancelling()
-                        cancellation.until = max(cancellation.until, time.monotonic() + 1)
+    def _cancel_slow(self, before_cancelling: Callable[[], None]) -> None:
+        """Cancels the calls that keep the main thread, which waits for one, from seeing Ctrl-C."""
+        now = time.monotonic()
+        for cancellation, began in list(self.running.values()):
+            if began < now - self.PATIENCE / 2:
+                before_cancelling()
+                cancellation.until = max(cancellation.until, now + 1)
 
     def _note_collection(self, phase: str, info: Any) -> None:
         self.collector = threading.get_ident() if phase == "start" else None

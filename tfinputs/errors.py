@@ -66,6 +66,15 @@ def check_int(name: str, value: object, *, least: int = 1, most: int | None = No
     return int(value)
 
 
+def nesting_depth(value: object) -> int:
+    """Returns how deep dicts and lists are nested in `value`. It does not recurse."""
+    depth, level = 0, [value]
+    while holders := [item for item in level if isinstance(item, (dict, list))]:
+        depth += 1
+        level = [x for item in holders for x in (item.values() if isinstance(item, dict) else item)]
+    return depth
+
+
 def check_choice(name: str, value: object, known: Iterable[str]) -> None:
     """Raises unless `value` is one of the `known` words."""
     known = list(known)

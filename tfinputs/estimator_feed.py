@@ -10,17 +10,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tfinputs._tf import tf
+from tfinputs.callers import Caller, share_of
 from tfinputs.errors import ConfigError
 from tfinputs.pipeline import EVAL, INFER, TRAIN
 from tfinputs.reading import Start
-from tfinputs.share import (
-    Share,
-    remote_worker,
-    require_one_process,
-    run_config,
-    share_for,
-    tpu_context,
-)
+from tfinputs.share import Share, remote_worker, require_one_process, run_config, tpu_context
 from tfinputs.storage import store
 
 if TYPE_CHECKING:
@@ -35,7 +29,7 @@ def dataset(
     """Returns the caller's share of the batches of `fn`."""
     estimator, on_tpu = _calling_estimator(), tpu_context(params) is not None
     config = run_config(params, config) or getattr(estimator, "config", None)
-    share = share_for(fn._batch_size(params), params, config, input_context, training=mode == TRAIN)
+    share = share_of(fn, params, config=config, input_context=input_context, training=mode == TRAIN)
     if on_tpu and fn.buckets is not None:
         raise ConfigError("TPUEstimator takes one shape. Use source.pack or ops.PadOrTrim.")
     if on_tpu and mode == TRAIN and fn.pipeline.batch_changes:
@@ -43,35 +37,38 @@ def dataset(
             "TPUEstimator takes one batch size for each job. Give it a single number, or follow "
             "the schedule with TPUStrategy or JAX."
         )
-    tpu = on_tpu if fn.tpu is None else fn.tpu
-    divided, pad = on_tpu or input_context is not None or share.count > 1, fn._pads(share, tpu)
+    divided = on_tpu or input_context is not None or share.count > 1
     if mode == TRAIN and not divided and fn.service is None:
         require_one_process(
             "Call it with input_context=tf.distribute.InputContext(world size, rank, world size) "
             "as its shard, or with InputContext() if the same batches are meant.",
             strategies=True,
         )
-    # TensorFlow's own models ignore `_mask`, and their feature columns take no ragged tensors.
-    canned = any(c.__module__.startswith(f"{_PACKAGE}.canned") for c in type(estimator).__mro__)
-    if canned:
-        if mode == EVAL and pad and fn.pad is None:
-            _refuse_padding(estimator, *fn.pipeline.evaluation_rows(share))
-        if mode == INFER and fn.on_error == "skip":
-            raise ConfigError("Each row needs its own prediction. Predict with on_error='raise'.")
-    start: Start = fn._first_step(mode)
+    start: Start | None = None
     if mode == TRAIN and (model_dir := getattr(config, "model_dir", None)):
         if fn.start_step is None:
             # Asked again whenever Estimator recovers a session, if Python is there to ask.
             latest = functools.partial(_checkpoint_step, str(model_dir))
             start = latest() if remote_worker(params) else latest
         fn = _checked(fn, share, str(model_dir))
-    fn._check_share(share, mode, params)
-    return fn.pipeline.dataset(
-        share,
-        mode,
-        start_step=start,
-        pad=pad,
-        tpu=tpu,
+    caller = Caller(fn, mode, share, on_tpu=on_tpu)
+    caller.check_remote(params)
+    # TensorFlow's own models ignore `_mask`, and their feature columns take no ragged tensors.
+    canned = any(c.__module__.startswith(f"{_PACKAGE}.canned") for c in type(estimator).__mro__)
+    if canned and mode == EVAL and caller.pads() and fn.pad is None:
+        delivered, real = fn.pipeline.evaluation_rows(share)
+        if delivered != real:
+            raise ConfigError(
+                f"This evaluation must be padded from {real:,} to {delivered:,} rows, and "
+                f"{type(estimator).__name__} would count the padding. Give it weight_column="
+                "'_mask' and the InputFn pad=True, or evaluate on one replica."
+            )
+    if canned and mode == INFER and fn.on_error == "skip":
+        raise ConfigError("Each row needs its own prediction. Predict with on_error='raise'.")
+    return caller.dataset(
+        start_step=caller.first_step() if start is None else start,
+        pad=caller.pads(),
+        guard=caller.label_guard(fn.label),
         divided=divided,
         lists="sparse" if canned else "ragged",
     )
@@ -119,12 +116,3 @@ def _checked(fn: InputFn, share: Share, model_dir: str) -> InputFn:
     elif share.index == 0:
         resume.state_of(fn, step, **sizes).save(path)
     return fn
-
-
-def _refuse_padding(estimator: Any, delivered: int, real: int) -> None:
-    if delivered != real:
-        raise ConfigError(
-            f"This evaluation must be padded from {real:,} to {delivered:,} rows, and "
-            f"{type(estimator).__name__} would count the padding. Give it weight_column='_mask' "
-            "and the InputFn pad=True, or evaluate on one replica."
-        )

@@ -13,6 +13,7 @@ from tfinputs._process import log
 from tfinputs._tf import tf
 from tfinputs.batches import Batches, by_device
 from tfinputs.buckets import Buckets
+from tfinputs.callers import Caller, mode_for, share_of, usual_mode
 from tfinputs.dense import statistics
 from tfinputs.errors import ConfigError, DamageError, DataError, check_choice, check_int
 from tfinputs.jax_feed import Placement
@@ -20,15 +21,7 @@ from tfinputs.ops.shapes import Select
 from tfinputs.order import Blocks
 from tfinputs.pipeline import EVAL, INFER, TRAIN, Pipeline
 from tfinputs.reading import service
-from tfinputs.share import (
-    MOST_ROWS,
-    Share,
-    has_parameter_servers,
-    is_input_context,
-    remote_worker,
-    require_one_process,
-    share_for,
-)
+from tfinputs.share import MOST_ROWS, Share, is_input_context, require_one_process, share_for
 from tfinputs.sources import mixture, sequential
 from tfinputs.sources.base import Source
 from tfinputs.spec import Batch
@@ -61,6 +54,8 @@ class InputFn:
         seed: Decides the order and every random draw. It must be the same on all hosts.
         label: A feature's name gives `(features, labels)`, and several names a dict of labels.
             None gives one dict of features.
+        allow_unlabelled: Delivers examples that lack their label, with a mark such as -1 in its
+            place. Otherwise training and evaluation refuse them.
         ops: Applied in turn to each batch, as `op(batch, seeds)`.
         tpu: Makes every shape static and every dtype one that a TPU takes, or refuses. None: on
             under TPUEstimator's context.
@@ -88,6 +83,7 @@ class InputFn:
     training: bool | None = None
     seed: int = 0
     label: str | Sequence[str] | None = None
+    allow_unlabelled: bool = False
     ops: Sequence[Callable[[Batch, Any], Batch]] = ()
     tpu: bool | None = None
     tpu_ops: Sequence[Callable[[Batch, Any], Batch]] = ()
@@ -140,7 +136,7 @@ class InputFn:
         for name, (least, most) in _RANGES.items():
             if (value := getattr(self, name)) is not None or name in ("seed", "cycle_length"):
                 object.__setattr__(self, name, check_int(name, value, least=least, most=most))
-        for name in ("training", "tpu", "pad"):
+        for name in ("training", "tpu", "pad", "allow_unlabelled"):
             if getattr(self, name) not in (True, False, None):
                 raise ConfigError(f"{name} is {getattr(self, name)!r}; give True, False or None.")
         if not isinstance(self.shuffle, (bool, Blocks)):
@@ -179,7 +175,7 @@ class InputFn:
             params, input_context = None, params
         if params is not None and not isinstance(params, Mapping):
             raise ConfigError(f"params is {params!r}; give a dict such as {{'batch_size': 256}}.")
-        return estimator_feed.dataset(self, params, self._mode(mode), config, input_context)
+        return estimator_feed.dataset(self, params, mode_for(self, mode), config, input_context)
 
     def keras(
         self,
@@ -198,9 +194,7 @@ class InputFn:
         on after the batches that the model has taken. An evaluation that must be padded needs
         `model` too.
         """
-        return keras_feed.dataset(
-            self, x, y, weight, model=model, mode=mode, input_context=input_context
-        )
+        return keras_feed.dataset(self, x, y, weight, model, mode_for(self, mode), input_context)
 
     def numpy(
         self,
@@ -214,10 +208,10 @@ class InputFn:
         `shard=(rank, world)` gives one process's slice of each global batch. With `devices`,
         that slice is split again, along a new first axis of that size.
         """
-        mode = self._mode(mode)
+        mode = mode_for(self, mode)
         if shard is None and mode == TRAIN:
             require_one_process("Pass shard=(rank, world size), or shard=(0, 1) if that is meant.")
-        share = share_for(self._batch_size(None), shard=shard)
+        share = share_of(self, shard=shard)
         if devices is None:
             return self._batches([share], mode, lambda batch: batch)
         devices = check_int("devices", devices)
@@ -229,11 +223,11 @@ class InputFn:
 
         This process reads only the rows that its own devices hold.
         """
-        placement, size = Placement(sharding), self._batch_size(None)
-        shares = [share_for(size, shard=(index, placement.count)) for index in placement.indices]
+        placement, mode = Placement(sharding), mode_for(self, mode)
+        shares = [share_of(self, shard=(index, placement.count)) for index in placement.indices]
         if placement.count > 1:
-            self.pipeline.transform(self._mode(mode) == TRAIN, False).require_static_shapes()
-        return self._batches(shares, self._mode(mode), placement.assemble, pieces=placement.pieces)
+            self.pipeline.transform(mode == TRAIN, False).require_static_shapes()
+        return self._batches(shares, mode, placement.assemble, pieces=placement.pieces)
 
     def _batches(
         self, shares: Sequence[Share], mode: str, assemble: Callable[..., Any], pieces: int = 0
@@ -247,25 +241,20 @@ class InputFn:
                 )
             for size in (*self.pipeline.batch_sizes(shares[0]), *self._batch_sizes.values()):
                 share_for(size, shard=(0, pieces))
-        self._check_hosts(shares[0], mode)
-        tpu = bool(self.tpu)
-        build = functools.partial(
-            self.pipeline.dataset,
-            mode=mode,
-            pad=bool(pieces) or self._pads(shares[0], tpu),
-            tpu=tpu,
-            divided=True,
-        )
+        callers = [Caller(self, mode, share) for share in shares]
+        pad, guard = callers[0].pads(split=bool(pieces)), callers[0].label_guard(self.label)
 
         def state(step: int) -> ResumeState:
-            if (mode == TRAIN) == (self.training is not False):
+            if mode == TRAIN or usual_mode(self) == EVAL:
                 return self.state(step, hosts=shares[0].count)
             evaluation = dataclasses.replace(self, training=False, start_step=None)
             return evaluation.state(step, hosts=shares[0].count)
 
         return Batches(
-            self._first_step(mode),
-            datasets=lambda **options: [build(share, **options) for share in shares],
+            callers[0].first_step(),
+            datasets=lambda **options: [
+                caller.dataset(pad=pad, guard=guard, divided=True, **options) for caller in callers
+            ],
             assemble=assemble,
             state=state,
             errors=self.pipeline.errors,
@@ -286,8 +275,7 @@ class InputFn:
 
         Pass `batch_size` if it comes from `params`. A schedule counts only with `training=True`.
         """
-        params = {"batch_size": batch_size}
-        return self.pipeline.steps(share_for(self._batch_size(params), params), bool(self.training))
+        return self.pipeline.steps(share_of(self, {"batch_size": batch_size}), bool(self.training))
 
     def statistics(self, names: str | Sequence[str]) -> dict[str, statistics.Statistics]:
         """Returns the mean, std, min, max and count of features after the ops, for the last axis.
@@ -397,75 +385,3 @@ class InputFn:
         """The batch size by the step from which on it holds. Empty if the caller gives it."""
         given = self.batch_size
         return {0: given} if isinstance(given, int) else given or {}
-
-    def _batch_size(self, params: Mapping[str, Any] | None) -> int | None:
-        if self.buckets and self.buckets.batch_sizes:  # They overrule any other.
-            return None if (params or {}).get("batch_size") else self.buckets.batch_sizes[0]
-        return self._batch_sizes.get(0)
-
-    def _mode(self, mode: str | None) -> str:
-        if mode is None:
-            if self.training is None:
-                raise ConfigError(
-                    "Neither `training` nor `mode` says whether this is training. Give InputFn("
-                    "training=True or False), or call it with mode='train', 'eval' or 'infer'."
-                )
-            return TRAIN if self.training else EVAL
-        check_choice("mode", mode, (TRAIN, EVAL, INFER))
-        if mode == TRAIN and self.training is False:
-            raise ConfigError(
-                "This input function has training=False, but is called with mode='train'. Train "
-                "on one that has training=True; with shuffle=False it keeps the stored order."
-            )
-        return mode
-
-    def _pads(self, share: Share, tpu: bool) -> bool:
-        """Returns whether an evaluation for this caller is padded."""
-        if tpu and self.pad is False:
-            raise ConfigError("A TPU needs batches of one size. Leave pad=False out.")
-        needed = tpu or share.rows_per_batch < share.global_batch
-        return needed if self.pad is None else self.pad
-
-    def _first_step(self, mode: str) -> int:
-        """Returns the step to start at. An evaluation starts late only from its own state."""
-        if mode == TRAIN or not self.start_step:
-            return self.start_step or 0
-        if self._resumed is not None and self._resumed.step == self.start_step:
-            return 0 if self._resumed.training else self.start_step
-        if self.training is False:
-            raise ConfigError(
-                f"start_step={self.start_step} would leave the first examples out of this "
-                "evaluation. Give start_step=None, or to go on with an evaluation that was "
-                "stopped, use test.resume(test.state(step))."
-            )
-        return 0
-
-    def _check_hosts(self, share: Share, mode: str) -> None:
-        """Raises if a resumed stream would go on among another number of hosts than it had."""
-        then = self._resumed
-        if then is None or then.step != self.start_step or then.training != (mode == TRAIN):
-            return
-        if self.pipeline.streams and then.hosts not in (None, share.count):
-            raise ConfigError(
-                f"Cannot resume {self.source} at step {then.step}: it is streamed, and "
-                f"the number of hosts was {then.hosts} and is now {share.count}, so examples would "
-                "be lost and repeated. Use as many hosts, or resume with allow_changes=True. With "
-                "read='indexed', a job can resume on any number."
-            )
-
-    def _check_share(
-        self, share: Share, mode: str, params: Mapping[str, Any] | None = None
-    ) -> None:
-        """Raises unless a dataset built here gives this caller its own rows, wherever it runs."""
-        self._check_hosts(share, mode)
-        if (worker := remote_worker(params)) is None or (mode == TRAIN and self.service):
-            return
-        if mode == TRAIN and has_parameter_servers():
-            raise ConfigError(
-                "ParameterServerStrategy does not tell its workers apart, so all would train on "
-                "the same batches. Give service=, the address of a tf.data service."
-            )
-        reason = service.obstacle(self.pipeline.transform(mode == TRAIN, False))
-        if reason or not self.pipeline.streams:
-            remedy = reason or "Give read='streamed'."
-            raise ConfigError(f"This pipeline would run on {worker}. {remedy}")

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tfinputs.account import DECODE, READ
+from tfinputs.callers import share_of
 from tfinputs.dense import compiled
 from tfinputs.errors import Error
 from tfinputs.input_fn import InputFn
@@ -25,7 +26,7 @@ from tfinputs.sources.images import notes as jpeg_notes
 from tfinputs.sources.indexing import HasIndex
 from tfinputs.sources.mapped import Mapped
 from tfinputs.sources.python import Indexable
-from tfinputs.sources.wrapper import Derived, Wrapper, leaves
+from tfinputs.sources.wrapper import Derived, leaves, rebuilt
 from tfinputs.spec import STRING, Arrays, Feature
 from tfinputs.storage.index import Index, Section
 from tfinputs.storage.paths import is_remote
@@ -55,14 +56,14 @@ def for_stage(fn: InputFn, stage: str, hosts: int, rows: int) -> Iterator[Trial]
             more = functools.partial(_with_resources, source, processes=count)
             yield f"Give the source Resources(processes={count}).", trial(source=more)
     if stage in (READ, "map", DECODE) and any(isinstance(part, Mapped) for part in parts):
-        cached = trial(source=lambda: _sample(_rebuilt(source, _keyed), rows).cache())
+        cached = trial(source=lambda: _sample(rebuilt(source, _keyed), rows).cache())
         yield "Keep the results, with source.map(function, cache_key=...).cache().", cached
     if stage == READ and any(map(_is_remote, leaves(source))) and not fn.pipeline.streams:
         count = min(max(4 * (resources.requests or 128), 256), _MOST_REQUESTS)
         more = functools.partial(_with_resources, source, requests=count)
         yield f"Give the source Resources(requests={count}).", trial(source=more)
     if stage == READ and fn.shuffle is True and fn.training is not False and not in_python:
-        blocks = Blocks(lanes=max(math.gcd(fn._batch_size(None) or 1, 8 * hosts), hosts))
+        blocks = Blocks(lanes=max(math.gcd(share_of(fn).global_batch, 8 * hosts), hosts))
         advice = f"Read in block order, with shuffle=Blocks(lanes={blocks.lanes})."
         yield advice, trial(shuffle=lambda: blocks)
     for key in _image_keys(source) if stage not in (READ, "map") else ():
@@ -108,13 +109,6 @@ def _is_remote(leaf: Source) -> bool:
     return any(map(is_remote, leaf.storage_layout().get("files", ())))
 
 
-def _rebuilt(source: Source, change: Callable[[Source], Source]) -> Source:
-    """Returns `source` with `change` of each source in it, from the innermost on."""
-    if isinstance(source, Wrapper):
-        source = source.over(*(_rebuilt(child, change) for child in source.children))
-    return change(source)
-
-
 def _with_resources(source: Source, **changes: int) -> Source:
     def change(part: Any) -> Source:
         if isinstance(part, Mapped):  # It takes its workers from its source when it is made.
@@ -123,7 +117,7 @@ def _with_resources(source: Source, **changes: int) -> Source:
             return part
         return dataclasses.replace(part, resources=dataclasses.replace(part.resources, **changes))
 
-    return _rebuilt(source, change)
+    return rebuilt(source, change)
 
 
 def _keyed(part: Source) -> Source:

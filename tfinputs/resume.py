@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from tfinputs import description
 from tfinputs._process import log
 from tfinputs._tf import tf
-from tfinputs.errors import ConfigError, DataError, check_int
-from tfinputs.share import share_for
+from tfinputs.callers import share_of
+from tfinputs.errors import ConfigError, DataError, check_int, nesting_depth
 from tfinputs.sources import contents
 from tfinputs.sources.python import Generator
 from tfinputs.storage import store
@@ -129,8 +129,7 @@ def state_of(fn: InputFn, step: int, *, batch_size: int | None, hosts: int | Non
 def _describe(
     fn: InputFn, batch_size: int | None, hosts: int | None, version: int
 ) -> dict[str, Any]:
-    params = {"batch_size": batch_size}
-    share, training = share_for(fn._batch_size(params), params), fn.training is not False
+    share, training = share_of(fn, {"batch_size": batch_size}), fn.training is not False
     key = (share.global_batch, version)
     if key not in fn.pipeline.descriptions:  # Describing reads data, and jobs save many states.
         fn.pipeline.descriptions[key] = description.describe(
@@ -192,7 +191,7 @@ def resumed(
             listed += f"; and {len(changes) - _CHANGES_SHOWN} more"
         if not allow_changes:
             undo = "Undo that"
-            leaves = contents.leaves(fn.source) if state._version == 1 else ()
+            leaves = contents.innermost(fn.source) if state._version == 1 else ()
             if unpacked := [name for leaf in leaves for name in getattr(leaf, "unpacked", ())]:
                 undo = (
                     f"When the state was saved, {unpacked[0]!r} was read as it is stored, and not "
@@ -217,14 +216,6 @@ def _checksum(body: Mapping[str, Any]) -> str:
     return f"{zlib.crc32(description.canonical(body).encode()):08x}"
 
 
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [item for item in level if isinstance(item, (dict, list))]:
-        depth += 1
-        level = [x for item in level for x in (item.values() if isinstance(item, dict) else item)]
-    return depth
-
-
 def _parsed(text: str | bytes, where: str) -> tuple[int, dict[str, Any], int]:
     """Returns the step, the description and the version of a state's JSON, or raises."""
 
@@ -247,7 +238,7 @@ def _parsed(text: str | bytes, where: str) -> tuple[int, dict[str, Any], int]:
             f"{where} is a resume state of version {body['version']}, and this tfinputs reads up "
             f"to version {_VERSION}. Upgrade tfinputs."
         )
-    if _depth(body) > _DEEPEST:
+    if nesting_depth(body) > _DEEPEST:
         raise refused(f"it is nested more than {_DEEPEST} deep")
     if body.pop("checksum", None) != _checksum(body):
         raise refused("its checksum does not match, so it was changed after it was written")

@@ -14,6 +14,7 @@ from tfinputs import remedies
 from tfinputs._process import progress
 from tfinputs._tf import tf
 from tfinputs.account import Account
+from tfinputs.callers import share_of, usual_mode
 from tfinputs.errors import ConfigError, Error, check_int
 from tfinputs.input_fn import InputFn
 
@@ -124,9 +125,9 @@ def report(
         notes.append(remedies.otherwise(slowest, tried))
     return Report(
         source=str(fn.source),
-        mode=_mode(fn),
+        mode=usual_mode(fn),
         reading=fn.pipeline.read,
-        batch_size=fn._batch_size(None) or 0,
+        batch_size=share_of(fn).global_batch,
         hosts=hosts,
         examples_measured=run.examples,
         examples_per_second=run.examples_per_second,
@@ -154,17 +155,13 @@ class _Run(NamedTuple):
     account: Account
 
 
-def _mode(fn: InputFn) -> str:
-    return "eval" if fn.training is False else "train"
-
-
 def _run(fn: InputFn, hosts: int, seconds: float, bar: Any = None) -> _Run:
     sizes: list[int] = []
     totals: dict[str, float] = {}
 
     def passes() -> Iterator[None]:
         while True:  # An evaluation ends, and is repeated.
-            with fn.numpy(shard=(0, hosts), mode=_mode(fn)) as batches:
+            with fn.numpy(shard=(0, hosts), mode=usual_mode(fn)) as batches:
                 try:
                     for batch in batches:
                         sizes.append(len(tf.nest.flatten(batch)[0]))

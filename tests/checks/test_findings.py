@@ -137,6 +137,12 @@ def test_a_missing_label_is_found_without_the_number_of_classes(tmp_path):
         expected = ["'label' is missing in 1 example, first in example 1."]
         assert findings("labels", path, *classes) == expected
     advice = "--set=source.then=[{type='select', indices=[0, 2]}]"
+    assert findings("labels", path, "--set=input.label=label") == expected
+    assert findings("labels", path, "--num_classes=4", "--set=input.allow_unlabelled=true") == []
+    renamed = "--set=input.label=y", "--set=ops=[{type='Rename', names={label='y'}}]"
+    assert (
+        "example 1. The first: The label 'y' is missing" in findings("pipeline", path, *renamed)[0]
+    )
     assert findings("labels", path, "--num_classes=4", advice) == []
 
 
@@ -407,12 +413,12 @@ def test_an_episode_or_scan_on_both_sides_is_found(tmp_path, group, parts):
 
 
 def test_empty_cells_of_a_table_are_found_as_the_model_gets_them(tmp_path):
-    (tmp_path / "a.csv").write_text("x,label\n1.5,0\n,1\n2.5,\n")
+    (tmp_path / "a.csv").write_text("x,label\n,0\n1.5,1\n2.5,\n")
     problems = [
         f["problem"]
         for f in tfinputs_command("check", "--json", tmp_path / "a.csv").json["findings"]
     ]
     assert problems == [
-        "'x' has NaN or infinity in 1 example, first nan in example 1.",
+        "'x' has NaN or infinity in 1 example, first nan in example 0.",
         "'label' is missing in 1 example, first in example 2.",
     ]

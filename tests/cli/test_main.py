@@ -24,7 +24,7 @@ def data(tmp_path):
     return write_hdf5(tmp_path / "a.h5", image=images(6), label=np.arange(6))
 
 
-def start(*words, script=None, **options):
+def start(*words, script=None, grace=1.5, **options):
     """Starts the program; with `script`, that is the body of its `inspect` command."""
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     environment.pop("TF_CPP_MIN_LOG_LEVEL", None)
@@ -34,7 +34,7 @@ def start(*words, script=None, **options):
         program = [
             "-c",
             f"from tfinputs.cli import inspect, main\ndef run(flags, arguments):\n{body}\n"
-            "inspect.run = run\nmain.main()",
+            f"inspect.run, main._GRACE_SECONDS = run, {grace}\nmain.main()",
         ]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
     return subprocess.Popen([sys.executable, *program, *map(str, words)], env=environment, **pipes)
@@ -132,7 +132,9 @@ def test_a_bug_is_one_line_unless_debugging(data, monkeypatch):
 
 
 @pytest.mark.parametrize("first", ["", "# Flags\n"])
-@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+@pytest.mark.parametrize(
+    ("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
 def test_flag_files(data, tmp_path, first, encoding, end):
     flags = tmp_path / "flags"
     flags.write_bytes(f"{first}--json \n\n--features=y=label\n".replace("\n", end).encode(encoding))
@@ -167,8 +169,6 @@ def test_a_closed_pipe_ends_the_program_quietly(data):
 def test_ctrl_c_stops_even_code_that_does_not_listen(deaf):
     script = f"""
         import time
-        from tfinputs.cli import process
-        process._GRACE_SECONDS = {0.1 if deaf else 60}
         while True:
             try:
                 print("ready", flush=True)
@@ -179,7 +179,7 @@ def test_ctrl_c_stops_even_code_that_does_not_listen(deaf):
     """
     # A shell starts its background jobs with the signal ignored, and children inherit that.
     listen = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    program = start("inspect", script=script, preexec_fn=listen)
+    program = start("inspect", script=script, grace=0.1 if deaf else 60, preexec_fn=listen)
     program.stdout.readline()
     program.send_signal(signal.SIGINT)
     assert program.communicate(timeout=30)[1] == ""

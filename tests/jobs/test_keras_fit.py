@@ -68,9 +68,9 @@ def test_the_stream_goes_on_through_fits_compiles_and_other_data():
 
 
 @pytest.mark.skipif(KERAS_2, reason="needs Keras 3")
-def test_accumulated_batches_count_even_before_the_model_is_given():
+def test_accumulated_batches_count():
     model = recording(keras.optimizers.SGD(gradient_accumulation_steps=4))
-    fit(model, 5, stream().keras())
+    fit(model, 5)
     fit(model, 6)
     fit(model, 2)
     assert taken(model) == list(range(13))
@@ -115,7 +115,7 @@ def test_the_count_is_saved_with_the_model_and_harms_no_other(tmp_path):
     model = recording()
     fit(model, 3, stream().keras())
     model.save_weights(old)
-    fit(model, 2)
+    fit(model, 2, stream(start_step=3).keras(model=model))
     model.compile("sgd", "mse")  # So that the optimizer's count is of no use.
     fit(model, 1)
     model.save(whole)
@@ -127,10 +127,12 @@ def test_the_count_is_saved_with_the_model_and_harms_no_other(tmp_path):
     assert len(loaded.weights) == len(model.weights) == 3
     fit(loaded, 1)
     assert taken(loaded) == list(range(7))
-    for path, steps in ((old, 3), (weights, 6)):
-        loaded.load_weights(path)
+    loaded.load_weights(old)  # These have no count.
+    with pytest.raises(ConfigError, match="no count"):
         fit(loaded, 1)
-        assert taken(loaded) == list(range(steps + 1))
+    loaded.load_weights(weights)
+    fit(loaded, 1)
+    assert taken(loaded) == list(range(7))
     copy = pickle.loads(pickle.dumps(loaded))
     assert next(iter(stream().keras(model=copy)))[0].numpy().tolist() == [[7], [7]]
 
@@ -145,15 +147,34 @@ def test_a_saved_model_loads_and_goes_on(tmp_path):
     assert taken(loaded) == [0, 1, 2] and len(loaded.weights) == 3
 
 
-def test_without_a_count_the_initial_epoch_decides_or_loss_scaling_is_refused():
-    model = recording(
-        keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=1.0)
-    )
-    fit(model, 2, stream().keras())
-    with pytest.raises(ConfigError, match="initial_epoch"):
-        fit(model, 2)
-    fit(model, 2, epochs=6, initial_epoch=5)
-    assert taken(model) == [0, 1, 10, 11]
+@pytest.mark.filterwarnings("ignore:Skipping variable loading", "ignore:You are saving your model")
+def test_a_trained_model_without_a_count_is_refused_until_told_where_to_go_on(tmp_path):
+    weights, whole, legacy = (str(tmp_path / n) for n in ("a.weights.h5", "a.keras", "a.h5"))
+    model = recording("adam")
+    model.compile("adam", keras.losses.MeanSquaredError())
+    fit(model, 2)
+    model.save(whole)
+    fit(model, 1)
+    model.save_weights(weights)
+    model.save(legacy)
+    early, late = recording("adam"), recording("adam")
+    stream().keras(model=early)
+    recompiled, reloaded, old = map(keras.models.load_model, (whole, whole, legacy))
+    recompiled.compile("sgd", "mse")
+    for each in (early, late, reloaded):
+        each.load_weights(weights)
+    for each in (late, recompiled, reloaded, old):
+        with pytest.raises(ConfigError, match="before load_weights.*start_step=0"):
+            fit(each, 1)
+    with pytest.raises(Exception, match="no count"):  # Raised inside TensorFlow.
+        take(stream().keras(model=late), 1)
+    fit(early, 1)
+    fit(late, 1, stream(start_step=3).keras(model=late))
+    fit(recompiled, 2, epochs=2, initial_epoch=1)
+    assert taken(early) == taken(late) == taken(recompiled) == [0, 1, 2, 3]
+
+    new_head = keras.Sequential([keras.Input((1,)), old, keras.layers.Dense(1)])
+    assert take(stream().keras(model=new_head), 1)[0][0].numpy().tolist() == [[0], [0]]
 
 
 def test_without_the_model_a_second_pass_is_refused():

@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+from tfinputs import unlabelled
+from tfinputs.callers import usual_mode
 from tfinputs.checks import machines, overlap, shuffle, unseen, unwritten, values
 from tfinputs.checks.labels import label_names
 from tfinputs.checks.report import CHECKS, JobFacts, Report
@@ -14,7 +16,7 @@ from tfinputs.checks.scan import Scan
 from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.input_fn import InputFn
 from tfinputs.sources.base import Source, require_feature
-from tfinputs.transform import Transform
+from tfinputs.transform import Transform, names
 
 _TRIAL_STEPS = 2
 _OF_THE_SCAN = ("damage", "schema", "images", "nan", "labels", "overlap")
@@ -42,6 +44,7 @@ def examine(
     try:
         with unseen.noting_warnings(report):
             input_fn = get_input_fn()
+        job = dataclasses.replace(job, allow_unlabelled=input_fn.allow_unlabelled)
     except Error as error:
         refusal = error
         report.skip("the input function cannot be made", *_OF_THE_INPUT_FN)
@@ -75,8 +78,11 @@ def _transform(
     if input_fn is None:
         return None
     own = input_fn.pipeline.transform(training and input_fn.training is not False, tpu=False)
-    tpu = job.tpu or bool(input_fn.tpu)
-    return dataclasses.replace(own, source=source.for_evaluation(), ops=input_fn.ops, tpu=tpu)
+    source, tpu = source.for_evaluation(), job.tpu or bool(input_fn.tpu)
+    # `values` finds a missing label by its name in the source, and so not one that an op renames.
+    renamed = [name for name in names(input_fn.label or ()) if name not in source.spec]
+    guard = None if job.allow_unlabelled else unlabelled.guard(source, renamed)
+    return dataclasses.replace(own, source=source, ops=input_fn.ops, tpu=tpu, guard=guard)
 
 
 def _scan(
@@ -130,7 +136,6 @@ def _scan(
 
 def _try_out(input_fn: InputFn, columns: shuffle.Columns, job: JobFacts, report: Report) -> None:
     """Makes the checks that need the input function, and takes its first steps."""
-    training = input_fn.training is not False
     if job.tpu or input_fn.tpu:
         machines.tpu(input_fn, report)
     else:
@@ -147,14 +152,16 @@ def _try_out(input_fn: InputFn, columns: shuffle.Columns, job: JobFacts, report:
     if report.has("damage", "schema", "pipeline") or report.saw_bad_images:
         report.skip("some examples cannot be read", "pipeline", "shuffle")
         return
+    if report.has("labels"):  # Or the first steps would report the missing ones again.
+        input_fn = dataclasses.replace(input_fn, allow_unlabelled=True)
     try:
-        batches = input_fn.numpy(shard=(0, 1), mode="train" if training else "eval")
+        batches = input_fn.numpy(shard=(0, 1), mode=usual_mode(input_fn))
         list(itertools.islice(batches, _TRIAL_STEPS))
     except Error as error:
         report.add_error("pipeline", error)
         report.skip("the input function fails", "shuffle")
         return
-    if not training:
+    if input_fn.training is False:
         report.skip("evaluation is not shuffled", "shuffle")
     elif shuffle.needs_measuring(input_fn):
         shuffle.measure(input_fn, columns, report)

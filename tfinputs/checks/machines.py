@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
+from tfinputs.callers import usual_mode
 from tfinputs.checks.report import JobFacts, Report, counted
 from tfinputs.errors import ConfigError, Error
 from tfinputs.input_fn import InputFn
@@ -18,7 +18,7 @@ def tpu(input_fn: InputFn, report: Report) -> None:
         report.add("tpu", "A TPU needs batches of one size.", "Leave pad = false out.")
     strict = input_fn.pipeline.transform(input_fn.training is not False, tpu=True)
 
-    def try_each(batch: Batch, seeds: Any) -> Batch:
+    def try_each(decoded: Batch, batch: Batch) -> Batch:
         for name, value in batch.items():
             try:
                 strict.for_tpu(name, value)
@@ -26,7 +26,7 @@ def tpu(input_fn: InputFn, report: Report) -> None:
                 report.add_error("tpu", error)
         return batch
 
-    dataclasses.replace(strict, tpu=False, ops=[*strict.ops, try_each]).trace(8)
+    dataclasses.replace(strict, tpu=False, guard=try_each).trace(8)
 
 
 def remote(input_fn: InputFn, report: Report) -> None:
@@ -64,7 +64,6 @@ def hosts(input_fn: InputFn, job: JobFacts, report: Report) -> None:
             f"{otherwise}.",
         )
     try:
-        mode = "eval" if input_fn.training is False else "train"
-        input_fn.numpy(shard=(job.hosts - 1, job.hosts), mode=mode)
+        input_fn.numpy(shard=(job.hosts - 1, job.hosts), mode=usual_mode(input_fn))
     except Error as error:
         report.add_error("hosts", error)

@@ -27,13 +27,14 @@ CHECKS = (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class JobFacts:
-    """What is known of the job beyond its input function."""
+    """What the checks are told of the job."""
 
     hosts: int = 1
     tpu: bool = False
     remote: bool = False
     label: str | None = None
     num_classes: int | None = None
+    allow_unlabelled: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

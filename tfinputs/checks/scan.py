@@ -182,7 +182,9 @@ class Scan:
         for name, feature in self.source.spec.items():
             if feature.missing is not None:  # As the job's transform does.
                 lacking = ~decoded[length_key(name)].reshape(len(indices), -1).any(axis=1)
-                decoded[name] = decoded[name].copy()
+                # If no row has a value, the last axis is empty, and needs a place for the mark.
+                room = [(0, 0)] * len(feature.shape) + [(0, int(not decoded[name].shape[-1]))]
+                decoded[name] = np.pad(decoded[name], room)
                 decoded[name][lacking] = feature.missing
         if self.transform is not None and self.transform.ops:
             with self._checking("pipeline", indices):

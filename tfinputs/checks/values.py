@@ -38,7 +38,8 @@ class Values:
     """Finds NaN and infinity in what the model gets, and labels that are missing or no class."""
 
     def __init__(self, source: Source, labels: Sequence[str], job: JobFacts, where: str) -> None:
-        self._spec, self._labels, self._where = source.spec, labels, where
+        self._spec, self._where = source.spec, where
+        self._required = () if job.allow_unlabelled else labels  # Those that no example may lack.
         self._asked = labels if job.num_classes is not None else ()
         if job.num_classes is not None and not labels:
             raise ConfigError("--num_classes needs to know the label. Name it with --label.")
@@ -66,7 +67,7 @@ class Values:
             if (wrong := _not_finite(values)).any():
                 self._tally("nan", name, rows, values, wrong)
                 self._stored_nan |= any(_not_finite(x).any() for x in rows.decoded.values())
-        for name in self._labels:
+        for name in self._required:
             self._tally("missing", name, rows, lacking := _lacking(name, rows), lacking)
         for name, classes in self._classes.items():
             batch, stored = rows.transformed, rows.decoded.get(name)
@@ -90,7 +91,7 @@ class Values:
             wrong = ~np.isin(values, classes)
         elif values.dtype.kind == "f" and values.shape[1:] != (count,):  # Not soft labels.
             wrong |= values != np.floor(values)
-        if name not in self._labels:
+        if name not in self._required:
             wrong &= values != -1  # An attribute may well be unknown.
         return wrong & ~padding_of(name, batch, self._spec)  # `PadOrTrim` pads with any value.
 
@@ -98,11 +99,10 @@ class Values:
         if not self._saw_classes:
             report.skip("give --num_classes", "labels")
         for (fault, name), (first, value) in self._first.items():
-            found = f"in {counted(self._counts[fault, name])}, first {value} in example {first}"
+            examples = counted(self._counts[fault, name])
+            found = f"in {examples}, first {value} in example {first}"
             if fault == "missing":
-                problem = (
-                    f"is missing in {counted(self._counts[fault, name])}, first in example {first}"
-                )
+                problem = f"is missing in {examples}, first in example {first}"
                 remedy = "Label those examples, or drop them with source.filter or a `select` step."
             elif fault == "nan" and self._stored_nan:
                 problem = f"has NaN or infinity {found}"
@@ -117,10 +117,10 @@ class Values:
                 known = self._classes[name]
                 among = f"from 0 to {known[-1]}" if isinstance(known, range) else f"of {known}"
                 problem = f"is not a class {among} {found}"
-                remedy = {
-                    known[-1]
-                    + 1: "If the labels count from 1, subtract 1. Otherwise add the class.",
-                    -1: "-1 usually means unlabelled: use another split, or source.filter.",
-                }.get(value, "Correct the labels, or the number of classes.")
+                remedy = "Correct the labels, or the number of classes."
+                if value == known[-1] + 1:
+                    remedy = "If the labels count from 1, subtract 1. Otherwise add the class."
+                elif value == -1:
+                    remedy = "-1 usually means unlabelled: use another split, or source.filter."
             check = "nan" if fault == "nan" else "labels"
             report.add(check, f"{name!r}{self._where} {problem}.", remedy)

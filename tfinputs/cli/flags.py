@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from absl import flags as absl_flags
 
-from tfinputs.errors import ConfigError, choices
+from tfinputs.errors import ConfigError, DataError, choices
+from tfinputs.storage import store
+from tfinputs.storage.paths import absolute
+from tfinputs.storage.text import decode
 
 Values = absl_flags.FlagValues
+
+_LARGEST_FLAG_FILE = 2**20
 
 
 class Flag(NamedTuple):
@@ -40,15 +45,24 @@ def defined(flags: Sequence[Flag]) -> Values:
 def parse(flags: Values, words: Sequence[str]) -> list[str]:
     """Sets `flags` and returns the other words."""
     try:
-        words = flags.read_flags_from_files(list(words), force_gnu=True)
-        # absl keeps the byte order mark that Windows editors put before a flag file's first line.
-        words = [w.removeprefix("\ufeff") for w in words if w != "\ufeff" and w[:2] != "\ufeff#"]
-        return flags(["tfinputs", *words])[1:]
+        return flags(["tfinputs", *_with_flag_files(words)])[1:]
     except absl_flags.UnrecognizedFlagError as error:
         known = [f"--{name}" for name in [*flags, "flagfile"]]
         flag = f"--{error.flagname}"
         raise ConfigError(f"{flag} is not a flag. {choices(flag, known)}") from None
-    except UnicodeDecodeError:
-        raise ConfigError("The flag file is not UTF-8. Save it as UTF-8.") from None
-    except (absl_flags.Error, ValueError) as error:
+    except (absl_flags.Error, ValueError, DataError) as error:
         raise ConfigError(f"{str(error).removeprefix('ERROR:: ').rstrip('.')}.") from None
+
+
+def _with_flag_files(words: Sequence[str], within: Sequence[str] = ()) -> Iterator[str]:
+    """Yields `words`, and a flag file's lines in its place. absl reads no Windows encoding."""
+    rest = iter(words)
+    for word in rest:
+        name, equals, path = word.partition("=")
+        if name not in ("--flagfile", "-flagfile"):
+            yield word
+        elif (path := absolute(path if equals else next(rest, ""))) not in within:
+            text = decode(store.read_bytes(path, most=_LARGEST_FLAG_FILE), path, ConfigError)
+            lines = filter(None, map(str.strip, text.splitlines()))
+            flags = [line for line in lines if not line.startswith(("#", "//"))]
+            yield from _with_flag_files(flags, [*within, path])

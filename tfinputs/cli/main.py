@@ -7,6 +7,7 @@ import importlib
 import inspect
 import logging
 import os
+import signal
 import sys
 import traceback
 import warnings
@@ -14,9 +15,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import tfinputs
-from tfinputs._process import log
+from tfinputs._process import after_interrupt, log
 from tfinputs._quiet import quiet_tensorflow
-from tfinputs.cli import output, process
+from tfinputs.cli import output
 from tfinputs.cli.flags import DEBUG, defined, parse
 from tfinputs.errors import ConfigError, Error, choices
 
@@ -31,7 +32,8 @@ COMMANDS = {
     "convert": "Write any source as shuffled TFRecord shards.",
 }
 _HELP = ("--help", "-help", "-h", "--helpfull")
-FAILED, MISUSED = 1, 2
+FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 128 + signal.SIGINT, 128 + signal.SIGPIPE
+_GRACE_SECONDS = 1.5  # For KeyboardInterrupt to unwind and clean up, if native code lets it.
 
 
 def main() -> NoReturn:
@@ -39,7 +41,7 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
-    process.stop_soon_after_interrupt()
+    after_interrupt(_GRACE_SECONDS, lambda: os._exit(INTERRUPTED))
     if "--debug" not in sys.argv:
         quiet_tensorflow()
         # After Ctrl-C, loky's helper process frees the workers' semaphores, and would warn of it.
@@ -49,13 +51,23 @@ def main() -> NoReturn:
         if sys.stdout:
             sys.stdout.flush()
     except KeyboardInterrupt:
-        process.end_now(process.INTERRUPTED)
+        _end_now(INTERRUPTED)
     except BrokenPipeError:  # The reader has seen enough, as `head` does.
-        process.end_now(process.PIPE_CLOSED)
+        _end_now(PIPE_CLOSED)
     except OSError as error:
         output.complain(f"Cannot write the output: {error.strerror}.")
-        process.end_now(FAILED)
+        _end_now(FAILED)
     sys.exit(status)
+
+
+def _end_now(status: int) -> NoReturn:
+    """Exits without waiting for reading threads."""
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    if status == INTERRUPTED:  # By the signal itself, which tells a shell's loop to stop too.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    os._exit(status)
 
 
 def run(argv: Sequence[str]) -> int:

@@ -6,10 +6,10 @@ import datetime
 import json
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from tfinputs.errors import ConfigError, DataError
+from tfinputs.errors import ConfigError, DataError, nesting_depth
 from tfinputs.storage import globs, store
 from tfinputs.storage.text import decode
 
@@ -80,25 +80,23 @@ def _parse(text: str) -> Table:
         document = tomllib.loads(text)
     except RecursionError:
         raise too_deep from None
-    if _is_deeper(document, MAX_DEPTH):
+    if nesting_depth(document) > MAX_DEPTH + 1:  # The document itself is a table.
         raise too_deep
     return document
 
 
-def _is_deeper(value: Any, limit: int) -> bool:
-    if not isinstance(value, (dict, list)):
-        return False
-    inner = value.values() if isinstance(value, dict) else value
-    return limit < 0 or any(_is_deeper(item, limit - 1) for item in inner)
+def map_values(function: Callable[[Any], Any], value: Any) -> Any:
+    """Returns nested tables and lists with `function` of each value in them."""
+    if isinstance(value, dict):
+        return {key: map_values(function, item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return type(value)(map_values(function, item) for item in value)
+    return function(value)
 
 
 def as_typed(value: Any) -> Any:
     """Returns `value` with all its text marked as coming from a command line."""
-    if isinstance(value, dict):
-        return {key: as_typed(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [as_typed(item) for item in value]
-    return Typed(value) if isinstance(value, str) else value
+    return map_values(lambda item: Typed(item) if isinstance(item, str) else item, value)
 
 
 def _value_of(text: str) -> Any:

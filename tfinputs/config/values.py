@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tfinputs.config import catalog
-from tfinputs.config.document import Table, Typed, shown
+from tfinputs.config.document import Table, Typed, map_values, shown
 from tfinputs.errors import ConfigError, Error, choices
 from tfinputs.ops.base import Op
 from tfinputs.sources.base import Source
@@ -41,17 +41,8 @@ class Call:
 
     @functools.cached_property
     def built(self) -> Any:
-        return self.factory(**{name: _built(value) for name, value in self.arguments.items()})
-
-
-def _built(value: Any) -> Any:
-    if isinstance(value, Call):
-        return value.built
-    if isinstance(value, (list, tuple)):
-        return type(value)(map(_built, value))
-    if isinstance(value, dict):
-        return {key: _built(item) for key, item in value.items()}
-    return value
+        arguments = map_values(lambda x: x.built if isinstance(x, Call) else x, self.arguments)
+        return self.factory(**arguments)
 
 
 def _derive(source: Source, step: catalog.Factory, side: int | None, arguments: Table) -> Source:
@@ -300,10 +291,11 @@ class Converter:
 
 
 def _plain(value: Any, key: str) -> Any:
-    if isinstance(value, list):
-        return [_plain(item, key) for item in value]
-    if isinstance(value, dict):
-        return {name: _plain(item, key) for name, item in value.items()}
-    if not isinstance(value, (str, int, float)):
-        raise ConfigError(f"{key} is the date or time {value}. Put it in quotes.")
-    return str(value) if isinstance(value, str) else value
+    """Returns a value of any type, with its text as plain `str`."""
+
+    def plain(item: Any) -> Any:
+        if not isinstance(item, (str, int, float)):
+            raise ConfigError(f"{key} is the date or time {item}. Put it in quotes.")
+        return str(item) if isinstance(item, str) else item
+
+    return map_values(plain, value)

@@ -14,10 +14,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tfinputs._tf import leave_gpus_alone, tf
+from tfinputs.callers import Caller, share_of
 from tfinputs.dense.roles import CLASSES, role_of
 from tfinputs.errors import ConfigError
 from tfinputs.pipeline import EVAL, INFER, TRAIN, Pipeline
-from tfinputs.share import Share, require_one_process, share_for
+from tfinputs.share import Share, require_one_process
 from tfinputs.spec import MASK, Batch, length_key
 from tfinputs.transform import names, pick
 
@@ -32,23 +33,25 @@ _SAMPLED_BATCHES = 64  # The most training batches that are searched for padding
 # The pipelines that have been trained on from step 0, with neither `model` nor `start_step`.
 _USED: weakref.WeakSet[Pipeline] = weakref.WeakSet()
 
+_NO_SKIPPED_PREDICTIONS = (
+    "With on_error='skip', predict could not say which examples its answers are for. Use "
+    "on_error='raise', or loop over numpy(mode='infer'), whose _mask marks the sound rows."
+)
+_NO_SECOND_PASS = (
+    "This input function has been trained on already, and would give the same batches again from "
+    "step 0. To go on with the next batch, call keras(model=model) for every fit. To start again "
+    "on purpose, as for a new model, give InputFn(start_step=0)."
+)
+
 
 def dataset(
-    fn: InputFn,
-    x: Keys,
-    y: Keys,
-    weight: str | None,
-    *,
-    model: Any,
-    mode: str | None,
-    input_context: Any,
+    fn: InputFn, x: Keys, y: Keys, weight: str | None, model: Any, mode: str, input_context: Any
 ) -> tf.data.Dataset:
     """Returns the batches of `fn` as Keras takes them. See `InputFn.keras`."""
     if tf.keras.backend.backend() != "tensorflow":
         leave_gpus_alone()
     if model is not None and not isinstance(model, tf.keras.Model):
         raise ConfigError(f"model is a {type(model).__name__}; give the keras.Model to be fed.")
-    mode = fn._mode(mode)
     if mode == INFER and fn.on_error == "skip":
         raise ConfigError(_NO_SKIPPED_PREDICTIONS)
     if weight is not None and not (isinstance(weight, str) and (y or fn.label)):
@@ -57,13 +60,15 @@ def dataset(
         for name, note in fn.pipeline.transform(mode == TRAIN, False).notes().items():
             if note.doubt and name in names(y) and role_of(name) == CLASSES:
                 raise ConfigError(note.doubt)
-    feed = _Feed(fn, x, y or fn.label, None if mode == INFER else weight, mode, model)
-    batch_size = fn._batch_size(None)
+
+    def feed(share: Share, *, divided: bool, several: bool = False) -> tf.data.Dataset:
+        own = _Feed(fn, mode, share, x, y or fn.label, None if mode == INFER else weight, model)
+        return own.for_keras(divided=divided, several=several)
+
     distribution = getattr(tf.keras, "distribution", None)  # Keras 2 has none.
     distribution = distribution and distribution.distribution()
     if input_context is not None:
-        share = share_for(batch_size, input_context=input_context)
-        return feed.dataset(share, several=False, divided=True)
+        return feed(share_of(fn, input_context=input_context), divided=True)
     if distribution is None:
         if mode == TRAIN and fn.service is None:
             require_one_process(
@@ -72,78 +77,71 @@ def dataset(
                 strategies=True,
             )
         # A tf.distribute strategy divides a short batch by itself, as it does for arrays.
-        return feed.dataset(share_for(batch_size), several=False, divided=False)
+        return feed(share_of(fn), divided=False)
 
     several = distribution.device_mesh.devices.size > 1
 
     def own_share(index: int, count: int) -> tf.data.Dataset:
-        share = share_for(batch_size, shard=(index, count))
-        return feed.dataset(share, several=several, divided=True)
+        return feed(share_of(fn, shard=(index, count)), divided=True, several=several)
 
     if getattr(distribution, "num_processes", 1) > 1 and not distribution.auto_shard_dataset:
         return own_share(distribution.data_shard_id, distribution.num_data_shards)
-    whole = feed.dataset(share_for(batch_size), several=several, divided=False)
+    whole = feed(share_of(fn), divided=False, several=several)
     whole.own_share = own_share
     return whole
 
 
-_NO_SKIPPED_PREDICTIONS = (
-    "With on_error='skip', predict could not say which examples its answers are for. Use "
-    "on_error='raise', or loop over numpy(mode='infer'), whose _mask marks the sound rows."
-)
-
-
 @dataclasses.dataclass(frozen=True)
-class _Feed:
+class _Feed(Caller):
     """The arguments of one call of `InputFn.keras`."""
 
-    fn: InputFn
     x: Keys
     y: Keys
     weight: str | None
-    mode: str
     model: Any
     shapes: dict[str, Any] = dataclasses.field(default_factory=dict)  # Known once they are traced.
 
-    def dataset(self, share: Share, *, several: bool, divided: bool) -> tf.data.Dataset:
-        """Returns `share` of the batches. With `several`, devices split each batch evenly."""
+    def for_keras(self, *, divided: bool, several: bool) -> tf.data.Dataset:
+        """Returns the share's batches. With `several`, devices split each batch evenly."""
         from tfinputs.keras_feed import calls, padding, progress
 
-        fn, mode, pipeline = self.fn, self.mode, self.fn.pipeline
-        fn._check_share(share, mode)
-        pad = mode == EVAL and (fn._pads(share, bool(fn.tpu)) or (several and fn.pad is None))
-        weight = self._weight(share) if pad else None
+        fn, mode, pipeline, is_remote = self.fn, self.mode, self.fn.pipeline, _is_coordinator()
+        self.check_remote()
+        pad = mode == EVAL and self.pads(split=several)
+        weight = self._weight() if pad else None
         tokens = self._tokens_per_row() if mode == EVAL and self.weight else None
-        build = functools.partial(
-            pipeline.dataset,
-            share,
-            mode,
-            pad=pad,
-            tpu=bool(fn.tpu),
-            divided=divided,
-            convert=self._converter(weight, tokens),
-            lists="ragged",
-            meter=None if _is_coordinator() else pipeline.new_meter(),
-            times_waiting=True,
-        )
-        first = fn._first_step(mode)
-        counted = None
+        first, counted = self.first_step(), None
         if mode == TRAIN and self.model is not None:
-            counted = progress.progress_of(self.model, fn.start_step)
+            counted = progress.progress_of(self.model)
             first = counted.next_place(fn.start_step)[0]
         start = first if counted is None else functools.partial(counted.start, fn.start_step)
-        batches = build(start_step=start)
+        build = functools.partial(
+            self.dataset,
+            start_step=start,
+            pad=pad,
+            divided=divided,
+            convert=self._converter(weight, tokens),
+            guard=self.label_guard(
+                self.y,
+                ignored=padding.ignored_classes(self.model),
+                is_predicting=calls.is_predicting if mode == EVAL and not is_remote else None,
+            ),
+            lists="ragged",
+            meter=None if is_remote else pipeline.new_meter(),
+            times_waiting=True,
+        )
+        batches = build()
         spec = batches.element_spec
         labels = tf.nest.flatten(spec[1]) if isinstance(spec, tuple) else []
         zero_padded, remedy = self._zero_padded_labels(), _remedy(fn)
         once = mode == TRAIN and counted is None and fn.start_step is None
         served = counted is not None and fn.service is not None
-        steps = 0 if weight is None and tokens is None else pipeline.steps(share)
+        steps = 0 if weight is None and tokens is None else pipeline.steps(self.share)
         is_even = tokens is None or self.shapes[str(self.weight)][1:].is_fully_defined()
         skips = mode == EVAL and fn.on_error == "skip"
 
         # TensorFlow may keep these functions for ever, so they hold neither the model nor the data.
-        key = weakref.ref(pipeline)
+        key, start_step = weakref.ref(pipeline), fn.start_step
         given = None if self.model is None else weakref.ref(self.model)
 
         def check(call: Call) -> None:
@@ -153,7 +151,10 @@ class _Feed:
                 if skips:
                     raise ConfigError(_NO_SKIPPED_PREDICTIONS)
                 if weight is not None:
-                    raise ConfigError(_NO_PADDED_PREDICTIONS)
+                    raise ConfigError(
+                        "This dataset is padded for evaluate, so predict would also answer for its "
+                        "padding rows. Use keras(mode='infer')."
+                    )
                 return
             if weight is not None:
                 padding.check_rows(call.model, labels, remedy)
@@ -168,15 +169,21 @@ class _Feed:
                 padding.check_label(call.model, name, zero_is_class)
             if call.method == "fit" and once and key() in _USED:
                 raise ConfigError(_NO_SECOND_PASS)
-            if call.method == "fit" and counted and given and given() is not call.model:
-                raise ConfigError(
-                    "This dataset counts the batches of another model than the one being fitted. "
-                    "Call keras(model=) again, with the model whose fit you call."
-                )
+            if call.method == "fit" and counted and given:
+                if given() is not call.model:
+                    raise ConfigError(
+                        "This dataset counts the batches of another model than the one being "
+                        "fitted. Call keras(model=) again, with the model whose fit you call."
+                    )
+                if not call.peeking:  # Its callbacks may yet restore the model.
+                    counted.require_known(start_step)
 
         def use() -> None:
             if served and callable(start) and start() != first:
-                raise ConfigError(_NO_STALE_SERVICE)
+                raise ConfigError(
+                    "The model has moved on since keras(model=) started this job of tf.data "
+                    "service. Restore the model first, and call keras(model=) again for each fit."
+                )
             if once and (used := key()) is not None:
                 if used in _USED:
                     raise ConfigError(_NO_SECOND_PASS)
@@ -184,28 +191,27 @@ class _Feed:
 
         if getattr(self.model, "loss", None) is not None:  # It is compiled, so refuse it now.
             check(calls.Call("evaluate", self.model))
-        if _is_coordinator():  # The workers cannot call Python in this process.
+        if is_remote:  # The workers cannot call Python in this process.
             if counted is not None:
                 raise ConfigError(
                     "Remote workers cannot ask the model where to start. Leave model= out, and "
                     "give InputFn(start_step=) the number of steps taken."
                 )
             return batches
-        renew = functools.partial(build, start_step=start) if served else None
-        return calls.Watched(batches, check, use, renew)
+        return calls.Watched(batches, check, use, build if served else None)
 
-    def _weight(self, share: Share) -> float | None:
+    def _weight(self) -> float | None:
         """Returns the weight of a real row in a padded evaluation. None: no row is padding.
 
         Keras divides its loss by all the rows, so the real ones must weigh as much as all.
         """
-        delivered, real = self.fn.pipeline.evaluation_rows(share)
+        delivered, real = self.fn.pipeline.evaluation_rows(self.share)
         if self.fn.on_error == "skip":  # Damaged rows are padding too, and only reading finds them.
             masks = self._sample(EVAL, lambda features: features[MASK])
             real = sum(int(mask.sum()) for mask in masks.as_numpy_iterator())
         if delivered == real:
             return None
-        if self.fn._first_step(EVAL):
+        if self.first_step():
             raise ConfigError(
                 "Keras keeps no partial scores. Evaluate without resume or start_step."
             )
@@ -274,11 +280,11 @@ class _Feed:
     def _sample(self, mode: str, choose: Callable[[Batch], Any]) -> tf.data.Dataset:
         """Returns what `choose` takes from the features of each whole global batch."""
         return self.fn.pipeline.dataset(
-            share_for(self.fn._batch_size(None)),
+            share_of(self.fn),
             mode,
             start_step=0,
             pad=False,
-            tpu=bool(self.fn.tpu),
+            tpu=self.tpu,
             divided=False,
             convert=lambda element: choose(_features(element, self.fn.label)),
         )
@@ -310,21 +316,6 @@ class _Feed:
                 if is_padded:
                     found[name] = zero_is_class
         return found
-
-
-_NO_PADDED_PREDICTIONS = (
-    "This dataset is padded for evaluate, so predict would also answer for its padding rows. Use "
-    "keras(mode='infer')."
-)
-_NO_SECOND_PASS = (
-    "This input function has been trained on already, and would give the same batches again from "
-    "step 0. To go on with the next batch, call keras(model=model) for every fit. To start again "
-    "on purpose, as for a new model, give InputFn(start_step=0)."
-)
-_NO_STALE_SERVICE = (
-    "The model has moved on since keras(model=) started this job of tf.data service. Restore the "
-    "model first, and call keras(model=) again for each fit."
-)
 
 
 def _features(element: Any, label: Keys) -> Batch:

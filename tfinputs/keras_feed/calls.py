@@ -81,8 +81,14 @@ def _call_in(frame: FrameType | None) -> Call | None:
     return None
 
 
-def _call_on_any_thread() -> Call | None:
+def running() -> Call | None:
+    """Returns the call of Keras that is reading a dataset, on any thread."""
     return next(filter(None, map(_call_in, sys._current_frames().values())), None)
+
+
+def is_predicting() -> bool:
+    """Returns whether Keras is reading a dataset for its inputs alone."""
+    return (call := running()) is not None and call.method in ("predict", "adapt")
 
 
 class Watched(tf.data.Dataset):
@@ -104,7 +110,7 @@ class Watched(tf.data.Dataset):
     ) -> None:
         def at_start_and_after_peek(turn: int) -> np.ndarray:
             """Returns how many batches come before the next turn; -1 for all."""
-            call = _call_on_any_thread()
+            call = running()
             if turn and call is None:
                 use()
             elif not turn and call is not None:

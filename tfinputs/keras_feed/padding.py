@@ -54,7 +54,7 @@ def check_tokens(model: Any, is_even: bool) -> None:
         fault = f"gives no weights to metrics=. Compile {_name(plain[0])} as weighted_metrics="
     elif odd := sorted(map(str, reductions - {*_MEAN_REDUCTIONS, "sum", "none", None})):
         fault = f"averages reduction={odd[0]!r} over batches. Leave `reduction` out"
-    elif _masks_outputs(model) or any(_ignored_class(x) is not None for x in _losses(model)):
+    elif _masks_outputs(model) or any(x is not None for x in ignored_classes(model)):
         fault = "averages a masked loss over batches. Leave mask_zero and ignore_class out"
     elif not is_even and _metrics(model, weighted=True):
         fault = "counts each batch's own padding. Fix the length with source.pack or ops.PadOrTrim"
@@ -167,6 +167,11 @@ def _name(thing: Any) -> str:
 
 def _is_builtin(thing: Any) -> bool:
     return isinstance(thing, str) or thing.__module__.startswith(("keras.", "tf_keras."))
+
+
+def ignored_classes(model: Any) -> list[int | None]:
+    """Returns the `ignore_class` of each of the model's losses."""
+    return list(map(_ignored_class, _losses(model)))
 
 
 def _ignored_class(loss: Any) -> int | None:

@@ -1,7 +1,8 @@
 """Counts the batches that a Keras model has taken, and saves the count with the model.
 
 Neither side knows that number. `optimizer.iterations` misses batches under gradient accumulation
-and loss scaling, and starts again at each `compile`; the dataset is read ahead of the model.
+and loss scaling, and starts again at each `compile`; the dataset is read ahead of the model. So a
+trained model that has no count is refused, until the user says where it is to go on.
 """
 
 from __future__ import annotations
@@ -15,11 +16,14 @@ import numpy as np
 
 from tfinputs._tf import tf
 from tfinputs.errors import ConfigError
+from tfinputs.keras_feed import calls
 
 _NAME = "_tfinputs_progress"  # The model's attribute, and so the entry in its checkpoints.
 _SAVED = "_tfinputs_saved"  # The attribute of a model that was loaded from a SavedModel.
-_TAG = re.compile(r"_tfinputs_(-?\d+)_(-?\d+)$")
+# In a saved optimizer's name: the step less the optimizer's own count, the origin, and that count.
+_TAG = re.compile(r"_tfinputs_(-?\d+)_(-?\d+)(?:_(\d+))?$")
 _NONE = -1
+_NOWHERE = (_NONE, _NONE)
 
 
 class Progress(tf.train.experimental.PythonState):
@@ -28,15 +32,14 @@ class Progress(tf.train.experimental.PythonState):
     Attributes:
         place: The step of the next batch, and the `start_step` from which it was counted. Each is
             `_NONE` if there is none. Checkpoints hold this pair.
-        start_step: That of the input function which was last given this model.
-        estimate: The step that the optimizer and `initial_epoch` imply, for want of a count.
+        implied: The step for want of a count: 0 for a new model, or what `initial_epoch` says.
+            None: the model has been trained, on nobody knows how many batches.
         reading: The place of the iterator that feeds the model. None: it takes other data.
     """
 
     def __init__(self) -> None:
-        self.place = (_NONE, _NONE)
-        self.start_step: int | None = None
-        self.estimate = 0
+        self.place = _NOWHERE
+        self.implied: int | None = 0
         self.reading: tuple[int, int] | None = None
 
     def next_place(self, start_step: int | None) -> tuple[int, int]:
@@ -44,10 +47,23 @@ class Progress(tf.train.experimental.PythonState):
         step, origin = self.place
         if start_step not in (None, origin):
             return start_step, start_step
-        return self.estimate if step == _NONE else step, origin
+        return (self.implied or 0) if step == _NONE else step, origin
+
+    def require_known(self, start_step: int | None) -> None:
+        """Raises unless the model's count, or else the user, says where to start."""
+        if self.place[0] == _NONE and start_step is None and self.implied is None:
+            raise ConfigError(
+                "The model has been trained, but has no count of its batches, so they could be "
+                "repeated or skipped. To go on from saved weights, call keras(model=model) before "
+                "load_weights; or give InputFn(start_step=) the number of steps taken, or fit its "
+                "initial_epoch= and steps_per_epoch=. To start this data from its beginning, as "
+                "for fine-tuning, give InputFn(start_step=0)."
+            )
 
     def start(self, start_step: int | None) -> int:
         """Returns the first step of a new iterator, whose batches are counted from now on."""
+        if calls.running() is None:  # Keras may only be peeking; `fit` is checked by its feed.
+            self.require_known(start_step)
         self.reading = self.next_place(start_step)
         return self.reading[0]
 
@@ -78,7 +94,8 @@ class _InWeights(tf.keras.losses.Loss):
         store["0"] = np.array(self.progress.place, np.int64)
 
     def load_own_variables(self, store: Any) -> None:
-        self.progress.place = tuple(map(int, store["0"])) if len(store) else (_NONE, _NONE)  # type: ignore[assignment]
+        self.progress.place = (int(store["0"][0]), int(store["0"][1])) if len(store) else _NOWHERE
+        self.progress.implied = None
 
 
 class _Counted:
@@ -97,20 +114,21 @@ class _Counted:
         return getattr(self._function, name)
 
 
-def progress_of(model: Any, start_step: int | None) -> Progress:
+def progress_of(model: Any) -> Progress:
     """Returns the model's `Progress`, and on the first call makes the model keep it."""
     if _NAME not in vars(model):
         _attach(model)
     progress = vars(model)[_NAME].progress
-    progress.start_step, progress.estimate = start_step, _optimizer_steps(model)
+    progress.implied = _implied_step(model)
     return progress
 
 
 def _attach(model: Any) -> None:
     progress = Progress()
     make_train_function, get_compile_config = model.make_train_function, model.get_compile_config
-    if tag := _TAG.search(getattr(_inner_optimizer(model), "name", "")):
-        progress.place = (max(_optimizer_steps(model) + int(tag[1]), 0), int(tag[2]))
+    tag, steps = _TAG.search(getattr(_inner_optimizer(model), "name", "")), _optimizer_steps(model)
+    if tag and int(tag[3] or steps) == steps:  # Otherwise it has had other weights or data since.
+        progress.place = (max(steps + int(tag[1]), 0), int(tag[2]))
     if (saved := getattr(model, _SAVED, None)) is not None:
         progress.place = tuple(saved.place.numpy().tolist())
 
@@ -132,7 +150,7 @@ def _attach(model: Any) -> None:
         return counted
 
     # `load_model` makes a new model without our attribute. The optimizer's name does reach it, so
-    # the file's copy of that name says how the place differs from the optimizer's own count.
+    # the file's copy of that name holds the place.
     def get_tagged_compile_config() -> Any:
         config, (step, origin) = get_compile_config(), progress.place
         if step != _NONE and config and config.get("optimizer"):
@@ -140,9 +158,8 @@ def _attach(model: Any) -> None:
                 config["optimizer"] = tf.keras.optimizers.serialize(_inner_optimizer(model))
             optimizer = config["optimizer"]["config"]
             optimizer = optimizer.get("inner_optimizer", {}).get("config", optimizer)
-            name, offset = _TAG.sub("", optimizer["name"]), step - _optimizer_steps(model)
-            is_implied = (offset, origin) == (0, _NONE) and not _scales_loss(model)
-            optimizer["name"] = name if is_implied else f"{name}_tfinputs_{offset}_{origin}"
+            name, steps = _TAG.sub("", optimizer["name"]), _optimizer_steps(model)
+            optimizer["name"] = f"{name}_tfinputs_{step - steps}_{origin}_{steps}"
         return config
 
     def children_to_save(save_type: Any = "checkpoint", **kwargs: Any) -> Any:
@@ -172,21 +189,38 @@ def _prepare_fit(model: Any, progress: Progress, arguments: Mapping[str, Any]) -
     if not _is_keras_2(model):  # Keras 3 ends an epoch only after a whole execution.
         epoch_steps += -epoch_steps % _steps_per_execution(model)
 
-    def estimate(logs: Any) -> None:
+    def settle(logs: Any) -> None:
         epoch = getattr(model, "_initial_epoch", None) or initial_epoch
-        progress.estimate = max(_optimizer_steps(model), epoch * epoch_steps)
-        is_unknown = progress.place[0] == _NONE and progress.start_step is None and not epoch
-        if is_unknown and progress.estimate and _scales_loss(model):
-            raise ConfigError(
-                "The model has been trained without a count of its batches, and under loss scaling "
-                "its optimizer has missed some. Call keras(model=model) before load_weights, or "
-                "say where to go on with fit(initial_epoch=) or InputFn(start_step=)."
-            )
+        progress.implied = _implied_step(model, epoch * epoch_steps)
 
     # As the last callback, it runs after BackupAndRestore has restored the model.
     arguments["callbacks"].callbacks.append(
-        tf.keras.callbacks.LambdaCallback(on_train_begin=estimate)
+        tf.keras.callbacks.LambdaCallback(on_train_begin=settle)
     )
+
+
+def _implied_step(model: Any, earlier_steps: int = 0) -> int | None:
+    """Returns `Progress.implied`, given the steps of the epochs before `initial_epoch`."""
+    if earlier_steps:
+        return max(_optimizer_steps(model), earlier_steps)
+    return None if _is_trained(model) else 0
+
+
+def _is_trained(model: Any) -> bool:
+    """Returns whether the model's optimizer has taken a step, or its last bias has left 0.
+
+    Loading weights leaves no other trace: Keras passes over those of an optimizer that is not
+    built yet. Pretrained layers under a new head count as a new model.
+    """
+    biases = [
+        layer.bias
+        for layer in model._flatten_layers()
+        if getattr(layer, "bias", None) is not None
+        and type(getattr(layer, "bias_initializer", None)).__name__ == "Zeros"
+        and not getattr(layer, "unit_forget_bias", False)  # An LSTM starts some at 1.
+    ]
+    count_nonzero = getattr(tf.keras, "ops", np).count_nonzero  # It also takes a sharded weight.
+    return _optimizer_steps(model) > 0 or any(count_nonzero(bias + 0) for bias in biases[-1:])
 
 
 def _is_keras_2(model: Any) -> bool:
@@ -198,10 +232,6 @@ def _steps_per_execution(model: Any) -> int:
     return (
         int(model._steps_per_execution.numpy()) if _is_keras_2(model) else model.steps_per_execution
     )
-
-
-def _scales_loss(model: Any) -> bool:
-    return hasattr(getattr(model, "optimizer", None), "inner_optimizer")
 
 
 def _inner_optimizer(model: Any) -> Any:

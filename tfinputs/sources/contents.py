@@ -26,20 +26,24 @@ _UNKNOWN_BYTES = 256  # What a string or a varying axis counts as.
 _THREADS = 4  # Each holds a chunk of rows, so their number must not follow the cores.
 
 
-def leaves(source: Source) -> Iterator[Source]:
-    """Yields the sources under `source` that are made of no other."""
+def innermost(source: Source) -> Iterator[Source]:
+    """Yields the sources under `source` that hold no other.
+
+    Unlike `wrapper.leaves`, it also enters a holder that is no `Wrapper`, such as an `Indexable` of
+    a source. Which sources it finds decides the checksum, so that must not change.
+    """
     held = [value if isinstance(value, tuple) else (value,) for value in vars(source).values()]
     children = {id(x): x for values in held for x in values if isinstance(x, Source)}
     if not children:
         yield source
     for child in children.values():
-        yield from leaves(child)
+        yield from innermost(child)
 
 
 def checksum(source: Source) -> str:
     """Returns text that changes with any row, however the files are laid out or compressed."""
     # The fingerprints of record files cover every row, and computed rows may not repeat.
-    sampled = [leaf for leaf in leaves(source) if leaf.traits.stored and not leaf.stream_parts()]
+    sampled = [leaf for leaf in innermost(source) if leaf.traits.stored and not leaf.stream_parts()]
     sampled = [leaf for leaf in sampled if not hasattr(leaf, "fingerprints_every_row")]
     sums = {_of_feature(leaf, name) for leaf in sampled for name in leaf.stored_spec}
     return hashlib.sha256(b"".join(sorted(sums))).hexdigest()[:16]

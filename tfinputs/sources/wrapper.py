@@ -6,7 +6,7 @@ import abc
 import copy
 import dataclasses
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -191,9 +191,19 @@ def decoding_in_read(source: Source, *, skipping: bool) -> Source:
 
     Only rows that `read` returns can be kept in memory, and only those that fail there be skipped.
     """
+
+    def change(part: Source) -> Source:
+        gains = not isinstance(part, Wrapper) and part.decodes and (skipping or decoded_bytes(part))
+        return Decoded(part) if gains else part
+
+    return rebuilt(source, change)
+
+
+def rebuilt(source: Source, change: Callable[[Source], Source]) -> Source:
+    """Returns `source` with `change` of each source in it, from the innermost on."""
     if isinstance(source, Wrapper):
-        return source.over(*(decoding_in_read(c, skipping=skipping) for c in source.children))
-    return Decoded(source) if source.decodes and (skipping or decoded_bytes(source)) else source
+        source = source.over(*(rebuilt(child, change) for child in source.children))
+    return change(source)
 
 
 def leaves(source: Source) -> list[Source]:
