@@ -200,7 +200,7 @@ class Source(abc.ABC):
         *,
         stride: int = 1,
         pad: str | None = None,
-        across: bool = False,
+        across: bool | str = False,
     ) -> Source:
         """Returns an example for every `stride`-th row, with features of the rows about it.
 

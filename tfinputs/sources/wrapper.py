@@ -139,6 +139,9 @@ class Derived(Wrapper):
     def storage_layout(self) -> dict[str, Any]:
         return self.source.storage_layout()
 
+    def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
+        return self.source.weighted_groups()
+
 
 class Computed(Derived):
     """A source whose `read` does all the work, its parent's decoding included."""
