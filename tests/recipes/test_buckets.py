@@ -10,6 +10,7 @@ import tfinputs
 from tests.helpers import ROOT, take
 from tests.layouts import catalogue
 from tests.recipes import grounding_files
+from tests.tfds.datasets import prepare
 from tfinputs.recipes import factors, gan, grounding, streams, video
 
 DATA = ROOT / "tests/stored/data"
@@ -37,6 +38,9 @@ RECIPES = {
     ),
     "grounding": phrases,
     "t2t": lambda root: streams.input_fn("t2t_translate_toy", data_dir=f"{root}/t2t"),
+    "t2t video": lambda root: tfinputs.InputFn(
+        tfinputs.T2T("video_toy", data_dir=f"{root}/t2t", target_frames=1), **OPTIONS
+    ),
     "video": clips,
 }
 
@@ -55,6 +59,24 @@ def test_the_steps_of_episodes_are_indexed_in_a_bucket_and_read_from_it(bucket):
     assert tfinputs.index(catalogue.rlds(bucket.url())).endswith("robot/1.0.0/tfinputs.index")
     local, remote = (catalogue.rlds(root) for root in (bucket.folder, bucket.url()))
     np.testing.assert_equal(list(remote), list(local))
+
+
+def test_shuffled_tfds_is_read_by_index_on_request_and_converted_as_its_local_copy(
+    bucket, tmp_path
+):
+    rows = [{"x": n, "y": n % 2} for n in range(20)]
+    features, splits = dict.fromkeys("xy", np.int64), {"train": rows, "test": rows[:2]}
+    prepare(
+        bucket.folder, "d", features, splits, disable_shuffling=False, supervised_keys=("x", "y")
+    )
+
+    def read(root, out):
+        batches = streams.inputs(1, "d", root, batch_size=4, read="indexed").train_stream()
+        examples = streams.train_and_eval_dataset("d", root, read="indexed")[0]
+        tfinputs.convert(tfinputs.TFDS("d", data_dir=root, split="train[3:]"), out)
+        return take(batches, 2), list(examples.as_numpy_iterator()), list(tfinputs.TFDS(out))
+
+    np.testing.assert_equal(read(bucket.url(), tmp_path / "a"), read(bucket.folder, tmp_path / "b"))
 
 
 def test_tfds_streams_and_the_gans_writer_read_a_bucket(bucket, tmp_path):

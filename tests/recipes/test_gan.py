@@ -201,7 +201,7 @@ def test_a_folder_gives_each_image_once(tmp_path, names, cause):
 
 def test_a_missing_shard_is_refused(tmp_path):
     shard(tmp_path / "a_train-00001-of-00002.tfrecords", [1])
-    with pytest.raises(DataError, match="only 1 of the 2 shards"):
+    with pytest.raises(DataError, match="lacks 1 of 2 shards, first a_train-00000-of-00002"):
         InputFunction(True, 2, "a", 9, tmp_path)
 
 

@@ -10,9 +10,9 @@ needs beyond it, a user's own loader probably needs too, and then it should be p
     Sources                  Computed, Windows, check_indices
     Paths and files          Files, Path, Paths, atomic, cache, globs, listing, normalized,
                              one_file, store
-    Formats                  NpyFile, Records, RecordWriter, ShuffledRecords, h5py_file,
+    Formats                  NpyFile, Records, write_records, ShuffledRecords, h5py_file,
                              image_catalogue, opening (of HDF5 files), serialize_example
-    Named datasets           default_data_dir, prepare, problem_of
+    Named datasets           preparing
 """
 
 # ruff: noqa: F401
@@ -21,13 +21,13 @@ from __future__ import annotations
 
 import h5py as _h5py
 
-from tfinputs import ConfigError
+from tfinputs import ConfigError, preparing
 from tfinputs._process import PerProcess, log, parallel_map, progress
 from tfinputs._tf import leave_gpus_alone, plain, tf
+from tfinputs.conversion.tasks import write_records
 from tfinputs.dense.padding import padding_of
 from tfinputs.dense.tensors import unpadded
 from tfinputs.errors import check_choice, check_int, choices
-from tfinputs.preparing import default_data_dir, prepare, problem_of
 from tfinputs.resources import thread_count
 from tfinputs.share import require_one_process
 from tfinputs.sources.base import check_indices
@@ -36,7 +36,7 @@ from tfinputs.sources.images import catalogue as image_catalogue
 from tfinputs.sources.npy import NpyFile
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.tfrecord.source import ShuffledRecords
-from tfinputs.sources.tfrecord.writing import RecordWriter, serialize_example
+from tfinputs.sources.tfrecord.writing import serialize_example
 from tfinputs.sources.windows import Windows
 from tfinputs.sources.wrapper import Computed
 from tfinputs.spec import length_key, with_lengths

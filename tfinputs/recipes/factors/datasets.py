@@ -22,16 +22,15 @@ Draw = Callable[[tuple[int, ...]], np.ndarray]
 class DSprites(GroundTruthData):
     """dSprites, from its HDF5 or .npz file: white shapes on black, with one channel."""
 
+    _open = staticmethod(layouts.dsprites)
     _WHITE = 1
     _USUAL_FILE = "dsprites/dsprites_ndarray_co1sh3sc6or40x32y32_64x64.npz"
-
-    def _open(self, path: str) -> layouts.Layout:
-        return layouts.dsprites(path, self.resources)
 
 
 class Shapes3D(GroundTruthData):
     """3D Shapes. A class is the rank of a value in its column of `labels`."""
 
+    _open = staticmethod(layouts.shapes3d)
     _WHITE = 255
     _USUAL_FILE = (
         "3dshapes/look-at-object-room_floor-hueXwall-hueXobj-hueXobj-sizeXobj-shapeXview-azi.npz"
@@ -46,9 +45,6 @@ class Shapes3D(GroundTruthData):
 
     def _scaled(self, indices: np.ndarray) -> np.ndarray:
         return self._images(indices) / np.float32(self._WHITE)
-
-    def _open(self, path: str) -> layouts.Layout:
-        return layouts.shapes3d(path, self.resources)
 
 
 class _Painted(Computed, DSprites):

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import abc
 import dataclasses
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -47,6 +46,7 @@ class GroundTruthData(Derived):
     _: dataclasses.KW_ONLY
     resources: Resources = dataclasses.field(default_factory=Resources)
 
+    _open: ClassVar[Callable[..., Layout]]  # Takes the file and the resources.
     _WHITE: ClassVar[int]  # The stored value that becomes 1.
     _USUAL_FILE: ClassVar[str]
 
@@ -60,9 +60,10 @@ class GroundTruthData(Derived):
         is_path = isinstance(self.path, (str, os.PathLike))
         if not is_path and self.latent_factor_indices is None:  # The original takes only those.
             vars(self).update(path=None, latent_factor_indices=self.path)
-        usual = os.path.join(os.environ.get("DISENTANGLEMENT_LIB_DATA", "."), self._USUAL_FILE)
-        vars(self).update(path=(path := usual if self.path is None else self.path))
-        images, values, about = self._open(one_file(path))
+        if self.path is None:
+            home = os.environ.get("DISENTANGLEMENT_LIB_DATA", ".")
+            vars(self).update(path=os.path.join(home, self._USUAL_FILE))
+        images, values, about = self._open(one_file(self.path or ""), self.resources)
         sizes = tuple(map(len, values.values()))
         given = self.latent_factor_indices
         exposed = np.arange(len(sizes)) if given is None else np.asarray(given)
@@ -72,13 +73,8 @@ class GroundTruthData(Derived):
                 f"latent_factor_indices is {given!r}; give distinct numbers from 0 to "
                 f"{len(sizes) - 1}, which stand for {list(values)}."
             )
-        vars(self).update(
-            source=images, _values=values, _about=about, _sizes=sizes, _exposed=exposed.tolist()
-        )
-        vars(self).update(latent_factor_indices=exposed.tolist())
-
-    @abc.abstractmethod
-    def _open(self, path: str) -> Layout: ...
+        vars(self).update(source=images, _values=values, _about=about, _sizes=sizes)
+        vars(self).update(_exposed=exposed.tolist(), latent_factor_indices=exposed.tolist())
 
     @property
     def metadata(self) -> Mapping[str, Any]:

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import zipfile
 from collections.abc import Sequence
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,36 +29,25 @@ class Layout(NamedTuple):
     about: dict[str, Any]
 
 
-@dataclasses.dataclass(frozen=True)
 class _File:
-    path: str
-    resources: tfinputs.Resources
-    reshaped: NpyFile | None = None
+    """An HDF5 or .npz file. In the latter, `table` may show that each factor has its own axis."""
 
-    @property
-    def is_npz(self) -> bool:
-        with store.open(self.path) as file:
-            return file.read(2) == b"PK"
+    def __init__(self, path: str, resources: tfinputs.Resources, table: str = "") -> None:
+        with store.open(path) as file:
+            self.path, self.resources, self.is_npz = path, resources, file.read(2) == b"PK"
+        self._npz = NpyFile(path, resources) if self.is_npz and table else None
+        if self._npz and (entry := self._npz.find(table)) and len(grid := entry.shape[:-1]) > 1:
+            for name, member in self._npz.members.items():  # Those axes become one, of rows.
+                if member.entry.shape[: len(grid)] == grid and not member.column_major:
+                    shape = math.prod(grid), *member.entry.shape[len(grid) :]
+                    entry = dataclasses.replace(member.entry, shape=shape)
+                    self._npz.members[name] = dataclasses.replace(member, entry=entry)
+        else:
+            self._npz = None
 
     def source(self, feature: str, dataset: str) -> tfinputs.Source:
         kind: Any = tfinputs.Arrays if self.is_npz else tfinputs.HDF5
-        return kind(
-            self.reshaped or self.path, features={feature: dataset}, resources=self.resources
-        )
-
-    def with_one_axis_of_rows(self, table: str) -> _File:
-        """Returns an .npz whose arrays have an axis for each factor, as `table` shows, as rows."""
-        if not self.is_npz or not (
-            entry := (file := NpyFile(self.path, self.resources)).find(table)
-        ):
-            return self
-        grid = entry.shape[:-1]
-        for name, member in file.members.items():
-            if member.entry.shape[: len(grid)] == grid and not member.column_major:
-                shape = math.prod(grid), *member.entry.shape[len(grid) :]
-                entry = dataclasses.replace(member.entry, shape=shape)
-                file.members[name] = dataclasses.replace(member, entry=entry)
-        return dataclasses.replace(self, reshaped=file if len(grid) > 1 else None)
+        return kind(self._npz or self.path, features={feature: dataset}, resources=self.resources)
 
     def images(self, dataset: str) -> tfinputs.Source:
         images = self.source("image", dataset)
@@ -100,25 +89,26 @@ class _File:
                     f"{factor} is out of order, as the last factor must vary fastest. {remedy}"
                 )
 
-    def pickled_metadata(self, file: IO[bytes]) -> dict[str, Any]:
+
+def _pickled_metadata(path: str) -> dict[str, Any]:
+    """Returns the dict in an .npz's member "metadata", or nothing if that is no plain data."""
+    with store.open(path) as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 if "metadata.npy" not in archive.namelist():
                     return {}
-                with archive.open("metadata.npy") as member:
-                    content = member.read(_LARGEST_METADATA + 1)
+                content = archive.open("metadata.npy").read(_LARGEST_METADATA + 1)
             if len(content) > _LARGEST_METADATA:
                 raise ValueError(f"it has more than {_LARGEST_METADATA:,} bytes")
             # A .npy header is 10 or 12 bytes and a line of text.
-            metadata = read_pickle(content[content.index(b"\n", 12) + 1 :])
-            if not isinstance(metadata, dict):
-                raise ValueError("it is not a dict")
+            if isinstance(found := read_pickle(content[content.index(b"\n", 12) + 1 :]), dict):
+                return found
+            raise ValueError("it is not a dict")
         except Exception as error:  # Refused, or damaged in any way in which zipfile can fail.
             if store.is_io_error(error) or isinstance(error, DataError):
                 raise
-            log.warning("Left out the metadata of %s: %s. The arrays are read.", self.path, error)
+            log.warning("Left out the metadata of %s: %s. The arrays are read.", path, error)
             return {}
-        return metadata
 
 
 def _as_python(value: Any, depth: int = 0) -> Any:
@@ -138,8 +128,7 @@ def dsprites(path: str, resources: tfinputs.Resources) -> Layout:
     file = _File(path, resources)
     images = file.images("imgs")
     if file.is_npz:
-        with store.open(path) as opened:
-            prefix, declared = "latents_", file.pickled_metadata(opened)
+        prefix, declared = "latents_", _pickled_metadata(path)
         about = {field: declared.get(field) for field in _ABOUT}
         names, sizes = declared.get("latents_names"), declared.get("latents_sizes")
     else:
@@ -174,7 +163,7 @@ def dsprites(path: str, resources: tfinputs.Resources) -> Layout:
 
 
 def shapes3d(path: str, resources: tfinputs.Resources) -> Layout:
-    file = _File(path, resources).with_one_axis_of_rows("labels")
+    file = _File(path, resources, "labels")
     images = file.images("images")
     table = file.table("labels", len(images))
     values = [np.unique(column).astype(np.float64) for column in table.T]

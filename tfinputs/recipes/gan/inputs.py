@@ -14,23 +14,19 @@ from tfinputs.recipes.gan import layout
 from tfinputs.recipes.gan.layout import IMAGE, LABEL
 from tfinputs.recipes.toolkit import Path, Paths, Records, ShuffledRecords, check_int, globs, tf
 
+Samples = dict[str, list[tuple[Any, str]]]  # Values of each scalar feature, with their records.
 
-def _scalar_samples(files: Paths, resources: Resources) -> dict[str, list[tuple[Any, str]]]:
-    """Returns some values of each scalar feature, each with its file and record."""
+
+def _samples(files: Paths, resources: Resources) -> Samples:
     try:
         batch, places = TFRecords(files, resources=resources).samples()
-    except DataError:  # Other features may be odd; a fault that matters is met again.
+    except DataError:  # Features that we do not read may be odd. Reading reports any real fault.
         return {}
-    return {
-        name: list(zip(values.tolist(), places, strict=True))
-        for name, values in batch.items()
-        if values.ndim == 1
-    }
+    scalars = {name: values.tolist() for name, values in batch.items() if values.ndim == 1}
+    return {name: list(zip(values, places, strict=True)) for name, values in scalars.items()}
 
 
-def _image_shape(
-    samples: dict[str, list[tuple[Any, str]]], image_size: int | Sequence[int] | None
-) -> list[int]:
+def _image_shape(samples: Samples, image_size: int | Sequence[int] | None) -> list[int]:
     """Returns the shape from `image_size`, else the size fields, else the usual one."""
     shape = [*layout.height_and_width(layout.USUAL_SIZE if image_size is None else image_size), 3]
     for axis, name in enumerate(layout.SIZES):
@@ -89,7 +85,7 @@ class _Recipe:
         if parser is not None and not isinstance(parser, RawPixels):
             parse = ops.ApplyPerExample(functools.partial(_parsed, parser))
             return Records(files, resources=self.resources), [parse, *labels, *draws], parser
-        samples = _scalar_samples(files, self.resources)
+        samples = _samples(files, self.resources)
         for label, place in samples.get(LABEL, []):
             if isinstance(label, int) and not 0 <= label < self.num_classes:
                 raise DataError(

@@ -17,7 +17,6 @@ USUAL_SIZE = 128
 STAGED = ".gan-split"  # Ends the name of a hidden folder whose split is being put in place.
 
 _SUFFIX = re.compile(r"\.tfrecords?(-\d+-of-\d+)?(\.gz)?$", re.IGNORECASE)
-_SHARD = re.compile(r"-(\d+)-of-(\d+)")
 _SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|eval)(?![a-z])")
 
 
@@ -28,12 +27,8 @@ def height_and_width(image_size: int | Sequence[int]) -> tuple[int, int]:
     return check_int("image_size", sizes[0]), check_int("image_size", sizes[1])
 
 
-def shard_name(dataset_name: str, split: str, shard: int, shards: int) -> str:
-    return f"{dataset_name}_{split}-{shard:05d}-of-{shards:05d}.tfrecords"
-
-
 def written_as(name: str) -> str | None:
-    """Returns the dataset and split, as in "pets_train", of a name that `shard_name` makes."""
+    """Returns the dataset and split, as in "pets_train", of a shard that `write_shards` names."""
     match = re.fullmatch(r"(.+)-\d{5,}-of-\d{5,}\.tfrecords", name)
     return match[1] if match else None
 
@@ -59,20 +54,8 @@ def parse_name(path: str, dataset_name: str) -> tuple[str, str | None]:
     return name[: word.start()].rstrip("-_. "), split
 
 
-def _check_complete(files: Sequence[str]) -> None:
-    found = collections.defaultdict(set)
-    for file in files:
-        if shard := _SHARD.search(name := os.path.basename(file)):
-            found[name.replace(shard[0], f"-*-of-{shard[2]}"), int(shard[2])].add(shard[1])
-    for (pattern, count), numbers in found.items():
-        if len(numbers) < count:
-            raise DataError(
-                f"{os.path.dirname(files[0])} holds only {len(numbers)} of the {count} shards "
-                f"{pattern}. Copy or write the rest."
-            )
-
-
 def _shards_in(data_dir: Path) -> list[str]:
+    """Returns a folder's shards, with a staged split in place of the one that it replaces."""
     staged = staged_splits(data_dir) if isinstance(data_dir, (str, os.PathLike)) else []
     new = globs.expand(staged, is_shard) if staged else []
     try:
@@ -88,9 +71,9 @@ def _shards_in(data_dir: Path) -> list[str]:
     return [file for file in files if written_as(os.path.basename(file)) not in replaced] + new
 
 
-def _split_of_folder(file: str) -> str | None:
-    folder = os.path.basename(os.path.dirname(file))
-    return parse_name(folder, "")[1] if _SPLIT.fullmatch(folder.lower()) else None
+def _is_in_held_out_folder(file: str) -> bool:
+    word = _SPLIT.fullmatch(os.path.basename(os.path.dirname(file)).lower())
+    return word is not None and not word[0].startswith("train")
 
 
 def files_of(data_dir: Path, dataset_name: str, is_training: bool) -> list[str]:
@@ -116,7 +99,7 @@ def files_of(data_dir: Path, dataset_name: str, is_training: bool) -> list[str]:
     if not files and is_training:
         files = unmarked
     elif not files and not splits["train"]:
-        files = [file for file in unmarked if _split_of_folder(file) in ("test", "validation")]
+        files = list(filter(_is_in_held_out_folder, unmarked))
     if not files:
         word = "train" if is_training else "test"
         raise DataError(
@@ -124,7 +107,6 @@ def files_of(data_dir: Path, dataset_name: str, is_training: bool) -> list[str]:
             f"with tfinputs.recipes.gan.write_shards(..., split={word!r}), or give the files to "
             "read as `files`."
         )
-    _check_complete(files)
     try:
         listing.check_chosen(str(data_dir), files)
     except DataError as error:

@@ -7,34 +7,33 @@ import json
 import os
 import pathlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from tfinputs import ConfigError, DataError, ImageFolder, Resources, hashing
+from tfinputs import ConfigError, DataError, ImageFolder, hashing
 from tfinputs.recipes.gan import layout
-from tfinputs.recipes.image_files import read_rgb, visible
+from tfinputs.recipes.image_files import on_all_cores, read_rgb, visible
 from tfinputs.recipes.toolkit import (
     Path,
-    RecordWriter,
     atomic,
     check_choice,
     check_int,
     choices,
     image_catalogue,
     normalized,
-    parallel_map,
     progress,
     serialize_example,
     store,
-    thread_count,
+    write_records,
 )
 
 _SHARD_BYTES = 2**27
 _IMAGES_AT_ONCE = 128
 _CLASSES_VERSION = 1
+_NO_CLASSES: Any = {"version": _CLASSES_VERSION, "class_names": [], "shards": []}
 
 
 def _images(image_dir: str, out: pathlib.Path) -> tuple[ImageFolder, list[str], np.ndarray]:
@@ -65,22 +64,18 @@ def _not_ours(path: pathlib.Path, dataset_name: str) -> ConfigError:
     )
 
 
-def _read_classes(path: pathlib.Path, dataset_name: str) -> dict[str, Any]:
-    try:
-        body = json.loads(path.read_bytes())
-        if body["version"] == _CLASSES_VERSION and isinstance(body["class_names"], list):
-            return body
-    except (ValueError, KeyError, TypeError):
-        pass
-    raise _not_ours(path, dataset_name)
-
-
 def _written(classes: pathlib.Path, name: str, split: str) -> tuple[list[str], list[str]]:
     """Returns the class names and the shards that earlier calls wrote for the dataset `name`.
 
     Raises if the folder has a file that the new split would replace, join or disagree with.
     """
-    body = _read_classes(classes, name) if classes.exists() else {"shards": []}
+    try:
+        body = json.loads(classes.read_bytes()) if classes.exists() else _NO_CLASSES
+        is_ours = body["version"] == _CLASSES_VERSION and isinstance(body["class_names"], list)
+    except (ValueError, KeyError, TypeError):
+        is_ours = False
+    if not is_ours:
+        raise _not_ours(classes, name)
     shards = []
     for path in visible(classes.parent):
         if path.name.lower() == classes.name.lower() and path != classes:
@@ -93,16 +88,7 @@ def _written(classes: pathlib.Path, name: str, split: str) -> tuple[list[str], l
                 shards.append(path.name)
             elif is_named_so or its_split in (split, None):
                 raise _not_ours(path, name)
-    return body.get("class_names", []), shards
-
-
-def _check_known(found: Sequence[str], names: Sequence[str], other: pathlib.Path) -> None:
-    if (name := min(set(found) - set(names), default=None)) is not None:
-        raise DataError(
-            f"The class {name!r} is not among those of the other split. {choices(name, names)} "
-            f"Rename it, or delete that split's shards, such as {other}, and write the split "
-            "that has all the classes first."
-        )
+    return body["class_names"], shards
 
 
 def _publish(staged: pathlib.Path) -> None:
@@ -119,34 +105,19 @@ def _publish(staged: pathlib.Path) -> None:
         staged.rename(os.path.join(trash, staged.name))
 
 
-def _write(
-    paths: Sequence[pathlib.Path],
-    images: ImageFolder,
-    rows: Sequence[tuple[int, int]],
-    size: tuple[int, int],
-) -> None:
-    """Writes `rows`, each an image's index and its label, as shards of about equal size."""
+def _records(
+    images: ImageFolder, labels: Sequence[int], size: tuple[int, int], rows: np.ndarray
+) -> Iterator[list[bytes]]:
+    """Yields the records of the images at `rows`, some at a time."""
     sizes = dict(zip(layout.SIZES, (*size, 3), strict=True))
 
-    def record(row: tuple[int, int], file: bytes) -> bytes:
-        image = read_rgb(images.file_of(row[0]), file)
+    def record(row: int, file: bytes) -> bytes:
+        image = read_rgb(images.file_of(row), file)
         pixels = ImageOps.fit(image, size[::-1], Image.Resampling.BILINEAR).tobytes()
-        return serialize_example({layout.IMAGE: pixels, layout.LABEL: row[1], **sizes})
+        return serialize_example({layout.IMAGE: pixels, layout.LABEL: labels[row], **sizes})
 
-    def records(chunk: Sequence[tuple[int, int]]) -> list[bytes]:
-        indices = np.array([index for index, _ in chunk])
-        pairs = zip(chunk, images.read(indices, indices)["image"], strict=True)
-        return parallel_map(lambda pair: record(*pair), pairs, thread_count(Resources()))
-
-    with progress("Writing images", len(rows), "images") as bar:
-        for shard, path in enumerate(paths):
-            own = rows[len(rows) * shard // len(paths) : len(rows) * (shard + 1) // len(paths)]
-            with RecordWriter(path) as writer:
-                for start in range(0, len(own), _IMAGES_AT_ONCE):
-                    chunk = own[start : start + _IMAGES_AT_ONCE]
-                    for serialized in records(chunk):
-                        writer.write(serialized)
-                    bar.update(len(chunk))
+    for some in np.split(rows, range(_IMAGES_AT_ONCE, len(rows), _IMAGES_AT_ONCE)):
+        yield on_all_cores(record, some, images.read(some, some)["image"])
 
 
 def write_shards(
@@ -198,19 +169,24 @@ def write_shards(
         kept = [name for name in shards if layout.written_as(name) != f"{dataset_name}_{split}"]
         if not overwrite and (old := sorted(set(shards) - set(kept))):
             raise ConfigError(f"{out / old[0]} exists. Pass overwrite=True to replace that split.")
-        if kept:
-            _check_known(found, names, out / kept[0])
-        else:
-            names = found
-        labels = {name: label for label, name in enumerate(names)}
-        rows = list(enumerate(labels[name] for name in class_of))
-        order = np.argsort(hashing.fold(seed, np.arange(len(rows))), kind="stable")
-        count = min(-(-len(rows) * size[0] * size[1] * 3 // _SHARD_BYTES), len(rows))
-        files = [layout.shard_name(dataset_name, split, shard, count) for shard in range(count)]
+        names = names if kept else found
+        if unknown := sorted(set(found) - set(names)):
+            raise DataError(
+                f"The class {unknown[0]!r} is not among those of the other split. "
+                f"{choices(unknown[0], names)} Rename it, or delete that split's shards, such as "
+                f"{out / kept[0]}, and write the split that has all the classes first."
+            )
+        numbers, total = {name: label for label, name in enumerate(names)}, len(images)
+        labels = [numbers[name] for name in class_of]
+        order = np.argsort(hashing.fold(seed, np.arange(total)), kind="stable")
+        count = min(-(-total * size[0] * size[1] * 3 // _SHARD_BYTES), total)
+        files = [f"{dataset_name}_{split}-{i:05d}-of-{count:05d}.tfrecords" for i in range(count)]
         body = {"version": _CLASSES_VERSION, "class_names": names, "shards": sorted(kept + files)}
-        with atomic.scratch(out) as scratch:
+        with atomic.scratch(out) as scratch, progress("Writing images", total, "images") as bar:
             work = pathlib.Path(scratch, "split")
-            _write([work / file for file in files], images, [rows[i] for i in order], size)
+            for shard, file in enumerate(files):
+                rows = order[total * shard // count : total * (shard + 1) // count]
+                write_records(str(work / file), _records(images, labels, size, rows), bar.update)
             store.write_bytes(work / classes.name, f"{json.dumps(body, indent=2)}\n".encode())
             atomic.install(work, staged)
         _publish(staged)

@@ -24,7 +24,9 @@ from tfinputs.recipes.streams.presets import (
     wmt_preprocess,
 )
 from tfinputs.recipes.streams.settings import Settings
-from tfinputs.recipes.toolkit import prepare
+from tfinputs.recipes.toolkit import preparing
+
+prepare = preparing.prepare
 
 __all__ = [
     "FeatureInfo",

@@ -12,7 +12,8 @@ from tfinputs import ConfigError
 from tfinputs.recipes.streams import datasets
 from tfinputs.recipes.streams.bindings import configurable
 from tfinputs.recipes.streams.preprocessing import Tensors
-from tfinputs.recipes.streams.settings import Settings, batch_arguments, settings_from
+from tfinputs.recipes.streams.settings import Settings, batching, settings_from
+from tfinputs.recipes.streams.tuples import WEIGHTS
 from tfinputs.recipes.toolkit import (
     Path,
     check_choice,
@@ -22,8 +23,6 @@ from tfinputs.recipes.toolkit import (
     require_one_process,
     tf,
 )
-
-WEIGHTS = "mask"  # trax's feature of loss weights. Not `_mask`, which marks real rows.
 
 
 class Batcher:
@@ -36,16 +35,16 @@ class Batcher:
 
     def __init__(self, stream: datasets.Stream, settings: Settings, n_devices: int) -> None:
         source, input_key, self.target, training = stream
-        self._n_devices, processes = (
-            check_int("n_devices", n_devices),
-            (settings.shard or (0, 1))[1],
-        )
+        self._n_devices = check_int("n_devices", n_devices)
+        spec, processes = source.spec, settings.shard[1] if settings.shard else 1
         self._devices, self._asked = n_devices * processes, settings.pad
         self._trims = n_devices > 1 and processes == 1 and not settings.pad
-        wanted = source.spec if input_key is None else [input_key, WEIGHTS]
-        names = list(
-            dict.fromkeys([self.target, *(name for name in wanted if name in source.spec)])
-        )
+        wanted = [self.target, *(spec if input_key is None else [input_key, WEIGHTS])]
+        names = [name for name in dict.fromkeys(wanted) if name in spec]
+        keys = [name for name in names if spec[name].shape[:1] == (None,)]
+        lengths, own = batching(settings, n_devices, training, spec[self.target].shape, bool(keys))
+        self.sizes = [size * processes for size in own]  # Of each bucket's global batches.
+        bucketing: Any = {"batch_sizes": self.sizes, "keys": keys, "overlong": settings.overlong}
         self.input_fn = tfinputs.InputFn(
             source,
             training=training,
@@ -56,7 +55,9 @@ class Batcher:
             pad=settings.pad or self._devices > 1 or None,
             shuffle=settings.train_shuffle_files,
             shuffle_buffer_size=settings.shuffle_buffer_size,
-            **batch_arguments(source.spec, names, settings, n_devices, training),
+            read=settings.read,
+            batch_size=None if lengths else self.sizes[0],
+            buckets=tfinputs.Buckets(lengths, **bucketing) if lengths else None,
         )
 
     def refuse_countable_padding(self, features: Tensors, remedy: str) -> None:
@@ -65,8 +66,7 @@ class Batcher:
         fn, is_marked = self.input_fn, WEIGHTS in features or length_key(self.target) in features
         if fn.training or self._asked or self._devices == 1 or is_marked:
             return
-        sizes: Any = fn.buckets.batch_sizes if fn.buckets else [fn.batch_size]
-        unit = self._n_devices if self._trims else math.lcm(*sizes)
+        unit = self._n_devices if self._trims else math.lcm(*self.sizes)
         buckets = fn.buckets and dataclasses.replace(fn.buckets, batch_sizes=None)
         examples = len(fn.source) - fn.dropped
         if extra := unit * tfinputs.InputFn(fn.source, buckets=buckets).steps(unit) - examples:

@@ -29,10 +29,9 @@ def configurable(function: F) -> F:
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        given = parameters[: len(arguments)]
         defaults = bound(function.__name__.lstrip("_"))
-        defaults = {name: value for name, value in defaults.items() if name not in given}
-        return function(*arguments, **defaults | keywords)
+        left_out = {name: defaults[name] for name in defaults.keys() - parameters[: len(arguments)]}
+        return function(*arguments, **left_out | keywords)
 
     return cast(F, call)
 

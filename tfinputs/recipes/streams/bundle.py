@@ -6,31 +6,24 @@ import collections
 import dataclasses
 import functools
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from tfinputs import ConfigError
 from tfinputs.recipes.streams import datasets
-from tfinputs.recipes.streams.batching import WEIGHTS, Batcher
+from tfinputs.recipes.streams.batching import Batcher
 from tfinputs.recipes.streams.bindings import configurable
 from tfinputs.recipes.streams.preprocessing import features_after
 from tfinputs.recipes.streams.settings import Settings, settings_from
+from tfinputs.recipes.streams.tuples import WEIGHTS, Pair, Triple, as_tuple, members_of
 from tfinputs.recipes.toolkit import Path, check_int, choices, leave_gpus_alone, padding_of, tf
-
-Shape = tuple[int | None, ...]
-
 
 _STREAMS = "train_stream train_eval_stream eval_stream"
 _DECLARED = "input_shape input_dtype target_shape target_dtype"
 # The functions of trax whose arguments are our settings.
-_BOUND = (
-    "train_and_eval_dataset",
-    "shuffle_and_batch_data",
-    "batch_fn",
-    "bair_robot_pushing_hparams",
-)
+_BOUND = "train_and_eval_dataset shuffle_and_batch_data batch_fn bair_robot_pushing_hparams"
 
 
 class Inputs(collections.namedtuple("Inputs", f"{_STREAMS} {_DECLARED}")):  # type: ignore[misc]
@@ -60,64 +53,6 @@ def _peeked(train_stream: Any, eval_stream: Any = None, train_eval_stream: Any =
     return *streams, first.shape[1:], first.dtype, second.shape[1:], second.dtype
 
 
-# Named tuples, because JAX takes those for containers but any other tuple subclass for a leaf.
-class Pair(collections.namedtuple("Pair", "input target")):
-    real: np.ndarray | None = None
-
-
-class Triple(collections.namedtuple("Triple", "input target mask")):
-    real: np.ndarray | None = None
-
-
-class _Part:
-    """How one feature becomes a member of the tuple."""
-
-    def __init__(
-        self, name: str, like: tf.Tensor, squeeze: bool, n_chunks: int, bucket_lengths: Any
-    ) -> None:
-        self.name, self._n_chunks = name, n_chunks
-        shape: Shape = tuple(like.shape.as_list()[1:])
-        self.squeezed = squeeze and shape[-1:] == (1,)
-        self._shape = shape[:-1] if self.squeezed else shape
-        self._dtype = np.dtype(np.int32 if like.dtype == tf.uint8 else like.dtype.as_numpy_dtype)
-        if not n_chunks:
-            return
-        if not self._shape:
-            raise ConfigError(
-                f"n_chunks is {n_chunks}, but {name!r} is one value for each example and has no "
-                "length to split. Use n_chunks=0."
-            )
-        for length in bucket_lengths if self._shape[0] is None else [self._shape[0]]:
-            if length % n_chunks:
-                raise ConfigError(
-                    f"n_chunks is {n_chunks}, which does not divide the length {length} of "
-                    f"{name!r}. Choose an n_chunks, or bucket lengths, that fit."
-                )
-
-    def declared(self) -> tuple[Any, Any]:
-        """Returns the shape and dtype of what `delivered` returns."""
-        if not self._n_chunks:
-            return self._shape, self._dtype
-        length, *rest = self._shape
-        chunk = (length and length // self._n_chunks, *rest)
-        return (chunk,) * self._n_chunks, (self._dtype,) * self._n_chunks
-
-    def whole(self, batch: Mapping[str, np.ndarray]) -> np.ndarray:
-        array = batch[self.name].astype(self._dtype, copy=False)
-        return array[..., 0] if self.squeezed else array
-
-    def delivered(self, array: np.ndarray, real: Any = np.True_) -> Any:
-        """Returns `array` in chunks, with zeros in the rows that are not `real`."""
-        if not real.all():
-            array = array.copy()
-            array[~real] = b"" if array.dtype == object else 0
-        if not self._n_chunks:
-            return array
-        if extra := -array.shape[1] % self._n_chunks:  # A batch padded only to its longest row.
-            array = np.pad(array, [(0, extra * (axis == 1)) for axis in range(array.ndim)])
-        return tuple(np.split(array, self._n_chunks, axis=1))
-
-
 class _Stream:
     """One stream for one number of devices."""
 
@@ -127,45 +62,30 @@ class _Stream:
         self._settings, self._batcher = settings, Batcher(stream, settings, n_devices)
         input_fn = self._batcher.input_fn
         features = features_after(stream.source, input_fn.ops, stream.training)
-        buckets = input_fn.buckets
-
-        def part(name: str, squeeze: bool) -> _Part:
+        self._names = [str(stream.input_key), stream.target_key]
+        for name in self._names:
             if name not in features:
                 raise ConfigError(f"The ops leave no feature {name!r}. {choices(name, features)}")
-            lengths = buckets.lengths if buckets and name in (buckets.keys or ()) else ()
-            return _Part(name, features[name], squeeze, n_chunks, lengths)
-
-        self.input, self.target = part(str(stream.input_key), False), part(stream.target_key, True)
-        self._mask = part(WEIGHTS, self.target.squeezed) if WEIGHTS in features else None
-        if not self._settings.weights:
+        self._names += [WEIGHTS] * (WEIGHTS in features)
+        like = [features[name] for name in self._names]
+        if not settings.weights:
             remedy = (
                 "Give weights=True for a third array that is 0 there, or pad=True if your code "
                 "counts only the rows that batch.real marks."
             )
             self._batcher.refuse_countable_padding(features, remedy)
-        sizes: Any = buckets.batch_sizes if buckets else [input_fn.batch_size]
+        elif WEIGHTS not in features:
+            like.append(tf.TensorSpec(like[1].shape, tf.float32))
+        self.members = members_of([*self._names, WEIGHTS], like, n_chunks, input_fn.buckets)
         self.first_step = input_fn.start_step or 0
-        # In proportion to the examples that a step takes.
-        self.step_size = sum(size or 0 for size in sizes or ())
+        self.step_size = sum(self._batcher.sizes)  # In proportion to the examples of a step.
 
     def _as_tuple(self, batch: dict[str, np.ndarray]) -> Pair | Triple:
         batch = self._batcher.trimmed(batch, np.count_nonzero)
-        target = self.target.whole(batch)
-        real = batch["_mask"] if "_mask" in batch else np.ones(len(target), bool)
-        # A padding row keeps a real input: one of zeros could give NaN, which no weight hides.
-        members = [
-            self.input.delivered(self.input.whole(batch)),
-            self.target.delivered(target, real),
-        ]
-        if self._mask is not None:
-            members.append(self._mask.delivered(self._mask.whole(batch), real))
-        elif self._settings.weights:
-            padding = padding_of(self.target.name, batch, self._batcher.input_fn.source.spec)
-            weights = np.logical_not(padding).astype(np.float32).reshape(target.shape)
-            members.append(self.target.delivered(weights, real))
-        result = Pair(*members) if len(members) == 2 else Triple(*members)
-        result.real = real
-        return result
+        arrays = [batch[name] for name in self._names]
+        if len(arrays) < len(self.members):  # The weights are ours to make.
+            arrays.append(~padding_of(self._names[1], batch, self._batcher.input_fn.source.spec))
+        return as_tuple(self.members, arrays, batch.get("_mask"))
 
     def batches(self, skipped_steps: int = 0) -> Iterator[Pair | Triple]:
         input_fn = self._batcher.input_fn
@@ -221,7 +141,7 @@ def _inputs(
 ) -> Inputs:
     if isinstance(n_chunks, str):  # The last form has target_name in this place.
         settings["target_name"], n_chunks = n_chunks, 0
-    chosen = settings_from(settings, *_BOUND)
+    chosen = settings_from(settings, *_BOUND.split())
     n_chunks = check_int("n_chunks", n_chunks, least=0)
     usual = 1 if n_devices is None else check_int("n_devices", n_devices)
     leave_gpus_alone()  # Now, because preprocessing starts TensorFlow before any stream does.
@@ -247,8 +167,8 @@ def _inputs(
         train_stream,
         functools.partial(batches, "train_eval"),
         functools.partial(batches, "eval"),
-        *train.input.declared(),
-        *train.target.declared(),
+        *train.members[0].declared(),
+        *train.members[1].declared(),
     )
 
 

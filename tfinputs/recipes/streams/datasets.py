@@ -19,12 +19,10 @@ from tfinputs.recipes.toolkit import (
     Path,
     check_choice,
     choices,
-    default_data_dir,
     length_key,
     normalized,
     plain,
-    prepare,
-    problem_of,
+    preparing,
     tf,
     unpadded,
 )
@@ -37,6 +35,7 @@ _AS_STORED = re.compile(
     r"|image_(cifar(10|20|100)_plain_gen|imagenet(32|64)_gen|celebahq(128|256))(_dmol)?(_rev)?"
 )
 _ROWS_AT_A_TIME = 64
+_OF_SPLITS = ("video_num_input_frames", "video_num_target_frames", "too_short", "standardize")
 
 
 class FeatureInfo(NamedTuple):
@@ -71,7 +70,7 @@ def download_and_prepare(dataset_name: str, data_dir: Path | None = None) -> str
     A `data_dir` is only expanded: `prepare` fills one. Without it, the dataset is prepared in the
     default folder, unless it is there already.
     """
-    return normalized(data_dir) if data_dir else prepare(dataset_name)
+    return normalized(data_dir) if data_dir else preparing.prepare(dataset_name)
 
 
 def _training_size(size: int, holdout: float) -> int:
@@ -144,10 +143,10 @@ def _t2t_splits(problem: str, data_dir: Path, settings: Settings) -> Splits:
 
 
 def _splits(dataset_name: str, data_dir: Path | None, settings: Settings) -> Splits:
-    if (problem := problem_of(dataset_name)) is None:
+    if (problem := preparing.problem_of(dataset_name)) is None:
         train, held, keys = _tfds_splits(dataset_name, data_dir, settings.eval_holdout_size)
     else:
-        folder = data_dir or default_data_dir(dataset_name)
+        folder = data_dir or preparing.default_data_dir(dataset_name)
         train, held, keys = _t2t_splits(problem, folder, settings)
     has_images = problem is not None and train.metadata["kind"] == "image"
     standardize = settings.standardize
@@ -187,10 +186,8 @@ def streams_of(
 ) -> Callable[[str], Stream]:
     """Returns a function from "train", "train_eval" or "eval" to that stream, made only once."""
     train, held, keys = _splits(dataset_name, data_dir, settings)
-    input_name, target = (
-        input_name or (keys and keys[0]),
-        settings.target_name or (keys and keys[1]),
-    )
+    keys = keys or (None, None)
+    input_name, target = input_name or keys[0], settings.target_name or keys[1]
     if not input_name or not target:
         raise ConfigError(
             f"{dataset_name} does not say which features are its input and target "
@@ -235,15 +232,17 @@ def _unpadded(spec: dict[str, tfinputs.Feature], row: Tensors) -> Tensors:
     return example
 
 
-def _one_pass(source: tfinputs.Source, shuffle: bool, seed: int, holdout: float) -> tf.data.Dataset:
-    reader = tfinputs.InputFn(source, batch_size=_ROWS_AT_A_TIME, seed=seed)
+def _one_pass(source: tfinputs.Source, shuffle: bool, settings: Settings) -> tf.data.Dataset:
+    reader = tfinputs.InputFn(
+        source, batch_size=_ROWS_AT_A_TIME, seed=settings.seed, read=settings.read
+    )
     whole = tf.distribute.InputContext()  # In every process: `shuffle_and_batch_data` shards it.
     batches = reader(mode="train" if shuffle else "infer", input_context=whole)
     rows = batches.unbatch().take(len(source))
     if any(None in feature.shape for feature in source.spec.values()):
         rows = rows.map(plain(functools.partial(_unpadded, source.spec)))
     rows = rows.apply(tf.data.experimental.assert_cardinality(len(source)))
-    rows._tfinputs_origin = source, shuffle, holdout  # For `origin_of`.
+    rows._tfinputs_origin = source, shuffle, settings.eval_holdout_size  # For `origin_of`.
     return rows
 
 
@@ -266,35 +265,24 @@ def train_and_eval_dataset(
     eval_holdout_size: float = 0,
     train_shuffle_files: bool = True,
     eval_shuffle_files: bool = False,
-    *,
-    seed: int = 0,
-    video_num_input_frames: int = 1,
-    video_num_target_frames: int = 15,
-    too_short: str = "error",
-    standardize: bool | None = None,
+    **settings: Any,
 ) -> tuple[
     tf.data.Dataset, tf.data.Dataset, dict[str, FeatureInfo], tuple[list[str], list[str]] | None
 ]:
     """Returns (train, eval, feature info, ([input name], [target name])) of a prepared dataset.
 
     Each dataset is one pass of single examples: shuffled by `seed` if its switch is on, else in
-    stored order. The names are None if a TFDS dataset declares none. `Settings` explains the rest.
+    stored order. The names are None if a TFDS dataset declares none. `settings` are `seed`, `read`,
+    `standardize`, `too_short` and the two frame counts, which `Settings` explains.
     """
-    settings = Settings(
-        eval_holdout_size=eval_holdout_size,
-        video_num_input_frames=video_num_input_frames,
-        video_num_target_frames=video_num_target_frames,
-        too_short=too_short,
-        standardize=standardize,
-    )
-    train, held, keys = _splits(dataset_name, data_dir, settings)
+    for name in settings:
+        check_choice("A setting of train_and_eval_dataset", name, ("seed", "read", *_OF_SPLITS))
+    chosen = Settings(eval_holdout_size=eval_holdout_size, **settings)
+    train, held, keys = _splits(dataset_name, data_dir, chosen)
     info = {
         name: FeatureInfo(feature.shape, _n_classes(train, held, name), feature.dtype)
         for name, feature in train.spec.items()
     }
-    return (
-        _one_pass(train, train_shuffle_files, seed, eval_holdout_size),
-        _one_pass(held, eval_shuffle_files, seed, eval_holdout_size),
-        info,
-        keys and ([keys[0]], [keys[1]]),
-    )
+    training = _one_pass(train, train_shuffle_files, chosen)
+    evaluation = _one_pass(held, eval_shuffle_files, chosen)
+    return training, evaluation, info, keys and ([keys[0]], [keys[1]])

@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from tfinputs import ConfigError
 from tfinputs.recipes.streams import bindings
-from tfinputs.recipes.streams.batching import WEIGHTS
-from tfinputs.recipes.streams.bundle import Pair, Triple
-from tfinputs.recipes.streams.settings import BATCH_FN, buckets_of, rows_of, settings_from
+from tfinputs.recipes.streams.settings import BATCH_FN, batching, settings_from
+from tfinputs.recipes.streams.tuples import WEIGHTS, Pair, Triple, as_tuple, members_of
 from tfinputs.recipes.toolkit import check_choice, check_int, plain, tf
 
 
@@ -42,11 +39,10 @@ def batch_fn(
         dataset.element_spec, tf.TensorShape, tuple(shapes), check_types=False
     )
     varies = [not shape[:1].is_fully_defined() for shape in tf.nest.flatten(padded)]
-    target = tf.nest.flatten(padded[1])[0]
-    lengths, sizes = buckets_of(settings, n_devices, training, not target[:1].is_fully_defined())
-    if not lengths or not any(varies):
-        rows = rows_of(lengths, sizes, (*target, 0)[0] or 0)
-        batches = dataset.padded_batch(rows, padded)
+    target = tf.nest.flatten(padded[1])[0].as_list()
+    lengths, sizes = batching(settings, n_devices, training, target, any(varies))
+    if not lengths:
+        batches = dataset.padded_batch(sizes[0], padded)
     else:
 
         def length(*pair: Any) -> tf.Tensor:
@@ -58,7 +54,7 @@ def batch_fn(
         batches = dataset.bucket_by_sequence_length(
             plain(length),
             [end + 1 for end in lengths],
-            [*sizes[: len(lengths)], n_devices],
+            [*sizes, n_devices],
             padded_shapes=padded,
             pad_to_bucket_boundary=True,
         )
@@ -75,18 +71,9 @@ def dataset_to_stream(
         with tf.__internal__.eager_context.eager_mode():
             if (batch := next(batches, None)) is None:
                 return
-        features, target = tf.nest.map_structure(lambda tensor: tensor.numpy(), batch)
+        features, target = batch
         check_choice("input_name", input_name, features)
-        members = [
-            features[input_name],
-            target,
-            *([features[WEIGHTS]] if WEIGHTS in features else []),
-        ]
-        if target.ndim > 1 and target.shape[-1] == 1:
-            members[1:] = [x[..., 0] if x.shape == target.shape else x for x in members[1:]]
-        members = [x.astype(np.int32) if x.dtype == np.uint8 else x for x in members]
-        if n_chunks:
-            members = [tuple(np.split(x, n_chunks, axis=1)) for x in members]
-        result = Pair(*members) if len(members) == 2 else Triple(*members)
-        result.real = features.get("_mask", np.ones(len(target), bool))
-        yield result
+        tensors = [features[input_name], target, *(features[x] for x in {WEIGHTS} & {*features})]
+        members = members_of([input_name, "the target", WEIGHTS], tensors, n_chunks)
+        mask = features["_mask"].numpy() if "_mask" in features else None
+        yield as_tuple(members, [tensor.numpy() for tensor in tensors], mask)

@@ -36,20 +36,18 @@ class Transformed(Derived):
     op: Callable[[Tensors, Any], Tensors]
     _traced: PerProcess = dataclasses.field(default_factory=PerProcess, init=False, repr=False)
 
+    @property
+    def _signature(self) -> dict[str, tf.TensorSpec]:
+        dense = with_lengths(self.source.spec)
+        return {name: tf.TensorSpec([None, *f.shape], f.dtype) for name, f in dense.items()}
+
     def _apply(self, batch: Tensors) -> Tensors:
-        batch = dict(batch)
-        for name, feature in with_lengths(self.source.spec).items():
-            batch[name].set_shape([None, *feature.shape])
-        rows = tf.shape(next(iter(batch.values())))[0]
-        return self.op(batch, tf.zeros([rows], tf.int64))
+        for name, tensor in self._signature.items():
+            batch[name].set_shape(tensor.shape)
+        return self.op(dict(batch), tf.zeros(tf.shape(next(iter(batch.values())))[:1], tf.int64))
 
     def _trace(self) -> Any:
-        signature = {
-            name: tf.TensorSpec([None, *feature.shape], tf.as_dtype(feature.dtype))
-            for name, feature in with_lengths(self.source.spec).items()
-        }
-        function = tf.function(lambda batch: self._apply(batch), autograph=False)
-        return function.get_concrete_function(signature)
+        return tf.function(self._apply, autograph=False).get_concrete_function(self._signature)
 
     @functools.cached_property
     def spec(self) -> dict[str, tfinputs.Feature]:

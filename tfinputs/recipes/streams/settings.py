@@ -7,7 +7,6 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import tfinputs
 from tfinputs import ConfigError
 from tfinputs.recipes.streams import bindings
 from tfinputs.recipes.toolkit import check_choice, check_int, choices
@@ -29,6 +28,7 @@ class Settings:
         eval_shuffle_files: True evaluates in one fixed random order.
         preprocess_fun: `function(dataset, training, shapes)`, returning `(dataset, shapes)`. It may
             `map` and `filter` pairs of (features, target).
+        read: As for `InputFn`. "indexed" gives from a bucket the batches of a local copy.
         shuffle_buffer_size: Used only for data that is streamed; all else is shuffled in full.
         batch_size_per_device: Times `n_devices`, the training batch size.
         batch_size: The training batch size of one process, in place of that.
@@ -58,6 +58,7 @@ class Settings:
     train_shuffle_files: bool = True
     eval_shuffle_files: bool = False
     preprocess_fun: Callable[..., Any] | None = None
+    read: str = "auto"
     shuffle_buffer_size: int = 1024
     batch_size_per_device: int = 32
     batch_size: int | None = None
@@ -132,48 +133,27 @@ def _default_buckets(settings: Settings, size: int, training: bool) -> dict[int,
     return {**{length: n for length, n in sizes.items() if 0 < length < last}, last: last_size}
 
 
-def buckets_of(
-    settings: Settings, n_devices: int, training: bool, target_varies: bool
+def batching(
+    settings: Settings, n_devices: int, training: bool, target: Sequence[int | None], varies: bool
 ) -> tuple[list[int], list[int]]:
-    """Returns the buckets' lengths and one process's batch sizes; or no lengths, and one size."""
+    """Returns the buckets' lengths and one process's batch sizes; or no lengths, and one size.
+
+    `target` is the target's shape, and `varies` says whether the length of any feature does.
+    """
 
     def for_devices(size: int) -> int:
         return max(size // n_devices, 1) * n_devices
 
     size = settings.batch_size or settings.batch_size_per_device * n_devices
-    size = for_devices(size if training else settings.eval_batch_size)
+    size, length = for_devices(size if training else settings.eval_batch_size), (*target, 0)[0]
     if settings.buckets:
         ends, given = settings.buckets
         lengths = [check_int("A bucket's boundary", end, least=2) - 1 for end in ends]
-        return lengths, [for_devices(check_int("A bucket's batch size", n)) for n in given]
-    if settings.buckets is None and target_varies:
+        sizes = [for_devices(check_int("A bucket's batch size", n)) for n in given]
+        if length is None or varies:
+            return lengths, sizes[:-1]
+        return [], [sizes[sum(end < length for end in lengths)]]  # All are in one bucket.
+    if settings.buckets is None and length is None:
         default = _default_buckets(settings, size, training)
         return list(default), list(map(for_devices, default.values()))
     return [], [size]
-
-
-def rows_of(lengths: Sequence[int], sizes: Sequence[int], length: int) -> int:
-    """Returns the batch size of examples that all have one `length`, and so one bucket."""
-    return sizes[sum(end < length for end in lengths)]
-
-
-def batch_arguments(
-    spec: Mapping[str, tfinputs.Feature],
-    names: Sequence[str],
-    settings: Settings,
-    n_devices: int,
-    training: bool,
-) -> dict[str, Any]:
-    """Returns InputFn's arguments for the features `names`, of which the first is the target."""
-    processes = settings.shard[1] if settings.shard else 1
-    varying = [name for name in names if spec[name].shape[:1] == (None,)]
-    lengths, sizes = buckets_of(settings, n_devices, training, names[0] in varying)
-    if not lengths or not varying:
-        length = (*spec[names[0]].shape, 0)[0] or 0
-        return {"batch_size": rows_of(lengths, sizes, length) * processes}
-    sizes = [size * processes for size in sizes[: len(lengths)]]
-    return {
-        "buckets": tfinputs.Buckets(
-            lengths, batch_sizes=sizes, keys=varying, overlong=settings.overlong
-        )
-    }

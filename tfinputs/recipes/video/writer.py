@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import mimetypes
 import os
 import pathlib
 from typing import Any
@@ -10,18 +11,17 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tfinputs import ConfigError, DataError, Resources
-from tfinputs.recipes.image_files import files_below, is_image, media_type, read_rgb, visible
+from tfinputs import ConfigError, DataError
+from tfinputs.recipes.image_files import on_all_cores, read_rgb, visible
 from tfinputs.recipes.toolkit import (
     Path,
     atomic,
     check_int,
     globs,
+    image_catalogue,
     normalized,
-    parallel_map,
     progress,
     store,
-    thread_count,
 )
 from tfinputs.recipes.video.clips import VERSION, VERSION_ATTRIBUTE
 from tfinputs.recipes.video.frames import square
@@ -102,6 +102,14 @@ def write_videos(
     return {split: len(videos) for split, videos in splits.items()}
 
 
+def _files(path: pathlib.Path) -> list[pathlib.Path]:
+    """Returns a file, or the visible files below a folder, taking each folder once."""
+    if not path.exists():
+        raise DataError(f"The link {path} leads nowhere. Mend it or remove it.")
+    names = image_catalogue.walk(str(path))[0] if path.is_dir() else [""]
+    return sorted(path / name for name in names)
+
+
 def _splits(root: pathlib.Path, target: str) -> dict[str, Videos]:
     """Returns the videos of each split, or raises if a frame or video would be left out."""
     splits: dict[str, Videos] = {name: {} for name in ("train", "test") if (root / name).is_dir()}
@@ -111,14 +119,15 @@ def _splits(root: pathlib.Path, target: str) -> dict[str, Videos]:
             f"{root / 'train' / 'VIDEO' / '0.png'}."
         )
     # Each split is listed by itself, so that "test" may be a link to "train".
-    found = [path for name in splits for path in files_below(root / name)]
+    found = [path for name in splits for path in _files(root / name)]
     # What links have brought into those splits is written already, and the output is no input.
     known = {os.path.realpath(path) for path in [*map(str, found), target]}
     for entry in visible(root):
-        if entry.name not in splits and not root.resolve().is_relative_to(os.path.realpath(entry)):
-            others = files_below(entry) if entry.is_dir() else [entry]
-            found += [path for path in others if os.path.realpath(path) not in known]
-    for frame in sorted((str(path) for path in found if is_image(path)), key=globs.natural_key):
+        real = os.path.realpath(entry)  # A link to `root` or above it would take in everything.
+        if not (entry.name in splits or real in known or root.resolve().is_relative_to(real)):
+            found += [path for path in _files(entry) if os.path.realpath(path) not in known]
+    images = (str(path) for path in found if path.is_file() and image_catalogue.is_image(str(path)))
+    for frame in sorted(images, key=globs.natural_key):
         parts = pathlib.Path(frame).relative_to(root).parts
         if len(parts) < 3:
             raise DataError(
@@ -130,7 +139,9 @@ def _splits(root: pathlib.Path, target: str) -> dict[str, Videos]:
             raise DataError(f"{root / name} holds no frames. Give each video a folder of images.")
     homes = {root / name / video for name, videos in splits.items() for video in videos}
     names = {home.name for home in homes}
-    for path in filter(lambda path: media_type(path) == "video", found):
+    for path in found:
+        if not (mimetypes.guess_type(f"x{path.suffix.lower()}")[0] or "").startswith("video/"):
+            continue
         # Its frames may lie beside it or in a folder of its name, which for a file outside the
         # splits may be in any of them.
         is_original = path.relative_to(root).parts[0] not in splits and path.stem in names
@@ -177,7 +188,7 @@ def _write_split(
     step = min(max(_BYTES_AT_ONCE // first.nbytes, 1), 1024)
     with progress(f"Writing {split}", len(files), "frames") as bar:
         for start in range(0, len(files), step):
-            frames = parallel_map(load, files[start : start + step], thread_count(Resources()))
+            frames = on_all_cores(load, files[start : start + step])
             data[start : start + len(frames)] = np.stack(frames)
             output.check()
             bar.update(len(frames))
