@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from tfinputs import plan, schedules, value_ranges
 from tfinputs._process import Cancellation
@@ -157,7 +157,7 @@ class Pipeline:
             ).trace(rows)
         return self._traces[training, tpu]
 
-    def reader(
+    def _reader(
         self,
         source: Source,
         share: Share,
@@ -210,14 +210,14 @@ class Pipeline:
             timers=meter,
         )
 
-    def stream(
+    def _stream(
         self,
         source: Source,
         share: Share,
         mode: str,
-        start_step: Start = 0,
-        pad: bool = False,
-        together: int = 1,
+        start_step: Start,
+        pad: bool,
+        together: int,
     ) -> streamed.Stream:
         """Returns the streamed reading of `source`, which has the rows of this pipeline's own."""
         parts = source.stream_parts()
@@ -275,72 +275,80 @@ class Pipeline:
             times_waiting: Whether the dataset also tells `meter` how long its consumer waits.
         """
         prepare_process()
-        dense, pad = self.transform(mode == TRAIN, tpu), pad and mode == EVAL
-        ragged = () if lists == "padded" else self.ragged
-        transform = dataclasses.replace(dense, ragged=ragged, sparse=lists == "sparse", guard=guard)
-        if not self.streams and self.buckets is None:
-            handled, ops = with_handles(transform.source, transform.ops)
-            transform = dataclasses.replace(transform, source=handled, ops=ops)
+        training, pad, rows = mode == TRAIN, pad and mode == EVAL, share.rows_per_batch
+        traced = self.traced(training, tpu, rows)
+        if traced.needs_sample:
+            value_ranges.check(self.transform(training, tpu), streamed=self.streams)
+        transform = self._in_job(self.transform(training, tpu), lists, guard)
+        watch = meter.delivered if meter and times_waiting else lambda batches: batches
 
         def element(stored: Batch, done: Done = lambda *_: None) -> Any:
             return convert(transform(_without_padded_segments(stored) if pad else stored, done))
 
-        def timed(parse: Callable[..., Batch], *read: Any) -> Any:
-            if meter is None:
-                return element(parse(*read))
-            return meter.staged(lambda done: element(parse(*read), done))
-
-        watch = meter.delivered if meter and times_waiting else lambda batches: batches
-        traced = self.traced(mode == TRAIN, tpu, share.rows_per_batch)
-        if traced.needs_sample:
-            value_ranges.check(dense, streamed=self.streams)
-        if self.service is not None and mode == TRAIN:
-            return watch(
-                service.training(
-                    self.service,
-                    transform.source,
-                    share,
-                    element,
-                    seed=self.seed,
-                    start_step=start_step() if callable(start_step) else start_step,
-                    shuffle=bool(self.shuffle),
-                    cycle_length=self.cycle_length,
-                    buffer_size=self.buffer_rows,
-                )
-            )
-        keep_freed_memory(share.rows_per_batch * traced.row_bytes)
-        allowance = Allowance.of(self.source, self.streams, share.rows_per_batch, traced.row_bytes)
-        source, rows, count = transform.source, share.rows_per_batch, 1
-        parse: Callable[..., Batch] = dict
+        if self.service is not None and training:
+            return watch(self._served(self.service, transform.source, share, element, start_step))
+        keep_freed_memory(rows * traced.row_bytes)
+        source, parse = transform.source, cast(Callable[..., Batch], dict)
         if not self.streams and self.skipped is None:
             source, parse = unparsed.split(source)
-        if mode == TRAIN and traced.row_wise and not (self.buckets or self.batch_changes):
-            count = indexed.together(source, rows, traced.row_bytes)
+        window = 0
+        if training and isinstance(blocks := self.shuffle, Blocks):
+            window = blocks.lanes // share.count * blocks.window * blocks.size
+        allowance = Allowance.of(source, self.streams, rows, traced.row_bytes, window)
+        is_even = training and not (self.buckets or self.batch_changes)
+        count = allowance.together if is_even and traced.row_wise else 1
+
+        def work(*read: Any) -> Any:
+            staged = meter.staged if meter else lambda work: work(lambda *_: None)
+            result = staged(lambda done: element(parse(*read), done))
+            return result if count == 1 else stacked(result, count, rows)
+
         if self.streams:
-            read, parse = self.stream(source, share, mode, start_step, pad, count)
+            read, parse = self._stream(source, share, mode, start_step, pad, count)
             read = meter.streamed(read) if meter else read
+            batches = read.map(plain(work), allowance.calls(count), deterministic=True)
         else:
-            reader = self.reader(
+            reader = self._reader(
                 source, share, mode, start_step, pad, cancellation, allowance, meter
             )
-
-        def work(*given: Any) -> Any:
-            done = timed(parse, *given)
-            return done if count == 1 else stacked(done, count, rows)
-
-        if count > 1 and not self.streams:
-            batches = reader.groups(work, count)
-        else:
-            read = read if self.streams else reader.dataset()
-            batches = read.map(plain(work), allowance.calls(count), deterministic=True)
+            batches = reader.transformed(work, count)
+        batches = stop_at_first_error(batches)
         if count > 1:
             # One thread more than the readers use. Without it, splitting a ready group into
             # batches queues behind the next reads, and the training loop waits.
-            batches = slices(watch(stop_at_first_error(batches)))
-            return with_options(batches, allowance.calls(count) + 1, 1, divided=divided)
-        batches = watch(stop_at_first_error(batches).prefetch(2 * share.batches_per_step))
+            threads = allowance.reads(count) + 1
+            return with_options(slices(watch(batches)), threads, 1, divided=divided)
         each = allowance.threads_per_call(traced.computes)
-        return with_options(batches, allowance.calls() * (each + 1), each, divided=divided)
+        threads = allowance.reads() + allowance.calls() * each
+        batches = watch(batches.prefetch(2 * share.batches_per_step))
+        return with_options(batches, threads, each, divided=divided)
+
+    def _in_job(self, transform: Transform, lists: str, guard: Guard | None) -> Transform:
+        """Returns `transform` with what only a running job needs of it."""
+        source, ops = transform.source, transform.ops
+        if not self.streams and self.buckets is None:
+            source, ops = with_handles(source, ops)
+        ragged = () if lists == "padded" else self.ragged
+        return dataclasses.replace(
+            transform, source=source, ops=ops, ragged=ragged, sparse=lists == "sparse", guard=guard
+        )
+
+    def _served(
+        self,
+        address: str,
+        source: Source,
+        share: Share,
+        element: Callable[[Batch], Any],
+        start_step: Start,
+    ) -> tf.data.Dataset:
+        return service.training(
+            *(address, source, share, element),
+            seed=self.seed,
+            start_step=start_step() if callable(start_step) else start_step,
+            shuffle=bool(self.shuffle),
+            cycle_length=self.cycle_length,
+            buffer_size=self.buffer_rows,
+        )
 
 
 def _without_padded_segments(stored: Batch) -> Batch:

@@ -133,10 +133,12 @@ def _measuring(
         marks = [(0, 0.0)]
         for batch in batches(home):
             marks.append((marks[-1][0] + len(batch[0]), time.perf_counter()))
+            # Counted as the last batch arrives. Reading goes on while that one is checked.
+            counts = _bucket().counts() if marks[-1][0] >= rows else {}
             yield batch
-            if marks[-1][0] >= rows:
+            if counts:
                 break
-        counts, size = _bucket().counts(), sum(path.stat().st_size for path in home.iterdir())
+        counts, size = counts or _bucket().counts(), sum(p.stat().st_size for p in home.iterdir())
         _measured.update({"Requests": counts["requests"], SHARE: counts["bytes"] / size})
         if rows:
             (first, start), (last, end) = marks[len(marks) // 4], marks[-1]

@@ -5,43 +5,98 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 
 from tfinputs.errors import DataError
 from tfinputs.resources import thread_count
-from tfinputs.sources.base import Source
+from tfinputs.sources import sizing
+from tfinputs.sources.base import Source, load
 from tfinputs.sources.python import Generator
-from tfinputs.spec import STRING
+from tfinputs.sources.wrapper import leaves
+from tfinputs.spec import STRING, Arrays, Spec, row_bytes
 
 _SHARE_OF_BUDGET = 8  # Batches in flight may take this fraction of `Resources.memory`.
 _LEAST_BYTES = 64 * 2**20
-_SAMPLES = 4
+_BYTES_PER_CALL = 4 * 2**20
+_RECORD_BYTES_PER_CALL = 8 * 2**20  # Parsing holds the GIL for a millisecond a call, at any size.
+_TRANSFORMED_BYTES_PER_CALL = 28 * 2**20  # From 32 MiB on, glibc maps fresh pages for every buffer.
 _LARGEST_KEPT = 2**25 - 2**16
+_BATCHES_PER_CALL = 16
+_FEWEST_TOGETHER = 8
+_REMOTE_ROWS = 512  # In flight: twice the most requests, so that one slow answer stops no others.
+_MOST_WAITING = 16  # Calls that are made early, and mostly wait. Each takes a thread.
+_PLANNED_BYTES = 16  # A row's index and its seed.
+_GUESSED_BYTES = 4096  # Of a row that cannot be measured.
+_SAMPLES = 4
 # A shuffle buffer decides the order, so its size must not depend on `Resources`.
 _BUFFER_BYTES, _BUFFER_ROWS = 256 * 2**20, 10_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Allowance:
-    """The threads of a pipeline, and the batches that they may work on at once."""
+    """The threads of a pipeline, and the batches that they may work on at once.
+
+    Attributes:
+        threads: Those that may compute.
+        batches: How many fit in memory while they are read and transformed.
+        per_call: How many one call into Python reads, so that small ones share its cost.
+        together: How many can be read and transformed as one. For small batches, that saves more
+            than the ops cost.
+        ahead: How many are worth reading before they are needed, as their reads mostly wait.
+    """
 
     threads: int
     batches: int
+    per_call: int
+    together: int
+    ahead: int
 
     @classmethod
-    def of(cls, source: Source, streams: bool, rows: int, output_bytes: int) -> Allowance:
-        """Returns the allowance for batches of `rows` rows that each become `output_bytes`."""
-        resources = source.traits.resources
-        if (threads := thread_count(resources)) <= 2:  # Two calls are always allowed.
-            return cls(threads, 0)
-        batch_bytes = rows * (row_bytes(source, streams) + output_bytes)
-        allowed = max(resources.memory // _SHARE_OF_BUDGET, _LEAST_BYTES)
-        return cls(threads, allowed // max(batch_bytes, 1))
+    def of(
+        cls, source: Source, streams: bool, rows: int, output_bytes: int, window: int = 0
+    ) -> Allowance:
+        """Returns the allowance for batches of `rows` rows that each become `output_bytes`.
+
+        `window` is how many rows of a block order are fetched at a time.
+        """
+        resources, stored = source.traits.resources, source.stored_spec
+        threads = thread_count(resources)
+        is_remote = not (streams or window) and any(leaf.traits.remote for leaf in leaves(source))
+        ahead = -(-(_REMOTE_ROWS if is_remote else window) // rows)
+
+        def measured(spec: Spec, read: Callable[..., Arrays]) -> int:
+            if streams:
+                return row_bytes(spec) or _streamed_row_bytes(source) or _GUESSED_BYTES
+            return row_bytes(spec) or _sampled_row_bytes(source, read)
+
+        batches, per_call = 0, 1
+        if threads > 2 or ahead:  # Two calls are always allowed.
+            each = rows * (measured(source.spec, load) + output_bytes)
+            batches = max(resources.memory // _SHARE_OF_BUDGET, _LEAST_BYTES) // max(each, 1)
+        # A batch is padded to its own longest row, so only fixed shapes can be read as one.
+        if source.traits.stored and not (
+            is_remote or any(None in f.shape for f in stored.values())
+        ):
+            is_parsed = row_bytes(stored) and source.stream_parts()
+            each = rows * (measured(stored, type(source).read) + _PLANNED_BYTES)
+            fitting = (_RECORD_BYTES_PER_CALL if is_parsed else _BYTES_PER_CALL) // each
+            per_call = max(1, min(_BATCHES_PER_CALL, fitting))
+        fitting = _TRANSFORMED_BYTES_PER_CALL // (rows * (output_bytes + _PLANNED_BYTES))
+        together = min(2 * per_call, fitting)
+        return cls(
+            threads, batches, per_call, 1 if together < _FEWEST_TOGETHER else together, ahead
+        )
 
     def calls(self, batches_each: int = 1) -> int:
-        """Returns how many calls may run at once."""
+        """Returns how many calls may compute at once."""
         return min(self.threads, max(self.batches // batches_each, 2))
+
+    def reads(self, batches_each: int = 1) -> int:
+        """Returns how many calls may read at once, with those that only wait for storage."""
+        early = min(1 + -(-self.ahead // batches_each), self.batches // batches_each, _MOST_WAITING)
+        return max(self.calls(batches_each), early)
 
     def threads_per_call(self, computes: bool) -> int:
         """Returns the threads for one call. Where few batches fit, spare cores share their work.
@@ -62,22 +117,28 @@ def keep_freed_memory(batch_bytes: int) -> None:
         np.empty(min(4 * batch_bytes, _LARGEST_KEPT), np.uint8)
 
 
-def row_bytes(source: Source, streams: bool) -> int:
-    """Returns about how large a decoded example is, from the spec or else from a few examples."""
+def _sampled_row_bytes(source: Source, read: Callable[..., Arrays]) -> int:
+    rows = np.linspace(0, len(source) - 1, _SAMPLES).astype(np.int64)
+    with contextlib.suppress(Exception):  # It is for the job itself to raise or skip.
+        return sizing.nbytes(read(source, rows, rows).values()) // _SAMPLES
+    return _GUESSED_BYTES
+
+
+def _streamed_row_bytes(source: Source) -> int:
+    """Returns about how large a decoded example is, without reading by index.
+
+    The order of a stream depends on the result.
+    """
     sizes = [feature.nbytes for feature in source.spec.values()]
-    known = sum(size or 0 for size in sizes)
+    largest = sum(size or 0 for size in sizes)
     if None not in sizes:
-        return known
-    if streams and not isinstance(source, Generator):  # Reading one by index would scan the files.
+        return largest
+    if not isinstance(source, Generator):
         parts = source.stream_parts()
         assert parts is not None
-        return max(known, sum(parts.sizes) // max(len(source), 1) if parts.declared else 0)
-    largest = known
-    with contextlib.suppress(DataError):  # It is for the job itself to raise or skip.
-        spread = () if streams else np.linspace(0, len(source) - 1, _SAMPLES).astype(int)
-        for example in (
-            itertools.islice(source, _SAMPLES) if streams else (source[i] for i in spread)
-        ):
+        return max(largest, sum(parts.sizes) // max(len(source), 1) if parts.declared else 0)
+    with contextlib.suppress(DataError):  # It is for the job itself to raise.
+        for example in itertools.islice(source, _SAMPLES):
             arrays = [np.asarray(example[n], f.dtype) for n, f in source.spec.items()]
             size = sum(sum(map(len, a.flat)) if a.dtype == STRING else a.nbytes for a in arrays)
             largest = max(largest, size)
@@ -86,4 +147,4 @@ def row_bytes(source: Source, streams: bool) -> int:
 
 def shuffle_buffer_rows(source: Source) -> int:
     """Returns the default size of a stream's shuffle buffer."""
-    return max(min(_BUFFER_ROWS, _BUFFER_BYTES // max(row_bytes(source, True), 1)), 1)
+    return max(min(_BUFFER_ROWS, _BUFFER_BYTES // max(_streamed_row_bytes(source), 1)), 1)

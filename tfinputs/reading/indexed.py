@@ -20,46 +20,15 @@ from tfinputs.reading import Start, stacked, starting
 from tfinputs.reading.allowance import Allowance
 from tfinputs.sources.base import Source
 from tfinputs.sources.damage import damaged_rows
-from tfinputs.sources.wrapper import leaves
 from tfinputs.spec import MASK, STRING, Arrays, Batch, Feature, Spec, with_lengths
 from tfinputs.transform import BUCKET_LENGTH, INDICES, SEEDS
 
-_BYTES_PER_CALL = 4 * 2**20
-_RECORD_BYTES_PER_CALL = 8 * 2**20  # Parsing holds the GIL for a millisecond a call, at any size.
-_TRANSFORMED_BYTES_PER_CALL = 28 * 2**20  # From 32 MiB on, glibc maps fresh pages for every buffer.
-_BATCHES_PER_CALL = 16
-_FEWEST_TOGETHER = 8
 _PLANNED_ROWS = 2**15
-_PLANNED_BYTES = 16  # A row's index and its seed.
-_STRING_BYTES = 4096  # A guess, only for sizing calls.
+_FIRST_CALL_SECONDS = 1.0
 _ENDLESS = 2**62
 _SOURCE_SALT = -6  # Ops fold their place, from 0 up, into the same seeds.
 _SUBSTITUTIONS = 100
 _REPORTS = 10  # Skipped rows that are logged one by one; after that, at each doubling.
-
-
-def batches_per_call(source: Source, rows: int) -> int:
-    """Returns how many batches to read at once, so that small ones share the cost of a call."""
-    features = source.stored_spec.values()
-    if not source.traits.stored or any(None in feature.shape for feature in features):
-        return 1  # A batch is padded to its own longest row, not to its neighbours'.
-    if any(leaf.traits.remote for leaf in leaves(source)):
-        return 1
-    sizes = (_STRING_BYTES if feature.nbytes is None else feature.nbytes for feature in features)
-    is_parsed = all(feature.nbytes for feature in features) and source.stream_parts()
-    most = _RECORD_BYTES_PER_CALL if is_parsed else _BYTES_PER_CALL
-    fitting = most // (rows * (sum(sizes) + _PLANNED_BYTES))
-    return max(1, min(_BATCHES_PER_CALL, fitting))
-
-
-def together(source: Source, rows: int, row_bytes: int) -> int:
-    """Returns how many batches of `rows` rows, each `row_bytes` afterwards, to transform as one.
-
-    For small batches, that saves more than the ops cost.
-    """
-    fitting = _TRANSFORMED_BYTES_PER_CALL // (rows * (row_bytes + _PLANNED_BYTES))
-    count = min(2 * batches_per_call(source, rows), fitting)
-    return count if count >= _FEWEST_TOGETHER else 1
 
 
 class Reader:
@@ -115,8 +84,16 @@ class Reader:
             self._outputs[BUCKET_LENGTH] = Feature((), np.int32)
         self._planned: dict[int, Rows] = {}
         self._planning = threading.Lock()
+        self._first, self._first_is_read = 0, threading.Event()
 
-    def dataset(self) -> tf.data.Dataset:
+    def transformed(self, work: Callable[[Batch], Any], count: int) -> tf.data.Dataset:
+        """Returns `work` of each batch, or of every `count` training batches, read as one."""
+        if count == 1:
+            return self._batches().map(plain(work), self._allowance.calls(), deterministic=True)
+        rows = count * (self._rows or 0)
+        return self._calls(lambda first: work(self._tensors(first, count, rows)), _ENDLESS, count)
+
+    def _batches(self) -> tf.data.Dataset:
         """Returns the batches as they were read."""
         plan, size = self._plan, self._rows
         end = _ENDLESS if plan.steps is None else plan.steps * plan.share.batches_per_step
@@ -128,7 +105,7 @@ class Reader:
             if self._trim and (self._drop_damaged or plan.share.count > 1):
                 return batches.filter(plain(lambda batch: tf.reduce_any(batch[MASK])))
             return self._counted(batches, end + bool(short))
-        if (count := batches_per_call(self._source, size)) == 1:
+        if (count := self._allowance.per_call) == 1:
             batches = self._calls(lambda first: self._tensors(first, 1, size), end, 1)
         else:
 
@@ -144,24 +121,21 @@ class Reader:
             batches = batches.concatenate(last)
         return self._counted(batches, end + bool(short))
 
-    def groups(self, work: Callable[[Batch], Any], count: int) -> tf.data.Dataset:
-        """Returns `work` of every `count` training batches, which are read as one."""
-        rows = count * (self._rows or 0)
-        return self._calls(lambda first: work(self._tensors(first, count, rows)), _ENDLESS, count)
-
     def _first_batch(self) -> int:
         assert not callable(self._start_step)
         return self._start_step * self._plan.share.batches_per_step
 
     def _calls(self, work: Callable[[tf.Tensor], Any], end: int, count: int) -> tf.data.Dataset:
         """Returns `work` of the number of every `count`-th batch before batch `end`."""
-        per_step = self._plan.share.batches_per_step
+
+        def first_of(step: int) -> list[int]:
+            self._first = min(step * self._plan.share.batches_per_step, end)
+            return [self._first]
+
         firsts = starting(
-            self._start_step,
-            lambda step: [min(step * per_step, end)],
-            lambda numbers: tf.data.Dataset.range(numbers[0], end, count),
+            self._start_step, first_of, lambda given: tf.data.Dataset.range(given[0], end, count)
         )
-        parallel = self._allowance.calls(count)
+        parallel = self._allowance.reads(count)
         calls = firsts.map(plain(work), num_parallel_calls=parallel, deterministic=True)
         weakref.finalize(calls, self._let_go).atexit = False
         return calls
@@ -185,6 +159,9 @@ class Reader:
         return dict(zip(self._outputs, tensors, strict=True))
 
     def _call(self, first: np.ndarray, count: np.ndarray) -> list[np.ndarray]:
+        if self._allowance.ahead and first != self._first:
+            # Reading ahead would share the network with the batch that the job is waiting for.
+            self._first_is_read.wait(_FIRST_CALL_SECONDS)
         try:
             with charged(READ, self._timers):
                 return retrying(lambda: self._arrays(int(first), int(count)))
@@ -193,6 +170,8 @@ class Reader:
         except Exception as error:  # Above all StopIteration, which would end the data in silence.
             failure = DataError(f"Reading {self._source} raised {error!r}.")
             failure.__cause__ = error
+        finally:
+            self._first_is_read.set()
         self._errors[:] = [failure]
         raise failure
 

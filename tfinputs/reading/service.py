@@ -23,7 +23,14 @@ from tfinputs._tf import plain, tf
 from tfinputs.errors import ConfigError
 from tfinputs.ops import draws
 from tfinputs.reading.shuffle_buffer import shuffled
-from tfinputs.reading.streamed import Piece, batched, blocks_of, interleaved, training_pieces
+from tfinputs.reading.streamed import (
+    Piece,
+    batched,
+    blocks_of,
+    interleaved,
+    parsed,
+    training_pieces,
+)
 from tfinputs.share import Share
 from tfinputs.sources.base import Parts, Source
 from tfinputs.sources.python import Generator
@@ -154,7 +161,7 @@ def training(
     assert parts is not None
 
     def element(unparsed: Any, seeds: tf.Tensor) -> Any:
-        return transform({**parts.parse(unparsed), SEEDS: seeds})
+        return transform({**parsed(parts, unparsed), SEEDS: seeds})
 
     batches = batched(rows(parts, training_pieces(parts, share), **order), share.rows_per_batch)
     batches = batches.map(plain(element), num_parallel_calls=tf.data.AUTOTUNE)

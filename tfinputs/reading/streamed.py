@@ -18,7 +18,7 @@ from tfinputs.share import Share
 from tfinputs.sources.base import Parts
 from tfinputs.sources.tfrecord.streaming import RecordParts
 from tfinputs.spec import MASK, Batch
-from tfinputs.transform import SEEDS
+from tfinputs.transform import PLACES, SEEDS
 
 Piece = tuple[int, int, int]  # A part, the rows to skip, and the rows to take (-1: all).
 
@@ -68,6 +68,12 @@ def training_pieces(parts: Parts, share: Share, unevenness: float = 0.0) -> list
 def blocks_of(parts: Parts) -> Callable[..., tf.data.Dataset]:
     """Returns `rows` in the chunks that interleaving takes. Record files read larger ones."""
     return getattr(parts, "blocks", parts.rows)
+
+
+def parsed(parts: Parts, rows: Any) -> Batch:
+    """Returns `parse` of a batch, with its records' places for an op to name in an error."""
+    places = {PLACES: parts.places(rows)} if isinstance(parts, RecordParts) else {}
+    return {**parts.parse(rows), **places}
 
 
 def interleaved(
@@ -191,7 +197,7 @@ def training(
         own = first + tf.range(size, dtype=tf.int64)
         others = own // share.rows_per_step * (share.count - 1) + share.index
         seeds = draws.fold(tf.constant(seeds_key, tf.int64), own + others * share.rows_per_step)
-        return {**parts.parse(rows), SEEDS: tf.ensure_shape(seeds, [size])}
+        return {**parsed(parts, rows), SEEDS: tf.ensure_shape(seeds, [size])}
 
     return Stream(batches.apply(tf.data.experimental.assert_cardinality(-1)), stored)
 
@@ -219,6 +225,6 @@ def evaluation(
         own = number * share.rows_per_batch + tf.range(size, dtype=tf.int64)
         own.set_shape([share.rows_per_batch if whole else None])
         seeds = draws.fold(tf.constant(seeds_key, tf.int64), low + own)
-        return {**parts.parse(rows), SEEDS: seeds, **({MASK: own < real} if masked else {})}
+        return {**parsed(parts, rows), SEEDS: seeds, **({MASK: own < real} if masked else {})}
 
     return Stream(batches.skip(start_step * share.batches_per_step), stored)

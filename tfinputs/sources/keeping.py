@@ -23,10 +23,9 @@ from tfinputs.sources.mixture import Mixture
 from tfinputs.sources.subset import Subset
 from tfinputs.sources.table import Table
 from tfinputs.sources.wrapper import Derived, Wrapper
-from tfinputs.spec import Arrays
+from tfinputs.spec import Arrays, row_bytes
 from tfinputs.storage.budget import Budget
-from tfinputs.storage.files import take_rows
-from tfinputs.storage.kept import KeptBlocks, KeptRows
+from tfinputs.storage.kept import KeptBlocks, KeptRows, picked
 
 LEAST_BLOCK_BYTES = 2**26  # `Blocks` may hold this much under any budget, as any read-ahead does.
 
@@ -51,11 +50,6 @@ def _sharing_budgets(source: Source) -> tuple[Source, _Budgets]:
     return fitted(source), budgets
 
 
-def _row_bytes(source: Source) -> int | None:
-    sizes = [feature.nbytes for feature in source.stored_spec.values()]
-    return None if None in sizes else sum(filter(None, sizes))
-
-
 def keep_rows(source: Source) -> Source:
     """Returns `source`, reading each stored row of fixed size only once if all of them fit."""
     source, budgets = _sharing_budgets(source)
@@ -64,7 +58,7 @@ def keep_rows(source: Source) -> Source:
         traits = part.traits
         if traits.in_memory:
             return part
-        size = _row_bytes(part) if traits.stored else None
+        size = row_bytes(part.stored_spec) if traits.stored else None
         if size and budgets(traits.resources).take(len(part) * (size + _PLACE_BYTES)):
             return _AllRows(part)
         # Of a mixture that does not fit as a whole, some sources may.
@@ -139,13 +133,9 @@ class _AllRows(_Keeping):
                     return self._read_stored(indices)  # The pipeline's check says what is wrong.
             with kept.lock:
                 if len(new := kept.missing(wanted)) < len(wanted):  # Another thread was first.
-                    batch = _picked(batch, wanted.searchsorted(new))
+                    batch = picked(batch, wanted.searchsorted(new))
                 kept.add(new, np.ones_like(new), [batch])
         return kept.take(indices)
-
-
-def _picked(batch: Arrays, places: np.ndarray) -> Arrays:
-    return {name: take_rows(rows, places) for name, rows in batch.items()}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -158,19 +148,21 @@ class _InBlocks(_Keeping):
     memory: int
 
     def _blocks(self) -> KeptBlocks:
-        return self._kept.get(lambda: KeptBlocks(self.most, self.memory, _row_bytes(self) or 0))
+        return self._kept.get(
+            lambda: KeptBlocks(self.most, self.memory, row_bytes(self.stored_spec) or 0)
+        )
 
     def _block(self, number: int) -> np.ndarray:
         return as_array(self.members[number * self.size : (number + 1) * self.size])
 
     def _read_block(self, indices: np.ndarray) -> Arrays:
         """Reads across the gaps that a subset leaves, as one read costs less than many."""
-        length, row_bytes = int(indices[-1] - indices[0]) + 1, self._blocks().row_bytes
-        is_close = length <= 2 * len(indices) or 0 < length * row_bytes <= _SPAN_BYTES
+        length, size = int(indices[-1] - indices[0]) + 1, self._blocks().row_bytes
+        is_close = length <= 2 * len(indices) or 0 < length * size <= _SPAN_BYTES
         if length > len(indices) and is_close:
             with contextlib.suppress(DataError):  # A row may be left out for being unreadable.
                 span = self._read_stored(indices[0] + np.arange(length))
-                return trimmed(self.stored_spec, _picked(span, indices - indices[0]))
+                return trimmed(self.stored_spec, picked(span, indices - indices[0]))
         return self._read_stored(indices)
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
@@ -184,6 +176,6 @@ class _InBlocks(_Keeping):
         if not (len(indices) and known.all()):  # A wrapper above asks for other rows too.
             return self._read_stored(indices)
         parts, back = self._blocks().read(
-            indices, places // self.size, self._block, self._read_block, self._read_stored
+            indices, *np.divmod(places, self.size), self._block, self._read_block, self._read_stored
         )
-        return trimmed(self.stored_spec, _picked(join(parts), back))
+        return trimmed(self.stored_spec, picked(join(parts), back))

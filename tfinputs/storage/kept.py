@@ -66,8 +66,7 @@ class KeptRows:
 
     def take(self, blocks: np.ndarray, offsets: np.ndarray | int = 0) -> Arrays:
         """Returns the row at each of `offsets` in each of `blocks`."""
-        places = self._places[blocks] + (offsets - 1)
-        return {name: take_rows(kept, places) for name, kept in self._rows.items()}
+        return picked(self._rows, self._places[blocks] + (offsets - 1))
 
 
 class _Block:
@@ -75,7 +74,17 @@ class _Block:
         self.indices, self.undelivered = indices, len(indices)
         self.lock = threading.Lock()
         self.tried = False
-        self.rows: Arrays | None = None  # Stays None if the block holds damage.
+        self.group: _Group | None = None  # Stays None if the block holds damage.
+        self.start = 0  # Its first row's place in `group`.
+
+
+class _Group:
+    """The rows of blocks that were read together. They are freed with the last of those."""
+
+    def __init__(self, rows: Arrays, budget: Budget) -> None:
+        self.rows, self.size = rows, sum(map(_nbytes, rows.values()))
+        budget.charge(self.size)
+        weakref.finalize(self, budget.charge, -self.size).atexit = False
 
 
 class KeptBlocks:
@@ -118,38 +127,33 @@ class KeptBlocks:
             if len(wanted) > 1 and all(np.ptp(b.indices) < len(b.indices) for b in wanted):
                 self._keep(wanted, read_rows)
             for block in wanted:
-                if block.rows is None:
+                if block.group is None:
                     self._keep([block], read_block)
                 block.tried = True
 
     def _keep(self, blocks: Sequence[_Block], read: Read) -> None:
         with contextlib.suppress(DamageError):
-            rows, end = read(np.concatenate([block.indices for block in blocks])), 0
+            group, end = _Group(read(np.concatenate([b.indices for b in blocks])), self._budget), 0
             for block in blocks:
-                own = slice(end, end := end + len(block.indices))
-                block.rows = (
-                    rows if len(blocks) == 1 else {k: v[own].copy() for k, v in rows.items()}
-                )
-                size = sum(map(_nbytes, block.rows.values()))
-                self.row_bytes = size // len(block.indices)
-                self._budget.charge(size)
-                weakref.finalize(block, self._budget.charge, -size).atexit = False
+                block.group, block.start, end = group, end, end + len(block.indices)
+            self.row_bytes = group.size // end
 
     def read(
         self,
         indices: np.ndarray,
         numbers: np.ndarray,
+        offsets: np.ndarray,
         members: Callable[[int], np.ndarray],
         read_block: Read,
         read_rows: Read,
     ) -> tuple[list[Arrays], np.ndarray]:
         """Returns batches, and where in them, end to end, the row of each of `indices` lies.
 
-        `numbers` has the block of each row. `members(number)` gives a block's indices, ascending,
-        and `read_block` takes those. `read_rows` serves where a block is damaged or does not fit.
+        `numbers` has the block of each row, and `offsets` its place there. `members(number)` gives
+        a block's indices, ascending, and `read_block` takes those. `read_rows` serves where a block
+        is damaged or does not fit.
         """
-        order = np.argsort(numbers, kind="stable")
-        distinct, counts = np.unique(numbers, return_counts=True)
+        distinct, own, counts = np.unique(numbers, return_inverse=True, return_counts=True)
         with self._lock:
             pairs = zip(distinct.tolist(), counts.tolist(), strict=True)
             blocks = [self._claim(number, count, members) for number, count in pairs]
@@ -159,19 +163,24 @@ class KeptBlocks:
         # Several at a time only once the size of a row is known, and they are sure to be small.
         small = _GROUP_BYTES // (self.row_bytes * len(blocks[0].indices) or _GROUP_BYTES)
         step = max(min(-(-len(untried) // _BLOCK_READS), small), 1)
-        groups = [untried[start : start + step] for start in range(0, len(untried), step)]
-        parallel_map(lambda group: self._load(group, read_block, read_rows), groups, _BLOCK_READS)
-        parts, kept, others = [], [], []
-        for block, these in zip(blocks, np.split(order, np.cumsum(counts)[:-1]), strict=True):
-            if block.rows is None:
-                others.append(these)
-            else:
-                inside = block.indices.searchsorted(indices[these])
-                parts.append({name: rows[inside] for name, rows in block.rows.items()})
-                kept.append(these)
-        if others:
-            parts.append(read_rows(indices[np.concatenate(others)]))
-        return parts, np.argsort(np.concatenate(kept + others))
+        loads = [untried[start : start + step] for start in range(0, len(untried), step)]
+        parallel_map(lambda load: self._load(load, read_block, read_rows), loads, _BLOCK_READS)
+        groups: dict[_Group | None, int] = {}
+        holders = np.array([groups.setdefault(block.group, len(groups)) for block in blocks])[own]
+        places = np.array([block.start for block in blocks])[own] + offsets
+        order = np.argsort(holders.astype(np.min_scalar_type(len(groups))), kind="stable")
+        shares = np.split(order, np.cumsum(np.bincount(holders))[:-1])
+        parts = [
+            read_rows(indices[these]) if group is None else picked(group.rows, places[these])
+            for group, these in zip(groups, shares, strict=True)
+        ]
+        back = np.empty_like(order)
+        back[order] = np.arange(len(order))
+        return parts, back
+
+
+def picked(batch: Arrays, places: np.ndarray) -> Arrays:
+    return {name: take_rows(rows, places) for name, rows in batch.items()}
 
 
 def _nbytes(rows: np.ndarray) -> int:

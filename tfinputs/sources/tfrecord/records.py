@@ -298,7 +298,9 @@ class Records(RecordContainer):
 
     @functools.cached_property
     def traits(self) -> Traits:
-        return Traits(stored=True, resources=self.resources)
+        # Small or compressed records are read from a local copy, or in blocks.
+        remote = bool(self.remote and self._in_place and self.remote.has_large_records)
+        return Traits(stored=True, remote=remote, resources=self.resources)
 
     def cache_identity(self) -> Any:
         if not all(shard.is_versioned for shard in self.shards):

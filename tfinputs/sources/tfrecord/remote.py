@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import pathlib
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from tfinputs.errors import ConfigError
 from tfinputs.resources import Resources
 from tfinputs.sources.tfrecord import framing
 from tfinputs.sources.tfrecord.index import checked_frames, scan_threads
-from tfinputs.sources.tfrecord.shards import Shard
+from tfinputs.sources.tfrecord.shards import Shard, record_bytes
 from tfinputs.storage import cache
 from tfinputs.storage.files import Files
 
@@ -44,6 +45,10 @@ class Remote:
         """What a scan would download."""
         return sum(shard.size for shard in self._remote if shard.indexed is None)
 
+    @functools.cached_property
+    def has_large_records(self) -> bool:
+        return record_bytes(self._remote) >= SMALL_RECORD
+
     @property
     def _fits(self) -> bool:
         is_plain = all(shard.is_versioned and not shard.compression for shard in self._remote)
@@ -65,11 +70,10 @@ class Remote:
                 *(self.unindexed_bytes / 1e9, self._name),
             )
         # Small records would be fetched whole next, so the scan keeps what it downloads.
-        if limited and self._fits and 2 * self.unindexed_bytes > self._bytes:
-            first = next((s.start(framing.HEADER) for s in self._remote if not s.empty), b"")
-            if framing.claimed_length(first) < SMALL_RECORD:
-                copies = self._fetched()
-                return lambda s: checked_frames(s, dataclasses.replace(s, files=copies))
+        is_worthwhile = limited and self._fits and 2 * self.unindexed_bytes > self._bytes
+        if is_worthwhile and not self.has_large_records:
+            copies = self._fetched()
+            return lambda s: checked_frames(s, dataclasses.replace(s, files=copies))
         return checked_frames
 
     def check_full_shuffle(self, records: int) -> None:

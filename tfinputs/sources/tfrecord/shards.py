@@ -299,6 +299,15 @@ def _check_no_packed_copy(shards: Sequence[Shard]) -> None:
             )
 
 
+def record_bytes(shards: Sequence[Shard]) -> int:
+    """Returns the size of the first record, as a guess at that of the others."""
+    for shard in (shard for shard in shards if not shard.empty):
+        if shard.indexed is not None:
+            return max(int(shard.indexed["sizes"][0]) - framing.OVERHEAD, 0)
+        return framing.claimed_length(shard.start(framing.HEADER))
+    return 0
+
+
 @listed_once()
 def find(paths: Paths, given: Path | None, resources: Resources) -> tuple[list[Shard], Index]:
     """Returns the record files that `paths` names, and their index, which may be `given`.

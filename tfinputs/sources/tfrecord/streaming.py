@@ -16,7 +16,7 @@ from tfinputs.errors import Error
 from tfinputs.sources.base import Parts
 from tfinputs.sources.tfrecord import framing
 from tfinputs.sources.tfrecord.remote import is_native
-from tfinputs.sources.tfrecord.shards import Forward, Shard
+from tfinputs.sources.tfrecord.shards import Forward, Shard, record_bytes
 from tfinputs.spec import Batch
 
 RECORD = "record"
@@ -36,8 +36,9 @@ def place(file: Any, number: Any) -> Any:
 
 def where(files: Sequence[str], places: tf.Tensor) -> tf.Tensor:
     """Returns "PATH, record N" for each place."""
-    path = tf.gather(tf.constant(list(map(os.fsencode, files))), places // _RECORDS_PER_FILE)
-    return tf.strings.join([path, ", record ", tf.strings.as_string(places % _RECORDS_PER_FILE)])
+    starts = tf.constant([os.fsencode(file) + b", record " for file in files])
+    numbers = tf.strings.as_string(places % _RECORDS_PER_FILE)
+    return tf.strings.join([tf.gather(starts, places // _RECORDS_PER_FILE), numbers])
 
 
 def _fetched_records(shard: Shard) -> Iterator[np.ndarray]:
@@ -126,9 +127,8 @@ class RecordParts(Parts):
 
     @functools.cached_property
     def record_bytes(self) -> int:
-        """The size of the first record, which stands for all. It must not affect the order."""
-        head = next((s.start(framing.HEADER) for s in self.shards if not s.empty), b"")
-        return framing.claimed_length(head)
+        """A guess, which must not affect the order."""
+        return record_bytes(self.shards)
 
     @property
     def _chunk_records(self) -> int:
@@ -227,3 +227,6 @@ class RecordParts(Parts):
 
     def parse(self, rows: Any) -> Batch:
         return self.parser(rows)
+
+    def places(self, rows: Any) -> tf.Tensor:
+        return where([shard.path for shard in self.shards], rows[PLACE])
