@@ -129,11 +129,15 @@ def packing(dataset: h5py.Dataset, where: str, classes: Collection[int] | None) 
 def first_missing(dataset: h5py.Dataset, packing: Packing) -> int | None:
     """Returns the first missing value in a dataset of integers. Reads all of it."""
     try:
-        values = np.ravel(dataset[()]).astype(packing.dtype)
+        values = np.ravel(dataset[()]).astype(packing.dtype, copy=False)
     except FAILURES as error:  # Reading those rows will report it.
         raise_if_io(error)
         return None
-    is_missing = np.isin(values, packing.missing) | (values < packing.low) | (values > packing.high)
+    is_missing = np.zeros(len(values), bool)
+    for value in packing.missing:
+        is_missing |= values == value
+    if np.isfinite([packing.low, packing.high]).any():
+        is_missing |= (values < packing.low) | (values > packing.high)
     return int(values[is_missing][0]) if is_missing.any() else None
 
 
