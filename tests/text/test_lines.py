@@ -153,6 +153,11 @@ def test_one_json_value_is_told_from_lines(tmp_path):
         tfinputs.JSONLines(tmp_path / "a.json")
 
 
+def test_two_objects_without_a_last_newline_are_known_as_lines(tmp_path):
+    (tmp_path / "a.json").write_text('{"x": 1}\n{"x": 2}')
+    assert plain(tfinputs.open(tmp_path / "a.json")) == [{"x": 1}, {"x": 2}]
+
+
 def test_a_key_with_a_default_may_be_null_throughout(tmp_path):
     (path := tmp_path / "a.jsonl").write_text('{"age": null, "height": 2}\n')
     default = Feature((), "int32", default=7)

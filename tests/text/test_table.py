@@ -130,7 +130,8 @@ def test_a_title_above_two_columns_is_no_header(tmp_path, title):
         ("Staff,Spring,", "Who,Town,Job\nAnn,Rome,Cook\nBob,Oslo,Vet\n"),
         ("Staff,", "Who,Town\nAnn,Rome\nBob,Oslo\n"),
         ("Staff,by,town", "who,town,born\nann,rome,1990-01-02\nbob,oslo,1991-03-04\n"),
-        ("Pets", "species\n" + "cat\ndog\n" * 4),
+        ("List of pets", "pet\ncat\ndog\n"),
+        ("Pets", "pet\n" + "cat\ndog\n" * 4),
     ],
 )
 def test_a_title_as_wide_as_the_table_is_never_taken_for_its_header(tmp_path, title, table):
@@ -159,6 +160,19 @@ def test_a_file_without_rows_among_others_adds_none(tmp_path, empty):
         (tmp_path / f"{name}.csv").write_text(content)
     rows = plain(tfinputs.open(tmp_path).with_origin())
     assert [(row["a"], row["origin/file"]) for row in rows] == [(1.5, b"1.csv"), (2.5, b"3.csv")]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "Home town,Pet's kind\nRome,Cat\nNew York,Dog\nOslo,Dog\nRome,Cat\n",
+        "Image Index,Finding Labels\n1.png,Mass\n2.png,No Finding\n3.png,No Finding\n",
+        "word,tag\nname,NOUN\nrun,VERB\nbig,ADJ\n",
+    ],
+)
+def test_a_header_of_phrases_or_a_row_of_names_is_no_sign_of_a_title(tmp_path, table):
+    (tmp_path / "a.csv").write_text(table)
+    assert list(Table(tmp_path / "a.csv").spec) == table.partition("\n")[0].split(",")
 
 
 def test_a_lone_column_keeps_its_missing_values(tmp_path):

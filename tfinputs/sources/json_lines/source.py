@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from tfinputs._process import progress
 from tfinputs.dense import flat
 from tfinputs.dense.flat import Flat
 from tfinputs.errors import DamageError, DataError, seems_misspelt
-from tfinputs.sources import arrow_columns, base, cells, scan
+from tfinputs.sources import arrow_columns, base, cells
 from tfinputs.sources.arrow_columns import Column, Features, pa
 from tfinputs.sources.json_lines import objects
 from tfinputs.sources.unpacked import Unpacked, numbered_lines
@@ -27,6 +28,7 @@ SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 # A line is kept as it is, with its file and number, so that one copy serves any choice of features.
 _LAYOUT = cells.Layout({"text": Feature((), STRING), "place": Feature((2,), np.int64)})
+_SCANNED_BYTES = 2**24
 
 
 def recognises(path: str) -> bool:
@@ -44,10 +46,6 @@ def _produce(files: Files) -> Iterator[tuple[Any, Any]]:
         places = np.column_stack([file * ones, numbers]).reshape(-1)
         rows = {"text": Flat(np.array(lines, object), ones), "place": Flat(places, 2 * ones)}
         yield _LAYOUT.encode(rows)
-
-
-def _with_places(batch: Arrays) -> list[tuple[bytes, list[int]]]:
-    return list(zip(batch["text"], batch["place"].tolist(), strict=True))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -88,8 +86,19 @@ class JSONLines(Unpacked):
     def _place(self, place: Any) -> str:
         return f"{self._files.paths[place[0]]}, line {place[1]}"
 
-    def _lines(self, indices: np.ndarray) -> Arrays:
-        return _LAYOUT.decode(_LAYOUT.features, *self._store.read(indices))
+    def _lines(self, indices: np.ndarray) -> Iterator[tuple[bytes, list[int]]]:
+        batch = _LAYOUT.decode(_LAYOUT.features, *self._store.read(indices))
+        return zip(batch["text"], batch["place"].tolist(), strict=True)
+
+    def _all_lines(self) -> Iterator[tuple[bytes, list[int]]]:
+        # Not by `scan.chunks`, whose small reads of strings make opening 40% slower.
+        with progress(f"Reading the keys of {self}", len(self)) as bar:
+            for start in range(0, len(self), 2**14):
+                rows = np.arange(start, min(start + 2**14, len(self)))
+                parts = self._store.locate(rows)[0][:, 0] // _SCANNED_BYTES
+                for part in np.split(rows, np.flatnonzero(np.diff(parts)) + 1):
+                    yield from self._lines(part)
+                    bar.update(len(part))
 
     def _parsed(self, line: bytes, place: Any) -> dict[str, Any]:
         try:
@@ -104,11 +113,7 @@ class JSONLines(Unpacked):
     def _scan(self) -> dict[str, Any]:
         """Looks at every line, so that no later one can hold a surprise."""
         census, first_bad = objects.Census(self.features, self._place), None
-        chunks: Any = scan.chunks(
-            self, f"Reading the keys of {self}", read=self._lines, parallel=False
-        )
-        lines = (pair for _, batch in chunks for pair in _with_places(batch))
-        for row, (line, place) in enumerate(lines):
+        for row, (line, place) in enumerate(self._all_lines()):
             try:
                 census.add(self._parsed(line, place), place)
             except DamageError as error:
@@ -125,7 +130,7 @@ class JSONLines(Unpacked):
         return {**census.summary(), "first_bad": first_bad}
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        lines = _with_places(self._lines(base.check_indices(self, indices)))
+        lines = list(self._lines(base.check_indices(self, indices)))
         parsed = [self._parsed(*line) for line in lines]
         columns, arrays = {name: self._columns[name] for name in self.spec}, {}
         for key, feature in columns.values():

@@ -31,8 +31,10 @@ _NO_VALUE = re.compile(MISSING)
 # In a table that is all text, only its wording tells a header from a row.
 _USUAL_NAME = re.compile(
     r"(?i)(\w+[ _])?(id|key|(file|first|last|sur)?name|file|path|url|image|label|class|category"
-    r"|type|group|split|target|text|sentence|caption|description|comment|question|answer|date)"
+    r"|type|group|split|target|text|sentence|caption|description|comment|question|answer|date|word"
+    r"|tag|title|author|species|status|sex|gender)"
 )
+_TITLE_WORDING = re.compile(rb"(?i)\b((19|20)\d\d|list|table|report|survey|summary|exported)\b|:")
 
 
 class _Row(NamedTuple):
@@ -155,11 +157,14 @@ def _may_be_title(first: _Row, below: list[_Row]) -> bool:
     """Returns whether the next row seems the better header, or both it and `first` seem odd."""
     if _outdoes(below, first):
         return True
-    if _usual_names(first):
+    columns = _columns(below, len(first.cells))
+    # The next row is an example if it has a code or a path where all the others do.
+    is_example = any(all(re.search(r"[\d./@]", cell) for cell in cells) for cells in columns)
+    if is_example or _usual_names(first):
         return False
     if not any(" " in cell for cell in first.cells):
         return len(below) >= _MANY_ROWS and _stands_out(below)
-    is_prose = re.search(rb"\b(19|20)\d\d\b|:", first.text) or (
+    is_prose = _TITLE_WORDING.search(first.text) or (
         b", " in first.text and b", " not in below[0].text
     )
     return bool(is_prose) or _are_apart(first, below[0]) or _stands_out(below)
