@@ -15,13 +15,15 @@ from unittest import mock
 
 from tfinputs.errors import ConfigError, DataError, Error, check_choice, choices
 from tfinputs.sources.t2t import generation
+from tfinputs.sources.t2t.folder import PREFIX
 from tfinputs.sources.tfds import prepared
+from tfinputs.sources.tfds.prepared import tfds
 from tfinputs.storage import atomic, store
 from tfinputs.storage.paths import Path, is_remote, normalized
 
-# With TFDS's own ten, and its pauses that double, learning that we are offline takes minutes.
+# TFDS retries ten times with pauses that double, so it takes minutes to find that it is offline.
 _RETRIES = 4
-_FILE_FORMATS = ("tfrecord", "array_record")  # Those that we read. Tensor2Tensor has the first.
+_FILE_FORMATS = ("tfrecord", "array_record")  # Tensor2Tensor writes only the first.
 
 
 def problem_of(dataset_name: str) -> str | None:
@@ -30,7 +32,7 @@ def problem_of(dataset_name: str) -> str | None:
         raise ConfigError(
             f"dataset_name is {dataset_name!r}; give a TFDS name, or t2t_ and a problem's name."
         )
-    return dataset_name[4:] if dataset_name.startswith("t2t_") else None
+    return dataset_name.removeprefix(PREFIX) if dataset_name.startswith(PREFIX) else None
 
 
 def default_data_dir(dataset_name: str) -> str:
@@ -117,23 +119,20 @@ def _is_prepared(dataset_name: str, folder: str, file_format: str | None) -> boo
 def _prepare_tfds(
     dataset_name: str, folder: str, downloads: str, manual: str | None, file_format: str | None
 ) -> None:
-    import tensorflow_datasets as tfds
-
     name, config, version = prepared.parse_name(dataset_name)
     # This also refuses an unknown name or config, and asks no server.
     if _is_prepared(dataset_name, folder, file_format):
         return
     if any(is_remote(path) and not path.startswith("gs://") for path in (folder, downloads)):
         raise ConfigError(f"TFDS cannot write to {folder}. Prepare it in a local folder, and copy.")
+    kind = prepared.builder_class(name)
     try:
         with prepared.offline():
-            builder = prepared.builder_class(name)(data_dir=folder, config=config, version=version)
+            builder = kind(data_dir=folder, config=config, version=version)
     except (AssertionError, ValueError) as error:
-        known = map(str, [prepared.builder_class(name).VERSION])
-        hint = choices(version, known) if version else "Check the name."
-        raise ConfigError(
-            f"TFDS cannot prepare {dataset_name}: {prepared.first_line(error)} {hint}"
-        ) from None
+        hint = choices(version, [str(kind.VERSION)]) if version else "Check the name."
+        cause = prepared.first_line(error)
+        raise ConfigError(f"TFDS cannot prepare {dataset_name}: {cause} {hint}") from None
     with _locked(folder, name) as locked:
         if _is_prepared(dataset_name, folder, file_format):
             return

@@ -164,7 +164,7 @@ class _Conversion:
         after = dataclasses.replace(before, spec=spec, metadata=noted, splits=kept)
         self.output.check_free(after.files())
         keys = {split: self._key(source, after) for split, source in sources.items()}
-        # Only the very call that was killed while it added a split may add it again.
+        # A run that was killed while it published a new split may be repeated without `overwrite`.
         self._check_new(split for split in keys if self.output.added.get(split) != keys[split])
         splits = kept | self._write_shards(sources, after, keys)
         unshuffled = [s for s in before.unshuffled if s in kept] + [*keys] * (not self.shuffle)

@@ -128,7 +128,8 @@ class GanInputFn(_Fields):
         vars(self)[name] = value
 
     def __getattribute__(self, name: str) -> Any:
-        # Only now, since new files may need the new parser, and a list can be edited in place.
+        # The source is rebuilt on use and not on assignment: new files may be readable only by a
+        # parser that is assigned next, and `data_files` can be edited in place.
         if name in ("source", "ops", "pipeline"):
             own = vars(self)
             files, parser, count = own["_made"]

@@ -39,7 +39,7 @@ _NO_CLASSES: Any = {"version": _CLASSES_VERSION, "class_names": [], "shards": []
 def _images(image_dir: str, out: pathlib.Path) -> tuple[ImageFolder, list[str], np.ndarray]:
     """Returns the images, the names of their classes, and the class of each."""
     folders = image_catalogue.subfolders(image_dir)
-    # Named outright, since the other split's classes are taken from its shards.
+    # Given, or ImageFolder would take them from a training folder and not from the written split.
     images = ImageFolder(image_dir, class_names=folders or None)
     if not folders:
         raise DataError(
@@ -50,7 +50,7 @@ def _images(image_dir: str, out: pathlib.Path) -> tuple[ImageFolder, list[str], 
     classes = np.array(folders, object)[images.narrowed(["label"]).read(rows, rows)["label"]]
     used, target = set(classes), out.resolve()
     names = [
-        name  # The output is no class.
+        name  # An empty folder is a class too, unless it only holds the output.
         for name in folders
         if name in used or not target.is_relative_to(pathlib.Path(image_dir, name).resolve())
     ]
@@ -164,7 +164,7 @@ def write_shards(
         for folder in waiting:
             _publish(folder)
         names, shards = _written(classes, dataset_name, split)
-        if staged in waiting:  # This very call was killed, with only that step left.
+        if staged in waiting:  # The same call was killed before, while it published this split.
             return names
         kept = [name for name in shards if layout.written_as(name) != f"{dataset_name}_{split}"]
         if not overwrite and (old := sorted(set(shards) - set(kept))):

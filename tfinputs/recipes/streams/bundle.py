@@ -116,7 +116,7 @@ class _TrainingPosition:
         # Left as None if reading fails, so that the next call tries the same batch again.
         current, self._open = self._open, None
         if current is None or current[0] is not stream:
-            # Rounded down: a look at one small batch must not cost a larger batch its turn.
+            # Rounded down, so that peeking at one device's batch skips no batch of all devices.
             self._taken -= self._taken % stream.step_size
             current = stream, stream.batches(self._taken // stream.step_size)
         batch = next(current[1])

@@ -85,9 +85,6 @@ class Transformed(Derived):
                         digest.update(b"%.2e" % np.abs(value).sum(dtype=np.float64))
         return digest.hexdigest()[:16]
 
-    def weighted_groups(self) -> Any:
-        return self.source.weighted_groups()  # Or a mixture would lose its weights in silence.
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Examples:
@@ -98,7 +95,7 @@ class Examples:
     functions: tuple[Callable[..., Any], ...] = ()
 
     def map(self, function: Callable[..., Any], *_: Any, **__: Any) -> Examples:
-        """Like `Dataset.map`. Parallelism is the pipeline's business, so it is not taken here."""
+        """Like `Dataset.map`. Arguments for parallelism are ignored: the pipeline sets that."""
         return dataclasses.replace(self, functions=(*self.functions, function))
 
     def filter(self, predicate: Callable[..., Any]) -> Examples:
@@ -155,7 +152,7 @@ def preprocessed(
         transformed = Transformed(result[0].source, _per_example(as_features))
         transformed.spec  # noqa: B018 (a broken function is an error now)
     except Error as error:
-        if "ops." in str(error):  # The remedy is an op, which cannot go where the fault is.
+        if "ops." in str(error):  # It recommends an op, which a preprocess_fun cannot call.
             raise ConfigError(f"{error} Only an op can do so: give it as ops=[...].") from error
         raise
     except Exception as error:

@@ -120,7 +120,7 @@ def _splits(root: pathlib.Path, target: str) -> dict[str, Videos]:
         )
     # Each split is listed by itself, so that "test" may be a link to "train".
     found = [path for name in splits for path in _files(root / name)]
-    # What links have brought into those splits is written already, and the output is no input.
+    # Other folders are splits too, less the output and the files that links have led to already.
     known = {os.path.realpath(path) for path in [*map(str, found), target]}
     for entry in visible(root):
         real = os.path.realpath(entry)  # A link to `root` or above it would take in everything.
@@ -142,8 +142,8 @@ def _splits(root: pathlib.Path, target: str) -> dict[str, Videos]:
     for path in found:
         if not (mimetypes.guess_type(f"x{path.suffix.lower()}")[0] or "").startswith("video/"):
             continue
-        # Its frames may lie beside it or in a folder of its name, which for a file outside the
-        # splits may be in any of them.
+        # A video file is harmless if its frames lie beside it or in a folder of its name. For one
+        # outside the splits, that folder may be in any split.
         is_original = path.relative_to(root).parts[0] not in splits and path.stem in names
         if not is_original and not homes & {path.parent, path.with_suffix("")}:
             raise DataError(

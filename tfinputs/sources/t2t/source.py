@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -20,8 +19,9 @@ from tfinputs.sources.t2t.contents import FRAME_NUMBER, IMAGE, LABEL, ROLES, Con
 from tfinputs.sources.tfds import prepared
 from tfinputs.sources.tfrecord.records import Records
 from tfinputs.sources.tfrecord.source import ShuffledRecords, TFRecords
+from tfinputs.sources.windows import Pick
 from tfinputs.sources.wrapper import Derived
-from tfinputs.spec import Arrays, Batch, Spec, length_key
+from tfinputs.spec import Arrays
 from tfinputs.storage.paths import Path, listed_once
 
 __all__ = ["T2T"]
@@ -29,6 +29,7 @@ __all__ = ["T2T"]
 T = TypeVar("T")
 VocabularyName = Path | Literal["characters"]
 
+_MOST_FRAMES = 2**20
 _IMAGE_KEYS = {IMAGE, LABEL, "image/format", "image/height", "image/width"}
 
 
@@ -87,19 +88,22 @@ def _as_named(features: Mapping[str, T], name: folder.ProblemName) -> dict[str, 
     return dict(sorted(features.items()))
 
 
-def _offered(held: Contents) -> dict[str, str]:
-    """Returns every feature that can be read, with its name in the records or their windows."""
+def _offered(held: Contents, input_frames: int, target_frames: int) -> dict[str, Pick]:
+    """Returns every feature that can be read: its key in the records, and a video's frames."""
     others = [key for key in held.stored if key not in held.roles.values()]
     if held.kind != "video":
-        return {**held.roles, **{key: key for key in others}}
+        return {role: (key, 0) for role, key in held.roles.items()} | {x: (x, 0) for x in others}
+    frames = tuple(range(input_frames + target_frames))
+    sides = {"input": frames[:input_frames], "target": frames[input_frames:]}
     fixed = [key for key in others if None not in held.stored[key].shape]
-    extras = [f"{side}_{key}" for key in fixed for side in ("input", "target")]
-    return {"inputs": f"input_{IMAGE}", "targets": f"target_{IMAGE}", **{n: n for n in extras}}
+    extras = {f"{side}_{key}": (key, at) for key in fixed for side, at in sides.items()}
+    return {f"{side}s": (IMAGE, at) for side, at in sides.items()} | extras
 
 
 def _by_role(given: Any) -> Mapping[str, Path]:
     """Returns the argument `vocabulary` as a dict."""
-    if isinstance(original := getattr(given, "__self__", None), T2T):  # From dataclasses.replace.
+    # `dataclasses.replace` passes the method of that name, since the argument is not kept there.
+    if isinstance(original := getattr(given, "__self__", None), T2T):
         return original._vocabulary
     if isinstance(given, (str, os.PathLike)):
         return dict.fromkeys(ROLES, given)
@@ -148,15 +152,14 @@ class T2T(Derived):
 
     _records: Records = dataclasses.field(init=False, repr=False)
     source: Source = dataclasses.field(init=False, repr=False)
-    _names: dict[str, str] = dataclasses.field(init=False, repr=False)  # Ours to `source`'s.
     _vocabulary: Mapping[str, Path] = dataclasses.field(init=False, repr=False)
     _notes: list[str] = dataclasses.field(init=False, repr=False)
     _metadata: dict[str, Any] = dataclasses.field(init=False, repr=False)
 
     @listed_once()
     def __post_init__(self) -> None:
-        check_int("input_frames", self.input_frames)
-        check_int("target_frames", self.target_frames)
+        check_int("input_frames", self.input_frames, most=_MOST_FRAMES)
+        check_int("target_frames", self.target_frames, most=_MOST_FRAMES)
         check_choice("too_short", self.too_short, ("error", "skip"))
         vars(self).update(_vocabulary=_by_role(vars(self).pop("vocabulary")))
         listing, stem, name = folder.find(self.problem, self.data_dir)
@@ -166,8 +169,8 @@ class T2T(Derived):
         held = contents.of(records, description)
         if (name.reverse or name.copy) and "inputs" not in held.roles:
             raise ConfigError(f"{name.base!r} has no inputs to swap or copy. Use that plain name.")
-        offered = _as_named(_offered(held), name)
-        names = self._chosen(offered)
+        offered = _as_named(_offered(held, self.input_frames, self.target_frames), name)
+        picks = self._chosen(offered)
 
         vocabularies, doubts = matching.vocabularies(
             held.samples, listing, stem, description, self._vocabulary
@@ -181,27 +184,36 @@ class T2T(Derived):
         metadata: dict[str, Any] = {"problem": self.problem, "kind": held.kind}
         metadata["splits"] = listing.splits(stem)
         for key, values in per_role.items():
-            known = {r: v for r, v in _as_named(values, name).items() if r in names}
+            known = {r: v for r, v in _as_named(values, name).items() if r in picks}
             metadata[key] = _ByRole(known, {} if key == "class_names" else _as_named(doubts, name))
 
-        unread = [key for key in offered if key not in names]
+        unread = [key for key in offered if key not in picks]
         notes = [f"`features` can also name {', '.join(unread)}."] if unread else []
         notes += dict.fromkeys(doubts.values())
 
-        stored: Source
         if held.kind == "video":
-            fixed = {key: each for key, each in held.stored.items() if None not in each.shape}
-            frames = TFRecords(cast(Any, records), features=fixed, resources=self.resources)
-            sides = self.input_frames, self.target_frames
-            stored, metadata["short_videos"] = video.windows(frames, *sides, self.too_short)
+            length = self.input_frames + self.target_frames
+            fixed = {key: (key, 0) for key, f in held.stored.items() if None not in f.shape}
+            frames = self._parsed(records, held, fixed)
+            source, metadata["short_videos"] = video.windows(frames, picks, length, self.too_short)
             notes.append(f"{len(records):,} frames, one to a record.")
         else:
-            wanted = {key: held.stored[key] for key in names.values()}
-            stored = ShuffledRecords(cast(Any, records), features=wanted, resources=self.resources)
-        vars(self).update(source=stored.narrowed(list(names.values())), _records=records)
-        vars(self).update(_names=names, _notes=notes, _metadata=metadata)
+            source = self._parsed(records, held, picks)
+        vars(self).update(source=source, _records=records, _notes=notes, _metadata=metadata)
 
-    def _chosen(self, offered: Mapping[str, str]) -> dict[str, str]:
+    def _parsed(self, records: Any, held: Contents, picks: Mapping[str, Pick]) -> Source:
+        """Returns the features of each record under the names in `picks`."""
+        features = {key: held.stored[key] for key, _ in picks.values()}
+        stored = ShuffledRecords(records, features=features, resources=self.resources)
+        fields = {field.name: field for field in stored._fields}
+        return stored._with(
+            [
+                dataclasses.replace(fields[key], name=name, stored_as=None if key == name else key)
+                for name, (key, _) in picks.items()
+            ]
+        )
+
+    def _chosen(self, offered: Mapping[str, Pick]) -> dict[str, Pick]:
         if self.features is None:
             return {role: offered[role] for role in ROLES if role in offered}
         if isinstance(self.features, (str, Mapping)) or not self.features:
@@ -211,41 +223,18 @@ class T2T(Derived):
                 raise ConfigError(f"{self} has no feature {name!r}. {choices(name, offered)}")
         return {name: offered[name] for name in self.features}
 
-    def _renamed(self, batch: Mapping[str, T]) -> dict[str, T]:
-        pairs = [*self._names.items(), *(map(length_key, pair) for pair in self._names.items())]
-        return {ours: batch[theirs] for ours, theirs in pairs if theirs in batch}
-
-    @property
-    def spec(self) -> Spec:
-        return self._renamed(self.source.spec)
-
-    @property
-    def stored_spec(self) -> Spec:
-        return self.source.stored_spec if self.decodes else self.spec
-
     @property
     def metadata(self) -> Mapping[str, Any]:
         return self._metadata
 
-    def _as_stored(self, batch: dict[str, T]) -> dict[str, T]:
-        """Renames as early as it can, so that text can be read without TensorFlow."""
-        return batch if self.decodes else self._renamed(batch)
-
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
-        return self._as_stored(self.source.read(indices, seeds))
-
-    def decode(self, batch: Batch) -> Batch:
-        return self._renamed(self.source.decode(batch)) if self.decodes else batch
+        return self.source.read(indices, seeds)
 
     def fingerprint(self) -> str:
         ending = self.problem.removeprefix(folder.parse_name(self.problem).base)
         is_video = self._metadata["kind"] == "video"
         window = f"({self.input_frames}+{self.target_frames})" if is_video else ""
         return self._records.fingerprint() + window + ending
-
-    @property
-    def decodes(self) -> bool:
-        return self.source.decodes
 
     def __str__(self) -> str:
         return f"T2T({self.problem}, {self.split})"
@@ -255,20 +244,14 @@ class T2T(Derived):
         return Traits(stored=True, streamed=self.source.traits.streamed, resources=self.resources)
 
     def cache_identity(self) -> Any:
-        stored = self.source.cache_identity()
-        return None if stored is None else [stored, self._names]
+        return self.source.cache_identity()
 
     def narrowed(self, names: Sequence[str]) -> Source:
-        twin, kept = copy.copy(self), {name: self._names[name] for name in names}
-        vars(twin).update(_names=kept, source=self.source.narrowed(list(kept.values())))
-        return twin if kept else self
+        return self.over(self.source.narrowed(names))
 
     def stream_parts(self) -> Parts | None:
         # None for video: a window may lie in two files, which a stream would not read together.
-        parts = self.source.stream_parts()
-        if parts is None:
-            return None
-        return self._records.parts(lambda rows: self._as_stored(parts.parse(rows)))
+        return self.source.stream_parts()
 
     def storage_layout(self) -> dict[str, Any]:
         layout = self._records.storage_layout()
@@ -280,4 +263,4 @@ class T2T(Derived):
         return {**layout, "storage": storage, "notes": list(self._notes)}
 
 
-del T2T.vocabulary  # The argument's default would hide the method that every source has.
+del T2T.vocabulary  # The argument's default would hide the method `Source.vocabulary`.

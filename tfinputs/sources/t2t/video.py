@@ -9,7 +9,7 @@ from tfinputs.errors import DataError
 from tfinputs.sources import scan
 from tfinputs.sources.base import Source
 from tfinputs.sources.t2t.contents import FRAME_NUMBER, IMAGE
-from tfinputs.sources.windows import Windows
+from tfinputs.sources.windows import Pick, Windows
 
 
 def _frame_numbers(frames: Source) -> np.ndarray:
@@ -34,9 +34,9 @@ def _frame_numbers(frames: Source) -> np.ndarray:
 
 
 def windows(
-    frames: Source, input_frames: int, target_frames: int, too_short: str
+    frames: Source, picks: dict[str, Pick], length: int, too_short: str
 ) -> tuple[Source, int]:
-    """Returns the first frames of each video, and how many videos have too few.
+    """Returns `picks` of each video's first `length` frames, and how many videos have too few.
 
     Those are an error, unless `too_short` is "skip".
     """
@@ -45,7 +45,6 @@ def windows(
             f"The frames of {frames} differ in size, so they make no windows. Read them one by "
             "one with tfinputs.TFRecords."
         )
-    length = input_frames + target_frames
     numbers = _frame_numbers(frames.narrowed([FRAME_NUMBER]))
     starts = np.flatnonzero(numbers == 0)
     run_ends = np.append(np.flatnonzero(np.diff(numbers) != 1) + 1, len(numbers))
@@ -67,7 +66,5 @@ def windows(
                 "target_frames, or pass too_short='skip'."
             )
         log.warning("%s, and are left out.", problem)
-    sides = {"input": range(input_frames), "target": range(input_frames, length)}
-    picks = {f"{side}_{x}": (x, tuple(at)) for x in frames.spec for side, at in sides.items()}
     first = Windows(frames, picks=picks, firsts=starts[whole], sizes=counts[whole], choose="first")
     return first, short

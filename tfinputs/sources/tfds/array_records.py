@@ -64,7 +64,7 @@ class ArrayRecords(RecordContainer):
         local = self._local.get(self._reachable)[file]
         reader = ArrayRecordReader(local, _RANDOM_ACCESS, file_reader_buffer_size=_BUFFER_BYTES)
         if not reader.ok():
-            reader.close()  # Only this raises the reason.
+            reader.close()  # A reader that failed to open raises its error only here.
         if reader.num_records() != count:
             raise DataError(
                 f"{path} holds {reader.num_records():,} records, but its metadata says {count:,}. "
@@ -78,7 +78,7 @@ class ArrayRecords(RecordContainer):
             reader = idle.pop(file, None) or self._open(file)
             place += f", record {numbers[0]}" if len(numbers) == 1 else ""
             records = reader.read(numbers) if numbers else []
-        except RuntimeError as error:  # The reader stays failed, so it is not given back.
+        except RuntimeError as error:  # A reader fails for good, so it does not go back to `idle`.
             for number in numbers if len(numbers) > 1 else ():
                 self._read_file(file, [number])  # To name the record.
             raise DamageError(
