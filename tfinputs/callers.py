@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tfinputs import unlabelled
@@ -47,6 +47,12 @@ def share_of(fn: InputFn, params: Mapping[str, Any] | None = None, **caller: Any
     if fn.buckets and fn.buckets.batch_sizes:  # They overrule any other.
         size = None if (params or {}).get("batch_size") else fn.buckets.batch_sizes[0]
     return share_for(size, params, **caller)
+
+
+def with_labels(element: Any, label: str | Sequence[str] | None) -> dict[str, Any]:
+    """Returns an element of an input function that has this `label` as one dict of features."""
+    features, labels = ({}, element) if label is None else element
+    return {**({label: labels} if isinstance(label, str) else labels), **features}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -87,16 +87,21 @@ def remote_worker(params: Mapping[str, Any] | None = None) -> str | None:
     return None if is_own else f"the worker {device.to_string()}"
 
 
-def _cluster_jobs() -> set[str]:
+def _jobs() -> set[str]:
+    """Returns the jobs whose devices this process sees. With no cluster, "localhost"."""
     if not tf.compat.v1.executing_eagerly_outside_functions():
         return set()
-    jobs = {tf.DeviceSpec.from_string(d.name).job for d in tf.config.list_logical_devices("CPU")}
-    return jobs - {None, "localhost"}
+    return {tf.DeviceSpec.from_string(d.name).job for d in tf.config.list_logical_devices("CPU")}
+
+
+def is_coordinator() -> bool:
+    """Returns whether this process is connected to a cluster, whose workers run its datasets."""
+    return len(_jobs()) > 1
 
 
 def has_parameter_servers() -> bool:
     """Returns whether this process is the coordinator of a ParameterServerStrategy."""
-    return "ps" in _cluster_jobs()
+    return "ps" in _jobs()
 
 
 def require_one_process(remedy: str, *, strategies: bool = False) -> None:
@@ -112,7 +117,7 @@ def require_one_process(remedy: str, *, strategies: bool = False) -> None:
     if (torch := sys.modules.get("torch.distributed")) and getattr(torch, "is_initialized", bool)():
         known.append(("torch.distributed.get_world_size()", torch.get_world_size()))
     for name, count in known:
-        if count > 1 and not (strategies and _cluster_jobs()):
+        if count > 1 and not (strategies and _jobs() - {"localhost"}):
             raise ConfigError(
                 f"{name} is {count}, but nothing says which process this is, so all would train on "
                 f"the same batches. {remedy}"

@@ -102,7 +102,9 @@ def _made_from(value: tf.Tensor, batch: Batch) -> list[str]:
 
 def _holds(value: tf.Tensor, mark: int) -> tf.Tensor:
     """Returns, for each row, whether it holds `mark`."""
-    found = tf.equal(tf.cast(value, tf.float64), float(mark))
+    # An op may have cast a label to a dtype that cannot hold the mark.
+    is_wide = value.dtype.is_integer and value.dtype.min <= mark <= value.dtype.max
+    found = tf.equal(value if is_wide else tf.cast(value, tf.float64), mark)
     return found if value.shape.rank == 1 else tf.reduce_any(found, tf.range(1, tf.rank(value)))
 
 

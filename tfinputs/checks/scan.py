@@ -13,8 +13,8 @@ import numpy as np
 from tfinputs import hashing
 from tfinputs._process import progress
 from tfinputs._tf import as_error, call_on_cpu, plain, tf
+from tfinputs.callers import with_labels
 from tfinputs.checks.images import Images
-from tfinputs.checks.labels import with_labels
 from tfinputs.checks.places import listed, places
 from tfinputs.checks.report import Report, counted
 from tfinputs.errors import DamageError, DataError

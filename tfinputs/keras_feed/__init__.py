@@ -14,11 +14,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tfinputs._tf import leave_gpus_alone, tf
-from tfinputs.callers import Caller, share_of
+from tfinputs.callers import Caller, share_of, with_labels
 from tfinputs.dense.roles import CLASSES, role_of
 from tfinputs.errors import ConfigError
 from tfinputs.pipeline import EVAL, INFER, TRAIN, Pipeline
-from tfinputs.share import Share, require_one_process
+from tfinputs.share import Share, is_coordinator, require_one_process
 from tfinputs.spec import MASK, Batch, length_key
 from tfinputs.transform import names, pick
 
@@ -105,7 +105,7 @@ class _Feed(Caller):
         """Returns the share's batches. With `several`, devices split each batch evenly."""
         from tfinputs.keras_feed import calls, padding, progress
 
-        fn, mode, pipeline, is_remote = self.fn, self.mode, self.fn.pipeline, _is_coordinator()
+        fn, mode, pipeline, is_remote = self.fn, self.mode, self.fn.pipeline, is_coordinator()
         self.check_remote()
         pad = mode == EVAL and self.pads(split=several)
         weight = self._weight() if pad else None
@@ -246,7 +246,7 @@ class _Feed(Caller):
         from tfinputs.keras_feed import padding
 
         def convert(element: Any) -> Any:
-            features = _features(element, self.fn.label)
+            features = with_labels(element, self.fn.label)
             self.shapes.update({name: value.shape for name, value in features.items()})
             inputs = pick(features, self._inputs(features), "x")
             if self.mode == INFER or self.y is None:
@@ -286,7 +286,7 @@ class _Feed(Caller):
             pad=False,
             tpu=self.tpu,
             divided=False,
-            convert=lambda element: choose(_features(element, self.fn.label)),
+            convert=lambda element: choose(with_labels(element, self.fn.label)),
         )
 
     def _zero_padded_labels(self) -> dict[str, bool]:
@@ -318,21 +318,7 @@ class _Feed(Caller):
         return found
 
 
-def _features(element: Any, label: Keys) -> Batch:
-    """Returns an element of the pipeline as one dict, with its labels among the features."""
-    if label is None:
-        return element
-    features, labels = element
-    return {**features, **({label: labels} if isinstance(label, str) else labels)}
-
-
 def _remedy(fn: InputFn) -> str:
     """Returns the ways to evaluate without padding rows."""
     unpadded = "leave pad=True out" if fn.pad else "evaluate on one replica, without tpu=True"
     return f"use a batch size that divides the number of examples, or {unpadded}"
-
-
-def _is_coordinator() -> bool:
-    """Returns whether this process is connected to a cluster, whose workers run its datasets."""
-    devices = tf.config.list_logical_devices()
-    return len({tf.DeviceSpec.from_string(device.name).job for device in devices}) > 1
