@@ -146,7 +146,7 @@ def _unpadded(example: Mapping[str, Any], name: str, axes: Sequence[int]) -> np.
         row = row.astype(np.float32)
     sizes = np.ravel(example.get(length_key(name), []))
     ends = dict(zip(axes or range(row.ndim), sizes, strict=False))
-    return row[(*(slice(ends.get(axis)) for axis in range(row.ndim)), ...)]
+    return row[tuple(slice(ends.get(axis)) for axis in range(row.ndim))] if row.ndim else row
 
 
 def _about(rows: Sequence[np.ndarray]) -> str:

@@ -84,7 +84,7 @@ class Decoder:
         if not (whole or tf.executing_eagerly() or in_dry_run()):
             kinds = required(
                 kinds,
-                _undecodable(files, known & _seem_cut(files)),
+                _cut_short(files, known & ~end_as_usual(files)),
                 " is a JPEG, PNG, GIF or BMP file that is cut short. Replace it, or leave it out "
                 "with source.select; `tfinputs check --json` lists all such.",
             )
@@ -204,14 +204,29 @@ def end_as_usual(files: tf.Tensor) -> tf.Tensor:
     return tf.reduce_any(tf.equal(tf.expand_dims(ends, 1), _ENDS), 1)
 
 
-def _seem_cut(files: tf.Tensor) -> tf.Tensor:
-    """Returns whether each file lacks its format's end, or the size that its header gives."""
-    odd, lengths = ~end_as_usual(files), tf.cast(tf.strings.length(files), tf.int64)
-    # Many cameras write more after a JPEG's end, so that is looked for after its last scan.
-    scan = _after_last(tf.where(odd, files, b""), b"\xff\xda")
-    jpeg = has_at(files, 0, b"\xff\xd8") & tf.not_equal(_after_last(scan, _ENDS[0]), scan)
-    bmp, webp = (as_numbers(bytes_at(files, 0, 8)[:, at : at + 4])[0] for at in (2, 4))
-    return odd & ~jpeg & tf.not_equal(bmp, lengths) & tf.not_equal(webp + 8, lengths)
+def _cut_short(files: tf.Tensor, odd: tf.Tensor) -> tf.Tensor:
+    """Returns which of the files with an `odd` end the decoder fails on. Its error names none."""
+
+    def examined() -> tf.Tensor:
+        # Many cameras write more after a JPEG's end, so that is looked for after its last scan.
+        scan = _after_last(tf.where(odd, files, b""), b"\xff\xda")
+        whole = has_at(files, 0, b"\xff\xd8") & tf.not_equal(_after_last(scan, _ENDS[0]), scan)
+        # A BMP and a WebP have no end, but their size in the header.
+        head, lengths = bytes_at(files, 0, 8), tf.cast(tf.strings.length(files), tf.int64)
+        whole |= tf.equal(as_numbers(head[:, 2:6])[0], lengths)
+        whole |= tf.equal(as_numbers(head[:, 4:])[0] + 8, lengths)
+        doubtful = odd & ~whole
+        return tf.cond(tf.reduce_any(doubtful), lambda: tried(doubtful), lambda: doubtful)
+
+    def tried(doubtful: tf.Tensor) -> tf.Tensor:
+        # A dataset is the only thing in a graph that can catch an error.
+        rows = tf.data.Dataset.from_tensor_slices(tf.where(doubtful))
+        decoded = rows.map(plain(lambda row: (row, _any(files[row[0]], 3)))).ignore_errors()
+        cleared = plain(lambda left, done: tf.tensor_scatter_nd_update(left, [done[0]], [False]))
+        return decoded.reduce(doubtful, cleared)
+
+    # Not a cond, whose many operations would be inlined, and passed over one by one in each batch.
+    return tf.switch_case(tf.cast(tf.reduce_any(odd), tf.int32), [lambda: odd, examined])
 
 
 def _after_last(files: tf.Tensor, mark: bytes) -> tf.Tensor:
@@ -219,23 +234,6 @@ def _after_last(files: tf.Tensor, mark: bytes) -> tf.Tensor:
     places, pieces, _ = tf.raw_ops.StringSplitV2(input=files, sep=mark)
     last = tf.math.unsorted_segment_max(tf.range(tf.size(pieces)), places[:, 0], tf.size(files))
     return tf.gather(pieces, last)
-
-
-def _undecodable(files: tf.Tensor, doubtful: tf.Tensor) -> tf.Tensor:
-    """Returns which of the `doubtful` files the decoder fails on, whose own error names no file."""
-
-    def decoded(row: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        return row, _any(tf.gather(files, row), 3)
-
-    def cleared(wrong: tf.Tensor, result: Any) -> tf.Tensor:
-        return tf.tensor_scatter_nd_update(wrong, [[result[0]]], [False])
-
-    def tried() -> tf.Tensor:
-        # A dataset is the only thing in a graph that can catch an error.
-        rows = tf.data.Dataset.from_tensor_slices(tf.where(doubtful)[:, 0])
-        return rows.map(plain(decoded)).ignore_errors().reduce(doubtful, plain(cleared))
-
-    return tf.cond(tf.reduce_any(doubtful), tried, lambda: doubtful)
 
 
 def _marked_png(file: tf.Tensor) -> tf.Tensor:

@@ -230,7 +230,7 @@ def rectangles(op: Any, sides: tf.Tensor, chances: tf.Tensor, steps: int) -> tf.
     `steps` through its `ratio`, since exp() may round differently from row to row.
     """
     (least, most), chances = op.scale, tf.cast(chances, tf.float64)
-    table = np.geomspace(*op.ratio, steps).astype(np.float32).astype(np.float64)
+    table = np.geomspace(op.ratio[0], op.ratio[1], steps).astype(np.float32).astype(np.float64)
     ratios = tf.gather(table, tf.cast(chances[:, :, 0] * steps, tf.int32))
     areas = tf.reduce_prod(tf.cast(sides, tf.float64), 1, keepdims=True)
     areas *= least + (most - least) * chances[:, :, 1]
