@@ -8,12 +8,13 @@ are printed as a table, with token ids as text.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tfinputs.checks.labels import with_labels
+from tfinputs.callers import usual_mode, with_labels
 from tfinputs.cli import output, target
 from tfinputs.cli.flags import Flag, Values
 from tfinputs.errors import ConfigError
@@ -54,6 +55,8 @@ def run(flags: Values, arguments: Sequence[str]) -> int:
     pipeline = target.from_flags(flags, arguments)
     target.hide_gpus()
     input_fn = pipeline.input_fn
+    if input_fn.label:
+        input_fn = dataclasses.replace(input_fn, allow_unlabelled=True)
     lanes = getattr(input_fn.shuffle, "lanes", 1)
     multiple = math.lcm(lanes, *(getattr(op, "among", 1) for op in input_fn.ops))
     input_fn = target.with_batch_size(input_fn, None, multiple, usual=flags.count)
@@ -98,7 +101,7 @@ def _first_examples(input_fn: InputFn, count: int) -> list[dict[str, Any]]:
     if not input_fn.pipeline.streams:  # Training would go on into the next epoch.
         count = min(count, len(input_fn.source))
     examples: list[dict[str, Any]] = []
-    for element in input_fn.numpy(shard=(0, 1), mode=target.mode_of(input_fn)):
+    for element in input_fn.numpy(shard=(0, 1), mode=usual_mode(input_fn)):
         batch = with_labels(element, input_fn.label)
         for row in range(len(next(iter(batch.values())))):
             if MASK not in batch or batch[MASK][row]:
