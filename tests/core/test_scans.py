@@ -85,6 +85,8 @@ def test_a_derived_source_skips_damage_only_on_request(derive, options):
         (lambda s: s.cache().pack({"ids": 100}, split=True), DAMAGED),
         (lambda s: s.map(with_square).patches("x", size=[1, 1], foreground="x"), DAMAGED),
         (lambda s: s.map(with_square).tiles("x", size=[2, 2]), DAMAGED),
+        (lambda s: s.patches("ids", size=[1]), DAMAGED),
+        (lambda s: s.tiles("ids", size=[1]), DAMAGED),
         (lambda s: tfinputs.Indexable(s), DAMAGED),
     ],
 )

@@ -131,9 +131,6 @@ class Precomputed(Computed):
         if (first := self._store.first_absent) is not None:
             self.read(np.array([first]), np.zeros(1, np.int64))
 
-    def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
-        return self.source.weighted_groups()
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cached(Precomputed):

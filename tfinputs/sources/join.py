@@ -121,9 +121,6 @@ class Joined(Derived):
         source, images = self.source.with_encoded_images()
         return self.over(source, self.other), images
 
-    def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
-        return self.source.weighted_groups()
-
     def fingerprint(self) -> str:
         return f"{self.source.fingerprint()}.join({self.other.fingerprint()})"
 

@@ -8,7 +8,7 @@ import hashlib
 import inspect
 import itertools
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -289,9 +289,6 @@ class Mapped(Computed):
         if self.cache_key is None or (whole := self.source.cache_identity()) is None:
             return None
         return [whole, self.cache_key, self._function_digest]
-
-    def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
-        return self.source.weighted_groups()
 
 
 def require_unweighted(source: Source, action: str) -> None:

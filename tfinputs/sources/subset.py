@@ -155,9 +155,6 @@ class Damaged(Selection):
         whole = self.source.cache_identity()
         return None if whole is None else [whole, "damaged", _digest(self.indices)]
 
-    def weighted_groups(self) -> tuple[Sequence[Any], Sequence[float]] | None:
-        return self.source.weighted_groups()
-
 
 def with_damage(source: Source, damaged: np.ndarray, action: str) -> Source:
     """Returns `source`, marked with the examples that the scan for `action` found damaged."""
