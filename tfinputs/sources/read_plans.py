@@ -272,12 +272,12 @@ class _SlabBySlab(ReadPlan):
         return np.arange(*self.reader.slab_start(np.array([number, number + 1])))
 
     def read(self, indices: np.ndarray) -> np.ndarray:
-        slabs = self.reader.slabs_of(indices)[0]
+        slabs, offsets = self.reader.slabs_of(indices)
         if len(runs(slabs)) > 2:
             return self.reader.read(indices)
         # The count of one slab is its limit. Those that reads still hold are working memory.
         kept = self._kept.get(lambda: KeptBlocks(most=1, memory=2**62, row_bytes=0))
-        parts, back = kept.read(indices, slabs, self._slab, self._rows, self._rows)
+        parts, back = kept.read(indices, slabs, offsets, self._slab, self._rows, self._rows)
         return np.concatenate([part[""] for part in parts], dtype=parts[0][""].dtype)[back]
 
 
