@@ -179,6 +179,23 @@ def test_a_job_names_the_record_and_never_skips_it(tmp_path, name, channels):
         first_batch(source, recipe, on_error="skip")
 
 
+@pytest.mark.parametrize(
+    ("name", "training"), [("cut", True), pytest.param("text", False, marks=slow)]
+)
+def test_a_stream_names_the_record(tmp_path, name, training):
+    source = records(tmp_path, [*photographs(3), BAD[name]])
+    recipe = [ops.RandomResizedCrop("image", 8, scale=(0.01, 0.01))]
+    with pytest.raises(tfinputs.DataError, match="photos.tfrecord, record 3: the image 'image'"):
+        first_batch(source, recipe, training, read="streamed")
+
+
+@slow
+def test_a_bad_frame_of_a_window_is_named_by_its_example():
+    files = np.array([*photographs(3, (8, 8)), BAD["text"]], object).reshape(2, 2)
+    with pytest.raises(tfinputs.DataError, match=r"\(example 1\): the image 'image'"):
+        first_batch(tfinputs.Arrays({"image": files}), [ops.DecodeImage("image")], False)
+
+
 def test_a_graph_names_a_file_that_is_cut_and_takes_one_with_more_after_its_end():
     good = [make(jpegs.picture(30, 30)) for make in jpegs.OTHERS.values()]
     good += [photographs(1)[0] + trailer for trailer in (bytes(9), b"a video \xff\xda")]

@@ -162,6 +162,7 @@ FLIP = on_image(tf.image.flip_left_right)
         ops.Apply(on_image(tf.image.transpose)),
         ops.Apply(on_image(lambda x: tf.numpy_function(np.fliplr, [x], x.dtype))),
         ops.Apply(lambda b: {"x": b["image"][..., ::-1, :], "y": tf.cast(b["boxes"], tf.float16)}),
+        ops.Apply(lambda batch: tf.map_fn(FLIP, dict(batch))),
         ops.ApplyPerExample(mirrored_if_bright),
         ops.TrainingOnly(ops.ApplyPerExample(on_image(lambda x: tf.pad(x, [[4, 0]] * 3)))),
     ],
@@ -170,6 +171,12 @@ def test_a_users_op_that_moves_pixels_and_not_their_boxes_is_refused(op):
     for later in ([], [ops.Apply(doubled)]):
         with pytest.raises(ConfigError, match="leaves its boxes 'boxes' where they were"):
             traced([DECLARED, op, *later], ONE)
+
+
+def test_boxes_are_not_left_behind_by_an_image_that_a_users_op_has_renamed():
+    renamed = ops.Apply(lambda b: {"x": b["image"], "boxes": b["boxes"]})
+    with pytest.raises(ConfigError, match="leaves its boxes"):
+        traced([DECLARED, renamed, ops.Apply(lambda b: {**b, "x": b["x"][:, ::-1]})], ONE)
 
 
 def test_a_users_op_may_change_colours_or_move_the_boxes_itself():
@@ -192,6 +199,7 @@ def test_a_users_op_may_change_colours_or_move_the_boxes_itself():
         ops.Apply(unseen),
         DECLARED,
         ops.ApplyPerExample(mirrored),
+        ops.Apply(lambda batch: tf.map_fn(mirrored, dict(batch))),
     ]
     assert require_painted(run(steps, ONE), 1.9) == 3
 

@@ -1,10 +1,24 @@
 """Crops, flips, resizing, decoding and colour."""
 
+import re
+
 import numpy as np
 import pytest
+import tensorflow as tf
 
-from tests.ops.helpers import bilinear, decode, encode, padded, picture, run, static_shape, strings
+from tests.ops.helpers import (
+    bilinear,
+    decode,
+    encode,
+    padded,
+    picture,
+    run,
+    static_shape,
+    strings,
+    traced,
+)
 from tfinputs import ConfigError, DataError, ops
+from tfinputs._tf import as_error
 
 close = np.testing.assert_allclose
 equal = np.testing.assert_array_equal
@@ -169,12 +183,13 @@ def test_cropping_while_decoding_equals_cropping_afterwards(training):
 
 @pytest.mark.parametrize("op", [ops.DecodeImage("x"), ops.RandomResizedCrop("x", 8)])
 def test_what_is_no_image_is_an_error(op):
-    for wrong in (b"<html>gone</html>", b""):
-        with pytest.raises(DataError, match=f"'x' has no JPEG .* its {len(wrong)} bytes"):
-            run([op], {"x": strings(FILES[0], wrong)})
-    for cut in (FILES[0][:40], FILES[3][:10], FILES[3][:200]):
-        with pytest.raises(DataError, match="(?i)jpeg|png"):
-            run([op], {"x": strings(FILES[0], cut)})
+    function = traced([op], {"x": strings(*FILES[:2])})
+    problems = {file: f"'x' has no JPEG .* its {len(file)} bytes" for file in (b"<html/>", b"")}
+    problems |= dict.fromkeys((FILES[0][:40], FILES[3][:10], FILES[3][:200]), "cut short")
+    for wrong, problem in problems.items():
+        with pytest.raises(tf.errors.OpError) as error:
+            function({"x": tf.constant([FILES[0], wrong])}, tf.zeros(2, tf.int64))
+        assert re.search(problem, str(as_error(error.value)))
 
 
 def boxes_of(op, height, width, rows):

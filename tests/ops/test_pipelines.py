@@ -84,6 +84,12 @@ def test_ops_keep_the_shapes_of_buckets():
     assert batches == [((2, 4, 2), [2, 4]), ((1, 8, 2), [10])]
 
 
+def test_statistics_leave_out_the_padding_of_a_static_shape():
+    source = tfinputs.Arrays({"x": [np.ones((2, 1)), np.full((2, 3), 5.0)]})
+    found = InputFn(source, ops=[ops.PadOrTrim("x", 4)]).statistics("x")["x"]
+    assert (found.mean, found.min, found.count) == (4, 1, 8)
+
+
 def test_your_own_op_may_stand_down_in_evaluation():
     class Negate:
         def __call__(self, batch, seeds):

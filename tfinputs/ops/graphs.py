@@ -44,21 +44,25 @@ def propagate(
     known: Iterable[tuple[tf.Tensor, Fact]],
     step: Callable[[Any, list[Fact]], Fact],
     unknown: Fact,
+    loops: bool = False,
 ) -> Callable[[tf.Tensor], Fact]:
     """Returns a function that gives a fact about each tensor, worked out from the `known` ones.
 
     `step(operation, facts about its inputs)` gives the fact about an operation's results. A
     `tf.function` or a branch is followed inside, and of several branches the greatest fact counts.
+    With `loops`, so is one turn of a loop.
     """
     facts = collections.defaultdict(lambda: unknown, {t.ref(): fact for t, fact in known})
     for operation in operations:
         given = [facts[tensor.ref()] for tensor in operation.inputs]
-        is_branch = operation.type.removeprefix("Stateless") in ("If", "Case")
-        if is_branch or operation.type.endswith("PartitionedCall"):
-            for name in _called(operation.node_def):
+        kind = operation.type.removeprefix("Stateless")
+        is_branch, is_loop = kind in ("If", "Case"), loops and kind == "While"
+        if is_branch or is_loop or kind.endswith("PartitionedCall"):
+            names = [operation.get_attr("body").name] if is_loop else _called(operation.node_def)
+            for name in names:
                 body = operation.graph._get_function(name).graph
                 arguments = zip(body.inputs, given[is_branch:], strict=False)  # Not the condition.
-                inner = propagate(body.get_operations(), arguments, step, unknown)
+                inner = propagate(body.get_operations(), arguments, step, unknown, loops)
                 for ours, theirs in zip(operation.outputs, body.outputs, strict=False):
                     facts[ours.ref()] = max(facts[ours.ref()], inner(theirs))
         elif given and operation.outputs:

@@ -21,7 +21,7 @@ _IN_PLACE = re.compile(
     f"{graphs.ELEMENTWISE}|RGBToHSV|HSVToRGB|Bitcast|Dequantize|MatMul|ExpandDims|Squeeze|Reshape"
     "|(De|En)code(Jpeg|Png|Bmp|Image).*|All|Any|Max|Mean|Min|Prod|Sum"
 )
-_COPIES = ("Identity", "EnsureShape", "Cast")
+_COPIES = re.compile("Identity|EnsureShape|Cast|TensorList.*")  # The lists are those of tf.map_fn.
 
 
 def stranded_boxes(
@@ -39,16 +39,21 @@ def stranded_boxes(
     new boxes. `batched` says whether the features have an axis of rows.
     """
     for key, note in notes.items():
-        if not (tie := note.tie) or tie.of not in before:
+        if not (tie := note.tie):
             continue
         # Boxes that an op has changed since may count pixels, and then resizing spoils them too.
         in_place = functools.partial(_in_place, rank=3 + batched, resizing=not tie.stale)
-        pixels = _fates(operations, before[tie.of], in_place)
-        if tie.of in after:
-            moved = pixels(after[tie.of]) != _KEPT
-        else:  # It may have a new name.
-            moved = any(pixels(v) == _CHANGED for v in after.values() if v.shape.rank != batched)
-        boxes = _fates(operations, before[key], lambda operation: operation.type in _COPIES)
+        images = [tie.of]
+        if tie.of not in before:  # A user's op has renamed it.
+            images = [n for n in before if n != key and (before[n].shape.rank or 0) > 1 + batched]
+        moved = False
+        for image in images:
+            pixels = _fates(operations, before[image], in_place)
+            if image in after:
+                moved |= pixels(after[image]) != _KEPT
+            else:
+                moved |= _CHANGED in [pixels(v) for v in after.values() if v.shape.rank != batched]
+        boxes = _fates(operations, before[key], lambda each: _COPIES.fullmatch(each.type))
         for new in [key] if key in after else after:
             if moved and boxes(after[new]) == _KEPT:
                 refusal = (
@@ -60,7 +65,7 @@ def stranded_boxes(
 
 
 def _fates(
-    operations: Sequence[Any], source: tf.Tensor, keeps: Callable[[Any], bool]
+    operations: Sequence[Any], source: tf.Tensor, keeps: Callable[[Any], Any]
 ) -> Callable[[tf.Tensor], int]:
     """Returns whether each tensor is made of `source`, and only by operations that it `keeps`."""
 
@@ -69,7 +74,7 @@ def _fates(
             return _UNRELATED
         return max(given) if keeps(operation) else _CHANGED
 
-    return graphs.propagate(operations, [(source, _KEPT)], step, _UNRELATED)
+    return graphs.propagate(operations, [(source, _KEPT)], step, _UNRELATED, loops=True)
 
 
 def _in_place(operation: Any, *, rank: int, resizing: bool) -> bool:
