@@ -147,6 +147,7 @@ def test_a_saved_model_loads_and_goes_on(tmp_path):
     assert taken(loaded) == [0, 1, 2] and len(loaded.weights) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Skipping variable loading", "ignore:You are saving your model")
 def test_a_trained_model_without_a_count_is_refused_until_told_where_to_go_on(tmp_path):
     weights, whole, legacy = (str(tmp_path / n) for n in ("a.weights.h5", "a.keras", "a.h5"))

@@ -129,7 +129,7 @@ def test_keras_distribution_reads_only_each_share_and_equals_one_device(start_co
 
 def test_the_quick_tests_pass_on_the_jax_back_end():
     needs_keras(3)
-    files = ["tests/jobs/test_keras.py", "tests/jobs/test_keras_fit.py"]
+    files = [f"tests/jobs/test_{name}.py" for name in ("keras", "keras_fit", "unlabelled")]
     command, environment = [sys.executable, "-m", "pytest", "-q", *files], os.environ | ON_JAX
     result = subprocess.run(command, cwd=ROOT, env=environment, text=True, capture_output=True)
     assert result.returncode == 0, result.stdout[-6000:]

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 
-from tests.cli.support import write_hdf5, write_records
+from tests.cli.support import tfinputs_command, write_hdf5, write_records
 from tfinputs import HDF5, Arrays, DataError, InputFn, Table, TFRecords, ops
 from tfinputs._tf import tf
 
@@ -57,6 +57,12 @@ def test_a_stream_for_estimator_or_a_strategy_refuses_it_too(tmp_path):
         list(fn())
 
 
+def test_preview_shows_it(tmp_path):
+    records(tmp_path)
+    words = "--set=input.label=y", f"--out={tmp_path / 'a.png'}"
+    assert tfinputs_command("preview", tmp_path / "a", *words).status == 0
+
+
 def test_it_is_followed_through_a_new_name_and_dtype(tmp_path):
     renamed = categories(tmp_path).map(lambda example: {"kind": example["y"]})
     with pytest.raises(DataError, match=REFUSAL):
@@ -74,14 +80,14 @@ def test_real_labels_of_minus_one_and_marks_that_an_op_replaces_pass(tmp_path):
 
 
 def test_keras_predicts_without_labels_and_scores_only_what_its_loss_ignores(tmp_path):
-    test = InputFn(categories(tmp_path), batch_size=2, training=False)
+    test = InputFn(categories(tmp_path), batch_size=1, training=False)
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(2, "softmax")])
     model.compile("sgd", "mse")
     dataset = test.keras(y="y")
     predictions = model.predict(dataset, verbose=0)
-    np.testing.assert_allclose(predictions, model(X), rtol=1e-5)
     with pytest.raises(tf.errors.OpError, match=REFUSAL):
         model.evaluate(dataset, verbose=0)
+    np.testing.assert_allclose(predictions, model(X), rtol=1e-5)  # It still has its weights.
     train = dataclasses.replace(test, training=True, batch_size=4)
     with pytest.raises(tf.errors.OpError, match=REFUSAL):
         next(iter(train.keras(y="y", model=model)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence, Sized
-from typing import Any
 
 from tfinputs.sources import numbering
 from tfinputs.sources.base import Source
@@ -21,12 +20,6 @@ def label_names(source: Source, label: str | Sequence[str] | None = None) -> lis
         if found := [name for name in candidates if isinstance(name, str) and name in source.spec]:
             return found
     return []
-
-
-def with_labels(element: Any, label: str | Sequence[str] | None) -> dict[str, Any]:
-    """Returns an element of an input function that has this `label` as one dict of features."""
-    features, labels = ({}, element) if label is None else element
-    return {**({label: labels} if isinstance(label, str) else labels), **features}
 
 
 def class_names(source: Source) -> dict[str, dict[int, str]]:

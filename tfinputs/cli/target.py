@@ -74,11 +74,6 @@ def resolve(words: Sequence[str], given: Table, settings: Sequence[str] = ()) ->
     return Config(tables, folder=os.getcwd(), variables={})
 
 
-def mode_of(input_fn: InputFn) -> str:
-    """Returns the mode in which a command runs an input function: training, unless it says not."""
-    return "eval" if input_fn.training is False else "train"
-
-
 def with_batch_size(
     input_fn: InputFn, batch_size: int | None, multiple: int, usual: int = BATCH_SIZE
 ) -> InputFn:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -43,18 +43,32 @@ class Call:
         try:
             function(self)
         except Error:
-            # On JAX, Keras empties the variables before it asks for the first batch, and would
-            # fill them again only from the result of a step.
-            model = self.model
-            groups = [model.trainable_variables, model.non_trainable_variables]
-            if self.state and self.method == "fit":
-                groups.append(model.optimizer.variables)
-            if self.state:
-                groups.append(model.metrics_variables)
+            self.restore_weights()
+            raise
+
+    def restore_weights(self) -> None:
+        """Puts `state` back in the model, before an error ends the call.
+
+        On JAX, Keras empties the variables before it asks for the first batch, and would fill them
+        again only after the last.
+        """
+        if self.state:
+            groups = [self.model.trainable_variables, self.model.non_trainable_variables]
+            groups += [self.model.optimizer.variables] if self.method == "fit" else []
+            groups.append(self.model.metrics_variables)
             for variables, values in zip(groups, self.state, strict=False):
                 for variable, value in zip(variables, values, strict=True):
                     variable.assign(value)
-            raise
+
+
+def _keeping_weights(batches: Iterator[Any]) -> Iterator[Any]:
+    """Yields `batches`. If one cannot be read, the model that reads them keeps its weights."""
+    try:
+        yield from batches
+    except tf.errors.OpError:
+        if (call := _call_in(sys._getframe())) is not None:
+            call.restore_weights()
+        raise
 
 
 def _call_in(frame: FrameType | None) -> Call | None:
@@ -143,7 +157,9 @@ class Watched(tf.data.Dataset):
         # From inside the graph, only the text of the error would reach the caller.
         if (call := _call_in(sys._getframe())) is not None:
             call.run(self._check)
-        return super().__iter__() if self._renew is None else iter(self._renew())
+        batches = super().__iter__() if self._renew is None else iter(self._renew())
+        on_jax = call is not None and tf.keras.backend.backend() == "jax"
+        return _keeping_weights(batches) if on_jax else batches
 
     def rebatch(self, batch_size: Any, *args: Any, **kwargs: Any) -> tf.data.Dataset:
         """As for any dataset, but a `shard` of the result reads only the rows that it keeps.
