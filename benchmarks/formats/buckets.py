@@ -75,6 +75,22 @@ def _write_litdata(root: pathlib.Path, path: pathlib.Path) -> None:
     cache.merge()
 
 
+def _write_array_records(root: pathlib.Path, path: pathlib.Path) -> None:
+    """As Grain advises for random access: each record in a chunk of its own, in a few files."""
+    import tensorflow as tf
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    path.mkdir()
+    shards = np.split(np.array(sorted(map(str, (root / "large").glob("train-*")))), 8)
+    for number, files in enumerate(shards):
+        writer = ArrayRecordWriter(
+            str(path / f"{number}.array_record"), "group_size:1,uncompressed"
+        )
+        for record in tf.data.TFRecordDataset(files).as_numpy_iterator():
+            writer.write(record)
+        writer.close()
+
+
 def _write_hdf5(path: pathlib.Path) -> None:
     path.mkdir()
     images = np.stack(list(data.pictures(16_384, 64, 64)))
@@ -99,6 +115,8 @@ def _serve(name: str, folder: pathlib.Path) -> None:
     }
     made(root / name, write[name])
     timed(name, lambda path: tfinputs.index(tfinputs.open(path)))
+    if name == "large":
+        timed("grain", lambda path: made(path, functools.partial(_write_array_records, root)))
     if name == "large" and importlib.util.find_spec("litdata"):
         importlib.import_module("litdata")  # Before the clock starts.
         timed("litdata", lambda path: made(path, functools.partial(_write_litdata, root)))
@@ -150,10 +168,10 @@ def _measuring(
     return Contender(name, run, tuple(imports), check)
 
 
-def _large(home: pathlib.Path, requests: int | None = None) -> tfinputs.InputFn:
+def _large(home: pathlib.Path, requests: int | None = None, **order: Any) -> tfinputs.InputFn:
     resources = tfinputs.Resources(requests=requests)
     source = tfinputs.TFRecords(_bucket().url("large/train-*"), resources=resources)
-    return tfinputs.InputFn(source, batch_size=BATCH, training=True)
+    return tfinputs.InputFn(source, batch_size=BATCH, training=True, **order)
 
 
 def _pairs(batches: Iterable[Any]) -> Iterator[Any]:
@@ -181,6 +199,11 @@ def _same_batches(home: pathlib.Path, requests: int | None = None) -> Iterator[A
     ):
         np.testing.assert_array_equal(labels, rows["label"])
         yield images, labels
+
+
+def _large_blocks(home: pathlib.Path) -> Iterator[Any]:
+    """A block is a shard, and 64 of them are mixed at a time: 56 MB, as in a chunk of LitData."""
+    return _pairs(_large(home, shuffle=tfinputs.Blocks(RECORDS // SHARDS, window=8)).numpy())
 
 
 def _store() -> Any:
@@ -227,6 +250,25 @@ def _litdata(home: pathlib.Path) -> Iterator[Any]:
         storage_options={"endpoint_url": _bucket().endpoint},
     )
     return _pairs(litdata.StreamingDataLoader(dataset, batch_size=BATCH, num_workers=common.CORES))
+
+
+def _grain(home: pathlib.Path, threads: int) -> Iterator[Any]:
+    import grain
+    import tensorflow as tf
+    from absl import flags
+
+    flags.FLAGS(["", "--grain_reuse_gcs_readers"], known_only=True)
+
+    def parse(record: bytes) -> Any:
+        features = tf.train.Example.FromString(record).features.feature
+        return features["image"].bytes_list.value[0], features["label"].int64_list.value[0]
+
+    source = grain.sources.ArrayRecordDataSource(
+        [_bucket().url(f"grain/{path.name}", "gs") for path in sorted(home.iterdir())],
+    )
+    examples = grain.MapDataset.source(source).seed(0).shuffle().repeat().map(parse)
+    ahead = examples.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=512))
+    return iter(ahead.batch(BATCH, batch_fn=lambda pairs: list(zip(*pairs, strict=True))))
 
 
 def _large_checker(folder: pathlib.Path) -> Callable[[Any], None]:
@@ -293,6 +335,7 @@ def _small_checker(folder: pathlib.Path) -> Callable[[Any], Any]:
 
 
 _SMALL = {"tfinputs": False, "tfinputs, a mixture": True}
+_GRAIN = {f"Grain on ArrayRecord, {threads} threads": threads for threads in (REQUESTS, 192)}
 _LARGE = functools.partial(_measuring, rows=RECORDS)
 
 WORKLOADS = [
@@ -306,19 +349,30 @@ WORKLOADS = [
     ),
     _workload(
         "shuffled",
-        "From a bucket: one epoch of 110 kB records. tfinputs shuffles fully, LitData by chunk",
+        "From a bucket: one epoch of 110 kB records. Blocks and LitData do not shuffle fully",
         "large",
         _LARGE("tfinputs", "large", _same_batches),
         _LARGE(SAME, "large", functools.partial(_same_batches, requests=REQUESTS)),
         _LARGE(FAILING, "large", _same_batches, **FAULTS),
+        _LARGE("tfinputs, Blocks(8)", "large", _large_blocks),
         _LARGE(BARE, "large", _bare, imports=["obstore"], check=False),
+        *(
+            _LARGE(
+                name, "grain", functools.partial(_grain, threads=n), imports=["tensorflow", "grain"]
+            )
+            for name, n in _GRAIN.items()
+        ),
         *(
             [_LARGE("LitData", "litdata", _litdata, imports=["litdata"])]
             if importlib.util.find_spec("litdata")
             else []
         ),
-        targets=[Ratio(0.8, [BARE], SAME, PACE), Ratio(0.7, ["tfinputs"], FAILING, PACE)],
-        rounds=1,
+        targets=[
+            Ratio(0.8, [BARE], SAME, PACE),
+            Ratio(0.7, ["tfinputs"], FAILING, PACE),
+            Ratio(1, list(_GRAIN), "tfinputs", PACE),
+        ],
+        rounds=3,
     ),
     _workload(
         "resume",
@@ -339,7 +393,7 @@ WORKLOADS = [
         _measuring(DOWNLOAD, "small", _downloaded, rows=600_000, imports=["obstore"], check=False),
         checker=_small_checker,
         targets=[Ratio(0.9, [DOWNLOAD], name, PACE) for name in _SMALL],
-        rounds=1,
+        rounds=5,
     ),
     _workload(
         "hosts",

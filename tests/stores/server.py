@@ -42,6 +42,8 @@ def environment(endpoint):
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "AWS_EC2_METADATA_DISABLED": "true",
         "STORAGE_EMULATOR_HOST": endpoint,
+        "CLOUD_STORAGE_EMULATOR_ENDPOINT": endpoint,  # For Google's C++ client, in ArrayRecord.
+        "GCE_METADATA_ROOT": endpoint.removeprefix("http://"),
         "AWS_METADATA_ENDPOINT": endpoint,
         "NO_GCE_CHECK": "true",
         "GCE_METADATA_HOST": endpoint.removeprefix("http://"),
@@ -142,7 +144,7 @@ class Server(_Address):
                 vars(self).update(json.loads(body))
                 self.reset()
             return connection.transport.write(_head(200, {}, len(counts)) + counts)
-        if described:
+        if described and query.get("alt") != "media":
             method = "DESCRIBE"
         elif "list-type" in query:
             method, key = "LIST", query.get("prefix", "")

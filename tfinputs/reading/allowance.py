@@ -59,12 +59,13 @@ class Allowance:
     ) -> Allowance:
         """Returns the allowance for batches of `rows` rows that each become `output_bytes`.
 
-        `window` is how many rows of a block order are fetched at a time.
+        `window` is how many rows of a block order are fetched at a time. One window is fetched
+        while the next is parsed and another is delivered.
         """
         resources, stored = source.traits.resources, source.stored_spec
         threads = thread_count(resources)
         is_remote = not (streams or window) and any(leaf.traits.remote for leaf in leaves(source))
-        ahead = -(-(_REMOTE_ROWS if is_remote else window) // rows)
+        ahead = -(-(_REMOTE_ROWS if is_remote else 2 * window) // rows)
 
         def measured(spec: Spec, read: Callable[..., Arrays]) -> int:
             if streams:
@@ -95,7 +96,9 @@ class Allowance:
 
     def reads(self, batches_each: int = 1) -> int:
         """Returns how many calls may read at once, with those that only wait for storage."""
-        early = min(1 + -(-self.ahead // batches_each), self.batches // batches_each, _MOST_WAITING)
+        # A call that waits, or is done, holds its rows in only one of their two forms.
+        fitting = 2 * self.batches // batches_each
+        early = min(1 + -(-self.ahead // batches_each), fitting, _MOST_WAITING)
         return max(self.calls(batches_each), early)
 
     def threads_per_call(self, computes: bool) -> int:

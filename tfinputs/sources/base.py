@@ -54,7 +54,8 @@ class Traits:
         stored: `read` only fetches rows, quickly and whatever the seeds. Several batches are then
             read in one call, small data is kept in memory, and `Blocks` reads whole blocks.
         in_memory: The rows are in memory already, so that keeping them gains nothing.
-        remote: Each row may cost a request, so that reading far ahead would be dear.
+        remote: Each row may cost a request, so batches are read singly, and several at once.
+        concurrent: `read` fetches all its rows at once, so `Blocks` asks it for many together.
         streamed: `read="auto"` should stream `stream_parts()`, and not read by index.
         deterministic_decode: `decode` draws nothing at random, so decoded rows may be kept.
         resources: The limits on memory, threads and the cache.
@@ -63,6 +64,7 @@ class Traits:
     stored: bool = False
     in_memory: bool = False
     remote: bool = False
+    concurrent: bool = False
     streamed: bool = False
     deterministic_decode: bool = False
     resources: Resources = dataclasses.field(default_factory=Resources)

@@ -14,7 +14,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tfinputs._process import PerProcess
-from tfinputs.dense.arrays import join, trimmed
+from tfinputs.dense.arrays import trimmed
 from tfinputs.errors import DataError
 from tfinputs.order import Blocks, as_array
 from tfinputs.resources import Resources
@@ -22,10 +22,10 @@ from tfinputs.sources.base import Source, Traits
 from tfinputs.sources.mixture import Mixture
 from tfinputs.sources.subset import Subset
 from tfinputs.sources.table import Table
-from tfinputs.sources.wrapper import Derived, Wrapper
+from tfinputs.sources.wrapper import Derived, Wrapper, leaves
 from tfinputs.spec import Arrays, row_bytes
 from tfinputs.storage.budget import Budget
-from tfinputs.storage.kept import KeptBlocks, KeptRows, picked
+from tfinputs.storage.kept import KeptBlocks, KeptRows, merged, picked
 
 LEAST_BLOCK_BYTES = 2**26  # `Blocks` may hold this much under any budget, as any read-ahead does.
 
@@ -148,9 +148,11 @@ class _InBlocks(_Keeping):
     memory: int
 
     def _blocks(self) -> KeptBlocks:
-        return self._kept.get(
-            lambda: KeptBlocks(self.most, self.memory, row_bytes(self.stored_spec) or 0)
-        )
+        def new() -> KeptBlocks:
+            concurrent = all(leaf.traits.concurrent for leaf in leaves(self.source))
+            return KeptBlocks(self.most, self.memory, row_bytes(self.stored_spec) or 0, concurrent)
+
+        return self._kept.get(new)
 
     def _block(self, number: int) -> np.ndarray:
         return as_array(self.members[number * self.size : (number + 1) * self.size])
@@ -175,7 +177,7 @@ class _InBlocks(_Keeping):
             known = members.take(places, mode="clip") == indices
         if not (len(indices) and known.all()):  # A wrapper above asks for other rows too.
             return self._read_stored(indices)
-        parts, back = self._blocks().read(
+        parts, positions = self._blocks().read(
             indices, *np.divmod(places, self.size), self._block, self._read_block, self._read_stored
         )
-        return trimmed(self.stored_spec, picked(join(parts), back))
+        return trimmed(self.stored_spec, merged(parts, positions))

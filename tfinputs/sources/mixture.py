@@ -14,15 +14,17 @@ from typing import Any
 import numpy as np
 
 from tfinputs import order, schedules
+from tfinputs._process import parallel_map
 from tfinputs.dense import missing
-from tfinputs.dense.arrays import join
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.sources import base, numbering, scan, subset
 from tfinputs.sources.base import Source, Traits
 from tfinputs.sources.mapped import require_unweighted
-from tfinputs.sources.wrapper import Wrapper
+from tfinputs.sources.wrapper import Wrapper, leaves
 from tfinputs.spec import Arrays, Feature, Spec
+from tfinputs.storage.kept import merged
 
+_REMOTE_READS = 32
 _LONGEST_FINGERPRINT = 2**24
 
 
@@ -118,17 +120,22 @@ class Mixture(Wrapper):
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         indices = base.check_indices(self, indices)
-        parts, places = [], []
-        for child, these, rows in list(self.child_rows(indices)) or [(0, indices, indices)]:
+        shares = list(self.child_rows(indices)) or [(0, indices, indices)]
+
+        def part(share: tuple[int, np.ndarray, np.ndarray]) -> Arrays:
+            child, these, rows = share
             # Decoded here, as each source may store its rows in its own way.
-            part = base.load(self.sources[child], rows, seeds[these])
-            part = self._united.renumbered(child, self.sources[child], part)
-            parts.append(
-                part | {n: part[n].astype(f.dtype, copy=False) for n, f in self.spec.items()}
-            )
-            places.append(these)
-        back = np.argsort(np.concatenate(places))
-        return {name: rows[back] for name, rows in join(parts).items()}
+            batch = base.load(self.sources[child], rows, seeds[these])
+            batch = self._united.renumbered(child, self.sources[child], batch)
+            return batch | {n: batch[n].astype(f.dtype, copy=False) for n, f in self.spec.items()}
+
+        return merged(parallel_map(part, shares, self._threads), [share[1] for share in shares])
+
+    @functools.cached_property
+    def _threads(self) -> int:
+        """Sources in buckets are read side by side, or a batch would wait for each in turn."""
+        traits = [leaf.traits for leaf in leaves(self)]
+        return _REMOTE_READS if any(own.remote or own.concurrent for own in traits) else 1
 
     def child_rows(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         children, places = subset.grouped(np.searchsorted(self._starts, indices, side="right") - 1)

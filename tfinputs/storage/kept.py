@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -11,15 +12,17 @@ from typing import Any
 import numpy as np
 
 from tfinputs._process import log, parallel_map
+from tfinputs.dense.arrays import zeros
 from tfinputs.errors import DamageError
 from tfinputs.spec import Arrays
 from tfinputs.storage.budget import Budget
-from tfinputs.storage.files import take_rows
+from tfinputs.storage.files import aligned_empty, take_rows
 
 Read = Callable[[np.ndarray], Arrays]
 
-_BLOCK_READS = 8  # At a time. On slow storage they mostly wait, so the cores do not limit them.
-_GROUP_BYTES = 2**22  # Of the blocks in one of those reads.
+# How many reads of blocks run at a time, and the bytes of each. On slow storage they mostly wait,
+# so the cores do not limit them. A bucket is asked for many blocks at once by a single read.
+_SERIAL_READS, _CONCURRENT_READS = (8, 2**22), (1, 2**25)
 _STRING_OVERHEAD = 33  # The bytes of an empty `bytes` object.
 _NO_ROOM = (
     "Not all blocks in use fit in memory, so some rows are read one by one, which is slower. Raise "
@@ -72,6 +75,7 @@ class KeptRows:
 class _Block:
     def __init__(self, indices: np.ndarray) -> None:
         self.indices, self.undelivered = indices, len(indices)
+        self.is_unbroken = indices[-1] - indices[0] < len(indices)
         self.lock = threading.Lock()
         self.tried = False
         self.group: _Group | None = None  # Stays None if the block holds damage.
@@ -95,9 +99,11 @@ class KeptBlocks:
             before a resume, is never used up, and so the oldest are dropped.
         memory: The bytes that they may take. Rows of blocks that do not fit are read singly.
         row_bytes: The bytes of a row, or 0 if unknown. Each block that is read corrects it.
+        concurrent: Whether one read fetches all its ranges at once.
     """
 
-    def __init__(self, most: int, memory: int, row_bytes: int) -> None:
+    def __init__(self, most: int, memory: int, row_bytes: int, concurrent: bool) -> None:
+        self._threads, self._read_bytes = _CONCURRENT_READS if concurrent else _SERIAL_READS
         self.row_bytes, self._most, self._budget = row_bytes, most, Budget(memory)
         self._lock = threading.Lock()
         self._waiting: dict[int, _Block] = {}
@@ -124,7 +130,7 @@ class KeptBlocks:
                     self._has_warned = True
                     log.warning(_NO_ROOM, f"{self.row_bytes:,}")
             # A block with gaps is left to `read_block`, which reads across them.
-            if len(wanted) > 1 and all(np.ptp(b.indices) < len(b.indices) for b in wanted):
+            if len(wanted) > 1 and all(block.is_unbroken for block in wanted):
                 self._keep(wanted, read_rows)
             for block in wanted:
                 if block.group is None:
@@ -146,8 +152,8 @@ class KeptBlocks:
         members: Callable[[int], np.ndarray],
         read_block: Read,
         read_rows: Read,
-    ) -> tuple[list[Arrays], np.ndarray]:
-        """Returns batches, and where in them, end to end, the row of each of `indices` lies.
+    ) -> tuple[list[Arrays], list[np.ndarray]]:
+        """Returns batches of the rows at `indices`, and the positions in `indices` of each.
 
         `numbers` has the block of each row, and `offsets` its place there. `members(number)` gives
         a block's indices, ascending, and `read_block` takes those. `read_rows` serves where a block
@@ -161,10 +167,12 @@ class KeptBlocks:
                 del self._waiting[next(iter(self._waiting))]
         untried = [block for block in blocks if not block.tried]
         # Several at a time only once the size of a row is known, and they are sure to be small.
-        small = _GROUP_BYTES // (self.row_bytes * len(blocks[0].indices) or _GROUP_BYTES)
-        step = max(min(-(-len(untried) // _BLOCK_READS), small), 1)
+        fitting = self._read_bytes // (self.row_bytes * len(blocks[0].indices) or self._read_bytes)
+        step = max(min(-(-len(untried) // self._threads), fitting), 1)
         loads = [untried[start : start + step] for start in range(0, len(untried), step)]
-        parallel_map(lambda load: self._load(load, read_block, read_rows), loads, _BLOCK_READS)
+        parallel_map(
+            lambda load: self._load(load, read_block, read_rows), loads, max(self._threads, 4)
+        )
         groups: dict[_Group | None, int] = {}
         holders = np.array([groups.setdefault(block.group, len(groups)) for block in blocks])[own]
         places = np.array([block.start for block in blocks])[own] + offsets
@@ -174,13 +182,29 @@ class KeptBlocks:
             read_rows(indices[these]) if group is None else picked(group.rows, places[these])
             for group, these in zip(groups, shares, strict=True)
         ]
-        back = np.empty_like(order)
-        back[order] = np.arange(len(order))
-        return parts, back
+        return parts, shares
 
 
 def picked(batch: Arrays, places: np.ndarray) -> Arrays:
     return {name: take_rows(rows, places) for name, rows in batch.items()}
+
+
+def merged(parts: Sequence[Arrays], places: Sequence[np.ndarray]) -> Arrays:
+    """Returns one dense batch that has the rows of each part at its ascending `places`."""
+    if len(parts) == 1:
+        return parts[0]
+    batch = {}
+    for name, first in parts[0].items():
+        shapes = {part[name].shape[1:] for part in parts}
+        shape = (sum(map(len, places)), *np.max(list(shapes), axis=0))
+        if len(shapes) > 1 or first.dtype.hasobject:
+            batch[name] = zeros(shape, first.dtype)
+        else:
+            memory = aligned_empty(math.prod(shape) * first.itemsize)
+            batch[name] = memory.view(first.dtype).reshape(shape)
+        for part, these in zip(parts, places, strict=True):
+            batch[name][(these, *map(slice, part[name].shape[1:]))] = part[name]
+    return batch
 
 
 def _nbytes(rows: np.ndarray) -> int:

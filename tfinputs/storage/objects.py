@@ -164,7 +164,7 @@ class ObjectStore(Store):
         sizes = np.array([file.size for file in files])
 
         def fill(wanted: Ranges, out: np.ndarray, check: Check) -> np.ndarray:
-            target = out.data
+            memory = out.data
 
             async def fetch(file: int, start: int, end: int, parts: list[Any]) -> None:
                 path = files[file].path
@@ -173,6 +173,8 @@ class ObjectStore(Store):
                 if len(body := memoryview(data)) != end - start:
                     raise OSError(errno.EIO, "the server sent part of a range", path)
                 for offset, size, place in parts:
+                    # NumPy releases the GIL, which is worth its cost only for a long copy.
+                    target = out if size > _GAP else memory
                     target[place : place + size] = body[offset : offset + size]
 
             jobs = [

@@ -298,9 +298,10 @@ class Records(RecordContainer):
 
     @functools.cached_property
     def traits(self) -> Traits:
-        # Small or compressed records are read from a local copy, or in blocks.
-        remote = bool(self.remote and self._in_place and self.remote.has_large_records)
-        return Traits(stored=True, remote=remote, resources=self.resources)
+        remote = self.remote if self._in_place else None
+        # Small records are read from a local copy, or in blocks.
+        singly = remote is not None and remote.has_large_records
+        return Traits(stored=True, remote=singly, concurrent=bool(remote), resources=self.resources)
 
     def cache_identity(self) -> Any:
         if not all(shard.is_versioned for shard in self.shards):
