@@ -199,7 +199,7 @@ def _kept(source: Source, spec: Spec) -> dict[str, Any]:
             result[name] = metadata[name]
     if isinstance(rates := metadata.get("sample_rates"), Mapping):
         result["sample_rates"] = {name: int(rates[name]) for name in spec if name in rates}
-    keys = metadata.get("supervised_keys")
+    keys: Any = metadata.get("supervised_keys")
     is_tuple = isinstance(keys, (tuple, list)) and len(keys) in (2, 3)
     if is_tuple and all(isinstance(name, str) and name in spec for name in tf.nest.flatten(keys)):
         result["supervised_keys"] = list(keys)

@@ -68,10 +68,11 @@ def _part(source: Source, spec: Spec, parts: Parts, part: int) -> Iterator[list[
 
 def spills(source: Source, spec: Spec, folder: str) -> list[Task]:
     """Returns tasks that copy a stream to files to be read by index; none for any other source."""
-    parts = sequential.sequential_parts(source)
+    if (parts := sequential.sequential_parts(source)) is None:
+        return []
     return [
         Task(f"{folder}/part-{part}", functools.partial(_part, source, spec, parts, part))
-        for part in (range(len(parts.sizes)) if parts else ())
+        for part in range(len(parts.sizes))
     ]
 
 

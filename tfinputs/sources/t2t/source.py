@@ -97,7 +97,7 @@ def _offered(held: Contents, input_frames: int, target_frames: int) -> dict[str,
     sides = {"input": frames[:input_frames], "target": frames[input_frames:]}
     fixed = [key for key in others if None not in held.stored[key].shape]
     extras = {f"{side}_{key}": (key, at) for key in fixed for side, at in sides.items()}
-    return {f"{side}s": (IMAGE, at) for side, at in sides.items()} | extras
+    return {"inputs": (IMAGE, sides["input"]), "targets": (IMAGE, sides["target"]), **extras}
 
 
 def _by_role(given: Any) -> Mapping[str, Path]:

@@ -67,8 +67,9 @@ class Steps(SplitSource):
 
     def __init__(self, episodes: SplitSource) -> None:
         self._open(episodes._records, episodes._runs, episodes._picks)
-        self._name, self.metadata = f"the steps of {episodes}", episodes.metadata
-        self.traits = Traits(stored=self._is_deterministic, resources=self._records.resources)
+        traits = Traits(stored=self._is_deterministic, resources=self._records.resources)
+        vars(self).update(metadata=episodes.metadata, traits=traits)
+        self._name = f"the steps of {episodes}"
         starts = np.pad(np.cumsum(_lengths(episodes), dtype=np.int64), (1, 0))
         self._table = PartTable(starts, self._runs.files, *self._locate(np.arange(len(episodes))))
         record_bytes = self._records.storage_layout()["bytes"] // len(self._records)
@@ -76,10 +77,8 @@ class Steps(SplitSource):
 
     def _pick(self, picks: Picks) -> None:
         super()._pick(picks)
-        self.spec = {
-            name: Feature(feature.shape[is_step(picks[name][0]) :], feature.dtype)
-            for name, feature in self.spec.items()
-        }
+        for name, feature in self.spec.items():
+            self.spec[name] = Feature(feature.shape[is_step(picks[name][0]) :], feature.dtype)
 
     def __len__(self) -> int:
         return int(self._table.starts[-1])
