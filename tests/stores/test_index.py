@@ -79,8 +79,8 @@ def test_a_change_that_no_probe_sees_is_an_error_and_not_damage(bucket):
     assert not isinstance(raised.value, DamageError)
 
 
-@pytest.mark.parametrize("md5, warning", [(True, "has changed"), (False, "Nothing shows")])
-def test_hdf5_that_changed_between_the_probes_is_read_as_it_is(bucket, caplog, md5, warning):
+@pytest.mark.parametrize("md5", [True, False])
+def test_hdf5_that_changed_between_the_probes_is_read_as_it_is(bucket, caplog, md5):
     bucket.md5 = md5
     rows = np.random.default_rng(0).integers(256, size=(200, 500), dtype="u1")
 
@@ -95,10 +95,47 @@ def test_hdf5_that_changed_between_the_probes_is_read_as_it_is(bucket, caplog, m
     tfinputs.index(tfinputs.HDF5(bucket.folder / "a.h5"))
     store([*range(10), 11, 10, *range(12, 200)])
     assert (read(tfinputs.HDF5(bucket.url("a.h5")))["x"] == rows).all()
-    assert warning in caplog.text
+    assert "has changed since the index" in caplog.text
     tfinputs.index(tfinputs.HDF5(bucket.url("a.h5")))
     caplog.clear()
     assert len(tfinputs.HDF5(bucket.url("a.h5"))) == 200 and not caplog.text
+
+
+@pytest.mark.parametrize("parts", [None, "demo_*"])
+def test_an_index_serves_hdf5_that_was_uploaded_in_parts(bucket, tmp_path, monkeypatch, parts):
+    rows = np.random.default_rng(0).integers(256, size=(300, 4000), dtype="u1")
+    groups = ["demo_0", "demo_1"] if parts else ["/"]
+    with h5py.File(path := bucket.folder / "é.h5", "w") as file:
+        for group, some in zip(groups, np.split(rows, len(groups)), strict=True):
+            group = file.require_group(group)
+            group.create_dataset("x", data=some, chunks=(1, 4000), compression="gzip")
+            group.attrs["who"] = "Ann"
+    request = {"features": {"x": "x", "who": "@who"}, "parts": parts}
+    tfinputs.index(tfinputs.HDF5(path, **request))
+    bucket.md5 = False
+    with monkeypatch.context() as patched:
+        patched.delattr(h5py, "File")
+        source = tfinputs.HDF5(bucket.url("é.h5"), **request)
+        assert (source.read(*[np.array([299, 7])] * 2)["x"] == rows[[299, 7]]).all()
+    # What is noted of the values is not believed, and neither is an attribute that has changed.
+    before = InputFn(source, batch_size=4, training=True).state(1)
+    with open(path, "r+b") as file:
+        file.seek(path.read_bytes().index(b"Ann"))
+        file.write(b"Bea")
+    changed = tfinputs.HDF5(bucket.url("é.h5"), **request)
+    assert changed[0]["who"] == b"Bea"
+    with pytest.raises(tfinputs.Error, match="data"):
+        InputFn(changed, batch_size=4, training=True).resume(before)
+
+
+def test_an_index_may_be_named_by_its_folder_in_a_bucket(bucket, scans):
+    shards(bucket.folder / "d")
+    (bucket.folder / "own").mkdir()
+    (bucket.folder / "own/notes.txt").write_text("A folder in a bucket holds something.")
+    path = tfinputs.index(TFRecords(bucket.url("d")), out=bucket.url("own"))
+    assert path == bucket.url("own/tfinputs.index")
+    scans.clear()
+    assert ids(TFRecords(bucket.url("d"), index=bucket.url("own"))) == list(range(60)) and not scans
 
 
 def test_etags_of_encrypted_objects_show_no_change(bucket, monkeypatch, caplog):

@@ -194,8 +194,7 @@ class Index:
 
     By default `folder` is the one that holds all the files. Nothing is read until it is needed.
     An index changes only the speed, so one that was not asked for and cannot be used is passed
-    over with a warning, as are the sections of files that have changed. Unless the format is
-    `checksummed`, so that its reader notices what probes miss, so are those that may have.
+    over with a warning, as are the sections of files that have changed.
     """
 
     def __init__(
@@ -204,10 +203,9 @@ class Index:
         given: Path | None,
         resources: Resources,
         folder: Path | None = None,
-        *,
-        checksummed: bool = True,
     ) -> None:
-        self.files, self.resources, self._checksummed = files, resources, checksummed
+        self.files, self.resources = files, resources
+        self._probed: set[str] = set()
         if not isinstance(given, (str, os.PathLike, type(None))):
             raise ConfigError(f"index is {given!r:.80}; give the path of one, or None.")
         self.given = None if given is None else absolute(given)
@@ -227,7 +225,8 @@ class Index:
     def _path(self, given: str | None) -> str:
         if given is None:
             return os.path.join(self.folder, NAME)
-        return os.path.join(given, NAME) if os.path.isdir(given) else given
+        is_file = is_remote(given) and given.endswith(".index")  # This spares a request.
+        return given if is_file or not store.is_folder(given) else os.path.join(given, NAME)
 
     @property
     def _owner(self) -> str:
@@ -268,6 +267,11 @@ class Index:
         """Returns each file's section of a kind, or None where the index has none that fits it."""
         return self._arrays([(kind, name) for name in self._names.get(self._matched)])
 
+    def doubtful(self) -> list[int]:
+        """Returns the files that fit their entries only as far as their sizes and probes show."""
+        self._names.get(self._matched)
+        return [file for file, path in enumerate(self.files.paths) if path in self._probed]
+
     def section(self, kind: str) -> Arrays | None:
         """Returns a section that belongs to no one file, if there is one."""
         return self._arrays([(kind, self._owner)])[0]
@@ -305,16 +309,7 @@ class Index:
             )
         if changed:
             log.warning("%s Going on without it there.", self.stale(paths[min(changed)]))
-        elif probed and not self._checksummed:
-            log.warning(
-                "Nothing shows that %s is still as it was when %s was made. %s, where it lies "
-                "now. Going on without it.",
-                paths[min(probed)],
-                opened,
-                _REBUILD,
-            )
-        if not self._checksummed:
-            changed |= probed
+        self._probed = {paths[file] for file in probed - changed}
         return [
             entries[file].name if file in entries and file not in changed else None
             for file in range(len(paths))

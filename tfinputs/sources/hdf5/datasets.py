@@ -244,9 +244,10 @@ def locate(dataset: h5py.Dataset, name: str, path: str, depth: int = 0) -> list[
     entry = Entry(dataset.shape or (), dataset.dtype)
     creation = dataset.id.get_create_plist()
     layout, holder = creation.get_layout(), os.fsdecode(h5py.h5f.get_name(dataset.id))
-    holder = name if holder == name or is_remote(name) else os.path.abspath(holder)
+    in_bucket = is_remote(holder)
+    holder = name if holder == name or in_bucket else os.path.abspath(holder)
     is_external = creation.get_external_count()
-    if is_remote(name) and (layout == h5py.h5d.VIRTUAL or is_external):
+    if in_bucket and (layout == h5py.h5d.VIRTUAL or is_external):
         raise DataError(
             f"{path!r} in {name} keeps its values in other datasets or files, which are not "
             "followed in a bucket. Give those to HDF5 instead, or copy the files to a disk."

@@ -15,7 +15,7 @@ from h5py._objects import phil
 
 from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.sources.hdf5 import heaps
-from tfinputs.sources.hdf5.remote import RemoteFile, locked
+from tfinputs.sources.hdf5.remote import RemoteFile, locked, watched
 from tfinputs.storage.files import Files
 from tfinputs.storage.foreign import foreign
 from tfinputs.storage.paths import is_remote
@@ -171,7 +171,7 @@ def opened(path: str, remote: RemoteFile | None = None) -> Iterator[h5py.File]:
     No handle outlives the block, so none meets a fork, a pickle or the limit on open files.
     A remote file is read through `remote`, or else as it is now.
     """
-    if remote is None and is_remote(path):
+    if remote is None and (is_remote(path) or path in watched.get({})):
         remote = RemoteFile(Files([path]), 0)
     try:
         with locked() if remote else phil, _open(path, remote) as file:

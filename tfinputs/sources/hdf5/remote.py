@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import gc
 import io
 import os
@@ -16,10 +17,14 @@ from h5py._objects import phil
 
 from tfinputs.sources.hdf5 import heaps
 from tfinputs.storage.files import Files
+from tfinputs.storage.paths import is_remote
 
 BLOCK_BYTES = 2**16
 _MOST_BLOCKS = 2**9  # Kept at a time.
 _MOST_AHEAD = 2**6
+
+# While this is set, its files open as in a bucket, and note the offset and size of each read.
+watched: contextvars.ContextVar[dict[str, list[tuple[int, int]]]] = contextvars.ContextVar("reads")
 
 _collecting: set[int] = set()  # The thread in which the garbage collector is running.
 
@@ -74,9 +79,12 @@ class RemoteFile(io.RawIOBase):
         self._at, self._next, self._ahead = 0, -1, 1
         self.failure: BaseException | None = None
         self.width = 8
+        self._reads = watched.get({}).get(files.paths[number])
 
     def __repr__(self) -> str:
-        return self._files.paths[self._number]  # h5py makes this the file's name.
+        """h5py makes this the file's name, by whose scheme its readers know it for remote."""
+        path = self._files.paths[self._number]
+        return path if is_remote(path) else f"watched://{path}"
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._at = offset + (0, self._at, self.size)[whence]
@@ -100,6 +108,8 @@ class RemoteFile(io.RawIOBase):
         """Returns a range, cut at the end of the file."""
         if (end := min(offset + size, self.size)) <= offset:
             return b""
+        if self._reads is not None:
+            self._reads.append((offset, end - offset))
         first, last = offset // BLOCK_BYTES, (end - 1) // BLOCK_BYTES
         blocks = [self._block(number, last) for number in range(first, last + 1)]
         data = blocks[0] if first == last else np.concatenate(blocks)

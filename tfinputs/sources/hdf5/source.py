@@ -136,7 +136,7 @@ class HDF5(Table):
             None if self.transpose is None else self._transposed(),
             self.allow_unwritten,
         )
-        index = Index(given, self.index, self.resources, checksummed=False)
+        index = Index(given, self.index, self.resources)
         self._set(_request=request, _given=given, _index=index)
         self._open(Memo(given, self.resources, self._index))
 
@@ -148,7 +148,7 @@ class HDF5(Table):
         given = files = memo.files
         for path in given.paths:
             check_closed(path)
-        scan = functools.cache(lambda: catalogue.scan(given, self._request))
+        scan = functools.partial(catalogue.scan, given, self._request)
         slow = self.parts is not None or len(given.paths) >= _CACHED_FROM
         found = memo.get(catalogue.KIND, self._request, scan, slow=slow)
         if (about := catalogue.about(found))["linked"]:  # Those files may have changed since.
@@ -220,7 +220,7 @@ class HDF5(Table):
         def arrays() -> Arrays:
             return {"bytes": np.frombuffer(build(), np.uint8)}
 
-        return self._memo.get(kind, key, arrays, slow=slow)["bytes"].tobytes()
+        return self._memo.get(kind, key, arrays, slow=slow, of_values=True)["bytes"].tobytes()
 
     def fingerprint(self) -> str:
         key = [[name, self._meaning(name)] for name in sorted(self._columns)]
