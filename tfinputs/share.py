@@ -91,7 +91,8 @@ def _jobs() -> set[str]:
     """Returns the jobs whose devices this process sees. With no cluster, "localhost"."""
     if not tf.compat.v1.executing_eagerly_outside_functions():
         return set()
-    return {tf.DeviceSpec.from_string(d.name).job for d in tf.config.list_logical_devices("CPU")}
+    devices = tf.config.list_logical_devices("CPU")
+    return {tf.DeviceSpec.from_string(device.name).job or "localhost" for device in devices}
 
 
 def is_coordinator() -> bool:
