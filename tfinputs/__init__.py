@@ -27,7 +27,6 @@ if TYPE_CHECKING:  # Only for type checkers and editors, which cannot follow `__
     from tfinputs.resume import ResumeState as ResumeState
     from tfinputs.sources.arrays import Arrays as Arrays
     from tfinputs.sources.base import Origin as Origin
-    from tfinputs.sources.base import Parts as Parts
     from tfinputs.sources.base import Source as Source
     from tfinputs.sources.base import Traits as Traits
     from tfinputs.sources.hdf5.source import HDF5 as HDF5
@@ -38,6 +37,7 @@ if TYPE_CHECKING:  # Only for type checkers and editors, which cannot follow `__
     from tfinputs.sources.parts import PartTable as PartTable
     from tfinputs.sources.python import Generator as Generator
     from tfinputs.sources.python import Indexable as Indexable
+    from tfinputs.sources.stream_parts import Parts as Parts
     from tfinputs.sources.t2t.source import T2T as T2T
     from tfinputs.sources.tabular.source import Table as Table
     from tfinputs.sources.text.source import Lines as Lines
@@ -61,11 +61,12 @@ _NAMES = {
     "order": ["Blocks"],
     "resources": ["Resources"],
     "resume": ["ResumeState"],
-    "sources.base": ["Origin", "Parts", "Source", "Traits"],
+    "sources.base": ["Origin", "Source", "Traits"],
     "sources.indexing": ["index"],
     "sources.mixture": ["Mixture"],
     "sources.parts": ["PartTable"],
     "sources.python": ["Generator", "Indexable"],
+    "sources.stream_parts": ["Parts"],
     "sources.wrapper": ["Derived"],
     "spec": ["Feature"],
     "timing": ["bench"],

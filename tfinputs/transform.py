@@ -13,8 +13,9 @@ from tfinputs.dense.graph import DRY_RUN, checked, in_dry_run
 from tfinputs.dense.tensors import padded_to
 from tfinputs.errors import ConfigError, choices
 from tfinputs.meter import Done
-from tfinputs.ops import captures, layout, ranges, rendering, tokens
+from tfinputs.ops import captures, ranges, rendering, tokens
 from tfinputs.ops.base import BuiltIn
+from tfinputs.ops.labels import holds_points
 from tfinputs.ops.notes import Note, notes_of
 from tfinputs.ops.run import run_ops, with_padded_axes
 from tfinputs.ragged import with_lists
@@ -153,7 +154,7 @@ class Transform:
         result = dict(batch)
         for name, note in notes_of(batch).items():
             value = batch[name]
-            if not (name in names(self.label) if self.label else layout.holds_points(name, value)):
+            if not (name in names(self.label) if self.label else holds_points(name, value)):
                 continue
             if note.doubt and in_dry_run():
                 raise ConfigError(note.doubt)

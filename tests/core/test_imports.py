@@ -9,7 +9,8 @@ from tests.helpers import ROOT
 LAYERS = [
     "account errors hashing _process _quiet",
     "spec resources schedules _tf _workers",
-    "meter order share storage dense",
+    "meter order share dense",
+    "storage",
     "plan ragged sources ops",
     "buckets push_down transform",
     "reading value_ranges",

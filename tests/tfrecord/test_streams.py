@@ -9,6 +9,7 @@ import tensorflow as tf
 from tests.helpers import take
 from tests.tfrecord.files import example, numbered
 from tfinputs import InputFn, TFRecords, ops
+from tfinputs.reading import streamed
 from tfinputs.sources.tfrecord import sizes_tf
 
 
@@ -34,6 +35,25 @@ def checksum(folder, shard, start_step):
 )
 def test_the_order_and_draws_of_a_long_stream_stay(tmp_path, shard, start_step, expected):
     assert checksum(tmp_path, shard, start_step) == expected
+
+
+@pytest.mark.parametrize(
+    ("buffer", "shard", "start_step"),
+    [(1, (0, 1), 0), (2, (1, 2), 3), (4100, (0, 1), 70), (20_000, (1, 2), 250)],
+)
+def test_a_buffer_shuffles_alike_in_bulk(tmp_path, monkeypatch, buffer, shard, start_step):
+    for number, (start, stop) in enumerate([(0, 6001), (6001, 6030), (6030, 9500)]):
+        numbered(tmp_path / f"part-{number}", range(start, stop))
+    options = {"shuffle_buffer_size": buffer, "start_step": start_step, "read": "streamed"}
+    fn = InputFn(TFRecords(tmp_path), batch_size=250, training=True, **options)
+
+    def ids(setting):
+        with monkeypatch.context() as patched:
+            patched.setattr(streamed, *setting)
+            return [batch["id"].tolist() for batch in take(fn.numpy(shard=shard), 50)]
+
+    # Only TensorFlow's own buffer, which is the reference, needs `batched`.
+    assert ids(("batched", None)) == ids(("_BULK_RECORD_BYTES", 0))
 
 
 def test_sizes_account_for_a_record_only_if_all_its_features_are_parsed():

@@ -11,7 +11,7 @@ import numpy as np
 from tfinputs.checks.labels import class_names, vocabulary_sizes
 from tfinputs.checks.report import JobFacts, Report, counted
 from tfinputs.checks.scan import ScannedRows
-from tfinputs.dense.padding import padding_of
+from tfinputs.dense.arrays import padding_of
 from tfinputs.errors import ConfigError
 from tfinputs.sources.base import Source
 from tfinputs.spec import Arrays, length_key

@@ -18,7 +18,8 @@ from tfinputs import hashing, order
 from tfinputs._tf import as_error, plain, tf
 from tfinputs.conversion import encoding
 from tfinputs.sources import base, inference, sequential, sizing
-from tfinputs.sources.base import Parts, Source
+from tfinputs.sources.base import Source
+from tfinputs.sources.stream_parts import Parts
 from tfinputs.sources.tfrecord.streaming import RECORD
 from tfinputs.sources.tfrecord.writing import RecordWriter
 from tfinputs.spec import Spec

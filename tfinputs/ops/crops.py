@@ -12,7 +12,7 @@ import numpy as np
 from tfinputs._tf import tf
 from tfinputs.dense.graph import sizes_of
 from tfinputs.dense.rows import stack_rows
-from tfinputs.ops import boxes, draws, layout, padding
+from tfinputs.ops import boxes, draws, labels, padding
 from tfinputs.ops.base import Augmentation, Axes, Keys, Probability, ToSize
 from tfinputs.ops.images import Pixels, axes_of, plane_of, require_aligned
 from tfinputs.ops.notes import replaced
@@ -71,7 +71,7 @@ class RandomCrop(ToSize, Augmentation):
 
 def _crop(op: CenterCrop | RandomCrop, batch: Batch, seeds: tf.Tensor | None) -> Batch:
     """Returns the batch cropped at places drawn from `seeds`, or without them at the centre."""
-    batch = layout.left_behind(op, batch, op.keys, masks=seeds is not None)
+    batch = labels.left_behind(op, batch, op.keys, masks=seeds is not None)
     views, size = [Pixels(op, batch, key) for key in op.keys], op._size("size", op.size)
     margin = getattr(op, "padding", 0)
 
@@ -128,7 +128,7 @@ class RandomFlip(Augmentation):
         return self._apply(batch, self._draw(seeds))
 
     def _apply(self, batch: Batch, drawn: Any) -> Batch:
-        batch = layout.left_behind(self, batch, self.keys, masks=0 < self.rate < 1)
+        batch = labels.left_behind(self, batch, self.keys, masks=0 < self.rate < 1)
         for key in self.keys:
             if self.axes is None:
                 axes = [plane_of(self, batch, key)[not self.vertical]]

@@ -10,7 +10,7 @@ from typing import Any
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked
 from tfinputs.errors import ConfigError
-from tfinputs.ops import graphs, layout, moves, padding
+from tfinputs.ops import graphs, labels, moves, padding
 from tfinputs.ops.notes import Note, note_of, noted, notes_of
 from tfinputs.spec import Batch, length_key
 
@@ -54,7 +54,7 @@ def followed(name: str, operations: Sequence[Any], before: Batch, after: Batch) 
                 marked=note.marked,
                 plane=note.plane if kept else None,
                 unmeasured=note.unmeasured or (old not in before and from_padded(value)),
-                doubt=layout.lasting_doubt(before, old, value),
+                doubt=labels.lasting_doubt(before, old, value),
                 tie=note.stale_tie,
             )
         if lengths is None:

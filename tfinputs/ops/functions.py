@@ -12,7 +12,7 @@ from tfinputs.dense import missing
 from tfinputs.dense.graph import DRY_RUN, checked, row_count
 from tfinputs.dense.rows import map_rows
 from tfinputs.errors import ConfigError
-from tfinputs.ops import exactness, layout, moves, padding
+from tfinputs.ops import exactness, labels, moves, padding
 from tfinputs.ops.base import BuiltIn
 from tfinputs.ops.following import followed
 from tfinputs.ops.notes import Note, note_of, noted, notes_of
@@ -177,7 +177,7 @@ class ApplyPerExample(_Function):
                 mark = missing.mark_for(as_dtype(rows.values.dtype), has_negatives=False)
             if mark is not None:
                 result[name] = missing.marked(rows.values, result[length_key(name)], mark)
-            doubt = layout.lasting_doubt(batch, name, rows.values)
+            doubt = labels.lasting_doubt(batch, name, rows.values)
             tie = note_of(batch, name).stale_tie
             notes[name] = Note(padded=axes, marked=mark is not None, doubt=doubt, tie=tie)
         for name, refusal in moves.stranded_boxes(

@@ -11,7 +11,7 @@ import numpy as np
 
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked, in_dry_run, sizes_of
-from tfinputs.ops import boxes, draws, fusion, layout, padding, ranges
+from tfinputs.ops import boxes, draws, fusion, labels, padding, ranges
 from tfinputs.ops.base import (
     BYTES,
     Augmentation,
@@ -172,7 +172,7 @@ class Mix(OfKey, Augmentation):
         batch = self._evaluated(batch)
         value, label = batch[self.key], batch[self.label]
         boxes.require_none(self, batch, self.key)
-        batch = layout.left_behind(self, batch, [self.key, self.label], masks=True)
+        batch = labels.left_behind(self, batch, [self.key, self.label], masks=True)
         partners, rows = self._partners(seeds), sizes_of(value)[0]
         chances = draws.uniform(seeds, draw=1)
         cuts = chances < (0.5 if self.mixup and self.cutmix else float(bool(self.cutmix)))

@@ -17,7 +17,7 @@ from tfinputs._tf import tf
 from tfinputs.dense.graph import in_dry_run, sizes_of
 from tfinputs.dense.rows import stack_rows
 from tfinputs.dense.tensors import padded_to
-from tfinputs.ops import boxes, draws, fusion, layout, padding, ranges, warping
+from tfinputs.ops import boxes, draws, fusion, labels, padding, ranges, warping
 from tfinputs.ops.base import BYTES, Augmentation, OfKey, Range
 from tfinputs.ops.color import color_images
 from tfinputs.ops.images import Pixels
@@ -63,7 +63,7 @@ class RandAugment(OfKey, Augmentation):
             raise self._refuse(f"give a magnitude from 0 to {_STRONGEST}.")
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        batch = layout.left_behind(self, batch, [self.key], masks=True)
+        batch = labels.left_behind(self, batch, [self.key], masks=True)
         batch, (low, high) = ranges.of_input(self, batch)
         images = color_images(self, batch)
         sides = tf.cast(images.per_row(*images.sides), tf.float32)

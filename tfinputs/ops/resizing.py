@@ -14,7 +14,7 @@ from tfinputs.dense.graph import checked, sizes_of
 from tfinputs.dense.rows import stack_rows
 from tfinputs.dense.tensors import padded_to
 from tfinputs.ops import boxes as tied
-from tfinputs.ops import draws, layout, padding, rendering
+from tfinputs.ops import draws, labels, padding, rendering
 from tfinputs.ops.base import BuiltIn, Keys, OfKey, Op, Plane, Size, ToSize
 from tfinputs.ops.images import (
     Encoded,
@@ -137,8 +137,8 @@ class _Resizing(BuiltIn):
         crop: Sequence[int] | None = None,
     ) -> Batch:
         """Returns `batch` with `images` as `_resampled` gives them."""
-        key, changes = images.key, layout.interpolated(self, batch, images, self._keys)
-        batch = layout.resized_beside(self, batch, key)
+        key, changes = images.key, labels.interpolated(self, batch, images, self._keys)
+        batch = labels.resized_beside(self, batch, key)
         if crop and tied.following(batch, key):
             corner = [(side - kept) // 2 for side, kept in zip(sides, crop, strict=True)]
             batch = tied.cropped(batch, images, [*corner, *crop], sides)
@@ -266,7 +266,7 @@ class Resize(_Resizing, ToSize):
     antialias: bool = False
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        layout.require_pictures(self, batch, self.keys)
+        labels.require_pictures(self, batch, self.keys)
         for key in self.keys:
             batch = self._put(batch, self._pixels(batch, key), self._size("size", self.size))
         return batch
@@ -294,8 +294,8 @@ class ResizeShortSide(_Decoding):
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
         crop = None if self.crop is None else self._size("crop", self.crop)
-        layout.require_pictures(self, batch, self.keys)
-        batch = layout.left_behind(self, batch, self.keys) if crop else batch
+        labels.require_pictures(self, batch, self.keys)
+        batch = labels.left_behind(self, batch, self.keys) if crop else batch
         for key in self.keys:
             images = self._images(batch, key)
             remedy = f", and would become over {_LONGEST:,} long. Leave it out with source.filter."
@@ -349,7 +349,7 @@ class RandomResizedCrop(_Decoding, ToSize):
         return ResizeShortSide(self.keys, short_side, crop=self.size, axes=self.axes, **shared)
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        batch = layout.left_behind(self, batch, self.keys, masks=True)
+        batch = labels.left_behind(self, batch, self.keys, masks=True)
         views = [self._images(batch, key) for key in self.keys]
         require_aligned(self, views)
         boxes = self._boxes(views[0].per_row(*views[0].sides), seeds)

@@ -13,7 +13,7 @@ import numpy as np
 
 from tfinputs._tf import tf
 from tfinputs.dense.graph import checked, sizes_of
-from tfinputs.ops import boxes, draws, fusion, layout, padding
+from tfinputs.ops import boxes, draws, fusion, labels, padding
 from tfinputs.ops.base import Augmentation, Axes, Keys
 from tfinputs.ops.images import Pixels, axes_of
 from tfinputs.ops.notes import replaced
@@ -126,7 +126,7 @@ class RandomAffine(Augmentation):
     def _evaluated(self, batch: Batch) -> Batch:
         for key in self.keys:
             if key not in self.nearest:
-                changes = layout.interpolated(self, batch, self._pixels(batch, key), self.keys)
+                changes = labels.interpolated(self, batch, self._pixels(batch, key), self.keys)
                 batch = replaced(batch, key, tf.cast(batch[key], tf.float32), **changes)
         return batch
 
@@ -137,7 +137,7 @@ class RandomAffine(Augmentation):
         return Pixels(self, batch, key, axes)
 
     def __call__(self, batch: Batch, seeds: tf.Tensor) -> Batch:
-        batch = layout.left_behind(self, batch, self.keys, masks=True)
+        batch = labels.left_behind(self, batch, self.keys, masks=True)
         lead, *others = views = [self._pixels(batch, key) for key in self.keys]
         sides = lead.per_row(*lead.sides)
         for other in others:
@@ -164,7 +164,7 @@ class RandomAffine(Augmentation):
             raise self._refuse(f"{key!r} is {value.dtype.name}, which cannot hold the fill.")
         resample = fusion.compiled_for(value, lambda *a: resampled(*a, nearest=nearest, fill=fill))
         result = resample(value, coordinates(maps, sizes_of(value)[2:-1]), sides)
-        changes = layout.interpolated(self, batch, images, self.keys)
+        changes = labels.interpolated(self, batch, images, self.keys)
         return padding.refilled(self, batch, key, images.like_feature(result), **changes)
 
     def _maps(self, sides: tf.Tensor, seeds: tf.Tensor) -> tf.Tensor:

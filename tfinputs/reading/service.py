@@ -32,8 +32,9 @@ from tfinputs.reading.streamed import (
     training_pieces,
 )
 from tfinputs.share import Share
-from tfinputs.sources.base import Parts, Source
+from tfinputs.sources.base import Source
 from tfinputs.sources.python import Generator
+from tfinputs.sources.stream_parts import Parts
 from tfinputs.spec import Batch, with_lengths
 from tfinputs.transform import SEEDS, Transform
 

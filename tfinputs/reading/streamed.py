@@ -15,7 +15,7 @@ from tfinputs.ops import draws
 from tfinputs.reading import Start, starting
 from tfinputs.reading.shuffle_buffer import shuffled, shuffled_in_bulk
 from tfinputs.share import Share
-from tfinputs.sources.base import Parts
+from tfinputs.sources.stream_parts import Parts
 from tfinputs.sources.tfrecord.streaming import RecordParts
 from tfinputs.spec import MASK, Batch
 from tfinputs.transform import PLACES, SEEDS

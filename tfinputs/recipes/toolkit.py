@@ -25,7 +25,8 @@ from tfinputs import ConfigError, preparing
 from tfinputs._process import PerProcess, log, parallel_map, progress
 from tfinputs._tf import leave_gpus_alone, plain, tf
 from tfinputs.conversion.tasks import write_records
-from tfinputs.dense.padding import padding_of
+from tfinputs.dense.arrays import padding_of
+from tfinputs.dense.gathering import aligned_empty
 from tfinputs.dense.tensors import unpadded
 from tfinputs.errors import check_choice, check_int, choices
 from tfinputs.resources import thread_count
@@ -41,7 +42,7 @@ from tfinputs.sources.windows import Windows
 from tfinputs.sources.wrapper import Computed
 from tfinputs.spec import length_key, with_lengths
 from tfinputs.storage import atomic, cache, globs, listing, store
-from tfinputs.storage.files import Files, aligned_empty
+from tfinputs.storage.files import Files
 from tfinputs.storage.paths import Path, Paths, normalized
 
 

@@ -11,18 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from tfinputs.dense.gathering import take_rows
 from tfinputs.errors import ConfigError, DataError, Error
 from tfinputs.resources import Resources
 from tfinputs.sources import inference, layouts, lazy, npy
-from tfinputs.sources.npy import recognises
-from tfinputs.sources.parts import PartTable
-from tfinputs.sources.read_plans import ArrayReader, Plans
-from tfinputs.sources.table import NamedArray, Table
-from tfinputs.sources.table_features import (
+from tfinputs.sources.array_features import (
     ArrayCatalog,
+    ArrayColumn,
     Entry,
     Features,
-    TableColumn,
     as_python,
     choose_columns,
     common_length,
@@ -32,8 +29,12 @@ from tfinputs.sources.table_features import (
     requested,
     without_side_tables,
 )
+from tfinputs.sources.array_source import ArraySource, NamedArray
+from tfinputs.sources.npy import recognises
+from tfinputs.sources.parts import PartTable
+from tfinputs.sources.read_plans import ArrayReader, Plans
 from tfinputs.spec import STRING, Feature
-from tfinputs.storage.files import Files, take_rows
+from tfinputs.storage.files import Files
 from tfinputs.storage.listing import data_files
 from tfinputs.storage.paths import listed_once, normalized
 
@@ -46,10 +47,10 @@ class _Planned(NamedArray):
     def __init__(self, reader: ArrayReader) -> None:
         self.readers, self._reader = [reader], reader
 
-    def read(self, indices: np.ndarray, wanted: Mapping[str, TableColumn], plans: Plans) -> Any:
+    def read(self, indices: np.ndarray, wanted: Mapping[str, ArrayColumn], plans: Plans) -> Any:
         return features_of(plans[self._reader].read(indices), wanted, indices)
 
-    def shapes(self, indices: np.ndarray, column: TableColumn) -> np.ndarray | None:
+    def shapes(self, indices: np.ndarray, column: ArrayColumn) -> np.ndarray | None:
         entry = self._reader.entry
         return np.tile(entry.shape[1:], (len(indices), 1)) if entry.dtype.kind in "biufc" else None
 
@@ -62,10 +63,10 @@ class _InMemory(NamedArray):
     rows: np.ndarray
     loaded_bytes: int
 
-    def read(self, indices: np.ndarray, wanted: Mapping[str, TableColumn], plans: Plans) -> Any:
+    def read(self, indices: np.ndarray, wanted: Mapping[str, ArrayColumn], plans: Plans) -> Any:
         return features_of(take_rows(self.rows, indices), wanted, indices)
 
-    def shapes(self, indices: np.ndarray, column: TableColumn) -> np.ndarray | None:
+    def shapes(self, indices: np.ndarray, column: ArrayColumn) -> np.ndarray | None:
         if None in column.feature.shape:
             return np.array([self.rows[index].shape for index in indices.tolist()], np.int64)
         is_numbers = self.rows.dtype.kind in "biufc"
@@ -179,7 +180,7 @@ def _catalog(data: Any, resources: Resources) -> _Given | npy.NpyFile:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Arrays(Table):
+class Arrays(ArraySource):
     """Arrays that share their first axis.
 
     Attributes:

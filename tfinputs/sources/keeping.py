@@ -15,17 +15,18 @@ import numpy as np
 
 from tfinputs._process import PerProcess
 from tfinputs.dense.arrays import trimmed
+from tfinputs.dense.gathering import merged, picked
 from tfinputs.errors import DataError
 from tfinputs.order import Blocks, as_array
 from tfinputs.resources import Resources
+from tfinputs.sources.array_source import ArraySource
 from tfinputs.sources.base import Source, Traits
 from tfinputs.sources.mixture import Mixture
 from tfinputs.sources.subset import Subset
-from tfinputs.sources.table import Table
 from tfinputs.sources.wrapper import Derived, Wrapper, leaves
 from tfinputs.spec import Arrays, row_bytes
 from tfinputs.storage.budget import Budget
-from tfinputs.storage.kept import KeptBlocks, KeptRows, merged, picked
+from tfinputs.storage.kept import KeptBlocks, KeptRows
 
 LEAST_BLOCK_BYTES = 2**26  # `Blocks` may hold this much under any budget, as any read-ahead does.
 
@@ -43,7 +44,7 @@ def _sharing_budgets(source: Source) -> tuple[Source, _Budgets]:
     def fitted(part: Source) -> Source:
         if isinstance(part, Wrapper):
             return part.over(*map(fitted, part.children))
-        if isinstance(part, Table) and id(part) not in planned:
+        if isinstance(part, ArraySource) and id(part) not in planned:
             planned[id(part)] = part.within(budgets(part.resources))
         return planned.get(id(part), part)
 
@@ -177,7 +178,7 @@ class _InBlocks(_Keeping):
             known = members.take(places, mode="clip") == indices
         if not (len(indices) and known.all()):  # A wrapper above asks for other rows too.
             return self._read_stored(indices)
-        parts, positions = self._blocks().read(
+        found = self._blocks().read(
             indices, *np.divmod(places, self.size), self._block, self._read_block, self._read_stored
         )
-        return trimmed(self.stored_spec, merged(parts, positions))
+        return trimmed(self.stored_spec, merged(*found))

@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from tfinputs.errors import ConfigError, DataError
-from tfinputs.sources.table_features import Entry
+from tfinputs.sources.array_features import Entry
 
 SPARSE = (
     "is a sparse matrix, which tfinputs cannot read yet. {load} its .toarray() to tfinputs.Arrays, "

@@ -12,10 +12,10 @@ import numpy as np
 from tfinputs._process import PerProcess
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.resources import Resources
+from tfinputs.sources.array_features import Entry
+from tfinputs.sources.array_source import NamedArray
 from tfinputs.sources.inference import unmasked
 from tfinputs.sources.read_plans import ArrayReader
-from tfinputs.sources.table import NamedArray
-from tfinputs.sources.table_features import Entry
 
 _SMALL_BYTES = 2**24  # An h5py dataset up to this size is simply loaded.
 

@@ -16,13 +16,13 @@ import numpy as np
 from tfinputs import order, schedules
 from tfinputs._process import parallel_map
 from tfinputs.dense import missing
+from tfinputs.dense.gathering import merged
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.sources import base, numbering, scan, subset
 from tfinputs.sources.base import Source, Traits
 from tfinputs.sources.mapped import require_unweighted
 from tfinputs.sources.wrapper import Wrapper, leaves
 from tfinputs.spec import Arrays, Feature, Spec
-from tfinputs.storage.kept import merged
 
 _REMOTE_READS = 32
 _LONGEST_FINGERPRINT = 2**24

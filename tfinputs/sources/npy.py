@@ -18,8 +18,8 @@ import numpy as np
 from tfinputs._process import PerProcess, check_cancelled, progress
 from tfinputs.errors import DamageError, DataError, Error
 from tfinputs.resources import Resources
+from tfinputs.sources.array_features import MAX_ROW_BYTES, ArrayCatalog, Entry, as_python, as_rows
 from tfinputs.sources.read_plans import ArrayReader
-from tfinputs.sources.table_features import MAX_ROW_BYTES, ArrayCatalog, Entry, as_python, as_rows
 from tfinputs.storage import cache, row_major, store
 from tfinputs.storage.files import Files
 from tfinputs.storage.foreign import foreign

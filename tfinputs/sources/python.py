@@ -16,7 +16,8 @@ from tfinputs.dense import tensors
 from tfinputs.errors import ConfigError, DamageError, DataError, Error
 from tfinputs.resources import Resources
 from tfinputs.sources import base, fingerprint, inference, sizing, user_code, workers
-from tfinputs.sources.base import Example, Origin, Parts, Source, Traits
+from tfinputs.sources.base import Example, Origin, Source, Traits
+from tfinputs.sources.stream_parts import Parts
 from tfinputs.sources.user_code import Features, Results
 from tfinputs.spec import Arrays, Batch, Spec, with_lengths
 

@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 
 from tfinputs._process import PerProcess, check_cancelled
+from tfinputs.dense.gathering import merged
 from tfinputs.errors import DamageError, DataError
 from tfinputs.resources import Resources
-from tfinputs.sources.table_features import Entry, as_rows
+from tfinputs.sources.array_features import Entry, as_rows
 from tfinputs.spec import Arrays
 from tfinputs.storage.budget import Budget
 from tfinputs.storage.kept import KeptBlocks, KeptRows
@@ -276,9 +277,10 @@ class _SlabBySlab(ReadPlan):
         if len(runs(slabs)) > 2:
             return self.reader.read(indices)
         # The count of one slab is its limit. Those that reads still hold are working memory.
-        kept = self._kept.get(lambda: KeptBlocks(most=1, memory=2**62, row_bytes=0))
-        parts, back = kept.read(indices, slabs, offsets, self._slab, self._rows, self._rows)
-        return np.concatenate([part[""] for part in parts], dtype=parts[0][""].dtype)[back]
+        kept = self._kept.get(
+            lambda: KeptBlocks(most=1, memory=2**62, row_bytes=0, concurrent=False)
+        )
+        return merged(*kept.read(indices, slabs, offsets, self._slab, self._rows, self._rows))[""]
 
 
 def _copy_bytes(reader: ArrayReader) -> int:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from tfinputs._tf import plain, tf
-from tfinputs.sources.base import Parts, Source
+from tfinputs.sources.base import Source
+from tfinputs.sources.stream_parts import Parts
 from tfinputs.sources.tfrecord.streaming import RecordParts
 from tfinputs.sources.wrapper import leaves
 

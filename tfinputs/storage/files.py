@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +11,7 @@ import deflate
 import numpy as np
 
 from tfinputs._process import PerProcess
+from tfinputs.dense.gathering import aligned_empty
 from tfinputs.errors import DamageError, DataError
 from tfinputs.resources import Resources
 from tfinputs.storage import store
@@ -140,19 +140,3 @@ class Files:
                 f"but it ends at {size:,}. Copy or write it again."
             )
         return out
-
-
-def aligned_empty(size: int) -> np.ndarray:
-    """Returns `size` bytes on a 64-byte boundary, which TensorFlow adopts without a copy."""
-    spare = np.empty(size + 64, np.uint8)
-    start = -spare.ctypes.data % 64
-    return spare[start : start + size]
-
-
-def take_rows(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """Returns `array[indices]`, for indices known to be in range, quickly and aligned."""
-    if array.dtype.hasobject or not array.flags.c_contiguous:  # `take` would copy the whole array.
-        return array[indices]
-    shape = (len(indices), *array.shape[1:])
-    out = aligned_empty(math.prod(shape) * array.itemsize).view(array.dtype).reshape(shape)
-    return array.take(indices, axis=0, out=out, mode="clip")  # "raise" would copy twice.

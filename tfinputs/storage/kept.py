@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -12,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from tfinputs._process import log, parallel_map
-from tfinputs.dense.arrays import zeros
+from tfinputs.dense.gathering import picked
 from tfinputs.errors import DamageError
 from tfinputs.spec import Arrays
 from tfinputs.storage.budget import Budget
-from tfinputs.storage.files import aligned_empty, take_rows
 
 Read = Callable[[np.ndarray], Arrays]
 
@@ -183,28 +181,6 @@ class KeptBlocks:
             for group, these in zip(groups, shares, strict=True)
         ]
         return parts, shares
-
-
-def picked(batch: Arrays, places: np.ndarray) -> Arrays:
-    return {name: take_rows(rows, places) for name, rows in batch.items()}
-
-
-def merged(parts: Sequence[Arrays], places: Sequence[np.ndarray]) -> Arrays:
-    """Returns one dense batch that has the rows of each part at its ascending `places`."""
-    if len(parts) == 1:
-        return parts[0]
-    batch = {}
-    for name, first in parts[0].items():
-        shapes = {part[name].shape[1:] for part in parts}
-        shape = (sum(map(len, places)), *np.max(list(shapes), axis=0))
-        if len(shapes) > 1 or first.dtype.hasobject:
-            batch[name] = zeros(shape, first.dtype)
-        else:
-            memory = aligned_empty(math.prod(shape) * first.itemsize)
-            batch[name] = memory.view(first.dtype).reshape(shape)
-        for part, these in zip(parts, places, strict=True):
-            batch[name][(these, *map(slice, part[name].shape[1:]))] = part[name]
-    return batch
 
 
 def _nbytes(rows: np.ndarray) -> int:

@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 
 from tfinputs.errors import DataError, choices
+from tfinputs.sources.array_features import ArrayColumn, Entry, common_length, delivered, leaves
 from tfinputs.sources.hdf5 import (
     anndata,
     classes,
@@ -20,7 +21,6 @@ from tfinputs.sources.hdf5 import (
 )
 from tfinputs.sources.hdf5.open_part import OpenPart
 from tfinputs.sources.inference import common_shape
-from tfinputs.sources.table_features import Entry, TableColumn, common_length, delivered, leaves
 from tfinputs.spec import STRING, Feature, dtype_name
 
 _MARKS = classes.MARKS | netcdf.MARKS
@@ -70,7 +70,7 @@ class Agreement:
 
     def __init__(
         self,
-        chosen: Mapping[str, TableColumn],
+        chosen: Mapping[str, ArrayColumn],
         constants: Collection[str],
         unpack: bool,
         fills: Mapping[str, float],
@@ -186,7 +186,7 @@ class Agreement:
         """Returns each feature as JSON. `constants` has what all parts make of those paths."""
         for name, column in self._chosen.items():
             if feature := constants.get(column.array):
-                self._chosen[name] = TableColumn(column.array, (), feature)
+                self._chosen[name] = ArrayColumn(column.array, (), feature)
                 self._stored[name] = [s._replace(feature=feature) for s in self._stored[name]]
         for path, tables in self._tables.items():
             self._attach(path, tables)

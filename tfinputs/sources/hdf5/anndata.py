@@ -10,8 +10,8 @@ import h5py
 import numpy as np
 
 from tfinputs.errors import DataError
+from tfinputs.sources.array_features import Entry
 from tfinputs.sources.hdf5 import heaps, tree
-from tfinputs.sources.table_features import Entry
 
 # These do not have a row for each cell.
 NOT_OF_CELLS = re.compile(r"(raw/)?(var|varm|varp|uns)(/|$)|obs/(__categories/|[^/]+/categories$)")

@@ -13,6 +13,7 @@ import numpy as np
 from tfinputs._process import parallel_map
 from tfinputs.errors import DataError
 from tfinputs.resources import Resources, thread_count
+from tfinputs.sources.array_features import MAX_ROW_BYTES
 from tfinputs.sources.hdf5 import filters
 from tfinputs.sources.hdf5.chunk_table import CHUNK, UNWRITTEN, ChunkTable
 from tfinputs.sources.hdf5.columnar import Datasets
@@ -20,7 +21,6 @@ from tfinputs.sources.hdf5.datasets import StoredDataset
 from tfinputs.sources.hdf5.opening import FAILURES
 from tfinputs.sources.hdf5.readers import DatasetReader, damage, each_in_h5py, read_box
 from tfinputs.sources.read_plans import CHUNK_OVERHEAD, KeptChunks, runs
-from tfinputs.sources.table_features import MAX_ROW_BYTES
 from tfinputs.storage import row_major
 
 _GROUP_BYTES = 2**25  # Of chunks that are fetched together.

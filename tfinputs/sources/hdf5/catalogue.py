@@ -16,6 +16,14 @@ import numpy as np
 from tfinputs._process import check_cancelled, progress
 from tfinputs.errors import ConfigError, DataError, choices
 from tfinputs.sources import layouts
+from tfinputs.sources.array_features import (
+    ArrayColumn,
+    Entry,
+    choose_columns,
+    common_length,
+    entries,
+    without_side_tables,
+)
 from tfinputs.sources.hdf5 import anndata, conventions, coordinates, remote, tree
 from tfinputs.sources.hdf5.agreement import Agreement
 from tfinputs.sources.hdf5.columnar import DatasetsWriter
@@ -26,14 +34,6 @@ from tfinputs.sources.hdf5.opening import is_matlab, pinned
 from tfinputs.sources.hdf5.parts import PartFinder
 from tfinputs.sources.parts import PartTable
 from tfinputs.sources.read_plans import starts_of
-from tfinputs.sources.table_features import (
-    Entry,
-    TableColumn,
-    choose_columns,
-    common_length,
-    entries,
-    without_side_tables,
-)
 from tfinputs.spec import Arrays
 from tfinputs.storage.files import Files
 
@@ -61,13 +61,13 @@ def member_key(path: str, member: str) -> str:
 
 def _found_columns(
     catalog: OpenPart, notes: list[str], from_matlab: bool
-) -> dict[str, TableColumn]:
+) -> dict[str, ArrayColumn]:
     """Returns the columns of a part for which no features are named, side tables included."""
 
     def arrays() -> dict[str, Entry]:
         return entries(catalog, (column.array for column in chosen.values()))
 
-    def without(paths: list[str], why: str) -> dict[str, TableColumn]:
+    def without(paths: list[str], why: str) -> dict[str, ArrayColumn]:
         kept = {name: column for name, column in chosen.items() if column.array not in paths}
         notes.extend(f"{path!r} is left out: {why}." for path in paths if kept)
         return kept or chosen
@@ -137,7 +137,7 @@ class _Scan:
         self._linked: dict[str, None] = {}
         self._sizes: list[int] = []
 
-    def _choose(self, catalog: OpenPart) -> dict[str, TableColumn]:
+    def _choose(self, catalog: OpenPart) -> dict[str, ArrayColumn]:
         def arrays() -> dict[str, Entry]:
             found = entries(catalog, (column.array for column in chosen.values()))
             return {path: entry for path, entry in found.items() if entry.shape}

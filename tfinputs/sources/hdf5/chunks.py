@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from tfinputs._process import PerProcess, parallel_map
+from tfinputs.dense.gathering import aligned_empty
 from tfinputs.resources import Resources, thread_count
+from tfinputs.sources.array_features import as_rows
 from tfinputs.sources.hdf5 import filters
 from tfinputs.sources.hdf5.chunk_table import CHUNK, UNWRITTEN, ChunkTable
 from tfinputs.sources.hdf5.columnar import Datasets
 from tfinputs.sources.hdf5.datasets import StoredDataset
 from tfinputs.sources.hdf5.readers import DatasetReader
 from tfinputs.sources.read_plans import owners, runs
-from tfinputs.sources.table_features import as_rows
-from tfinputs.storage.files import aligned_empty
 
 _TASK_BYTES = 2**21  # Decoded at a time by one thread: about what its core's cache holds.
 _REMOTE_TASKS = 8  # A task in a bucket is this much larger, as its requests go out together.

@@ -10,11 +10,11 @@ import h5py
 import numpy as np
 
 from tfinputs.errors import DataError
+from tfinputs.sources.array_features import ArrayColumn, as_python
 from tfinputs.sources.hdf5 import heaps, tree
 from tfinputs.sources.hdf5.open_part import OpenPart
 from tfinputs.sources.parts import PartTable
 from tfinputs.sources.read_plans import owners
-from tfinputs.sources.table_features import TableColumn, as_python
 
 Names = dict[int, str]
 
@@ -31,7 +31,7 @@ def _numbered(values: Any) -> Names | None:
     return dict(enumerate(map(str, names))) if names else None
 
 
-def declared(dataset: h5py.Dataset, column: TableColumn) -> Names | None:
+def declared(dataset: h5py.Dataset, column: ArrayColumn) -> Names | None:
     """Returns the names that belong to a column: an enum's, AnnData's, or in its attributes."""
     dtype = dataset.dtype.base
     for field in column.fields:
@@ -82,7 +82,7 @@ def table_at(file: h5py.File, path: str) -> Names | None:
 
 
 def loose_tables(
-    catalog: OpenPart, columns: Mapping[str, TableColumn], rows: int
+    catalog: OpenPart, columns: Mapping[str, ArrayColumn], rows: int
 ) -> dict[str, list[str]]:
     """Returns the tables that stand beside the columns, and the features that each may number."""
     arrays = {column.array for column in columns.values()}

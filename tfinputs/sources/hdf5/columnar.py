@@ -17,10 +17,10 @@ import numpy as np
 
 from tfinputs._process import PerProcess
 from tfinputs.dense.arrays import split_rows
+from tfinputs.sources.array_features import Entry
 from tfinputs.sources.hdf5 import filters, tree
 from tfinputs.sources.hdf5.datasets import StoredDataset
 from tfinputs.sources.parts import PartTable
-from tfinputs.sources.table_features import Entry
 from tfinputs.spec import Arrays
 from tfinputs.storage.files import Files
 

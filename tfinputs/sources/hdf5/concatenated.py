@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from tfinputs.resources import Resources
+from tfinputs.sources.array_features import MAX_ROW_BYTES, ArrayColumn, features_of
+from tfinputs.sources.array_source import NamedArray
 from tfinputs.sources.hdf5 import readers
 from tfinputs.sources.hdf5.boxes import BoxReader
 from tfinputs.sources.hdf5.chunk_table import ChunkTable
@@ -16,8 +18,6 @@ from tfinputs.sources.hdf5.columnar import Datasets
 from tfinputs.sources.hdf5.memo import Memo
 from tfinputs.sources.hdf5.sparse import SparseRows
 from tfinputs.sources.read_plans import Plans, owners, runs, starts_of
-from tfinputs.sources.table import NamedArray
-from tfinputs.sources.table_features import MAX_ROW_BYTES, TableColumn, features_of
 from tfinputs.spec import Arrays
 
 # Each reader costs a batch about 0.1 ms. Beyond so many, one `BoxReader` is faster, unless chunks
@@ -109,7 +109,7 @@ class Concatenated(NamedArray):
             return reader.read(indices, plans[reader].kept_chunks())
         return plans[reader].read(indices)
 
-    def read(self, indices: np.ndarray, wanted: Mapping[str, TableColumn], plans: Plans) -> Arrays:
+    def read(self, indices: np.ndarray, wanted: Mapping[str, ArrayColumn], plans: Plans) -> Arrays:
         first, parts = self.readers[0], list[tuple[Any, np.ndarray]]()
         if isinstance(first, BoxReader):
             rows = first.rows(indices, plans[first].kept_chunks())
@@ -126,7 +126,7 @@ class Concatenated(NamedArray):
         batches = [(places, features_of(rows, wanted, indices[places])) for places, rows in parts]
         return batches[0][1] if len(batches) == 1 else _scattered(len(indices), batches)
 
-    def shapes(self, indices: np.ndarray, column: TableColumn) -> np.ndarray | None:
+    def shapes(self, indices: np.ndarray, column: ArrayColumn) -> np.ndarray | None:
         is_plain = all(  # The axes of the feature are then just the later axes of the datasets.
             not template.sparse
             and template.entry.dtype.kind in "biufc"
@@ -140,7 +140,7 @@ class Concatenated(NamedArray):
         indices: np.ndarray,
         corners: np.ndarray,
         sizes: np.ndarray,
-        column: TableColumn,
+        column: ArrayColumn,
         plans: Plans,
     ) -> list[np.ndarray] | None:
         if any(plans[reader].name in ("memory", "disk") for reader in self.readers):

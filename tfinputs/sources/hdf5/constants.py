@@ -9,12 +9,12 @@ import numpy as np
 
 from tfinputs.dense.arrays import stack, trimmed
 from tfinputs.errors import DataError
+from tfinputs.sources.array_features import ArrayColumn, delivered, features_of
+from tfinputs.sources.array_source import NamedArray
 from tfinputs.sources.hdf5 import tree
 from tfinputs.sources.inference import common_shape
 from tfinputs.sources.parts import PartTable
 from tfinputs.sources.read_plans import owners, starts_of
-from tfinputs.sources.table import NamedArray
-from tfinputs.sources.table_features import TableColumn, delivered, features_of
 from tfinputs.spec import STRING, Arrays, Feature, length_key
 
 # What writers put where a number is missing, since an attribute cannot be None.
@@ -83,7 +83,7 @@ class Constant(NamedArray):
     def __init__(self, arrays: Arrays, starts: np.ndarray) -> None:
         self._arrays, self._starts = arrays, starts
 
-    def read(self, indices: np.ndarray, wanted: Mapping[str, TableColumn], plans: Any) -> Arrays:
+    def read(self, indices: np.ndarray, wanted: Mapping[str, ArrayColumn], plans: Any) -> Arrays:
         arrays, batch = self._arrays, dict[str, np.ndarray]()
         codes = arrays["codes"][owners(self._starts, indices)]
         values = arrays["values"][codes]

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import h5py
 
 from tfinputs.errors import ConfigError
+from tfinputs.sources.array_features import Entry
 from tfinputs.sources.hdf5 import anndata, tree
-from tfinputs.sources.table_features import Entry
 
 MATLAB_NOTE = (
     "MATLAB wrote this file, so the axes are reversed: its 4 x 3 x 10 array is 10 rows of (3, 4), "

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from tfinputs.sources.array_features import as_python
 from tfinputs.sources.hdf5 import heaps, tree
-from tfinputs.sources.table_features import as_python
 
 # The spellings of units that are often confused. Others are too many to be compared as text.
 _UNITS = {

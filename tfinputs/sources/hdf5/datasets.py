@@ -12,9 +12,9 @@ import h5py
 import numpy as np
 
 from tfinputs.errors import DataError
+from tfinputs.sources.array_features import Entry
 from tfinputs.sources.hdf5 import anndata, conventions, filters, heaps, tree, unwritten
 from tfinputs.sources.hdf5.opening import FAILURES, cause, opened
-from tfinputs.sources.table_features import Entry
 from tfinputs.storage.paths import is_remote
 from tfinputs.storage.ranges import open_file_limit
 

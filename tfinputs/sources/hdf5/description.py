@@ -10,9 +10,9 @@ from typing import Any
 
 import h5py
 
+from tfinputs.sources.array_features import as_python
 from tfinputs.sources.hdf5 import conventions, filters, tree
 from tfinputs.sources.hdf5.opening import FAILURES, cause, check_closed, is_matlab, opened, pinned
-from tfinputs.sources.table_features import as_python
 from tfinputs.storage.files import Files
 from tfinputs.storage.paths import absolute
 

@@ -15,12 +15,12 @@ import h5py
 
 from tfinputs.errors import Error
 from tfinputs.sources import layouts
+from tfinputs.sources.array_features import Entry, entries, leaves
 from tfinputs.sources.hdf5 import anndata, coordinates, tree
 from tfinputs.sources.hdf5.open_part import OpenPart
 from tfinputs.sources.hdf5.opening import opened
 from tfinputs.sources.hdf5.parts import PartFinder
 from tfinputs.sources.hdf5.source import HDF5, is_wanted
-from tfinputs.sources.table_features import Entry, entries, leaves
 from tfinputs.storage import globs, listing, store
 from tfinputs.storage.paths import Paths
 

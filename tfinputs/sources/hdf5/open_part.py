@@ -9,9 +9,9 @@ import h5py
 import numpy as np
 
 from tfinputs.errors import ConfigError, DataError, choices
+from tfinputs.sources.array_features import ArrayCatalog, ArrayColumn, Entry
 from tfinputs.sources.hdf5 import anndata, conventions, datasets, heaps, tree
 from tfinputs.sources.hdf5.datasets import StoredDataset
-from tfinputs.sources.table_features import ArrayCatalog, Entry, TableColumn
 from tfinputs.spec import Feature
 
 MAX_FOUND = 1000  # Names that are looked at when no features are given.
@@ -139,13 +139,13 @@ class OpenPart(ArrayCatalog):
             return value[0]
         return "" if isinstance(value, h5py.Empty) else value
 
-    def columns_at(self, name: str, path: str) -> Iterator[tuple[str, TableColumn]]:
+    def columns_at(self, name: str, path: str) -> Iterator[tuple[str, ArrayColumn]]:
         if (node := self.node(path)) and anndata.is_categorical(node):
             path = f"{path.rstrip('/')}/codes"
         if self.is_constant(path):  # This feature stands in until all parts have been seen.
             value = np.asarray(self.constant(path, self.is_attribute(path)))
             dtype = value.dtype if value.dtype.kind in "biufc" else bytes
-            yield name, TableColumn(path, (), Feature(value.shape, dtype))
+            yield name, ArrayColumn(path, (), Feature(value.shape, dtype))
         else:
             yield from super().columns_at(name, path)
 

@@ -14,14 +14,14 @@ import numpy as np
 
 from tfinputs._process import check_cancelled
 from tfinputs.dense.arrays import zeros
+from tfinputs.dense.gathering import take_rows
 from tfinputs.errors import DamageError, DataError
+from tfinputs.sources.array_features import as_rows
 from tfinputs.sources.hdf5 import filters, heaps, tree
 from tfinputs.sources.hdf5.columnar import Datasets, NamedFiles
 from tfinputs.sources.hdf5.datasets import StoredDataset, check_links
 from tfinputs.sources.hdf5.opening import FAILURES, cause, phil, pinned, raise_if_io
 from tfinputs.sources.read_plans import ArrayReader, runs
-from tfinputs.sources.table_features import as_rows
-from tfinputs.storage.files import take_rows
 from tfinputs.storage.paths import is_remote
 
 FEW_ROWS = 8  # In a chunk that is decoded anew for each row.

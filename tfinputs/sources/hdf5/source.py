@@ -17,7 +17,8 @@ import numpy as np
 from tfinputs.errors import ConfigError, DamageError
 from tfinputs.resources import Resources
 from tfinputs.sources import contents, numbering
-from tfinputs.sources.base import Traits
+from tfinputs.sources.array_features import ArrayColumn, Features, Recode, requested
+from tfinputs.sources.array_source import ArraySource
 from tfinputs.sources.hdf5 import (
     anndata,
     catalogue,
@@ -35,8 +36,6 @@ from tfinputs.sources.hdf5.memo import Memo, Recorder
 from tfinputs.sources.hdf5.opening import check_closed, recognises
 from tfinputs.sources.hdf5.parts import patterns
 from tfinputs.sources.parts import PartTable
-from tfinputs.sources.table import Table
-from tfinputs.sources.table_features import Features, Recode, TableColumn, requested
 from tfinputs.spec import Arrays, Feature
 from tfinputs.storage.index import Index, Section
 from tfinputs.storage.listing import data_files
@@ -57,7 +56,7 @@ def is_wanted(path: str) -> bool:
 
 def _column(
     name: str, record: Mapping[str, Any], parts: PartTable, variants: np.ndarray
-) -> TableColumn:
+) -> ArrayColumn:
     """Returns the column that `Agreement` has described."""
     feature = Feature(record["shape"], record["dtype"])
     recodes: list[Recode] = [encoded.as_bytes] if "encoded" in record else []
@@ -71,11 +70,11 @@ def _column(
     if "tables" in record:
         tables, names = list(map(dict, record["tables"])), dict(record["names"])
         recodes.append(classes.Renumberer(tables, names, parts, variants, record["array"]))
-    return TableColumn(record["array"], tuple(record["fields"]), feature, tuple(recodes))
+    return ArrayColumn(record["array"], tuple(record["fields"]), feature, tuple(recodes))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class HDF5(Table):
+class HDF5(ArraySource):
     """Datasets that share their first axis, in the parts of one HDF5 file or several.
 
     Attributes:
@@ -109,7 +108,7 @@ class HDF5(Table):
     index: Path | None = None
     resources: Resources = dataclasses.field(default_factory=Resources)
     _request: catalogue.Request = dataclasses.field(init=False, repr=False)
-    _given: NamedFiles = dataclasses.field(init=False, repr=False)
+    _files: NamedFiles = dataclasses.field(init=False, repr=False)
     _index: Index = dataclasses.field(init=False, repr=False)
     _memo: Memo = dataclasses.field(init=False, repr=False)
     _about: dict[str, Any] = dataclasses.field(init=False, repr=False)
@@ -137,12 +136,8 @@ class HDF5(Table):
             self.allow_unwritten,
         )
         index = Index(given, self.index, self.resources)
-        self._set(_request=request, _given=given, _index=index)
+        self._set(_request=request, _files=given, _index=index)
         self._open(Memo(given, self.resources, self._index))
-
-    @property
-    def traits(self) -> Traits:
-        return dataclasses.replace(super().traits, remote=is_remote(self._given.paths[0]))
 
     def _open(self, memo: Memo) -> None:
         given = files = memo.files
@@ -236,7 +231,7 @@ class HDF5(Table):
         if not self.unpacked:
             columns = {n: dataclasses.replace(c, recodes=()) for n, c in self._columns.items()}
             stored._set(_columns=columns)
-        return Table.fingerprint(stored).encode()
+        return ArraySource.fingerprint(stored).encode()
 
     def _sample(self, name: str, count: int, most: int) -> str:
         """Returns a hash of `count` examples, of each at most `most` values about its middle."""
@@ -274,7 +269,7 @@ class HDF5(Table):
         return self._index
 
     def index_sections(self) -> Iterable[Section]:
-        fresh, recorder = copy.copy(self), Recorder(self._given, self.resources)
+        fresh, recorder = copy.copy(self), Recorder(self._files, self.resources)
         fresh._open(recorder)
         for array in fresh._concatenated():
             for table in (table for table in array.tables if table.listed.any()):

@@ -14,9 +14,9 @@ import h5py
 import numpy as np
 
 from tfinputs.errors import DataError
+from tfinputs.sources.array_features import as_python
 from tfinputs.sources.hdf5 import heaps
 from tfinputs.sources.hdf5.opening import FAILURES, account, cause, raise_if_io
-from tfinputs.sources.table_features import as_python
 from tfinputs.storage.paths import is_remote
 
 MAX_DEPTH = 256

@@ -169,7 +169,8 @@ class ImageFolder(Source):
 
     @property
     def traits(self) -> Traits:
-        return Traits(stored=True, resources=self.resources)
+        remote = not store.of(self._found.root).is_local
+        return Traits(stored=True, remote=remote, concurrent=remote, resources=self.resources)
 
     def narrowed(self, names: Sequence[str]) -> Source:
         twin = copy.copy(self)

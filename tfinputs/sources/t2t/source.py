@@ -13,7 +13,8 @@ import numpy as np
 
 from tfinputs.errors import ConfigError, Error, check_choice, check_int, choices
 from tfinputs.resources import Resources
-from tfinputs.sources.base import Parts, Source, Traits
+from tfinputs.sources.base import Source, Traits
+from tfinputs.sources.stream_parts import Parts
 from tfinputs.sources.t2t import contents, folder, matching, video
 from tfinputs.sources.t2t.contents import FRAME_NUMBER, IMAGE, LABEL, ROLES, Contents
 from tfinputs.sources.tfds import prepared

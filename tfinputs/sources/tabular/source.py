@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfinputs._process import PerProcess
-from tfinputs.dense.arrays import join
+from tfinputs.dense.gathering import merged
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int
 from tfinputs.sources import arrow_columns, base, cells, inference, subset
 from tfinputs.sources.arrow_columns import Column, Features
@@ -180,5 +180,4 @@ class _RowGroups:
             decode(*self._group(number).read(indices[these] - self._starts[number]))
             for number, these in zip(numbers.tolist(), places, strict=True)
         ]
-        back = np.argsort(np.concatenate(places))
-        return {name: values[back] for name, values in join(parts).items()}
+        return merged(parts, places)

@@ -11,8 +11,9 @@ import numpy as np
 
 from tfinputs.errors import ConfigError
 from tfinputs.resources import Resources
-from tfinputs.sources.base import Parts, Source, Traits, check_indices
+from tfinputs.sources.base import Source, Traits, check_indices
 from tfinputs.sources.parts import PartTable
+from tfinputs.sources.stream_parts import Parts
 from tfinputs.sources.tfds import builders, leaves, prepared, steps, tree
 from tfinputs.sources.tfds.leaves import Picks
 from tfinputs.sources.tfds.prepared import tfds
@@ -172,7 +173,8 @@ class TFDS(SplitSource):
 
     @property
     def traits(self) -> Traits:
-        return Traits(
+        return dataclasses.replace(
+            self._records.traits,
             stored=True,
             streamed=self._streams,
             deterministic_decode=self._is_deterministic,

@@ -12,8 +12,9 @@ import numpy as np
 from tfinputs.dense import images
 from tfinputs.errors import DamageError, DataError
 from tfinputs.resources import Resources
-from tfinputs.sources.base import Parts, Source, Traits
+from tfinputs.sources.base import Source, Traits
 from tfinputs.sources.parts import PartTable
+from tfinputs.sources.stream_parts import Parts
 from tfinputs.sources.tfrecord import (
     parse_numpy,
     parse_tf,

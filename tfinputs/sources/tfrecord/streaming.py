@@ -13,7 +13,7 @@ import numpy as np
 from tfinputs._process import callback
 from tfinputs._tf import check, marked, plain, tf
 from tfinputs.errors import Error
-from tfinputs.sources.base import Parts
+from tfinputs.sources.stream_parts import Parts
 from tfinputs.sources.tfrecord import framing
 from tfinputs.sources.tfrecord.remote import is_native
 from tfinputs.sources.tfrecord.shards import Forward, Shard, record_bytes

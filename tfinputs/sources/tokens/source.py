@@ -131,7 +131,14 @@ class Tokens(Source):
 
     @property
     def traits(self) -> Traits:
-        return Traits(stored=True, in_memory=self._files.store.is_local, resources=self.resources)
+        local, resources = self._files.store.is_local, self.resources
+        return Traits(
+            stored=True,
+            in_memory=local,
+            remote=not local,
+            concurrent=not local,
+            resources=resources,
+        )
 
     def __str__(self) -> str:
         first, *others = self._files.paths

@@ -14,9 +14,9 @@ from tfinputs._process import log
 from tfinputs.dense.arrays import stack
 from tfinputs.errors import ConfigError, DataError
 from tfinputs.resources import Resources
+from tfinputs.sources.array_features import ArrayColumn
 from tfinputs.sources.base import Source, Traits, check_indices
 from tfinputs.sources.read_plans import ArrayReader, Plans, ReadPlan, choose_plans
-from tfinputs.sources.table_features import TableColumn
 from tfinputs.spec import Arrays, Spec
 from tfinputs.storage.budget import Budget
 from tfinputs.storage.files import Files
@@ -34,10 +34,10 @@ class NamedArray(abc.ABC):
     loaded_bytes = 0
 
     @abc.abstractmethod
-    def read(self, indices: np.ndarray, wanted: Mapping[str, TableColumn], plans: Plans) -> Arrays:
+    def read(self, indices: np.ndarray, wanted: Mapping[str, ArrayColumn], plans: Plans) -> Arrays:
         """Returns a dense batch of the `wanted` columns. There is at least one index."""
 
-    def shapes(self, indices: np.ndarray, column: TableColumn) -> np.ndarray | None:
+    def shapes(self, indices: np.ndarray, column: ArrayColumn) -> np.ndarray | None:
         """Returns a column's shape in each row, or None if no boxes can be cut from it."""
         return None
 
@@ -46,18 +46,19 @@ class NamedArray(abc.ABC):
         indices: np.ndarray,
         corners: np.ndarray,
         sizes: np.ndarray,
-        column: TableColumn,
+        column: ArrayColumn,
         plans: Plans,
     ) -> Sequence[np.ndarray] | None:
         """Returns a box within `shapes` of each row, or None if whole rows are read anyway."""
         return None
 
 
-class Table(Source):
+class ArraySource(Source):
     """A source whose features are the columns of stored arrays."""
 
     resources: Resources
-    _columns: dict[str, TableColumn]
+    _files: Files | None
+    _columns: dict[str, ArrayColumn]
     _arrays: Mapping[str, NamedArray]
     _plans: Plans
     _size: int
@@ -69,7 +70,7 @@ class Table(Source):
 
     def _start(
         self,
-        columns: dict[str, TableColumn],
+        columns: dict[str, ArrayColumn],
         arrays: Mapping[str, NamedArray],
         size: int,
         notes: list[str],
@@ -93,8 +94,8 @@ class Table(Source):
     def spec(self) -> Spec:
         return {name: column.feature for name, column in self._columns.items()}
 
-    def _by_array(self) -> dict[str, dict[str, TableColumn]]:
-        arrays: dict[str, dict[str, TableColumn]] = {}
+    def _by_array(self) -> dict[str, dict[str, ArrayColumn]]:
+        arrays: dict[str, dict[str, ArrayColumn]] = {}
         for name, column in self._columns.items():
             arrays.setdefault(column.array, {})[name] = column
         return arrays
@@ -153,7 +154,10 @@ class Table(Source):
     @property
     def traits(self) -> Traits:
         held = all(plan.name == "memory" for plan in self.read_plans())
-        return Traits(stored=True, in_memory=held, resources=self.resources)
+        remote = not (held or self._files is None or self._files.store.is_local)
+        return Traits(
+            stored=True, in_memory=held, remote=remote, concurrent=remote, resources=self.resources
+        )
 
     def _layout(self, kind: str, files: Files | None, notes: list[str]) -> dict[str, Any]:
         arrays = [plan.describe() for plan in self.read_plans()]

@@ -61,7 +61,7 @@ class ArrayCatalog(abc.ABC):
         """Returns a sentence on what `path` is, given that it is no array, or else ""."""
         return ""
 
-    def columns_at(self, name: str, path: str) -> Iterator[tuple[str, TableColumn]]:
+    def columns_at(self, name: str, path: str) -> Iterator[tuple[str, ArrayColumn]]:
         """Yields the features at `path`: an array, or a field of one as in "table/age"."""
         parts = path.split("/")
         known = None
@@ -77,7 +77,7 @@ class ArrayCatalog(abc.ABC):
             for fields, leaf in below.items():
                 if isinstance(leaf, str):
                     raise DataError(f"{'/'.join((array, *fields))!r} in {self.name} {leaf}.")
-                yield "/".join((name, *fields[len(wanted) :])), TableColumn(array, fields, leaf)
+                yield "/".join((name, *fields[len(wanted) :])), ArrayColumn(array, fields, leaf)
             if below:
                 return
             break
@@ -93,7 +93,7 @@ class ArrayCatalog(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True)
-class TableColumn:
+class ArrayColumn:
     """Where a feature comes from: an array, and the fields to take if it is compound."""
 
     array: str
@@ -170,7 +170,7 @@ def requested(features: Features, owner: str) -> list[tuple[str, str]]:
     return pairs
 
 
-def _found(catalog: ArrayCatalog, notes: list[str]) -> Iterator[tuple[str, TableColumn]]:
+def _found(catalog: ArrayCatalog, notes: list[str]) -> Iterator[tuple[str, ArrayColumn]]:
     for path in catalog.paths():
         entry = catalog.find(path) or Entry()
         if entry.essential:
@@ -186,7 +186,7 @@ def _found(catalog: ArrayCatalog, notes: list[str]) -> Iterator[tuple[str, Table
             if isinstance(leaf, str):
                 notes.append(f"{name!r} is left out: it {leaf}.")
             else:
-                yield name, TableColumn(path, fields, leaf)
+                yield name, ArrayColumn(path, fields, leaf)
 
 
 def entries(catalog: ArrayCatalog, paths: Iterable[str]) -> dict[str, Entry]:
@@ -194,7 +194,7 @@ def entries(catalog: ArrayCatalog, paths: Iterable[str]) -> dict[str, Entry]:
     return {path: entry for path in paths if (entry := catalog.find(path)) and not entry.problem}
 
 
-def _by_length(catalog: ArrayCatalog, columns: Mapping[str, TableColumn]) -> dict[int, list[str]]:
+def _by_length(catalog: ArrayCatalog, columns: Mapping[str, ArrayColumn]) -> dict[int, list[str]]:
     """Returns the arrays behind `columns` by their number of rows, longest first."""
     arrays = collections.defaultdict(list)
     for path in dict.fromkeys(column.array for column in columns.values()):
@@ -202,7 +202,7 @@ def _by_length(catalog: ArrayCatalog, columns: Mapping[str, TableColumn]) -> dic
     return dict(sorted(arrays.items(), reverse=True))
 
 
-def common_length(catalog: ArrayCatalog, columns: Mapping[str, TableColumn]) -> int:
+def common_length(catalog: ArrayCatalog, columns: Mapping[str, ArrayColumn]) -> int:
     """Returns the number of rows of `columns`, or raises if they disagree."""
     arrays = _by_length(catalog, columns)
     if len(arrays) > 1:
@@ -226,7 +226,7 @@ def common_length(catalog: ArrayCatalog, columns: Mapping[str, TableColumn]) -> 
 
 def choose_columns(
     catalog: ArrayCatalog, named: Iterable[tuple[str, str]] | None, notes: list[str]
-) -> dict[str, TableColumn]:
+) -> dict[str, ArrayColumn]:
     """Returns the columns of (name, path) pairs, or else all, with a note of what is left out."""
     if named is None:
         pairs = list(_found(catalog, notes))
@@ -245,8 +245,8 @@ def choose_columns(
 
 
 def without_side_tables(
-    catalog: ArrayCatalog, columns: dict[str, TableColumn], notes: list[str]
-) -> dict[str, TableColumn]:
+    catalog: ArrayCatalog, columns: dict[str, ArrayColumn], notes: list[str]
+) -> dict[str, ArrayColumn]:
     """Returns `columns` less short arrays that stand alone, such as a list of class names.
 
     Anything less clear (a second split, labels that are a few short) is left to be an error.
@@ -263,7 +263,7 @@ def _encoded(text: np.ndarray) -> np.ndarray:
 
 
 def features_of(
-    rows: np.ndarray, columns: Mapping[str, TableColumn], indices: np.ndarray
+    rows: np.ndarray, columns: Mapping[str, ArrayColumn], indices: np.ndarray
 ) -> Arrays:
     """Returns the stored rows at `indices` as a dense batch of the features that they hold."""
     batch = {}

@@ -1,0 +1,51 @@
+"""Picks and merges the rows of NumPy batches, into memory that TensorFlow takes without a copy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfinputs.dense.arrays import zeros
+from tfinputs.spec import Arrays
+
+
+def aligned_empty(size: int) -> np.ndarray:
+    """Returns `size` bytes on a 64-byte boundary, which TensorFlow adopts without a copy."""
+    spare = np.empty(size + 64, np.uint8)
+    start = -spare.ctypes.data % 64
+    return spare[start : start + size]
+
+
+def take_rows(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """Returns `array[indices]`, for indices known to be in range, quickly and aligned."""
+    if array.dtype.hasobject or not array.flags.c_contiguous:  # `take` would copy the whole array.
+        return array[indices]
+    shape = (len(indices), *array.shape[1:])
+    out = aligned_empty(math.prod(shape) * array.itemsize).view(array.dtype).reshape(shape)
+    return array.take(indices, axis=0, out=out, mode="clip")  # "raise" would copy twice.
+
+
+def picked(batch: Arrays, places: np.ndarray) -> Arrays:
+    return {name: take_rows(rows, places) for name, rows in batch.items()}
+
+
+def merged(parts: Sequence[Arrays], places: Sequence[np.ndarray]) -> Arrays:
+    """Returns one dense batch that has the rows of each part at its ascending `places`."""
+    if len(parts) == 1:
+        return parts[0]
+    batch = {}
+    for name, first in parts[0].items():
+        shapes = {part[name].shape[1:] for part in parts}
+        shape = (sum(map(len, places)), *map(max, zip(*shapes, strict=True)))
+        if len(shapes) > 1 or first.dtype.hasobject:
+            batch[name] = zeros(shape, first.dtype)
+        else:
+            memory = aligned_empty(math.prod(shape) * first.itemsize)
+            batch[name] = memory.view(first.dtype).reshape(shape)
+        for part, these in zip(parts, places, strict=True):
+            where: tuple[Any, ...] = these, *map(slice, part[name].shape[1:])
+            batch[name][where] = part[name]
+    return batch
