@@ -62,10 +62,10 @@ def kernel(monkeypatch):
         pytest.skip("needs Linux")
     real = ranges._syscall
 
-    def syscall(number, *arguments):
+    def syscall(number, *arguments, **options):
         if number in syscall.refused:
             raise OSError(errno.EPERM, "Operation not permitted")
-        result = real(number, *arguments)
+        result = real(number, *arguments, **options)
         if number in syscall.calls:
             syscall.calls[number].put(arguments)
         return result

@@ -225,11 +225,11 @@ def test_one_pass_verifies_a_batch_of_frames(tmp_path):
     stored = write(tmp_path / "a", RECORDS).read_bytes()
     ends = np.cumsum([len(record) + 16 for record in RECORDS]) - 4
     starts = ends - list(map(len, RECORDS))
-    assert framing.all_intact(np.frombuffer(stored, np.uint8).copy(), starts, ends)
+    assert framing.all_intact(np.frombuffer(stored, np.uint8).copy(), ends + 4)
     for at in np.concatenate(list(map(np.arange, starts, ends + 4))):
         data = np.frombuffer(stored, np.uint8).copy()
         data[at] ^= 1
-        assert not framing.all_intact(data, starts, ends)
+        assert not framing.all_intact(data, ends + 4)
 
 
 def fail(data):

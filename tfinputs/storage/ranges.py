@@ -41,6 +41,7 @@ _MOST_CONTEXTS = 32
 _FEW = 8  # Up to this many ranges, setting up the list costs more than it saves.
 
 _libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" and _SYSCALLS else None
+_libc_with_gil = _libc and ctypes.PyDLL(None, use_errno=True)
 
 
 class Ranges(NamedTuple):
@@ -58,9 +59,11 @@ Check = Callable[[int, int, int | str], None]
 Gather = Callable[[Ranges, np.ndarray, Check], np.ndarray]
 
 
-def _syscall(number: int, *arguments: int) -> int:
-    assert _libc is not None
-    while (result := _libc.syscall(*map(ctypes.c_long, (number, *arguments)))) < 0:
+def _syscall(number: int, *arguments: int, waits: bool = True) -> int:
+    """Unless the call `waits`, it keeps the GIL: getting that back would take longer."""
+    library = _libc if waits else _libc_with_gil
+    assert library is not None
+    while (result := library.syscall(*map(ctypes.c_long, (number, *arguments)))) < 0:
         if (code := ctypes.get_errno()) != errno.EINTR:
             raise OSError(code, os.strerror(code))
     return result
@@ -111,8 +114,10 @@ def _perform(context: int, requests: np.ndarray, done: np.ndarray) -> None:
             sent += _syscall(
                 _SUBMIT, context, min(_DEPTH, len(requests) - sent), pointers_at + 8 * sent
             )
-        waiting = sent - ended
-        got = _syscall(_GET_EVENTS, context, waiting, waiting, events_at + 32 * ended, 0)
+        waiting, room = sent - ended, events_at + 32 * ended
+        # On most file systems the reads have ended by now.
+        got = _syscall(_GET_EVENTS, context, 0, waiting, room, 0, waits=False)
+        got = got or _syscall(_GET_EVENTS, context, waiting, waiting, room, 0)
         if not got:
             raise OSError(errno.EIO, "no read ended")
         ended += got
@@ -218,7 +223,7 @@ class OpenFiles:
     def fill(self, wanted: Ranges, out: np.ndarray, check: Check) -> np.ndarray:
         """Is the `Gather` of these files."""
         files, pool = wanted.files, self._pool
-        distinct = files[:1] if (files == files[0]).all() else np.unique(files)
+        distinct = np.unique(files[np.flatnonzero(np.diff(files, prepend=-1))])
         done = np.empty_like(files)
         with pool.wide_reads if len(distinct) > 2 else contextlib.nullcontext():
             for low in range(0, len(distinct), pool.group):

@@ -62,19 +62,20 @@ def checksum(data: Any) -> bytes:
     return masked(google_crc32c.value(data)).to_bytes(FOOTER, "little")
 
 
-def all_intact(data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> bool:
-    """Returns whether every payload `data[starts[i]:ends[i]]` matches the checksum after it.
+def all_intact(data: np.ndarray, ends: np.ndarray) -> bool:
+    """Returns whether every frame's payload matches its checksum.
 
-    `data` is whole frames end to end, whose headers and checksums are overwritten. That lets one
-    call check them all: a payload followed by its inverted CRC clears the CRC's register, zeros
-    leave it clear, and `_RESTART` then sets it as at the start of a new CRC.
+    `data` is whole frames, which end at the ascending `ends`. Their headers and checksums are
+    overwritten. That lets one call check them all: a payload followed by its inverted CRC clears
+    the CRC's register, zeros leave it clear, and `_RESTART` then sets it as at the start of a CRC.
     """
-    numbers = words(data, "<u4")
-    rotated = numbers[ends] - np.uint32(_MASK_DELTA)
-    numbers[ends] = ~(rotated << 15 | rotated >> 17)
-    words(data, "<u8")[starts - HEADER] = 0
-    numbers[starts - 4] = _RESTART
-    return google_crc32c.extend(0xFFFFFFFF, data) == 0xFFFFFFFF
+    footers = ends - FOOTER
+    rotated = words(data, "<u4")[footers] - np.uint32(_MASK_DELTA)
+    seams = np.zeros((len(ends), 4), "<u4")  # Each is a checksum, and the header after it.
+    seams[:, 0], seams[:, 3] = ~(rotated << 15 | rotated >> 17), _RESTART
+    words(data, f"V{OVERHEAD}")[footers[:-1]] = seams[:-1].view(f"V{OVERHEAD}")[:, 0]
+    data[-FOOTER:] = seams[-1, :1].view(np.uint8)
+    return google_crc32c.value(data[HEADER:]) == 0xFFFFFFFF
 
 
 @functools.lru_cache(maxsize=4096)

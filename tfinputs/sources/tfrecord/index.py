@@ -52,7 +52,7 @@ class RecordIndex:
         return self.bounds[self.firsts]
 
     def sizes(self, rows: np.ndarray) -> np.ndarray:
-        return self.bounds[rows + 1] - self.bounds[rows]
+        return self.bounds[1:].take(rows) - self.bounds.take(rows)
 
     def files_of(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.firsts, rows, side="right") - 1

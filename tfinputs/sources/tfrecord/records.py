@@ -181,16 +181,16 @@ class Records(RecordContainer):
         # The system reads small records faster in stored order, and the parser copies them anyway.
         is_small = sizes.sum() < _SORTED_BYTES * len(sizes)
         order = np.argsort(indices) if is_small else slice(None)
-        ends = np.empty_like(sizes)
-        ends[order] = np.cumsum(sizes[order])
+        wanted, ends = (indices[order], sizes[order]), np.empty_like(sizes)
+        ends[order] = frame_ends = np.cumsum(wanted[1])
         starts, ends = ends - sizes + framing.HEADER, ends - framing.FOOTER
         files = self._readable()
         copies = self._in_place and self.remote and self.remote.copies_for(indices, sizes.sum())
-        data = self._gather(copies or files, indices[order], sizes[order])
-        if not len(indices) or framing.all_intact(data, starts, ends):
+        data = self._gather(copies or files, *wanted)
+        if not len(indices) or framing.all_intact(data, frame_ends):
             return Payloads(data, starts, ends)
         # A second read finds the record at fault, or shows that the fault was a passing one.
-        payloads = Payloads(self._gather(files, indices[order], sizes[order]), starts, ends)
+        payloads = Payloads(self._gather(files, *wanted), starts, ends)
         if not (corrupt := payloads.corrupt().nonzero()[0]).size:
             return payloads
         row, start, end = (int(column[corrupt[0]]) for column in (indices, starts, ends))

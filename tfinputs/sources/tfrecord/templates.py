@@ -33,10 +33,10 @@ class _Template:
 
     def matches(self, data: np.ndarray, starts: np.ndarray) -> np.ndarray | slice:
         """Returns which of the records of `size` bytes at `starts` have this layout."""
-        wrong = (
-            _windows(data, starts[:, None] + self.offsets, self.size) & self.masks
-        ) != self.expected
-        return ~wrong.any(axis=1) if wrong.any() else slice(None)
+        found = _windows(data, starts[:, None] + self.offsets, self.size)
+        found &= self.masks
+        found ^= self.expected
+        return ~found.any(axis=1) if found.any() else slice(None)
 
 
 def _windows(data: np.ndarray, offsets: np.ndarray, size: int) -> np.ndarray:
