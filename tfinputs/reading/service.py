@@ -26,7 +26,6 @@ from tfinputs.reading.shuffle_buffer import shuffled
 from tfinputs.reading.streamed import (
     Piece,
     batched,
-    blocks_of,
     interleaved,
     parsed,
     training_pieces,
@@ -138,7 +137,7 @@ def rows(
                 end = first + tf.shape(tf.nest.flatten(chunk)[0], tf.int64)[0]
                 return end, (chunk, draws.fold(key, tf.range(first, end)))
 
-            return blocks_of(parts)(part, skip, take).scan(skip, plain(numbered))
+            return parts.blocks(part, skip, take).scan(skip, plain(numbered))
 
         order = draws.fold(tf.constant(order_key, tf.int64), epoch)
         rows = interleaved(

@@ -65,15 +65,10 @@ def training_pieces(parts: Parts, share: Share, unevenness: float = 0.0) -> list
     return _range_of(counts, share)
 
 
-def blocks_of(parts: Parts) -> Callable[..., tf.data.Dataset]:
-    """Returns `rows` in the chunks that interleaving takes. Record files read larger ones."""
-    return getattr(parts, "blocks", parts.rows)
-
-
 def parsed(parts: Parts, rows: Any) -> Batch:
     """Returns `parse` of a batch, with its records' places for an op to name in an error."""
-    places = {PLACES: parts.places(rows)} if isinstance(parts, RecordParts) else {}
-    return {**parts.parse(rows), **places}
+    places = parts.places(rows)
+    return parts.parse(rows) if places is None else {**parts.parse(rows), PLACES: places}
 
 
 def interleaved(
@@ -148,7 +143,7 @@ def training(
     """
     size = together * share.rows_per_batch
     key = int(hashing.fold(seed, plan.ORDER, share.index)[0])
-    if getattr(parts, "remote", True):  # Such reads mostly wait.
+    if parts.remote:
         threads *= 4
     in_bulk = (
         shuffle
@@ -161,7 +156,7 @@ def training(
 
     def chunks_of(epoch: tf.Tensor) -> tf.data.Dataset:
         return interleaved(
-            *(pieces, blocks_of(parts), parts.block_length, seed_of(epoch)),
+            *(pieces, parts.blocks, parts.block_length, seed_of(epoch)),
             shuffle=shuffle,
             cycle_length=cycle_length,
             threads=threads,

@@ -341,6 +341,10 @@ class Source(abc.ABC):
         """Raises DamageError for damage that is known without reading rows, such as a cut file."""
         return None
 
+    def check_full_shuffle(self) -> None:
+        """Raises ConfigError if training on single rows at random would be too slow or dear."""
+        return None
+
     def cache_identity(self) -> Any:
         """Returns JSON that changes whenever the rows do, to key a cache by; None if unknown."""
         return None

@@ -7,7 +7,6 @@ from typing import Any
 from tfinputs._tf import plain, tf
 from tfinputs.sources.base import Source
 from tfinputs.sources.stream_parts import Parts
-from tfinputs.sources.tfrecord.streaming import RecordParts
 from tfinputs.sources.wrapper import leaves
 
 
@@ -15,14 +14,13 @@ def sequential_parts(source: Source) -> Parts | None:
     """Returns the parts of `source` if reading it by index would take a copy, or many requests."""
     if (parts := source.stream_parts()) is None:
         return None
-    is_remote = isinstance(parts, RecordParts) and parts.remote
-    return parts if is_remote or parts.compressed or source.traits.streamed else None
+    return parts if parts.remote or parts.compressed or source.traits.streamed else None
 
 
 def needs_download(source: Source) -> bool:
     """Returns whether `source` streams remote files whose records only a scan would find."""
     parts = source.stream_parts()
-    return isinstance(parts, RecordParts) and parts.needs_download
+    return parts is not None and parts.needs_download
 
 
 def count(source: Source, streams: bool) -> int:
@@ -39,8 +37,7 @@ def check_indexed(source: Source, full_shuffle: bool, *, skipping: bool) -> None
     if needs_download(source) and not skipping:
         source.check_intact()
     for leaf in leaves(source) if full_shuffle else ():
-        if hasattr(leaf, "check_full_shuffle"):
-            leaf.check_full_shuffle()
+        leaf.check_full_shuffle()
 
 
 def whole_part(parts: Parts, part: Any) -> tf.data.Dataset:

@@ -29,6 +29,16 @@ class Parts(abc.ABC):
         return False
 
     @property
+    def remote(self) -> bool:
+        """Whether reads mostly wait for a network, so that more parts are read at once."""
+        return False
+
+    @property
+    def needs_download(self) -> bool:
+        """Whether `counts` would download the parts, so that a stream had better do without it."""
+        return False
+
+    @property
     def block_length(self) -> int:
         """How many chunks in a row interleaving takes from one part. Some may be empty."""
         return 1
@@ -45,6 +55,14 @@ class Parts(abc.ABC):
         tensors with a common first axis. Damage must raise, and never end the dataset early.
         """
 
+    def blocks(self, part: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> tf.data.Dataset:
+        """Like `rows`, in the chunks by which training interleaves parts, if those are smaller."""
+        return self.rows(part, skip, take)
+
     @abc.abstractmethod
     def parse(self, rows: Any) -> Batch:
         """Turns a batch of those rows into a batch that the source's `decode` takes."""
+
+    def places(self, rows: Any) -> tf.Tensor | None:
+        """Returns a string for each of a batch of rows, by which an op's error can name it."""
+        return None
