@@ -15,7 +15,9 @@ from tfinputs.account import READ, Account, Timers
 Done = Callable[..., None]  # Takes the name of the stage that has just been traced.
 
 _FREE = {"Const", "Identity", "Placeholder", "EnsureShape", "Timestamp", "NoOp"}
-_SAMPLING_SECONDS = 0.03  # Timing a wait takes two calls of a function, so few batches are timed.
+# Timing a wait takes the consumer a millisecond or two, so few batches are timed. The seconds
+# between them start at the first of these, and grow with a tenth of the job's age to the second.
+_SAMPLING_SECONDS = 0.03, 0.25
 
 
 class _Vector:
@@ -126,7 +128,8 @@ def _timed(batches: tf.data.Dataset, totals: _Vector, with_first: bool) -> tf.da
             tf.where((run > 0) | with_first, [(now - asked.get()[0]) * count, now - last], 0)
         )
         # Waits often come at regular steps, so the runs must not: the microseconds vary them.
-        usual = tf.math.divide_no_nan(_SAMPLING_SECONDS * earlier, now - first)
+        pause = tf.clip_by_value((now - first) / 10, *_SAMPLING_SECONDS)
+        usual = tf.math.divide_no_nan(pause * earlier, now - first)
         following = tf.clip_by_value(tf.floor(usual * (0.5 + now * 1e3 % 1)), 1, 2 * earlier + 1)
         state.set(tf.stack([following, earlier + count, first, now]))
         return tf.data.Dataset.range(tf.cast(count, tf.int64))

@@ -45,7 +45,7 @@ def _no_data(folder: pathlib.Path) -> Iterator[Any]:
 def _index(records: pathlib.Path) -> None:
     import tfinputs
 
-    len(tfinputs.TFRecords(records))
+    len(tfinputs.TFRecords(sorted(records.iterdir())))
 
 
 def _unremembered(kind: str, copies: int) -> Callable[[pathlib.Path], Any]:

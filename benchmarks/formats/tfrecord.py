@@ -88,7 +88,8 @@ def ours(
 ) -> Any:
     import tfinputs
 
-    source = tfinputs.TFRecords(folder, resources=resources or tfinputs.Resources())
+    files = sorted(folder.iterdir())  # As a folder, links to one file would be refused.
+    source = tfinputs.TFRecords(files, resources=resources or tfinputs.Resources())
     return common.ours(
         source, batch, [tfinputs.ops.DecodeRaw("image", "uint8", shape)], **arguments
     )

@@ -58,10 +58,8 @@ def slices(groups: tf.data.Dataset) -> tf.data.Dataset:
     def split(*element: Any) -> tf.data.Dataset:  # tf.data spreads a tuple over the arguments.
         return tf.data.Dataset.from_tensor_slices(element if len(element) > 1 else element[0])
 
-    options = tf.data.Options()
-    options.autotune.enabled = False  # It has nothing to tune, and reads the clock for every row.
     endless = tf.data.experimental.assert_cardinality(-1)
-    return groups.flat_map(plain(split)).apply(endless).with_options(options)
+    return groups.flat_map(plain(split)).apply(endless)
 
 
 def with_options(
@@ -79,6 +77,7 @@ def with_options(
     # Reads block, and on TensorFlow's shared threads they would hold up the model's ops.
     options.threading.private_threadpool_size = threads
     options.threading.max_intra_op_parallelism = per_op
+    options.autotune.enabled = False  # It has nothing to tune, and reads the clock for every row.
     # An autotuned prefetch grows until it holds half of the machine's memory.
     options.experimental_optimization.inject_prefetch = False
     return dataset.with_options(options)
