@@ -34,6 +34,15 @@ def test_several_batches_share_a_call_only_if_their_strings_are_short(size, rows
     assert max(map(len, reads)) == rows
 
 
+def test_threads_that_are_asked_for_all_read_although_memory_is_short():
+    together = threading.Barrier(32)  # Calls of the usual 4 MiB would leave room for 17.
+    source = Watched(lambda indices: len(indices) > 4 and together.wait(PATIENCE), size=2**15)
+    source.traits = Traits(stored=True, resources=Resources(threads=32, memory=0))
+    with InputFn(source, batch_size=8, training=True).numpy() as batches:
+        next(batches)
+        together.abort()
+
+
 def test_remote_batches_are_read_side_by_side_but_the_first_alone(monkeypatch):
     monkeypatch.setattr("tfinputs.reading.indexed._FIRST_CALL_SECONDS", PATIENCE)
     together, second_began, reads = threading.Barrier(6), threading.Event(), []

@@ -86,6 +86,9 @@ class Allowance:
             per_call = max(1, min(_BATCHES_PER_CALL, fitting))
         fitting = _TRANSFORMED_BYTES_PER_CALL // (rows * (output_bytes + _PLANNED_BYTES))
         together = min(2 * per_call, fitting)
+        if resources.threads and batches:  # Threads that were asked for get smaller calls to share.
+            each_thread = max(batches // threads, 1)
+            per_call, together = min(per_call, each_thread), min(together, each_thread)
         return cls(
             threads, batches, per_call, 1 if together < _FEWEST_TOGETHER else together, ahead
         )

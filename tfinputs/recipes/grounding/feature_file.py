@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import h5py
 import numpy as np
 
 from tfinputs import DataError, Feature, Resources, Source, Traits
-from tfinputs.recipes.toolkit import Files, aligned_empty, cache, choices, opening, progress
+from tfinputs.recipes.toolkit import Files, aligned_empty, cache, choices, opening, progress, store
 
 # What the index keeps of a region's overlap with a pair's true box: one bit for each.
 POSITIVE, FAR, FAIRLY_FAR = range(3)
@@ -95,11 +96,7 @@ class FeatureFile(Source):
         regions = aligned_empty(4 * math.prod(shape)).view(np.float32).reshape(shape)
         counts = np.minimum(stored[:, 0], shape[1])
         outs = [padded[:count] for padded, count in zip(regions, counts, strict=True)]
-        # A request to a bucket takes long, so all go out together. From a disk, one image at a
-        # time stays in the core's cache.
-        step = 1 if self._pinned.store.is_local else max(len(indices), 1)
-        for start in range(0, len(indices), step):
-            self.read_regions(indices[start : start + step], outs[start : start + step])
+        self.read_regions(indices, outs)
         for padded, count in zip(regions, counts, strict=True):
             padded[count:] = 0
         return {"regions": regions}
@@ -115,17 +112,37 @@ class FeatureFile(Source):
     def read_regions(self, images: np.ndarray, outs: Sequence[np.ndarray]) -> None:
         """Fills each of `outs`, float32, with an image's first regions and first columns."""
         offsets, sizes = self.index.image_places[images].T
-        # Whole rows are read: a request for each region, to leave out the last columns, takes half
-        # as much CPU time again.
-        lengths = sizes * self.index.image_shapes[images, 1] * [len(out) for out in outs]
+        columns = self.index.image_shapes[images, 1]
+        lengths = sizes * columns * [len(out) for out in outs]
+        left = np.ones(len(images), bool)
+        for i in np.flatnonzero(sizes == 4) if self._pinned.store.is_local else ():
+            left[i] = not self._scattered(outs[i], int(offsets[i]), int(columns[i]))
+        lengths *= left
         data = self._pinned.gather(0, offsets[lengths > 0], lengths[lengths > 0])
         pieces = np.split(data, np.cumsum(lengths))
-        for image, size, piece, out in zip(images, sizes, pieces, outs, strict=False):
-            if len(piece):
-                out[:] = piece.view(f"<f{size}").reshape(len(out), -1)[:, : out.shape[1]]
-            elif out.size:
+        for i in np.flatnonzero(left):
+            if len(pieces[i]):
+                stored = pieces[i].view(f"<f{sizes[i]}").reshape(len(outs[i]), -1)
+                outs[i][:] = stored[:, : outs[i].shape[1]]
+            elif outs[i].size:
                 with self._opened() as file:
-                    out[:] = file[self.index.image_ids[image]][: len(out), : out.shape[1]]
+                    stored = file[self.index.image_ids[images[i]]]
+                    outs[i][:] = stored[: len(outs[i]), : outs[i].shape[1]]
+
+    def _scattered(self, out: np.ndarray, offset: int, columns: int) -> bool:
+        """Reads float32 rows straight into `out`, less their last columns. Returns whether it did.
+
+        Copying them there afterwards would take as long as reading does.
+        """
+        if not out.size or 2 * len(out) > os.sysconf("SC_IOV_MAX"):
+            return False
+        memory, width = out.data.cast("B"), out[0].nbytes
+        buffers: list[Any] = [bytearray(4 * columns - width)] * (2 * len(out))
+        buffers[::2] = [memory[start : start + width] for start in range(0, len(memory), width)]
+        with store.open(self.path) as file:
+            is_whole = os.preadv(file.fileno(), buffers, offset) == 4 * columns * len(out)
+            self._pinned.check_unchanged(0, file.fileno())
+        return is_whole
 
 
 @dataclasses.dataclass(frozen=True)
