@@ -68,6 +68,7 @@ def test_the_listed_images_can_be_left_out_by_a_config(tmp_path):
     assert report["checks"]["images"] == report["checks"]["labels"] == "ok"
 
 
+@pytest.mark.slow
 def test_an_exif_rotation_is_a_finding_until_an_op_applies_it(tmp_path):
     source = folder_of(tmp_path, [encoded(orientation=n) for n in (1, 6, 1, 3)])
     [finding] = check(tmp_path / "pets")["findings"]
@@ -81,6 +82,7 @@ def test_text_is_not_taken_for_images(tmp_path):
 
 
 @pytest.mark.parametrize("among, fails", [(2, False), (4, True)])
+@pytest.mark.slow
 def test_mix_is_judged_by_the_jobs_batches_and_not_by_the_scans(tmp_path, among, fails):
     steps = [
         "size = 8",

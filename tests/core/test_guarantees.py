@@ -224,6 +224,7 @@ def test_streamed_hosts_own_equal_numbers_of_rows_whatever_their_bytes(tmp_path)
     assert sorted(joined(global_batches(train, hosts=2, steps=3))["id"]) == list(range(12))
 
 
+@pytest.mark.slow
 def test_a_streamed_order_depends_on_our_seed_alone(tmp_path):
     train = InputFn(tfrecords(tmp_path), batch_size=SIZE, training=True, read="streamed")
     order = next(train.numpy())["label"].tolist()

@@ -193,6 +193,7 @@ def test_a_loop_of_selections_stays_flat_and_small():
         (lambda s: s.map(dict), 5000),
     ],
 )
+@pytest.mark.slow
 def test_absurd_nesting_is_refused(wrap, times):
     source = Arrays({"x": [1]})
     with pytest.raises(tfinputs.ConfigError, match="nested 100 deep"):

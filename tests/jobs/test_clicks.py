@@ -80,6 +80,7 @@ def test_a_changed_default_is_noticed_on_resume(log):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_ragged_lists_hold_what_was_written(log, way):
     steps = [ops.Rename({"c1": "renamed"}), ops.PadOrTrim("c2", 2)]
     source, lists = TFRecords(log, features=DECLARED), ["c0", "renamed", "c2"]

@@ -86,6 +86,7 @@ def test_every_format_is_kept(form, box, expected):
     close(run(steps, {"x": np.zeros((1, 10, 20, 3)), "b": [box]})["b"], [expected], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_boxes_follow_through_renaming_and_padding_on_any_number_of_hosts():
     steps = [
         DECLARED,

@@ -126,6 +126,7 @@ def tagged(orientation, kind, endian):
     return file.getvalue()
 
 
+@pytest.mark.slow
 def test_orient_turns_images_upright_as_pillow_does():
     files = [tagged(*case) for case in itertools.product(range(10), ["JPEG", "PNG"], "<>")]
     Image.fromarray(picture(16, 24)).save(plain := io.BytesIO(), "JPEG", quality=98, subsampling=0)

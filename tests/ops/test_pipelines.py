@@ -269,6 +269,7 @@ def test_the_other_ops_work_on_batches_of_unknown_size():
     equal([result["_length_x"], result["y"], result["z"]], [[1, 2, 1], [0, 5, 9], [0, 0, 0]])
 
 
+@pytest.mark.slow
 def test_one_imagenet_config_serves_training_and_evaluation(tmp_path, monkeypatch):
     kinds = [("JPEG", "RGB"), ("JPEG", "L"), ("JPEG", "CMYK"), ("PNG", "RGB")]
     files = [encode(picture(60, 80 + 40 * (i % 2), i), *kind) for i, kind in enumerate(kinds)]

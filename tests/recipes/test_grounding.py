@@ -403,11 +403,15 @@ def test_wide_float64_regions_are_converted_in_pieces(tmp_path):
     np.testing.assert_array_equal(regions, stored[:65, :2048].astype(np.float32))
 
 
-def test_unwanted_columns_are_dropped_from_more_regions_than_one_read_takes(tmp_path):
+@pytest.mark.parametrize("count", [300, 1090])  # One system call takes 512 rows.
+def test_unwanted_columns_are_dropped_by_the_kernel_where_it_can(tmp_path, monkeypatch, count):
     stored = np.random.default_rng(0).random((1100, 9), np.float32)
     replace(write(tmp_path, [("1", "dog", "0", "1", np.zeros(1100))]), "1", stored)
-    regions = PhraseRegions(tmp_path, tok2idx=TOK2IDX, max_boxes=1090, region_dim=4)[0]["regions"]
-    np.testing.assert_array_equal(regions, stored[:1090, :4])
+    source = PhraseRegions(tmp_path, tok2idx=TOK2IDX, max_boxes=count, region_dim=4)
+    buffers, read = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *given: buffers.append(len(given[1])) or read(*given))
+    np.testing.assert_array_equal(source[0]["regions"], stored[:count, :4])
+    assert (2 * count in buffers) == (count == 300)
 
 
 @pytest.mark.parametrize("empty", [np.zeros((0, 5)), []])

@@ -131,6 +131,7 @@ def test_a_stream_without_an_index_is_described_by_sizes_and_old_states_still_fi
         train(TFRecords(bucket.url("d"))).resume(ResumeState.from_json(by_checksums))
 
 
+@pytest.mark.slow
 def test_data_too_large_to_scan_is_refused_but_its_streamed_job_goes_on(bucket):
     folder = shards(bucket.folder / "d", size=2000)
     fn = train(TFRecords(bucket.url("d"), resources=NO_DISK))
@@ -172,6 +173,7 @@ def test_large_records_and_blocks_are_read_in_place(bucket, tmp_path):
     assert not list((tmp_path / "cache").rglob("fetched*"))
 
 
+@pytest.mark.slow
 def test_damage_is_skipped_as_in_a_local_copy_and_an_outage_is_not(bucket):
     folder = shards(bucket.folder / "d", size=remote.SMALL_RECORD, rows=4)
     flip(folder / "train-00001-of-00003", 1000)

@@ -177,6 +177,7 @@ def test_a_vocabulary_is_found_by_name_or_given(tmp_path):
 
 @WAYS
 @pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.slow
 def test_images_have_their_own_shape_whatever_the_size_fields_say(tmp_path, read, channels):
     pixels = np.random.default_rng(0).integers(0, 256, (3, 5, 7, channels), np.uint8)
     made.write(tmp_path, "image_toy", "train", [made.image(p, i) for i, p in enumerate(pixels)])

@@ -139,6 +139,7 @@ def test_the_order_is_pinned(tmp_path):
     assert numbers(tmp_path) == [0, 2, 7, 1, 4, 5, 3, 6]
 
 
+@pytest.mark.slow
 def test_streams_give_the_files_that_an_indexed_source_gives(tmp_path):
     for part, rows in enumerate([range(9), [], range(9, 23)]):
         with RecordWriter(tmp_path / "plain") as writer:

@@ -166,6 +166,7 @@ def test_one_shard_is_evaluated_exactly_on_four_hosts(home, read):
     assert sorted(real_rows(evaluation, hosts=4)["n"]) == list(range(20, 30))
 
 
+@pytest.mark.slow
 def test_a_streamed_union_is_shared_out_among_hosts(home):
     source = TFDS("numbered:1.1.0", split="train[2:-2]+test[2:]", data_dir=home)
     train = InputFn(source, batch_size=4, training=True, read="streamed")

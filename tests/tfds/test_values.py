@@ -117,6 +117,7 @@ def test_varying_features_are_padded_and_have_lengths(rich):
 @pytest.mark.parametrize(
     "read, memory", [("indexed", 2**20), ("indexed", 0), ("streamed", 2**20), ("streamed", 0)]
 )
+@pytest.mark.slow
 def test_rows_of_fixed_size_are_the_same_with_and_without_memory(rich, expected, read, memory):
     names = ["png", "deep", "label", "exact", "huge", "flag"]
     source = TFDS(rich, features=names, resources=Resources(memory=memory))
@@ -326,6 +327,7 @@ def test_unusual_images_are_decoded_as_tfds_does_and_a_wrong_one_is_named(tmp_pa
 
 
 @pytest.mark.parametrize("shape, memory", [((8, 8, 3), 2**20), ((8, 8, 3), 0), ((None, 8, 3), 0)])
+@pytest.mark.slow
 def test_a_broken_image_is_skipped_whatever_the_memory(tmp_path, shape, memory):
     file = encoded(pixels(np.random.default_rng(0), 8, 8, 3))
     rows = [{"image": file[:60] if n == 2 else file, "n": n} for n in range(4)]

@@ -280,6 +280,7 @@ def test_the_writer_refuses_what_an_example_cannot_hold(value):
         serialize_example({"x": value})
 
 
+@pytest.mark.slow
 def test_large_records_stream_in_small_chunks_and_in_the_same_order(tmp_path, monkeypatch):
     for file, ids in enumerate(np.split(np.arange(700), [150, 278, 283, 520])):
         numbered(tmp_path / f"a-{file}", ids.tolist())

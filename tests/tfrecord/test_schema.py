@@ -279,6 +279,7 @@ def test_records_of_differing_layout_give_the_same_rows(tmp_path):
 
 
 @both_ways
+@pytest.mark.slow
 def test_a_wide_table_with_its_keys_in_any_order(tmp_path, way):
     rng = np.random.default_rng(0)
     table = {f"f{i}": rng.random((7, 1), np.float32) for i in range(60)}

@@ -33,7 +33,10 @@ def checksum(folder, shard, start_step):
 @pytest.mark.parametrize(
     ("shard", "start_step", "expected"), [((0, 1), 0, 2727082119), ((1, 3), 7, 129186106)]
 )
-def test_the_order_and_draws_of_a_long_stream_stay(tmp_path, shard, start_step, expected):
+def test_the_order_and_draws_of_a_long_stream_stay(
+    tmp_path, monkeypatch, shard, start_step, expected
+):
+    monkeypatch.delattr(streamed, "batched")  # Shuffling in bulk does without it.
     assert checksum(tmp_path, shard, start_step) == expected
 
 
@@ -41,6 +44,7 @@ def test_the_order_and_draws_of_a_long_stream_stay(tmp_path, shard, start_step, 
     ("buffer", "shard", "start_step"),
     [(1, (0, 1), 0), (2, (1, 2), 3), (4100, (0, 1), 70), (20_000, (1, 2), 250)],
 )
+@pytest.mark.slow
 def test_a_buffer_shuffles_alike_in_bulk(tmp_path, monkeypatch, buffer, shard, start_step):
     for number, (start, stop) in enumerate([(0, 6001), (6001, 6030), (6030, 9500)]):
         numbered(tmp_path / f"part-{number}", range(start, stop))
