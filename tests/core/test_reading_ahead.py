@@ -72,7 +72,7 @@ def test_the_next_window_of_blocks_is_read_before_it_is_needed():
     with InputFn(source, batch_size=8, training=True, shuffle=order).numpy() as batches:
         next(batches)
         assert ahead.wait(PATIENCE)
-    assert rows[0] == 2048  # A concurrent source is asked for a whole window at once.
+    assert rows[0] == 1024  # A concurrent source is asked for half a window at once.
 
 
 def test_the_remote_sources_of_a_mixture_are_read_side_by_side():

@@ -19,8 +19,9 @@ from tfinputs.storage.budget import Budget
 Read = Callable[[np.ndarray], Arrays]
 
 # How many reads of blocks run at a time, and the bytes of each. On slow storage they mostly wait,
-# so the cores do not limit them. A bucket is asked for many blocks at once by a single read.
-_SERIAL_READS, _CONCURRENT_READS = (8, 2**22), (1, 2**25)
+# so the cores do not limit them. A bucket is asked for many blocks at once by each read; larger
+# reads are no faster, and glibc would keep their memory for each thread.
+_SERIAL_READS, _CONCURRENT_READS = (8, 2**22), (2, 2**24)
 _STRING_OVERHEAD = 33  # The bytes of an empty `bytes` object.
 _NO_ROOM = (
     "Not all blocks in use fit in memory, so some rows are read one by one, which is slower. Raise "
