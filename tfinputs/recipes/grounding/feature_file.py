@@ -115,12 +115,12 @@ class FeatureFile(Source):
         columns = self.index.image_shapes[images, 1]
         lengths = sizes * columns * [len(out) for out in outs]
         left = np.ones(len(images), bool)
-        for i in np.flatnonzero(sizes == 4) if self._pinned.store.is_local else ():
+        for i in np.flatnonzero(sizes == 4).tolist() if self._pinned.store.is_local else ():
             left[i] = not self._scattered(outs[i], int(offsets[i]), int(columns[i]))
         lengths *= left
         data = self._pinned.gather(0, offsets[lengths > 0], lengths[lengths > 0])
         pieces = np.split(data, np.cumsum(lengths))
-        for i in np.flatnonzero(left):
+        for i in np.flatnonzero(left).tolist():
             if len(pieces[i]):
                 stored = pieces[i].view(f"<f{sizes[i]}").reshape(len(outs[i]), -1)
                 outs[i][:] = stored[:, : outs[i].shape[1]]
