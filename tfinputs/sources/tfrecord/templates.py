@@ -32,11 +32,11 @@ class _Template:
     values: np.ndarray  # The kind, start and end of each key's values: (3, keys).
 
     def matches(self, data: np.ndarray, starts: np.ndarray) -> np.ndarray | slice:
-        """Returns which of the records of `size` bytes at `starts` have this layout."""
+        """Returns those of the records of `size` bytes at `starts` that have this layout."""
         found = _windows(data, starts[:, None] + self.offsets, self.size)
         found &= self.masks
         found ^= self.expected
-        return ~found.any(axis=1) if found.any() else slice(None)
+        return np.flatnonzero(~found.any(axis=1)) if found.any() else slice(None)
 
 
 def _windows(data: np.ndarray, offsets: np.ndarray, size: int) -> np.ndarray:
