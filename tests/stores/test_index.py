@@ -79,6 +79,18 @@ def test_a_change_that_no_probe_sees_is_an_error_and_not_damage(bucket):
     assert not isinstance(raised.value, DamageError)
 
 
+def test_an_edit_that_moves_no_record_is_noticed_when_that_record_is_read(bucket):
+    rows = [example(id=[n], x=[b"x" * 2000]) for n in range(100)]
+    tfinputs.index(TFRecords(path := write(bucket.folder / "a.tfrecord", rows)))
+    write(path, [*rows[:5], example(id=[77], x=[b"x" * 2000]), *rows[6:]])
+    bucket.md5 = False
+    source = TFRecords(bucket.url("a.tfrecord"))
+    assert read(source, [4, 6])["id"].tolist() == [4, 6]
+    with pytest.raises(DataError, match=r"a\.tfrecord has changed since the index") as raised:
+        read(source, [6, 5])
+    assert not isinstance(raised.value, DamageError)
+
+
 @pytest.mark.parametrize("md5", [True, False])
 def test_hdf5_that_changed_between_the_probes_is_read_as_it_is(bucket, caplog, md5):
     bucket.md5 = md5

@@ -51,6 +51,7 @@ class Frames(NamedTuple):
     ends: np.ndarray
     faults: dict[int, Fault]  # By record number.
     digest: int  # Of the stored checksums, and so of every payload.
+    checksums: bytes = b""  # Those themselves, end to end. Only a scan gives them.
 
 
 def masked(crc: Any) -> Any:
@@ -209,7 +210,7 @@ def scan(read: Read, size: Callable[[], int], path: str) -> Frames:
 
     `size` is called only once `read` has met the end.
     """
-    ends, faults, digest = array.array("q"), {}, hashlib.blake2b(digest_size=7)
+    ends, faults, sums = array.array("q"), {}, bytearray()
     offset, streak, previous, next_check = 0, 0, b"", 0
     head = read(0, HEADER)
     while head:
@@ -241,7 +242,7 @@ def scan(read: Read, size: Callable[[], int], path: str) -> Frames:
             run = _equal_frames(read, offset, head, 4 * streak)
             if len(run):
                 ends.frombytes((offset + frame * np.arange(1, len(run) + 1)).tobytes())
-                digest.update(run[:, -FOOTER:].tobytes())
+                sums += run[:, -FOOTER:].tobytes()
                 offset, streak = ends[-1], streak + len(run)
                 head = read(offset, HEADER)
                 continue
@@ -250,7 +251,8 @@ def scan(read: Read, size: Callable[[], int], path: str) -> Frames:
             faults[len(ends)] = Fault.CUT
             ends.append(size())
             break
-        digest.update(tail[:FOOTER])
+        sums += tail[:FOOTER]
         offset, head = offset + frame, tail[FOOTER:]
         ends.append(offset)
-    return Frames(np.array(ends, np.int64), faults, int.from_bytes(digest.digest(), "little"))
+    digest = int.from_bytes(hashlib.blake2b(sums, digest_size=7).digest(), "little")
+    return Frames(np.array(ends, np.int64), faults, digest, bytes(sums))

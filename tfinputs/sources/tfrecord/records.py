@@ -34,6 +34,7 @@ _MOST_LACKING = 2**21
 _MOST_INFLATION = 1032  # Of deflate.
 _SORTED_BYTES = 2**12  # Of the mean record. The parser moves larger ones within their buffer.
 _SAMPLED_BYTES = 2**24  # What sampling the starts of remote files would download anyway.
+_CHECKSUMS = "stored-checksums-v1"  # A file's section of the index: that of each of its records.
 
 
 class Payloads(NamedTuple):
@@ -93,6 +94,9 @@ class Records(RecordContainer):
         default_factory=PerProcess, init=False, repr=False
     )
     _copy: PerProcess[Files] = dataclasses.field(default_factory=PerProcess, init=False, repr=False)
+    _noted: PerProcess[np.ndarray | None] = dataclasses.field(
+        default_factory=PerProcess, init=False, repr=False
+    )
 
     def __post_init__(self) -> None:
         if not isinstance(self.resources, Resources):
@@ -148,10 +152,13 @@ class Records(RecordContainer):
 
     def index_sections(self) -> Iterator[Section]:
         def one(shard: Shard) -> Shard:
-            section = shard.section(checked_frames(shard))
+            section = shard.section(frames := checked_frames(shard))
+            if not frames.faults:  # Damaged frames have no checksum, so the others would shift.
+                checksums[shard.number] = np.frombuffer(frames.checksums, "<u4")
             bar.update(shard.size)
             return shard.with_section(section)
 
+        checksums: dict[int, np.ndarray] = {}
         with progress("Indexing records", sum(shard.size for shard in self.shards), "B") as bar:
             self._set_shards(
                 parallel_map(one, self.shards, scan_threads(self.shards, self.resources))
@@ -159,6 +166,21 @@ class Records(RecordContainer):
         for shard in self.shards:
             assert shard.indexed is not None
             yield Section(shards.SECTION, shard.indexed, shard.number)
+        for number in sorted(checksums):
+            yield Section(_CHECKSUMS, {"stored": checksums[number]}, number)
+
+    def _noted_checksums(self) -> np.ndarray | None:
+        """Returns each record's checksum as it was indexed, in files that were only probed; else 0.
+
+        Such a copy may have been edited so that every record kept its place.
+        """
+        if not (doubtful := self._shared.doubtful()):
+            return None
+        noted = np.zeros(len(self), np.uint32)
+        for file, found in zip(doubtful, self._shared.only(doubtful).find(_CHECKSUMS), strict=True):
+            if found is not None:
+                noted[self.firsts[file] :][: len(found["stored"])] = found["stored"]
+        return noted
 
     def check_full_shuffle(self) -> None:
         if self.remote:
@@ -171,8 +193,11 @@ class Records(RecordContainer):
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Arrays:
         return {RECORD: self.payloads(indices).as_bytes()}
 
-    def payloads(self, indices: np.ndarray) -> Payloads:
-        """Like `read`, but in one buffer, which the caller may overwrite."""
+    def payloads(self, indices: np.ndarray, *, is_sample: bool = False) -> Payloads:
+        """Like `read`, but in one buffer, which the caller may overwrite.
+
+        A sample is not compared with the index's checksums, which opening should not download.
+        """
         indices = self.checked(indices)
         index = self.index
         if len(index.damaged) and (damaged := np.isin(indices, index.damaged)).any():
@@ -187,11 +212,21 @@ class Records(RecordContainer):
         files = self._readable()
         copies = self._in_place and self.remote and self.remote.copies_for(indices, sizes.sum())
         data = self._gather(copies or files, *wanted)
-        if not len(indices) or framing.all_intact(data, frame_ends):
+        noted = None if is_sample else self._noted.get(self._noted_checksums)
+
+        def changed(data: np.ndarray) -> np.ndarray:
+            if noted is None:
+                return indices[:0]
+            then = noted[indices]
+            return indices[(then != 0) & (then != framing.words(data, "<u4")[ends])]
+
+        if not len(indices) or (not len(changed(data)) and framing.all_intact(data, frame_ends)):
             return Payloads(data, starts, ends)
         # A second read finds the record at fault, or shows that the fault was a passing one.
         payloads = Payloads(self._gather(files, *wanted), starts, ends)
         if not (corrupt := payloads.corrupt().nonzero()[0]).size:
+            if len(rows := changed(payloads.data)):
+                raise self._shared.stale(self.files[int(index.files_of(rows[0]))])
             return payloads
         row, start, end = (int(column[corrupt[0]]) for column in (indices, starts, ends))
         shard = self.shards[int(index.files_of(np.array(row)))]
@@ -204,10 +239,10 @@ class Records(RecordContainer):
     def sampled(self, indices: np.ndarray) -> Payloads:
         """Like `payloads`, but remote samples are requested only once, however many ask."""
         if not self.remote or self.index.sizes(indices).sum() > _SAMPLED_BYTES:
-            return self.payloads(indices)
+            return self.payloads(indices, is_sample=True)
         known = self._samples.get(dict)
         new = np.setdiff1d(indices, list(known))
-        known.update(zip(new.tolist(), self.payloads(new).as_bytes(), strict=True))
+        known.update(zip(new.tolist(), self.payloads(new, is_sample=True).as_bytes(), strict=True))
         return Payloads.of([known[index] for index in indices.tolist()])
 
     def checked(self, indices: Any) -> np.ndarray:
