@@ -276,10 +276,10 @@ class Pipeline:
         """
         prepare_process()
         training, pad, rows = mode == TRAIN, pad and mode == EVAL, share.rows_per_batch
-        traced = self.traced(training, tpu, rows)
+        traced, dense = self.traced(training, tpu, rows), self.transform(training, tpu)
         if traced.needs_sample:
-            value_ranges.check(self.transform(training, tpu), streamed=self.streams)
-        transform = self._in_job(self.transform(training, tpu), lists, guard)
+            value_ranges.check(dense, streamed=self.streams)
+        transform = self._in_job(dense, lists, guard)
         watch = meter.delivered if meter and times_waiting else lambda batches: batches
 
         def element(stored: Batch, done: Done = lambda *_: None) -> Any:

@@ -19,12 +19,15 @@ def aligned_empty(size: int) -> np.ndarray:
     return spare[start : start + size]
 
 
+def _empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    return aligned_empty(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+
 def take_rows(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """Returns `array[indices]`, for indices known to be in range, quickly and aligned."""
     if array.dtype.hasobject or not array.flags.c_contiguous:  # `take` would copy the whole array.
         return array[indices]
-    shape = (len(indices), *array.shape[1:])
-    out = aligned_empty(math.prod(shape) * array.itemsize).view(array.dtype).reshape(shape)
+    out = _empty((len(indices), *array.shape[1:]), array.dtype)
     return array.take(indices, axis=0, out=out, mode="clip")  # "raise" would copy twice.
 
 
@@ -40,11 +43,10 @@ def merged(parts: Sequence[Arrays], places: Sequence[np.ndarray]) -> Arrays:
     for name, first in parts[0].items():
         shapes = {part[name].shape[1:] for part in parts}
         shape = (sum(map(len, places)), *map(max, zip(*shapes, strict=True)))
-        if len(shapes) > 1 or first.dtype.hasobject:
-            batch[name] = zeros(shape, first.dtype)
-        else:
-            memory = aligned_empty(math.prod(shape) * first.itemsize)
-            batch[name] = memory.view(first.dtype).reshape(shape)
+        # Promoted, and not cast to the first, so that the pipeline sees a source's wrong dtype.
+        dtypes = {part[name].dtype for part in parts}
+        dtype = first.dtype if len(dtypes) == 1 else np.result_type(*dtypes)
+        batch[name] = (zeros if len(shapes) > 1 or dtype.hasobject else _empty)(shape, dtype)
         for part, these in zip(parts, places, strict=True):
             where: tuple[Any, ...] = these, *map(slice, part[name].shape[1:])
             batch[name][where] = part[name]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from tfinputs.sources import sizing
 from tfinputs.sources.base import Source, load
 from tfinputs.sources.python import Generator
 from tfinputs.sources.wrapper import leaves
-from tfinputs.spec import STRING, Arrays, Spec, row_bytes
+from tfinputs.spec import STRING, row_bytes
 
 _SHARE_OF_BUDGET = 8  # Batches in flight may take this fraction of `Resources.memory`.
 _LEAST_BYTES = 64 * 2**20
@@ -55,7 +55,7 @@ class Allowance:
 
     @classmethod
     def of(
-        cls, source: Source, streams: bool, rows: int, output_bytes: int, window: int = 0
+        cls, source: Source, streams: bool, rows: int, output_bytes: int, window: int
     ) -> Allowance:
         """Returns the allowance for batches of `rows` rows that each become `output_bytes`.
 
@@ -67,21 +67,23 @@ class Allowance:
         is_remote = not (streams or window) and any(leaf.traits.remote for leaf in leaves(source))
         ahead = -(-(_REMOTE_ROWS if is_remote else 2 * window) // rows)
 
-        def measured(spec: Spec, read: Callable[..., Arrays]) -> int:
-            if streams:
-                return row_bytes(spec) or _streamed_row_bytes(source) or _GUESSED_BYTES
-            return row_bytes(spec) or _sampled_row_bytes(source, read)
+        @functools.cache
+        def measured(decoded: bool) -> int:
+            if known := row_bytes(source.spec if decoded else stored):
+                return known
+            found = _streamed_row_bytes(source) if streams else _sampled_row_bytes(source, decoded)
+            return found or _GUESSED_BYTES
 
         batches, per_call = 0, 1
         if threads > 2 or ahead:  # Two calls are always allowed.
-            each = rows * (measured(source.spec, load) + output_bytes)
+            each = rows * (measured(source.decodes) + output_bytes)
             batches = max(resources.memory // _SHARE_OF_BUDGET, _LEAST_BYTES) // max(each, 1)
         # A batch is padded to its own longest row, so only fixed shapes can be read as one.
         if source.traits.stored and not (
             is_remote or any(None in f.shape for f in stored.values())
         ):
             is_parsed = row_bytes(stored) and source.stream_parts()
-            each = rows * (measured(stored, type(source).read) + _PLANNED_BYTES)
+            each = rows * (measured(False) + _PLANNED_BYTES)
             fitting = (_RECORD_BYTES_PER_CALL if is_parsed else _BYTES_PER_CALL) // each
             per_call = max(1, min(_BATCHES_PER_CALL, fitting))
         fitting = _TRANSFORMED_BYTES_PER_CALL // (rows * (output_bytes + _PLANNED_BYTES))
@@ -123,11 +125,12 @@ def keep_freed_memory(batch_bytes: int) -> None:
         np.empty(min(4 * batch_bytes, _LARGEST_KEPT), np.uint8)
 
 
-def _sampled_row_bytes(source: Source, read: Callable[..., Arrays]) -> int:
+def _sampled_row_bytes(source: Source, decoded: bool) -> int:
     rows = np.linspace(0, len(source) - 1, _SAMPLES).astype(np.int64)
     with contextlib.suppress(Exception):  # It is for the job itself to raise or skip.
-        return sizing.nbytes(read(source, rows, rows).values()) // _SAMPLES
-    return _GUESSED_BYTES
+        batch = load(source, rows, rows) if decoded else source.read(rows, rows)
+        return sizing.nbytes(batch.values()) // _SAMPLES
+    return 0
 
 
 def _streamed_row_bytes(source: Source) -> int:

@@ -182,7 +182,10 @@ def training(
                 epochs, chunks_of, lambda epoch: seed_of(epoch) + 1, buffer_size, at[1], size
             )
         else:
-            batches = batched(epochs.flat_map(plain(rows_of)).skip(at[1]), size)
+            rows = epochs.flat_map(plain(rows_of))
+            if tf.is_tensor(at) or at[1]:  # Even skipping none costs time for each row.
+                rows = rows.skip(at[1])
+            batches = batched(rows, size)
         return tf.data.Dataset.zip(tf.data.Dataset.range(at[2], 2**62, size), batches)
 
     batches = starting(start_step, place, batches_from)

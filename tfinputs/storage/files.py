@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from tfinputs.storage.ranges import Gather, Ranges
 MAX_SUMMED_BYTES = 2**30  # Of all of a source's files, which pickling reads once to sum them.
 
 _BLOCK_BYTES = 2**22
+_SUMMED_AT_ONCE = 2**26
 
 
 def _checksum(pinned: store.Stat) -> int | None:
@@ -106,6 +108,15 @@ class Files:
     def read(self, file: int, offset: int, size: int) -> np.ndarray:
         """Returns one range of one file as uint8."""
         return self.gather(file, np.array([offset]), size)
+
+    def crcs(self, files: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> list[int]:
+        """Returns the CRC-32 of each range."""
+        found: list[int] = []
+        cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // _SUMMED_AT_ONCE)) + 1
+        for some in np.split(np.stack([files, offsets, sizes]), cuts, axis=1):
+            pieces = np.split(self.gather(*some), np.cumsum(some[2]))[:-1]
+            found += [zlib.crc32(piece.data) for piece in pieces]
+        return found
 
     def gather(self, files: Any, offsets: np.ndarray, sizes: Any) -> np.ndarray:
         """Returns the given ranges end to end as one uint8 array.

@@ -185,8 +185,7 @@ def _probe(files: Files, probes: Sequence[tuple[int, int]]) -> list[int]:
     numbers, places = np.array(probes, np.int64).reshape(-1, 2).T
     whole = np.array(files.sizes, np.int64)[numbers]
     sizes = np.minimum(whole, _PROBE_BYTES)
-    data = files.gather(numbers, (whole - sizes) * places // (_PROBES - 1), sizes)
-    return [zlib.crc32(piece.data) for piece in np.split(data, np.cumsum(sizes))[:-1]]
+    return files.crcs(numbers, (whole - sizes) * places // (_PROBES - 1), sizes)
 
 
 class Index:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,16 +21,7 @@ from tfinputs.storage.files import Files
 from tfinputs.storage.index import Index, Section
 
 _BASIS = "_basis"  # Among a result's arrays: the file, offset, size and CRC-32 of what was read.
-_GAP, _PIECE = 2**10, 2**26  # Reads this near are noted as one; this much is compared at a time.
-
-
-def _crcs(files: Files, ranges: np.ndarray) -> list[int]:
-    """Returns the CRC-32 of each row of a file, an offset and a size."""
-    crcs, pieces = [], np.cumsum(ranges[:, 2]) // _PIECE
-    for some in np.split(ranges, np.flatnonzero(np.diff(pieces)) + 1):
-        data = np.split(files.gather(*some.T[:3]), np.cumsum(some[:, 2]))
-        crcs += [zlib.crc32(piece.data) for piece in data[:-1]]
-    return crcs
+_GAP = 2**10  # Reads this near are noted as one.
 
 
 def _with_basis(files: Files, build: Callable[[], Arrays]) -> Arrays:
@@ -50,7 +40,7 @@ def _with_basis(files: Files, build: Callable[[], Arrays]) -> Arrays:
             else:
                 joined.append([file, offset, size])
     ranges = np.array(joined, np.int64).reshape(-1, 3)
-    return {**arrays, _BASIS: np.column_stack([ranges, np.array(_crcs(files, ranges), np.int64)])}
+    return {**arrays, _BASIS: np.column_stack([ranges, np.array(files.crcs(*ranges.T), np.int64)])}
 
 
 class Memo:
@@ -113,7 +103,7 @@ class Memo:
         if basis is None:
             return None
         basis = basis[np.isin(basis[:, 0], doubtful)]
-        if len(changed := basis[basis[:, 3] != _crcs(self.files, basis), 0]):
+        if len(changed := basis[basis[:, 3] != self.files.crcs(*basis.T[:3]), 0]):
             log.warning("%s Going on without it.", index.stale(self.files.paths[changed[0]]))
             return None
         return found
