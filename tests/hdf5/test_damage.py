@@ -260,7 +260,7 @@ def test_a_changed_file_is_an_error_or_reads_as_it_was(
 
 
 @pytest.mark.parametrize("budget", BUDGETS)
-@pytest.mark.parametrize("stored", [gzipped(DATA, 10, 4, scaleoffset=0), [b"a" * 9000] * 50])
+@pytest.mark.parametrize("stored", [gzipped(DATA, 10, 4, scaleoffset=0), [[b"a" * 9000]] * 50])
 def test_a_read_that_fails_for_a_while_is_neither_damage_nor_remembered(
     tmp_path, monkeypatch, budget, stored
 ):

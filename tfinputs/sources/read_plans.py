@@ -35,6 +35,7 @@ PLANS = {
     "disk": "decode once into a row-major cache on disk, then gather",
     "boxes": "read what a batch needs of each dataset, and keep decoded chunks as memory allows",
     "sparse": "gather the stored values of each row, and spread them into dense rows",
+    "heaps": "fetch the heaps that hold the variable-length values of a batch, all at once",
     "library": "ask the array's own library, in sorted batches",
     "h5py": "h5py itself, in sorted batches",
 }

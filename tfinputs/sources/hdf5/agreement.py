@@ -158,7 +158,7 @@ class Agreement:
             return _Stored(feature)
         is_new = column.array not in self._are_images and column.array not in self._constants
         if is_new and not column.fields and encoded.may_be_images(feature) and dataset.size:
-            self._are_images[column.array] = encoded.holds_images(dataset, catalog.whole)
+            self._are_images[column.array] = encoded.holds_images(catalog, column.array)
         entry = catalog.find(column.array)
         anndata.check_none_missing(dataset, column.array, self._paths, where)
         is_plain = not (entry and entry.dtype.base.metadata) and not (

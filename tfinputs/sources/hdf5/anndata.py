@@ -74,7 +74,7 @@ def check_none_missing(dataset: h5py.Dataset, path: str, read: Collection[str], 
     if not path.endswith("/values") or (mask := f"{path.removesuffix('values')}mask") in read:
         return
     is_nullable = str(tree.attribute(dataset.parent, "encoding-type")).startswith("nullable")
-    if is_nullable and dataset.parent["mask"][()].any():
+    if is_nullable and heaps.read_all(dataset.parent["mask"]).any():
         raise DataError(
             f"{where} has missing values, stored as ordinary ones. Add {mask!r}, which is true for "
             "those, to `features`, and leave their rows out with source.filter."

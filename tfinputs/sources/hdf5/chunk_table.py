@@ -26,7 +26,7 @@ _CACHED_FROM = 2048  # Chunks. Fewer are listed faster than a cache is opened.
 _OPENING = 128  # Chunks that are listed in the time that opening a dataset takes.
 
 
-def _list_chunks(dataset: StoredDataset, stored: h5py.Dataset, table: np.ndarray) -> None:
+def list_chunks(dataset: StoredDataset, stored: h5py.Dataset, table: np.ndarray) -> None:
     """Fills `table`, which has the shape of the dataset's grid."""
     found: list[Any] = []
 
@@ -108,7 +108,7 @@ class ChunkTable:
         def visit(i: int, dataset: StoredDataset, stored: h5py.Dataset) -> None:
             dataset = dataset.as_stored()
             own = table[self.starts[i] : self.starts[i + 1]].reshape(dataset.grid)
-            _list_chunks(dataset, stored, own)
+            list_chunks(dataset, stored, own)
             if dataset.filters:
                 _mark_unfiltered_edges(dataset, stored, own)
             place = np.unravel_index(own["offset"].argmin(), own.shape)

@@ -15,6 +15,7 @@ from tfinputs.sources.hdf5.boxes import BoxReader
 from tfinputs.sources.hdf5.chunk_table import ChunkTable
 from tfinputs.sources.hdf5.chunks import RawChunks
 from tfinputs.sources.hdf5.columnar import Datasets
+from tfinputs.sources.hdf5.heap_rows import HeapRows, item_of
 from tfinputs.sources.hdf5.memo import Memo
 from tfinputs.sources.hdf5.sparse import SparseRows
 from tfinputs.sources.read_plans import Plans, owners, runs, starts_of
@@ -67,7 +68,8 @@ class Concatenated(NamedArray):
         pairs = zip(members, self.tables[1:], strict=True)
         self._members = [BoxReader(each, table, resources) for each, table in pairs]
         self.datasets = datasets = datasets.take(np.flatnonzero(datasets.shapes[:, 0]))
-        self._resources, self._starts = resources, starts_of(datasets.shapes[:, 0])
+        self._memo, self._resources = memo, resources
+        self._starts = starts_of(datasets.shapes[:, 0])
         self.readers: list[readers.DatasetReader] = []
         self._boxes: BoxReader | None = None
         if not len(datasets):
@@ -98,7 +100,18 @@ class Concatenated(NamedArray):
             return readers.Contiguous(datasets)
         if self.tables[0].listed[datasets.numbers].all():
             return RawChunks(datasets, self.tables[0], self._resources)
+        if (item := item_of(first)) is not None:
+            return HeapRows(datasets, self._memo, item)
         return readers.ThroughH5py(datasets)
+
+    def locate_rows(self) -> None:
+        """Finds where all rows lie, which the first read would."""
+        for table in self.tables:
+            if table.listed.any():
+                table.load()
+        for reader in self.readers:
+            if isinstance(reader, HeapRows):
+                reader.references()
 
     def _in_boxes(self) -> BoxReader:
         self._boxes = self._boxes or BoxReader(self.datasets, self.tables[0], self._resources)

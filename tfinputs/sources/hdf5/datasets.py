@@ -15,6 +15,7 @@ from tfinputs.errors import DataError
 from tfinputs.sources.array_features import Entry
 from tfinputs.sources.hdf5 import anndata, conventions, filters, heaps, tree, unwritten
 from tfinputs.sources.hdf5.opening import FAILURES, cause, opened
+from tfinputs.storage import store
 from tfinputs.storage.paths import is_remote
 from tfinputs.storage.ranges import open_file_limit
 
@@ -100,15 +101,20 @@ def _source_file(name: str, holder: str, where: str) -> str:
             "Give those files to HDF5 as a glob instead."
         )
     name, folder = name.replace("%%", "%"), os.path.dirname(holder)
-    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder).split(os.pathsep)
-    folders = [*filter(None, prefixes), folder, "", os.path.dirname(os.path.realpath(holder))]
     short = os.path.basename(name) if os.path.isabs(name) else name
-    for place in [name] * os.path.isabs(name) + [os.path.join(f, short) for f in folders]:
-        if os.path.isfile(place):
-            return os.path.abspath(place)
-    raise DataError(
-        f"{where} is virtual, and its file {os.path.join(folder, name)} is missing. Put it back."
-    )
+    if is_remote(holder):  # It leads neither out of its bucket, nor to a file on this machine.
+        *root, key = holder.split("/", 3)
+        expected = "/".join(root) + os.path.normpath(os.path.join(f"/{key}", "..", short))
+        if store.exists(expected):
+            return expected
+    else:
+        expected, prefixes = os.path.join(folder, name), os.environ.get("HDF5_VDS_PREFIX", "")
+        folders = [*filter(None, prefixes.replace("${ORIGIN}", folder).split(os.pathsep)), folder]
+        folders += ["", os.path.dirname(os.path.realpath(holder))]
+        for place in [name] * os.path.isabs(name) + [os.path.join(f, short) for f in folders]:
+            if os.path.isfile(place):
+                return os.path.abspath(place)
+    raise DataError(f"{where} is virtual, and its file {expected} is missing. Put it back.")
 
 
 def _whole_rows(space: Any, shape: tuple[int, ...]) -> range | None:
@@ -174,6 +180,8 @@ def _virtual(found: StoredDataset, creation: Any, depth: int) -> list[StoredData
     starts, stops = [tile[0] for tile in tiles], [tile[1] for tile in tiles]
     if len(tiles) == len(placed) and [0, *stops] == [*starts, shape[0]]:
         return [part for *_, i in tiles for part in placed[i][1]] or [found]
+    if is_remote(found.holder):
+        raise heaps.not_in_bucket(found.path, found.file)
     files, limit = tuple(dict.fromkeys(others)), open_file_limit()
     if 0 <= limit < 2 * len(files):  # HDF5 takes a file that it cannot open for a missing one.
         raise DataError(
@@ -227,6 +235,8 @@ def as_one(
     if not transposed and len(parts) == 1 and (first.file, first.path) == (name, path):
         chunks = (1,) * whole + first.chunks if first.chunks else ()
         return dataclasses.replace(first, entry=entry, chunks=chunks, whole=whole)
+    if is_remote(name) and any((part.file, part.path) != (name, path) for part in parts):
+        raise heaps.not_in_bucket(path, name)
     chunks = ()
     if transposed and not whole:
         # Its plan decodes whole stored chunks, and enough to make the seeks worthwhile.
@@ -247,11 +257,8 @@ def locate(dataset: h5py.Dataset, name: str, path: str, depth: int = 0) -> list[
     in_bucket = is_remote(holder)
     holder = name if holder == name or in_bucket else os.path.abspath(holder)
     is_external = creation.get_external_count()
-    if in_bucket and (layout == h5py.h5d.VIRTUAL or is_external):
-        raise DataError(
-            f"{path!r} in {name} keeps its values in other datasets or files, which are not "
-            "followed in a bucket. Give those to HDF5 instead, or copy the files to a disk."
-        )
+    if in_bucket and is_external:
+        raise heaps.not_in_bucket(path, name)
     # The size first: after a user block, an unwritten dataset has a made-up offset.
     if (
         layout == h5py.h5d.CONTIGUOUS

@@ -7,8 +7,9 @@ import re
 import h5py
 import numpy as np
 
-from tfinputs.sources.hdf5 import heaps
-from tfinputs.sources.hdf5.opening import FAILURES, raise_if_io
+from tfinputs.sources.hdf5 import heaps, tree
+from tfinputs.sources.hdf5.open_part import OpenPart
+from tfinputs.sources.hdf5.opening import FAILURES, opened, raise_if_io
 from tfinputs.spec import Feature
 
 _SIGNATURE = re.compile(rb"\xff\xd8\xff[\xc0-\xfe]|\x89PNG\r\n\x1a\n")
@@ -20,8 +21,16 @@ def may_be_images(feature: Feature) -> bool:
     return is_bytes and (feature.shape[0] is None or feature.shape[0] >= _SHORTEST)
 
 
-def holds_images(dataset: h5py.Dataset, whole: bool) -> bool:
+def holds_images(part: OpenPart, path: str) -> bool:
     """Returns whether the first row of a dataset that `may_be_images` starts as one does."""
+    if not (tree.in_bucket(dataset := part.dataset(path)) and dataset.is_virtual):
+        return _starts_as_image(dataset, part.whole)
+    first = part.locate(path)[0]
+    with opened(first.file) as file:
+        return _starts_as_image(file[tree.encoded(first.path)], part.whole)
+
+
+def _starts_as_image(dataset: h5py.Dataset, whole: bool) -> bool:
     has_axis = dataset.ndim > (not whole)  # Else the bytes are a list, or one opaque value.
     try:
         with heaps.guarded(dataset) as checked:

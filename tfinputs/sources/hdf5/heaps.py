@@ -13,17 +13,18 @@ import functools
 import io
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import h5py
 import numpy as np
 
+from tfinputs.errors import DataError
 from tfinputs.storage.paths import is_remote
 
 SIGNATURE = b"GCOL\x01"
 _ROWS = 2**10  # That are read at a time, only to check them.
-_HEADER_BYTES = 16  # Of a heap, and of each object in it.
+HEADER_BYTES = 16  # Of a heap, and of each object in it.
 # The number and size of an object, by how many bytes the file gives to sizes.
 _OBJECT = {2: struct.Struct("<H6xH"), 4: struct.Struct("<H6xI"), 8: struct.Struct("<H6xQ")}
 
@@ -32,21 +33,39 @@ class BadHeapError(ValueError):
     """HDF5 would never get to the end of a heap."""
 
 
-def check(read: Callable[[int, int], bytes], file_size: int, offset: int, width: int) -> None:
-    """Raises unless stepping through a heap ends. `read` takes an offset and a size."""
-    unpack = _OBJECT[width].unpack_from
-    _, size = unpack(read(offset, _HEADER_BYTES).ljust(_HEADER_BYTES))
-    if offset + size > file_size:  # HDF5 reports that itself.
-        return
-    heap = read(offset, size)
-    at, last = _HEADER_BYTES, len(heap) - _HEADER_BYTES
+def _steps(heap: Any, width: int, offset: int) -> Iterator[tuple[int, int, int]]:
+    """Yields the number, start and size of each object of the heap at `offset`."""
+    unpack, at, last = _OBJECT[width].unpack_from, HEADER_BYTES, len(heap) - HEADER_BYTES
     while at <= last:
         number, size = unpack(heap, at)
         # Object 0 is the free space, whose size includes its header. Others are padded to 8 bytes.
-        step = _HEADER_BYTES + (size + 7 & -8) if number else size
+        step = HEADER_BYTES + (size + 7 & -8) if number else size
         if not 0 < step < 2**63:
             raise BadHeapError(f"the heap at offset {offset:,} has an object of {size:,} bytes")
+        yield number, at + HEADER_BYTES, size
         at += step
+
+
+def check(read: Callable[[int, int], bytes], file_size: int, offset: int, width: int) -> None:
+    """Raises unless stepping through a heap ends. `read` takes an offset and a size."""
+    _, size = _OBJECT[width].unpack_from(read(offset, HEADER_BYTES).ljust(HEADER_BYTES))
+    if offset + size <= file_size:  # Else HDF5 reports it.
+        for _ in _steps(read(offset, size), width, offset):
+            pass
+
+
+def objects(heap: np.ndarray, numbers: Iterable[int]) -> dict[int, np.ndarray]:
+    """Returns those of the numbered objects that lie in these first bytes of a heap."""
+    found, left = {}, set(numbers) - {0}
+    if len(heap) >= HEADER_BYTES and heap[: len(SIGNATURE)].tobytes() == SIGNATURE:
+        heap = heap[: _OBJECT[8].unpack_from(heap.data)[1]]
+        with contextlib.suppress(BadHeapError):
+            for number, start, size in _steps(heap.data, 8, 0):
+                if number in left:
+                    found[number] = heap[start : start + size]
+                    if len(found) == len(left):
+                        break
+    return found
 
 
 @functools.lru_cache(maxsize=2**16)
@@ -123,8 +142,18 @@ def wrapped(opened: Any) -> Any:
     return h5py.Group(opened) if isinstance(opened, h5py.h5g.GroupID) else h5py.Datatype(opened)
 
 
+def not_in_bucket(path: str, name: str) -> DataError:
+    """HDF5 would look for each source of such a dataset in the bytes of the file `name` itself."""
+    return DataError(
+        f"{path!r} in {name} is pieced together from other datasets or files, in a way that is not "
+        "followed in a bucket. Give those to HDF5 instead, or copy the files to a disk."
+    )
+
+
 def guarded(dataset: h5py.Dataset) -> contextlib.AbstractContextManager[h5py.Dataset]:
     """Gives `dataset` such that its heaps are checked, unless they lie in other files."""
+    if dataset.is_virtual and is_remote(name := os.fsdecode(h5py.h5f.get_name(dataset.id))):
+        raise not_in_bucket(dataset.name, name)
     needed = dataset.dtype.hasobject and not dataset.is_virtual
     return _reopened(dataset) if needed else contextlib.nullcontext(dataset)
 

@@ -129,7 +129,7 @@ def packing(dataset: h5py.Dataset, where: str, classes: Collection[int] | None) 
 def first_missing(dataset: h5py.Dataset, packing: Packing) -> int | None:
     """Returns the first missing value in a dataset of integers. Reads all of it."""
     try:
-        values = np.ravel(dataset[()]).astype(packing.dtype, copy=False)
+        values = np.ravel(heaps.read_all(dataset)).astype(packing.dtype, copy=False)
     except FAILURES as error:  # Reading those rows will report it.
         raise_if_io(error)
         return None

@@ -113,8 +113,10 @@ class DatasetReader(ArrayReader):
         if any(template.others for template in self.datasets.templates):
             return None
         # The bytes of objects are not recorded, but heaps are never compressed: files bound them.
-        held = sum(self.files.sizes[file] for file in np.unique(self._holders))
-        return held + self.size * _OBJECT_OVERHEAD
+        return self.file_bytes() + self.size * _OBJECT_OVERHEAD
+
+    def file_bytes(self) -> int:
+        return sum(self.files.sizes[file] for file in np.unique(self._holders))
 
 
 class Contiguous(DatasetReader):

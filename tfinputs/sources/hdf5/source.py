@@ -148,7 +148,8 @@ class HDF5(ArraySource):
         found = memo.get(catalogue.KIND, self._request, scan, slow=slow)
         if (about := catalogue.about(found))["linked"]:  # Those files may have changed since.
             about = catalogue.about(found := scan())
-            files = NamedFiles(list(dict.fromkeys(given.paths + about["linked"])))
+            every = list(dict.fromkeys(given.paths + about["linked"]))
+            files = NamedFiles(every, resources=self.resources)
             memo = Memo(files, self.resources)
             for path in about["linked"]:
                 check_closed(path)
@@ -272,8 +273,7 @@ class HDF5(ArraySource):
         fresh, recorder = copy.copy(self), Recorder(self._files, self.resources)
         fresh._open(recorder)
         for array in fresh._concatenated():
-            for table in (table for table in array.tables if table.listed.any()):
-                table.load()
+            array.locate_rows()
         fresh.fingerprint()
         for name in fresh._columns:
             fresh.run_checksums(name)
