@@ -14,6 +14,7 @@ import pytest
 
 import tfinputs
 from tfinputs import _process
+from tfinputs.dense.gathering import aligned_empty
 from tfinputs.storage import atomic, cache, globs, ranges, store
 from tfinputs.storage.files import Files
 
@@ -287,3 +288,21 @@ def test_after_a_kill_in_mid_write_two_processes_build_the_entry_once(tmp_path):
     assert [process.exitcode for process in both] == [0, 0]
     assert [path.read_bytes() for path in entries(tmp_path)] == [b"data"]
     assert len(list(tmp_path.glob("built-by-*"))) == 2  # The killed one, and one of the two.
+
+
+def test_a_large_buffer_is_used_again_only_once_no_view_of_it_is_left():
+    def address(array):
+        return array.__array_interface__["data"][0]
+
+    size = 5 * 2**20
+    first = aligned_empty(size)
+    first[:], start = 7, address(first)
+    views = [first[64:].view(np.int32).reshape(2, -1), np.ndarray(9, np.uint8, first), first.data]
+    del first
+    others = []
+    while views:
+        others.append(aligned_empty(size))
+        assert address(others[-1]) != start and address(others[-1]) % 64 == 0
+        views.pop()
+    again = aligned_empty(size + 1)
+    assert address(again) == start and again[0] == 7 and len(again) == size + 1

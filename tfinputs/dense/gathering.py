@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import ctypes
 import math
+import mmap
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +16,27 @@ import numpy as np
 from tfinputs.dense.arrays import zeros
 from tfinputs.spec import Arrays
 
+# glibc keeps freed buffers of these sizes for each thread apart, which with many threads comes to
+# more than is in use. So all threads share a few of our own. Pages cost nothing until written.
+_SPARE = {2**bits: collections.deque[mmap.mmap](maxlen=4) for bits in range(22, 26)}
+
+
+def _from_spares(room: int) -> np.ndarray:
+    try:
+        memory = _SPARE[room].pop()
+    except IndexError:
+        memory = mmap.mmap(-1, room, mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):  # Only some Linux systems have them.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    lease = (ctypes.c_char * room).from_buffer(memory)  # It lives as long as any view does.
+    weakref.finalize(lease, _SPARE[room].append, memory).atexit = False
+    return np.frombuffer(memoryview(lease), np.uint8)
+
 
 def aligned_empty(size: int) -> np.ndarray:
     """Returns `size` bytes on a 64-byte boundary, which TensorFlow adopts without a copy."""
+    if (room := 2 ** int(size - 1).bit_length()) in _SPARE:
+        return _from_spares(room)[:size]
     spare = np.empty(size + 64, np.uint8)
     start = -spare.ctypes.data % 64
     return spare[start : start + size]

@@ -20,6 +20,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tfinputs.dense.gathering import aligned_empty
 from tfinputs.sources.tfrecord.framing import words
 from tfinputs.sources.tfrecord.records import Payloads
 
@@ -29,6 +30,7 @@ NO_KIND, BYTES, FLOAT, INT64 = 0, _FIRST, _SECOND, _THIRD
 KIND_NAMES = {BYTES: "bytes", FLOAT: "float", INT64: "int64"}
 
 # From this many bytes, a Python step for each piece beats an index for each byte.
+_COPIED_AT_ONCE = 2**21
 _LONG_PIECE = 128
 
 
@@ -114,7 +116,13 @@ def joined(data: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarra
     if not total:
         return np.empty(0, np.uint8)
     if total == sizes.max() * len(sizes):
-        return words(data, f"V{sizes[0]}")[starts].view(np.uint8)
+        pieces, step = words(data, f"V{sizes[0]}"), max(_COPIED_AT_ONCE // int(sizes[0]), 1)
+        if len(starts) <= 4 * step:
+            return pieces[starts].view(np.uint8)
+        out = aligned_empty(total)
+        for at in range(0, len(starts), step):
+            out.view(pieces.dtype)[at : at + step] = pieces[starts[at : at + step]]
+        return out
     if total >= _LONG_PIECE * len(sizes):
         spans = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
         return np.concatenate([data[start:end] for start, end in spans])
