@@ -1,3 +1,4 @@
+import bz2
 import codecs
 import gzip
 import os
@@ -50,6 +51,7 @@ SAVED_AS = {
     "no last newline": CLEAN[:-1],
     "signs and capitals": CLEAN.replace(" 3 4e", " +3. 4E").replace(" 0.5", " .5"),
     "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "bzip2": bz2.compress(CLEAN.encode()),
     "gzip": gzip.compress(CLEAN.encode()),
     "gzip in parts": gzip.compress(codecs.BOM_UTF8 + b"3 2\n") + gzip.compress(CLEAN.encode()),
 }
@@ -138,8 +140,8 @@ def test_a_wrong_length_names_the_right_one(load, header, length):
         (b"a 0,5 1,5\n", "separated by spaces"),
         (b"a nan 1\n", "No line"),
         (b"1 2\nword " + np.float32([1, 2]).tobytes() + b"\n", "is binary"),
-        (gzip.compress(CLEAN.encode())[:-5], "truncated or corrupt"),
-        (gzip.compress(b"a 1 2\n" + b"1" * (2**24 + 2**20), 1), "a line of more than"),
+        (gzip.compress(CLEAN.encode())[:-5], "cannot be unpacked"),
+        (gzip.compress(b"a 1 2\n" + b"1" * (2**26 + 2**20), 1), "line 2, is over the limit"),
     ],
     ids=range(8),
 )
@@ -151,7 +153,7 @@ def test_what_is_no_file_of_vectors_is_refused(load, content, message):
 def test_bad_paths_and_arguments(tmp_path):
     with zipfile.ZipFile(tmp_path / "glove.zip", "w") as archive:
         archive.writestr("glove.txt", CLEAN)
-    with pytest.raises(tfinputs.DataError, match="zip archive. Unpack it"):
+    with pytest.raises(tfinputs.DataError, match="is a zip archive"):
         load_word_embeddings(tmp_path / "glove.zip", 2)
     with pytest.raises(tfinputs.DataError, match="Did you mean 'glove.zip'"):
         load_word_embeddings(tmp_path / "glove.zp", 2)

@@ -9,7 +9,7 @@ needs beyond it, a user's own loader probably needs too, and then it should be p
     Dense batches            aligned_empty, length_key, padding_of, unpadded, with_lengths
     Sources                  Computed, Windows, check_indices
     Paths and files          Files, Path, Paths, atomic, cache, globs, listing, normalized,
-                             one_file, store
+                             one_file, store, text
     Formats                  NpyFile, Records, write_records, ShuffledRecords, h5py_file,
                              image_catalogue, opening (of HDF5 files), serialize_example
     Named datasets           preparing
@@ -41,7 +41,7 @@ from tfinputs.sources.tfrecord.writing import serialize_example
 from tfinputs.sources.windows import Windows
 from tfinputs.sources.wrapper import Computed
 from tfinputs.spec import length_key, with_lengths
-from tfinputs.storage import atomic, cache, globs, listing, store
+from tfinputs.storage import atomic, cache, globs, listing, store, text
 from tfinputs.storage.files import Files
 from tfinputs.storage.paths import Path, Paths, normalized
 

@@ -22,7 +22,7 @@ from tfinputs.storage.foreign import foreign
 
 LONGEST_LINE = 2**26
 
-_BLOCK_BYTES = 2**20
+_BLOCK_BYTES = 2**19  # Small enough for a block and its temporaries to stay in a core's cache.
 
 
 def decode(data: bytes, path: str, refusal: type[Error]) -> str:
@@ -43,9 +43,11 @@ def suffix(path: str) -> str:
     return os.path.splitext(re.sub(r"\.(gz|bz2|xz|zstd?)$", "", path.lower()))[1]
 
 
-def _unpacked(file: IO[bytes]) -> Any:
+def _unpacked(file: IO[bytes], path: str) -> Any:
     head = file.read(10)
     file.seek(0)
+    if head.startswith(b"PK\3\4") and (said := foreign(path)):
+        raise DataError(said)
     if head.startswith(b"\x28\xb5\x2f\xfd"):
         import pyarrow
 
@@ -59,7 +61,7 @@ def _unpacked(file: IO[bytes]) -> Any:
 def _pieces(path: str) -> Iterator[bytes]:
     with store.open(path) as file:
         try:
-            stream = _unpacked(file)
+            stream = _unpacked(file, path)
             while piece := stream.read(_BLOCK_BYTES):
                 check_cancelled()
                 yield piece
@@ -71,15 +73,17 @@ def _pieces(path: str) -> Iterator[bytes]:
             ) from None
 
 
-def blocks(path: str) -> Iterator[tuple[int, bytes]]:
+def blocks(path: str, errors: str = "strict") -> Iterator[tuple[int, bytes]]:
     """Yields the number of a line, and some whole lines from it on: UTF-8, each ending in LF.
 
     The file may be compressed, is encoded as for `decode`, and has any kind of line ends.
+    With errors="surrogateescape", bytes that are not UTF-8 stay as they are.
     """
     line, rest = 1, bytearray()
     try:
-        for data in _utf8(path):
-            if line == 1 and data.count(0) > len(data) // 4:  # Zeros are UTF-8, but are not text.
+        for data in _utf8(path, errors):
+            # Zeros are UTF-8, but are not text.
+            if line == 1 and errors == "strict" and data.count(0) > len(data) // 4:
                 raise DataError(
                     foreign(path) or f"{path} is not UTF-8 text. Save the file as UTF-8."
                 )
@@ -98,8 +102,8 @@ def blocks(path: str) -> Iterator[tuple[int, bytes]]:
         raise DataError((is_binary and foreign(path)) or _not_utf8(path, line, error)) from None
 
 
-def _utf8(path: str) -> Iterator[bytes]:
+def _utf8(path: str, errors: str) -> Iterator[bytes]:
     """Yields a file's text in pieces, with LF for each line end, and one more after the last."""
-    pieces, _ = webencodings.iter_decode(_pieces(path), "utf-8", "strict")
+    pieces, _ = webencodings.iter_decode(_pieces(path), "utf-8", errors)
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    return (newlines.decode(piece).encode() for piece in itertools.chain(pieces, "\n"))
+    return (newlines.decode(piece).encode(errors=errors) for piece in itertools.chain(pieces, "\n"))

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import codecs
 import collections
 import contextlib
 import functools
-import gzip
 import io
 import itertools
 import os
 import re
-import zlib
 from collections.abc import Generator, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,15 +24,13 @@ from tfinputs.recipes.toolkit import (
     parallel_map,
     progress,
     store,
+    text,
     thread_count,
 )
 
-_BLOCK_BYTES = 2**19  # Small enough for a block and its temporaries to stay in a core's cache.
-_LONGEST_LINE = 2**24
 _SAMPLED_LINES = 100
 _SAMPLED_NUMBERS = 20
 _NAMED_LINES = 5
-_ARCHIVES = {b"PK\x03\x04": "zip", b"BZh91AY": "bzip2", b"\xfd7zXZ\x00": "xz"}
 
 
 class _Block(NamedTuple):
@@ -56,7 +51,7 @@ def load_word_embeddings(
     """Returns each token's id, from 1, and a float32 table of vectors whose row 0 is zeros.
 
     A line is a token and `embedding_length` numbers. Tokens are lower-cased and may hold spaces;
-    the first occurrence wins. The file may be gzipped and may start with word2vec's header line.
+    the first occurrence wins. The file may be compressed and may start with word2vec's header line.
     Any other line is an error, as is a file that was cut; `on_error="skip"` reads the other lines.
     """
     check_choice("on_error", on_error, ("raise", "skip"))
@@ -111,27 +106,18 @@ def _texts(path: str, whole: bool) -> Generator[bytes, None, None]:
 
     With `whole`, a file that ends within a number is an error.
     """
-    with store.open(path) as raw, progress("Reading vectors", None, "B") as bar:
-        try:
-            last = b""
-            for text in _pieces(path, raw):
-                if not text.endswith(b"\n"):
-                    before, _, rest = (last + text).rpartition(b"\n")
-                    if len(rest) >= _LONGEST_LINE:
-                        raise DataError(
-                            f"{path} has a line of more than {_LONGEST_LINE:,} bytes, so it is not "
-                            "a text file of word vectors. Check the path."
-                        )
-                    if whole and _is_cut_short(rest, before + b"\n"):
-                        raise DamageError(
-                            f"{path} was cut within its last number, {rest.split()[-1].decode()}. "
-                            "Copy it again, or if that number is whole, end it with a line break."
-                        )
-                    text += b"\n"
-                yield (last := text)
-                bar.update(len(text))
-        except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-            raise DamageError(f"{path} is truncated or corrupt ({error}). Copy it again.") from None
+    before = last = b""
+    with progress("Reading vectors", None, "B") as bar:
+        for _, block in text.blocks(path, "surrogateescape"):
+            before, last = last, block
+            yield block
+            bar.update(len(block))
+    # The last block is what follows the file's last line break.
+    if whole and _is_cut_short(last[:-1], before):
+        raise DamageError(
+            f"{path} was cut within its last number, {last.split()[-1].decode()}. Copy it again, "
+            "or if that number is whole, end it with a line break."
+        )
 
 
 def _is_cut_short(unended: bytes, before: bytes) -> bool:
@@ -142,24 +128,6 @@ def _is_cut_short(unended: bytes, before: bytes) -> bool:
     places = set(map(len, numbers))
     enough = len(numbers) >= _SAMPLED_NUMBERS and len(places) == 1
     return last is not None and enough and len(last[1]) < min(places)
-
-
-def _pieces(path: str, file: Any) -> Iterator[bytes]:
-    """Yields whole lines of `file`, as UTF-8 with line feeds and no byte order mark."""
-    is_gzip = file.read(2) == b"\x1f\x8b"
-    file.seek(0)
-    file = gzip.GzipFile(fileobj=file) if is_gzip else file
-    start = file.read(_BLOCK_BYTES)
-    for magic, kind in _ARCHIVES.items():
-        if start.startswith(magic):
-            raise DataError(f"{path} is a {kind} archive. Unpack it, and name the text.")
-    file.seek(0)
-    # Text mode drops a mark, and knows lines that end in a carriage return. Bytes are faster.
-    is_utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if is_utf16 or start.startswith(codecs.BOM_UTF8) or b"\n" not in start:
-        file = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig", "surrogateescape")
-    while text := file.read(_BLOCK_BYTES) + file.readline(_LONGEST_LINE):
-        yield text if isinstance(text, bytes) else text.encode(errors="surrogateescape")
 
 
 def _width(line: bytes) -> int:
