@@ -46,6 +46,7 @@ if TYPE_CHECKING:  # Only for type checkers and editors, which cannot follow `__
     from tfinputs.sources.tokens.source import Tokens as Tokens
     from tfinputs.sources.wrapper import Derived as Derived
     from tfinputs.spec import Feature as Feature
+    from tfinputs.storage.index import Index as Index
     from tfinputs.timing import bench as bench
 
 __version__ = "0.1.0"
@@ -69,6 +70,7 @@ _NAMES = {
     "sources.stream_parts": ["Parts"],
     "sources.wrapper": ["Derived"],
     "spec": ["Feature"],
+    "storage.index": ["Index"],
     "timing": ["bench"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}

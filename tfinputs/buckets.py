@@ -12,9 +12,10 @@ import numpy as np
 
 from tfinputs import hashing, order, plan
 from tfinputs._process import log
+from tfinputs.dense import sizing
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int
 from tfinputs.share import Share
-from tfinputs.sources import scan, sizing
+from tfinputs.sources import scan
 from tfinputs.sources.base import Source, require_feature
 from tfinputs.sources.damage import raise_damage
 

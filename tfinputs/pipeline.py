@@ -312,7 +312,8 @@ class Pipeline:
                 source, share, mode, start_step, pad, cancellation, allowance, meter
             )
             batches = reader.transformed(work, count)
-        batches = stop_at_first_error(batches)
+        if cancellation is None:  # Else the caller itself drops an iterator that has failed.
+            batches = stop_at_first_error(batches)
         if count > 1:
             # One thread more than the readers use. Without it, splitting a ready group into
             # batches queues behind the next reads, and the training loop waits.

@@ -23,7 +23,6 @@ from tfinputs.resources import thread_count
 from tfinputs.sources import mixture, sequential
 from tfinputs.sources.base import Source
 from tfinputs.sources.images import notes as jpeg_notes
-from tfinputs.sources.indexing import HasIndex
 from tfinputs.sources.mapped import Mapped
 from tfinputs.sources.python import Indexable
 from tfinputs.sources.wrapper import Derived, leaves, rebuilt
@@ -70,9 +69,9 @@ def for_stage(fn: InputFn, stage: str, hosts: int, rows: int) -> Iterator[Trial]
         sample = functools.partial(_sample, source, min(rows, _SAMPLE_IMAGES))
         advice = f"Decode once, with source.predecode({key!r})."
         yield advice, trial(source=lambda sample=sample, key=key: sample().predecode(key))  # type: ignore[misc]
-        if compiled.available() and isinstance(leaf := leaves(source)[0], HasIndex):
+        if compiled.available() and (own := leaves(source)[0].shared_index()):
             advice = f"Index the JPEGs, with `tfinputs index TARGET --images={key}`."
-            yield advice, functools.partial(_with_notes, fn, sample, key, leaf.shared_index())
+            yield advice, functools.partial(_with_notes, fn, sample, key, own)
 
 
 def notes(fn: InputFn) -> list[str]:

@@ -13,7 +13,7 @@ from tfinputs._tf import tf
 from tfinputs.checks import machines, scan, shuffle
 from tfinputs.checks.examine import examine
 from tfinputs.checks.report import JobFacts, Report
-from tfinputs.sources import sizing
+from tfinputs.dense import sizing
 
 SORTED = np.repeat(np.arange(10), 200)
 

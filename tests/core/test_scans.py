@@ -11,7 +11,8 @@ import tensorflow as tf
 import tfinputs
 from tests.helpers import take
 from tfinputs import Arrays, Buckets, Feature, InputFn, Mixture, order
-from tfinputs.sources import contents, packing, sizing
+from tfinputs.dense import sizing
+from tfinputs.sources import contents, packing
 
 DAMAGED = {0, 17}
 

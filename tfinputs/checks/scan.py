@@ -17,10 +17,11 @@ from tfinputs.callers import with_labels
 from tfinputs.checks.images import Images
 from tfinputs.checks.places import listed, places
 from tfinputs.checks.report import Report, counted
+from tfinputs.dense import sizing
 from tfinputs.errors import DamageError, DataError
 from tfinputs.ops import mixing
 from tfinputs.reading.streamed import batched
-from tfinputs.sources import base, scan, sequential, sizing
+from tfinputs.sources import base, scan, sequential
 from tfinputs.sources.damage import bisected
 from tfinputs.spec import Arrays, Batch, length_key, with_lengths
 from tfinputs.transform import Transform

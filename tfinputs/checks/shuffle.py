@@ -10,10 +10,10 @@ import numpy as np
 
 from tfinputs.checks.report import Report
 from tfinputs.checks.scan import ScannedRows
+from tfinputs.dense import sizing
 from tfinputs.input_fn import InputFn
 from tfinputs.order import Blocks
 from tfinputs.share import Share
-from tfinputs.sources import sizing
 from tfinputs.sources.base import Source
 from tfinputs.spec import STRING
 from tfinputs.transform import pick

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
 
 from tfinputs.checks.report import Report
 from tfinputs.errors import DataError
@@ -14,11 +14,11 @@ _CHECK = "unwritten"
 
 def report(source: Source, report: Report) -> None:
     """Adds a finding for each file under `source` that has rows which were never written."""
-    able: list[Any] = [leaf for leaf in leaves(source) if hasattr(leaf, "unwritten_rows")]
-    if not (sources := [leaf for leaf in able if not leaf.allow_unwritten]):
-        report.skip("allow_unwritten is set" if able else "the data is not HDF5", _CHECK)
     try:
-        for first, problem in {found: 0 for leaf in sources for found in leaf.unwritten_rows()}:
+        able = [found for leaf in leaves(source) if (found := leaf.unwritten_rows()) is not None]
+        if not able:
+            report.skip("the data is not HDF5, or allow_unwritten is set", _CHECK)
+        for first, problem in dict.fromkeys(itertools.chain(*able)):
             report.add(
                 _CHECK,
                 f"{problem}; such rows read as the fill value.",

@@ -17,7 +17,8 @@ import numpy as np
 from tfinputs import hashing, order
 from tfinputs._tf import as_error, plain, tf
 from tfinputs.conversion import encoding
-from tfinputs.sources import base, inference, sequential, sizing
+from tfinputs.dense import sizing
+from tfinputs.sources import base, inference, sequential
 from tfinputs.sources.base import Source
 from tfinputs.sources.stream_parts import Parts
 from tfinputs.sources.tfrecord.streaming import RECORD

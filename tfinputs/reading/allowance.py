@@ -9,9 +9,9 @@ import itertools
 
 import numpy as np
 
+from tfinputs.dense import sizing
 from tfinputs.errors import DataError
 from tfinputs.resources import thread_count
-from tfinputs.sources import sizing
 from tfinputs.sources.base import Source, load
 from tfinputs.sources.python import Generator
 from tfinputs.sources.wrapper import leaves
@@ -24,7 +24,6 @@ _RECORD_BYTES_PER_CALL = 8 * 2**20  # Parsing holds the GIL for a millisecond a 
 _TRANSFORMED_BYTES_PER_CALL = 28 * 2**20  # From 32 MiB on, glibc maps fresh pages for every buffer.
 _LARGEST_KEPT = 2**25 - 2**16
 _BATCHES_PER_CALL = 16
-_FEWEST_TOGETHER = 8
 _REMOTE_ROWS = 512  # In flight: twice the most requests, so that one slow answer stops no others.
 _MOST_WAITING = 16  # Calls that are made early, and mostly wait. Each takes a thread.
 _PLANNED_BYTES = 16  # A row's index and its seed.
@@ -86,14 +85,14 @@ class Allowance:
             each = rows * (measured(False) + _PLANNED_BYTES)
             fitting = (_RECORD_BYTES_PER_CALL if is_parsed else _BYTES_PER_CALL) // each
             per_call = max(1, min(_BATCHES_PER_CALL, fitting))
-        fitting = _TRANSFORMED_BYTES_PER_CALL // (rows * (output_bytes + _PLANNED_BYTES))
-        together = min(2 * per_call, fitting)
+        # A stream has more threads, and glibc keeps the buffers of each.
+        most = _TRANSFORMED_BYTES_PER_CALL // (4 if streams else 1)
+        fitting = most // (rows * (output_bytes + _PLANNED_BYTES))
+        together = max(min(2 * per_call, fitting), 1) if per_call > 1 else 1
         if resources.threads and batches:  # Threads that were asked for get smaller calls to share.
             each_thread = max(batches // threads, 1)
             per_call, together = min(per_call, each_thread), min(together, each_thread)
-        return cls(
-            threads, batches, per_call, 1 if together < _FEWEST_TOGETHER else together, ahead
-        )
+        return cls(threads, batches, per_call, together, ahead)
 
     def calls(self, batches_each: int = 1) -> int:
         """Returns how many calls may compute at once."""

@@ -16,7 +16,6 @@ from tfinputs.reading import Start, starting
 from tfinputs.reading.shuffle_buffer import shuffled, shuffled_in_bulk
 from tfinputs.share import Share
 from tfinputs.sources.stream_parts import Parts
-from tfinputs.sources.tfrecord.streaming import RecordParts
 from tfinputs.spec import MASK, Batch
 from tfinputs.transform import PLACES, SEEDS
 
@@ -80,14 +79,10 @@ def interleaved(
     shuffle: bool,
     cycle_length: int,
     threads: int,
-    ahead: int = 2,
     group: Any = 0,
     groups: int = 1,
 ) -> tf.data.Dataset:
-    """Returns the chunks that `read` gives for one epoch, or for one of its `groups` of pieces.
-
-    Each open piece is read `ahead` chunks in advance.
-    """
+    """Returns the chunks that `read` gives for one epoch, or for one of its `groups` of pieces."""
     files = _as_dataset(pieces)
     if not shuffle:
         start, stop = ((group + side) * len(pieces) // groups for side in (0, 1))
@@ -101,7 +96,7 @@ def interleaved(
         cycle_length,
         block_length,
         min(cycle_length, threads),
-        buffer_output_elements=ahead,
+        buffer_output_elements=2,
         prefetch_input_elements=0,
         deterministic=True,
     )
@@ -145,11 +140,8 @@ def training(
     key = int(hashing.fold(seed, plan.ORDER, share.index)[0])
     if parts.remote:
         threads *= 4
-    in_bulk = (
-        shuffle
-        and isinstance(parts, RecordParts)
-        and parts.record_bytes <= min(_BULK_RECORD_BYTES, _BULK_BUFFER_BYTES // buffer_size - 64)
-    )
+    largest = min(_BULK_RECORD_BYTES, _BULK_BUFFER_BYTES // buffer_size - 64)
+    in_bulk = shuffle and parts.record_bytes is not None and parts.record_bytes <= largest
 
     def seed_of(epoch: tf.Tensor) -> tf.Tensor:
         return draws.fold(tf.constant(key, tf.int64), epoch)
@@ -160,7 +152,6 @@ def training(
             shuffle=shuffle,
             cycle_length=cycle_length,
             threads=threads,
-            ahead=16 if in_bulk else 2,
         )
 
     def rows_of(epoch: tf.Tensor) -> tf.data.Dataset:

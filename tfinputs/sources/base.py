@@ -7,7 +7,7 @@ import collections
 import dataclasses
 import inspect
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from tfinputs.sources import fingerprint
 from tfinputs.sources.parts import PartTable
 from tfinputs.sources.stream_parts import Parts
 from tfinputs.spec import Arrays, Batch, Feature, Spec
+from tfinputs.storage.index import Index
 from tfinputs.storage.paths import private_repr
 
 Example = dict[str, Any]
@@ -407,6 +408,24 @@ class Source(abc.ABC):
     def confined_to(self, indices: np.ndarray) -> Source:
         """Returns this source such that the examples at `indices` draw partners only among them."""
         return self
+
+    def shared_index(self) -> Index | None:
+        """Returns the index of this source's own files, whether or not one has been written."""
+        return None
+
+    def index_sections(self) -> Iterable[tuple[str, Any, int | None]]:
+        """Reads the files, and yields for `tfinputs.index` a kind, arrays and their file's number.
+
+        It must not rely on an earlier index.
+        """
+        return ()
+
+    def unwritten_rows(self) -> Iterable[tuple[int, str]] | None:
+        """Returns, for `check`, each file's first row that was never written, and what shows it.
+
+        None: there is no way to tell, or no need.
+        """
+        return None
 
     def numberings(self) -> dict[str, Any]:
         """Returns, by feature, what its integers stand for, where `metadata` does not say.

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfinputs import hashing
+from tfinputs.dense import sizing
 from tfinputs.dense.arrays import zeros
 from tfinputs.errors import DamageError
-from tfinputs.sources import sizing
 from tfinputs.spec import STRING, Arrays
 
 if TYPE_CHECKING:

@@ -3,26 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
-from typing import Protocol, runtime_checkable
 
 from tfinputs.errors import ConfigError
 from tfinputs.sources.base import Source
 from tfinputs.sources.images import notes
 from tfinputs.sources.wrapper import leaves
-from tfinputs.storage.index import Index, Section
 from tfinputs.storage.paths import Path
-
-
-@runtime_checkable
-class HasIndex(Protocol):
-    """A source over files that can put into the shared index what it would otherwise scan for."""
-
-    def shared_index(self) -> Index:
-        """Returns the index of this source's files, whether or not one has been written."""
-
-    def index_sections(self) -> Iterable[Section]:
-        """Reads the files, and yields what to store. It must not rely on an earlier index."""
 
 
 def index(source: Source, *, out: Path | None = None, images: str | None = None) -> str:
@@ -43,12 +29,12 @@ def index(source: Source, *, out: Path | None = None, images: str | None = None)
     if images is not None:
         notes.check(source, images)
     paths = [
-        leaf.shared_index().write(
+        shared.write(
             itertools.chain(leaf.index_sections(), notes.sections(leaf, images) if images else ()),
             out,
         )
         for leaf in {id(leaf): leaf for leaf in leaves(source)}.values()
-        if isinstance(leaf, HasIndex)
+        if (shared := leaf.shared_index()) is not None
     ]
     if not paths:
         raise ConfigError(f"{source} has nothing to index. Read it as it is.")

@@ -16,7 +16,7 @@ import numpy as np
 from tfinputs import hashing
 from tfinputs._process import check_cancelled
 from tfinputs.account import charged
-from tfinputs.dense import missing
+from tfinputs.dense import missing, sizing
 from tfinputs.dense.arrays import join
 from tfinputs.errors import ConfigError, DamageError, DataError
 from tfinputs.sources import (
@@ -26,7 +26,6 @@ from tfinputs.sources import (
     inference,
     numbering,
     scan,
-    sizing,
     user_code,
     workers,
 )

@@ -13,9 +13,10 @@ import numpy as np
 
 from tfinputs import hashing
 from tfinputs._process import log
+from tfinputs.dense import sizing
 from tfinputs.dense.arrays import split_rows, zeros
 from tfinputs.errors import ConfigError, DataError, check_choice, check_int
-from tfinputs.sources import base, packing, scan, sizing, subset
+from tfinputs.sources import base, packing, scan, subset
 from tfinputs.sources.base import Source, Traits
 from tfinputs.sources.cached import Cached
 from tfinputs.sources.mapped import require_unweighted

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from tfinputs import hashing, order
+from tfinputs.dense import sizing
 from tfinputs.errors import ConfigError, DataError, check_int
-from tfinputs.sources import scan, sizing, strata, subset
+from tfinputs.sources import scan, strata, subset
 from tfinputs.sources.base import Source
 
 _SLAB = 2**18  # Indices that are permuted at a time, as that takes ten temporary arrays.

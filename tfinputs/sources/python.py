@@ -12,10 +12,10 @@ import numpy as np
 
 from tfinputs._process import callback, check_cancelled
 from tfinputs._tf import marked, tf
-from tfinputs.dense import tensors
+from tfinputs.dense import sizing, tensors
 from tfinputs.errors import ConfigError, DamageError, DataError, Error
 from tfinputs.resources import Resources
-from tfinputs.sources import base, fingerprint, inference, sizing, user_code, workers
+from tfinputs.sources import base, fingerprint, inference, user_code, workers
 from tfinputs.sources.base import Example, Origin, Source, Traits
 from tfinputs.sources.stream_parts import Parts
 from tfinputs.sources.user_code import Features, Results

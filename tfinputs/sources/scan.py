@@ -11,9 +11,10 @@ import numpy as np
 
 from tfinputs import order
 from tfinputs._process import parallel_map, progress
+from tfinputs.dense import sizing
 from tfinputs.errors import ConfigError, DamageError
 from tfinputs.resources import thread_count
-from tfinputs.sources import base, sizing
+from tfinputs.sources import base
 from tfinputs.sources.base import Source
 from tfinputs.sources.damage import bisected, loader
 from tfinputs.spec import Arrays, length_key

@@ -43,6 +43,15 @@ class Parts(abc.ABC):
         """How many chunks in a row interleaving takes from one part. Some may be empty."""
         return 1
 
+    @property
+    def record_bytes(self) -> int | None:
+        """About how long a record is, if rows are serialized ones. Short ones then shuffle faster.
+
+        `blocks` must then yield up to 64 rows at a time, as a dict of "record", a string, and
+        "_place", any int64 that is not negative. The order is the same either way.
+        """
+        return None
+
     @abc.abstractmethod
     def counts(self, parts: Sequence[int]) -> list[int]:
         """Returns the number of rows in each of `parts`, from metadata or one cached scan."""

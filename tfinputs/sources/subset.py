@@ -11,8 +11,9 @@ import numpy as np
 
 from tfinputs import order
 from tfinputs._process import log
+from tfinputs.dense import sizing
 from tfinputs.errors import ConfigError, DamageError, DataError
-from tfinputs.sources import base, scan, sizing, user_code
+from tfinputs.sources import base, scan, user_code
 from tfinputs.sources.base import Example, Source, Traits
 from tfinputs.sources.damage import raise_damage
 from tfinputs.sources.wrapper import Derived

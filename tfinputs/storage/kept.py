@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfinputs._process import log, parallel_map
+from tfinputs.dense import sizing
 from tfinputs.dense.gathering import picked
 from tfinputs.errors import DamageError
 from tfinputs.spec import Arrays
@@ -22,7 +23,6 @@ Read = Callable[[np.ndarray], Arrays]
 # so the cores do not limit them. A bucket is asked for many blocks at once by each read; larger
 # reads are no faster, and glibc would keep their memory for each thread.
 _SERIAL_READS, _CONCURRENT_READS = (8, 2**22), (2, 2**24)
-_STRING_OVERHEAD = 33  # The bytes of an empty `bytes` object.
 _NO_ROOM = (
     "Not all blocks in use fit in memory, so some rows are read one by one, which is slower. Raise "
     "Resources(memory=...) to hold 2 x lanes x window x size rows of %s bytes, or give Blocks a "
@@ -85,7 +85,7 @@ class _Group:
     """The rows of blocks that were read together. They are freed with the last of those."""
 
     def __init__(self, rows: Arrays, budget: Budget) -> None:
-        self.rows, self.size = rows, sum(map(_nbytes, rows.values()))
+        self.rows, self.size = rows, sizing.nbytes(rows.values())
         budget.charge(self.size)
         weakref.finalize(self, budget.charge, -self.size).atexit = False
 
@@ -182,10 +182,3 @@ class KeptBlocks:
             for group, these in zip(groups, shares, strict=True)
         ]
         return parts, shares
-
-
-def _nbytes(rows: np.ndarray) -> int:
-    """Returns the bytes that an array takes, with the strings that it points to."""
-    if not rows.dtype.hasobject:
-        return rows.nbytes
-    return rows.nbytes + sum(map(len, rows.flat)) + rows.size * _STRING_OVERHEAD

@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -283,15 +283,15 @@ class HDF5(ArraySource):
         arrays = (self._arrays[path] for path in self._by_array())
         return [array for array in arrays if isinstance(array, Concatenated)]
 
-    def unwritten_rows(self) -> Iterator[tuple[int, str]]:
-        """Yields, for `check`, a file's first row that was never written, and an account of it."""
+    def unwritten_rows(self) -> Iterable[tuple[int, str]] | None:
+        if self.allow_unwritten:
+            return None
         paths = collections.defaultdict(list)
         # Among many short parts some end in blank rows by chance, and a volume's mask has gaps.
         for array in () if self.parts is not None or self.whole else self._concatenated():
             for dataset in (dataset for dataset in array.datasets if not dataset.sparse):
                 paths[dataset.file].append(dataset.path)
-        for file in paths:
-            yield from unwritten.findings(file, paths[file])
+        return (found for file in paths for found in unwritten.findings(file, paths[file]))
 
     def __str__(self) -> str:
         paths = self._parts.files

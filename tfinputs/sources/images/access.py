@@ -13,7 +13,6 @@ from tfinputs.resources import thread_count
 from tfinputs.sources import origins
 from tfinputs.sources.base import Source
 from tfinputs.sources.images.notes import Notes
-from tfinputs.sources.indexing import HasIndex
 from tfinputs.sources.mixture import within
 
 
@@ -39,9 +38,7 @@ class SourceAccess:
         return f"{', '.join(filter(None, words))} (example {index})"
 
     def _open(self) -> list[Notes]:
-        indexes = {
-            id(i := s.shared_index()): i for s in within(self._source) if isinstance(s, HasIndex)
-        }
+        indexes = {id(index): index for s in within(self._source) if (index := s.shared_index())}
         return list(filter(None, map(Notes, indexes.values())))
 
     def notes(self, files: Sequence[bytes]) -> tuple[Sequence[Any], np.ndarray] | None:

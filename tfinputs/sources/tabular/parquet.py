@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfinputs.dense import sizing
 from tfinputs.errors import DataError, Error
-from tfinputs.sources import arrow_columns, sizing
+from tfinputs.sources import arrow_columns
 from tfinputs.sources.arrow_columns import Block, Column, Wanted, is_list, pa, pc
 from tfinputs.spec import STRING
 from tfinputs.storage import store

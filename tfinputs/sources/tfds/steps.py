@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from tfinputs._tf import call_on_cpu, tf
+from tfinputs.dense import sizing
 from tfinputs.dense.arrays import join
 from tfinputs.dense.tensors import Padded, Shape
 from tfinputs.errors import DamageError, DataError
-from tfinputs.sources import base, scan, sizing
+from tfinputs.sources import base, scan
 from tfinputs.sources.base import Origin, Traits
 from tfinputs.sources.damage import raise_damage
 from tfinputs.sources.parts import PartTable

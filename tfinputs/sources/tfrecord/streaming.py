@@ -127,7 +127,6 @@ class RecordParts(Parts):
 
     @functools.cached_property
     def record_bytes(self) -> int:
-        """A guess, which must not affect the order."""
         return record_bytes(self.shards)
 
     @property
