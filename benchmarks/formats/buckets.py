@@ -98,6 +98,18 @@ def _write_hdf5(path: pathlib.Path) -> None:
     fashion_mnist.write_hdf5(path / "rows.h5", images, np.arange(len(images)), **layout)
 
 
+def _write_lists(path: pathlib.Path) -> None:
+    """The large records as HDF5 rows of varying length, as JPEGs are stored."""
+    import h5py
+
+    path.mkdir()
+    with h5py.File(path / "lists.h5", "w") as file:
+        file["label"] = np.arange(RECORDS)
+        images = file.create_dataset("image", (RECORDS,), h5py.vlen_dtype(np.uint8))
+        for number in range(RECORDS):
+            images[number] = np.frombuffer(_payload(number), np.uint8)
+
+
 def _serve(name: str, folder: pathlib.Path) -> None:
     """Makes and indexes a dataset, and serves it to the contenders, which inherit the variables."""
     (root := folder / "buckets" / name).mkdir(parents=True, exist_ok=True)
@@ -116,6 +128,8 @@ def _serve(name: str, folder: pathlib.Path) -> None:
     made(root / name, write[name])
     timed(name, lambda path: tfinputs.index(tfinputs.open(path)))
     if name == "large":
+        made(root / "lists", _write_lists)
+        timed("lists", lambda path: tfinputs.index(tfinputs.open(path)))
         timed("grain", lambda path: made(path, functools.partial(_write_array_records, root)))
     if name == "large" and importlib.util.find_spec("litdata"):
         importlib.import_module("litdata")  # Before the clock starts.
@@ -206,6 +220,12 @@ def _large_blocks(home: pathlib.Path) -> Iterator[Any]:
     return _pairs(_large(home, shuffle=tfinputs.Blocks(RECORDS // SHARDS, window=8)).numpy())
 
 
+def _lists(home: pathlib.Path) -> Iterator[Any]:
+    source = tfinputs.HDF5(_bucket().url("lists/lists.h5"))
+    for images, labels in _pairs(tfinputs.InputFn(source, batch_size=BATCH, training=True).numpy()):
+        yield list(map(memoryview, images)), labels
+
+
 def _store() -> Any:
     import obstore
 
@@ -285,12 +305,13 @@ def _small(mixed: bool) -> tfinputs.Source:
     return tfinputs.Mixture(sources, weights=[1, 1]) if mixed else sources[0]
 
 
-def _in_blocks(home: pathlib.Path, mixed: bool, hosts: int = 1) -> Iterator[Any]:
+def _in_blocks(home: pathlib.Path, mixed: bool, size: int, hosts: int = 1) -> Iterator[Any]:
     """Yields one epoch, of each of the hosts in turn."""
     ops = [tfinputs.ops.DecodeRaw("image", "uint8", tfrecord.FASHION)]
+    blocks = tfinputs.Blocks(size, window=4096 // size)  # The default holds as many rows.
     for host in range(hosts):
         train = tfinputs.InputFn(
-            _small(mixed), batch_size=256, training=True, shuffle=tfinputs.Blocks(), ops=ops
+            _small(mixed), batch_size=256, training=True, shuffle=blocks, ops=ops
         )
         with train.numpy(shard=(host, hosts)) as batches:
             yield from _pairs(itertools.islice(batches, train.steps()))
@@ -334,7 +355,13 @@ def _small_checker(folder: pathlib.Path) -> Callable[[Any], Any]:
     return one_epoch_of(example_keys(*data.fashion()) * COPIES, lambda b: example_keys(*b))
 
 
-_SMALL = {"tfinputs": False, "tfinputs, a mixture": True}
+_SMALL = {
+    f"tfinputs{', a mixture' * mixed}{larger}": functools.partial(
+        _in_blocks, mixed=mixed, size=size
+    )
+    for size, larger in [(256, ""), (1024, ", Blocks(1024, window=4)")]
+    for mixed in (False, True)
+}
 _GRAIN = {f"Grain on ArrayRecord, {threads} threads": threads for threads in (REQUESTS, 192)}
 _LARGE = functools.partial(_measuring, rows=RECORDS)
 
@@ -355,6 +382,7 @@ WORKLOADS = [
         _LARGE(SAME, "large", functools.partial(_same_batches, requests=REQUESTS)),
         _LARGE(FAILING, "large", _same_batches, **FAULTS),
         _LARGE("tfinputs, Blocks(8)", "large", _large_blocks),
+        _LARGE("tfinputs, HDF5 rows of varying length", "lists", _lists),
         _LARGE(BARE, "large", _bare, imports=["obstore"], check=False),
         *(
             _LARGE(
@@ -386,10 +414,7 @@ WORKLOADS = [
         "blocks",
         "From a bucket: one epoch of 784-byte records in block order",
         "small",
-        *(
-            _measuring(name, "small", functools.partial(_in_blocks, mixed=mixed), rows=600_000)
-            for name, mixed in _SMALL.items()
-        ),
+        *(_measuring(name, "small", epoch, rows=600_000) for name, epoch in _SMALL.items()),
         _measuring(DOWNLOAD, "small", _downloaded, rows=600_000, imports=["obstore"], check=False),
         checker=_small_checker,
         targets=[Ratio(0.9, [DOWNLOAD], name, PACE) for name in _SMALL],
@@ -400,10 +425,8 @@ WORKLOADS = [
         "From a bucket: the same epoch, by four hosts in turn",
         "small",
         *(
-            _measuring(
-                name, "small", functools.partial(_in_blocks, mixed=mixed, hosts=4), rows=600_000
-            )
-            for name, mixed in _SMALL.items()
+            _measuring(name, "small", functools.partial(epoch, hosts=4), rows=600_000)
+            for name, epoch in _SMALL.items()
         ),
         checker=_small_checker,
         targets=[Limit(SHARE, most=1.2, of=name) for name in _SMALL],

@@ -17,6 +17,7 @@ CORES = len(os.sched_getaffinity(0))
 OURS = (
     "tensorflow",
     "tfinputs.input_fn",
+    "tfinputs.sources.arrays",
     "tfinputs.sources.hdf5.source",
     "tfinputs.sources.tfrecord.source",
 )

@@ -196,8 +196,10 @@ WORKLOADS = [
         "Shuffle quality on dSprites' factor-sorted order, batch 256",
         lambda folder: None,
         [
-            Contender("full shuffle", lambda folder: _our_order(True)),
-            Contender(f"block order, {BUFFER:,} rows held", lambda folder: _our_order(BLOCKS)),
+            Contender("full shuffle", lambda folder: _our_order(True), common.OURS),
+            Contender(
+                f"block order, {BUFFER:,} rows held", lambda folder: _our_order(BLOCKS), common.OURS
+            ),
             Contender(f"shuffle buffer of {BUFFER:,}", _buffered_order),
         ],
         checker=lambda folder: _all_of(range(data.DSPRITES_ROWS)),

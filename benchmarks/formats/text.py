@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 import tfinputs
+from benchmarks.formats.common import OURS
 from benchmarks.harness import Checker, Contender, Limit, Workload
 
 LENGTH = 128
@@ -70,12 +71,13 @@ WORKLOADS = [
         f"Real tokens in rows of up to {LENGTH}: the sentences of the Python reference",
         lambda folder: None,
         [
-            Contender("packed", lambda folder: _one_pass(_tokenised().pack({"ids": LENGTH}))),
+            Contender("packed", lambda _: _one_pass(_tokenised().pack({"ids": LENGTH})), OURS),
             Contender(
                 "buckets of 16, 32, 64 and 128",
-                lambda folder: _one_pass(_tokenised(), buckets=tfinputs.Buckets([16, 32, 64, 128])),
+                lambda _: _one_pass(_tokenised(), buckets=tfinputs.Buckets([16, 32, 64, 128])),
+                OURS,
             ),
-            Contender("padded to each batch's longest", lambda folder: _one_pass(_tokenised())),
+            Contender("padded to each batch's longest", lambda _: _one_pass(_tokenised()), OURS),
         ],
         checker=_checker,
         targets=[Limit(SHARE, least=95, of="packed")],

@@ -18,7 +18,7 @@ from tfinputs.spec import Arrays
 
 # glibc keeps freed buffers of these sizes for each thread apart, which with many threads comes to
 # more than is in use. So all threads share a few of our own. Pages cost nothing until written.
-_SPARE = {2**bits: collections.deque[mmap.mmap](maxlen=4) for bits in range(22, 26)}
+_SPARE = {2**bits: collections.deque[mmap.mmap](maxlen=3) for bits in range(22, 26)}
 
 
 def _from_spares(room: int) -> np.ndarray:
