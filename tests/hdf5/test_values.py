@@ -372,3 +372,19 @@ def test_fingerprint_follows_the_data_and_identity_the_file(tmp_path):
     assert list(read(only)) == ["x"] and list(moved.spec) == ["x", "y"]
     assert only.cache_identity() != moved.cache_identity()
     assert only.traits.in_memory and not moved.traits.in_memory
+
+
+@pytest.mark.parametrize("budget", BUDGETS)
+@pytest.mark.parametrize(("shape", "chunks"), [((7,), (2,)), ((7, 3), (2, 2))])
+@pytest.mark.parametrize("length", [1, 20_000])
+def test_unwritten_strings_are_their_fill_value_and_no_damage(
+    tmp_path, budget, shape, chunks, length
+):
+    """Plain h5py cannot read these from a read-only file. netCDF's strings all have one."""
+    expected = np.full(shape, b"none", object)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        x = file.create_dataset("x", shape, h5py.string_dtype(), chunks=chunks, fillvalue=b"none")
+        for corner in (0, -1):
+            x[(corner,) * len(shape)] = expected[(corner,) * len(shape)] = b"a" * length
+    source = HDF5(tmp_path / "a.h5", resources=BUDGETS[budget])
+    assert read(source)["x"].tolist() == expected.tolist()

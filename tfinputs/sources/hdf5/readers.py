@@ -29,6 +29,8 @@ FEW_ROWS = 8  # In a chunk that is decoded anew for each row.
 _OBJECT_ROWS, _CONTIGUOUS_ROWS = 2**12, 2**16  # What stands in for a slab where chunks do not.
 _OBJECT_OVERHEAD = 16  # A small array takes this many times the bytes of a pointer to it.
 _POINTS = 16  # Rows of up to this many elements are selected as one list of points.
+# HDF5 puts a variable-length fill value in a heap whenever it reads an unwritten chunk.
+_NEEDS_WRITING = "no write intent"
 _RUNS = 256  # In one selection.
 
 
@@ -151,11 +153,14 @@ class ThroughH5py(DatasetReader):
         spans = {int(which[run.start]): run for run in runs(which) if out.size}
 
         def read(i: int, dataset: StoredDataset, stored: h5py.Dataset) -> None:
-            run = spans[i]
+            run, how = spans[i], _read_transposed if dataset.transposed else _read_sorted
             try:
-                (_read_transposed if dataset.transposed else _read_sorted)(
-                    stored, rows[run], out[run]
-                )
+                try:
+                    how(stored, rows[run], out[run])
+                except OSError as error:
+                    if _NEEDS_WRITING not in str(error) or not _has_string_chunks(dataset):
+                        raise
+                    _read_written(stored, rows[run], out[run])
             except FAILURES as error:
                 raise damage(dataset, stored, rows[run], error) from None
 
@@ -182,6 +187,21 @@ def _mend_byte_order(rows: np.ndarray, dtype: np.dtype) -> None:
         with phil:  # Two probes at once would clash.
             if _mislabels_lists():
                 rows[:] = np.fromiter((row.view(inner) for row in rows), object, len(rows))
+
+
+def _has_string_chunks(dataset: StoredDataset) -> bool:
+    is_text = h5py.check_string_dtype(dataset.entry.dtype)
+    return bool(is_text and dataset.chunks) and not (dataset.transposed or dataset.others)
+
+
+def _read_written(dataset: h5py.Dataset, rows: np.ndarray, out: np.ndarray) -> None:
+    """Reads strings chunk by chunk, and gives the fill value for chunks that are not stored."""
+    (height, *chunks), out[...] = dataset.chunks, dataset.fillvalue
+    starts = [range(0, size, step) for size, step in zip(dataset.shape[1:], chunks, strict=True)]
+    for (i, row), *corner in itertools.product(enumerate(rows.tolist()), *starts):
+        if dataset.id.get_chunk_info_by_coord((row - row % height, *corner)).size:
+            box = [slice(at, at + step) for at, step in zip(corner, chunks, strict=True)]
+            out[(i, *box)] = dataset[(row, *box)]
 
 
 def _read_transposed(dataset: h5py.Dataset, rows: np.ndarray, out: np.ndarray) -> None:
@@ -228,6 +248,11 @@ def damage(
         return DataError(
             f"{dataset} has a type that HDF5 cannot convert for NumPy, such as a compound with a "
             "tagged opaque field. Store its fields as datasets of their own."
+        )
+    if _NEEDS_WRITING in str(error):
+        return DataError(
+            f"{dataset} has variable-length values that were never written, and HDF5 cannot give "
+            "their fill value without changing the file. Write all of its values."
         )
     if (chunks := dataset.chunks) and not dataset.transposed:
         for slab in np.unique(rows // chunks[0]).tolist():
