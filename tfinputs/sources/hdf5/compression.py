@@ -17,7 +17,6 @@ import numpy as np
 
 from tfinputs.sources.hdf5.opening import phil
 
-_LARGE_BYTES = 2**14
 _BLOSC_HEADER, _LZ4_HEADER = struct.Struct("<4xI4xI"), struct.Struct(">QI")
 
 # What the libraries, and the checks here, raise for a chunk that does not decode.
@@ -28,22 +27,12 @@ def _gzip(chunks: Sequence[memoryview], size: int) -> list[Any]:
     return list(map(deflate.zlib_decompress, chunks, itertools.repeat(size)))
 
 
-def _zstd_size(frame: memoryview) -> int:
-    """Returns the decoded size in a frame's header, as section 3.1.1.1 of RFC 8878 lays it out."""
-    flags = frame[4]
-    is_single_segment = flags >> 5 & 1
-    start = 6 - is_single_segment + (0, 1, 2, 4)[flags & 3]
-    width = (is_single_segment, 2, 4, 8)[flags >> 6]
-    return int.from_bytes(frame[start : start + width], "little") + 256 * (width == 2)
-
-
 def _zstd(chunks: Sequence[memoryview], size: int) -> list[Any]:
-    from numcodecs import zstd
+    """Frames end to end are one stream. Starting a decoder costs more than a small chunk does."""
+    import pyarrow
 
-    if set(map(_zstd_size, chunks)) != {size}:
-        raise ValueError
-    # A given buffer bounds what further frames could add, but costs more than a small chunk does.
-    return [zstd.decompress(c, bytearray(size) if size > _LARGE_BYTES else None) for c in chunks]
+    decoded = pyarrow.decompress(b"".join(chunks), len(chunks) * size, "zstd")
+    return list(np.frombuffer(decoded, np.uint8).reshape(-1, size))
 
 
 def _blosc(chunks: Sequence[memoryview], size: int) -> list[Any]:
