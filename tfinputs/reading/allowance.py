@@ -23,6 +23,7 @@ _BYTES_PER_CALL = 4 * 2**20
 _RECORD_BYTES_PER_CALL = 8 * 2**20  # Parsing holds the GIL for a millisecond a call, at any size.
 _TRANSFORMED_BYTES_PER_CALL = 28 * 2**20  # From 32 MiB on, glibc maps fresh pages for every buffer.
 _LARGEST_KEPT = 2**25 - 2**16
+_LEAST_KEPT = 2**24  # For strings and the bodies of requests, which no spec measures.
 _BATCHES_PER_CALL = 16
 _REMOTE_ROWS = 512  # In flight: twice the most requests, so that one slow answer stops no others.
 _MOST_WAITING = 16  # Calls that are made early, and mostly wait. Each takes a thread.
@@ -120,8 +121,8 @@ def keep_freed_memory(batch_bytes: int) -> None:
     It keeps at hand twice the largest block that was ever freed, counting only those under
     32 MiB. With just the batches to go by, faulting pages in can take half of a pipeline's time.
     """
-    if batch_bytes < _LARGEST_KEPT:
-        np.empty(min(4 * batch_bytes, _LARGEST_KEPT), np.uint8)
+    wanted = min(4 * batch_bytes, _LARGEST_KEPT) if batch_bytes < _LARGEST_KEPT else 0
+    np.empty(max(wanted, _LEAST_KEPT), np.uint8)
 
 
 def _sampled_row_bytes(source: Source, decoded: bool) -> int:
