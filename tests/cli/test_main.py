@@ -206,6 +206,7 @@ def test_progress_shows_only_on_a_terminal():
 def test_the_demo_learns_resumes_says_nothing_else_and_leaves_nothing(tmp_path, monkeypatch):
     for variable in ("HOME", "TMPDIR", "XDG_CACHE_HOME"):
         monkeypatch.setenv(variable, str(tmp_path))
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # Or AutoGraph leaves its own in TMPDIR.
     program = start("demo", cwd=tmp_path)
     out, err = program.communicate()
     assert (program.returncode, err) == (0, "")
