@@ -135,6 +135,13 @@ def test_variable_length_rows_are_fetched_together(
     np.testing.assert_equal(read(local, order)["lists"], batch["lists"])
 
 
+def test_a_vast_dataset_of_few_strings_gets_no_table_of_its_rows(bucket):
+    with h5py.File(bucket.folder / "a.h5", "w") as file:
+        x = file.create_dataset("x", (2**40,), h5py.string_dtype(), chunks=(4,))
+        x[0], x[-1] = "first", "last"
+    assert read(HDF5(bucket.url("a.h5")), [2**40 - 1, 0])["x"].tolist() == [b"last", b"first"]
+
+
 def test_a_damaged_heap_in_a_bucket_is_named_and_spares_other_rows(bucket):
     texts = [b"%d" % i * 70_000 for i in range(3)]
     whole = write(bucket.folder / "a.h5", x=texts).read_bytes()

@@ -100,7 +100,9 @@ class Concatenated(NamedArray):
             return readers.Contiguous(datasets)
         if self.tables[0].listed[datasets.numbers].all():
             return RawChunks(datasets, self.tables[0], self._resources)
-        if (item := item_of(first)) is not None:
+        # More rows than bytes are mostly unwritten, and a table of them could be of any size.
+        is_dense = datasets.shapes[:, 0].sum(dtype=float) <= sum(datasets.files.sizes)
+        if is_dense and (item := item_of(first)) is not None:
             return HeapRows(datasets, self._memo, item)
         return readers.ThroughH5py(datasets)
 
