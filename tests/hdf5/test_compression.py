@@ -51,6 +51,19 @@ def test_a_chunk_of_another_size_is_damage(tmp_path, codec, width, cut):
     assert read(source, [2, 0])["x"].all()
 
 
+@pytest.mark.parametrize("codec", ["zstd", "blosc", "lz4"])
+def test_a_short_and_a_long_chunk_do_not_make_up_for_each_other(tmp_path, codec):
+    widths = {"x": 500, "short": 499, "long": 501}
+    stored = {
+        n: (np.ones((2, w), "u1"), {"chunks": (1, w), **CODECS[codec]}) for n, w in widths.items()
+    }
+    with h5py.File(path := write(tmp_path / "a.h5", **stored), "r+") as file:
+        for row, name in enumerate(["short", "long"]):
+            file["x"].id.write_direct_chunk((row, 0), file[name].id.read_direct_chunk((0, 0))[1])
+    with pytest.raises(DamageError, match=r"chunk at \(0, 0\)"):
+        read(HDF5(path, features=["x"]))
+
+
 def test_a_heap_on_which_hdf5_would_loop_for_ever_is_damage(tmp_path):
     path = write(tmp_path / "a.h5", x=[b"one", b"two"])
     with h5py.File(path, "r+") as file:

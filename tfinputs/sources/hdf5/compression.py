@@ -27,10 +27,21 @@ def _gzip(chunks: Sequence[memoryview], size: int) -> list[Any]:
     return list(map(deflate.zlib_decompress, chunks, itertools.repeat(size)))
 
 
+def _zstd_size(frame: memoryview) -> int:
+    """Returns the decoded size in a frame's header, as section 3.1.1.1 of RFC 8878 lays it out."""
+    flags = frame[4]
+    is_single_segment = flags >> 5 & 1
+    start = 6 - is_single_segment + (0, 1, 2, 4)[flags & 3]
+    width = (is_single_segment, 2, 4, 8)[flags >> 6]
+    return int.from_bytes(frame[start : start + width], "little") + 256 * (width == 2)
+
+
 def _zstd(chunks: Sequence[memoryview], size: int) -> list[Any]:
     """Frames end to end are one stream. Starting a decoder costs more than a small chunk does."""
     import pyarrow
 
+    if set(map(_zstd_size, chunks)) != {size}:  # Or a short and a long one would shift the rows.
+        raise ValueError
     decoded = pyarrow.decompress(b"".join(chunks), len(chunks) * size, "zstd")
     return list(np.frombuffer(decoded, np.uint8).reshape(-1, size))
 
