@@ -12,6 +12,7 @@ import tfinputs
 from tfinputs.checks import unwritten
 from tfinputs.checks.report import Report
 from tfinputs.reading import streamed
+from tfinputs.storage import index_staleness
 
 
 class Numbers(tfinputs.Source):
@@ -89,6 +90,15 @@ def test_its_index_spares_a_copy_the_scan_of_each_unchanged_file(folder, tmp_pat
     assert (len(source := Numbers(copy)), source.scans) == (300, [])
     np.savetxt(copy / "b.txt", range(10**6, 10**6 + 100), "%d")  # As many bytes as before.
     assert (len(source := Numbers(copy)), source.scans) == (200, ["b.txt"])
+
+
+def test_its_index_is_not_trusted_for_a_copy_that_was_only_probed(folder, tmp_path, monkeypatch):
+    (folder / "c.txt").write_text("1 1\n" * 10_000)
+    tfinputs.index(Numbers(folder))
+    shutil.copytree(folder, copy := tmp_path / "copy")
+    (copy / "c.txt").write_text("1 1\n" * 500 + "111\n" + "1 1\n" * 9_499)  # Between two probes.
+    monkeypatch.setattr(index_staleness, "_SUMMED_BYTES", 0)  # As for a large copy.
+    assert len(Numbers(copy)) == 300 + 19_999
 
 
 def test_its_short_records_shuffle_in_bulk_and_in_the_same_order(folder, monkeypatch):

@@ -132,9 +132,13 @@ class Index:
             found = {}
         return [found.get(key) for key in keys]
 
-    def find(self, kind: str) -> list[Arrays | None]:
-        """Returns each file's section of a kind, or None where the index has none that fits it."""
-        return self._arrays([(kind, name) for name in self._names.get(self._matched)])
+    def find(self, kind: str, *, doubtful: bool = False) -> list[Arrays | None]:
+        """Returns each file's section of a kind, or None where the index has none that fits it.
+
+        A caller that itself notices a changed file may ask for those of `doubtful` files too.
+        """
+        names, unsure = self._names.get(self._matched), set(() if doubtful else self.doubtful())
+        return self._arrays([(kind, None if i in unsure else n) for i, n in enumerate(names)])
 
     def doubtful(self) -> list[int]:
         """Returns the files that fit their entries only as far as their sizes and probes show."""

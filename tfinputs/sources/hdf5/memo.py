@@ -67,7 +67,7 @@ class Memo:
     @functools.cached_property
     def _indexed_as(self) -> str | None:
         """The hash under which the index has these files, if it has them all and none changed."""
-        stamps = self._index.find(self._stamp_kind) if self._index else [None]
+        stamps = self._index.find(self._stamp_kind, doubtful=True) if self._index else [None]
         found = [stamp["stamp"].tobytes().decode().partition(" ") for stamp in stamps if stamp]
         fits = found == [(found[0][0], " ", str(i)) for i in range(len(stamps)) if found]
         return found[0][0] if found and fits else None

@@ -177,7 +177,8 @@ class Records(RecordContainer):
         if not (doubtful := self._shared.doubtful()):
             return None
         noted = np.zeros(len(self), np.uint32)
-        for file, found in zip(doubtful, self._shared.only(doubtful).find(_CHECKSUMS), strict=True):
+        sections = self._shared.only(doubtful).find(_CHECKSUMS, doubtful=True)
+        for file, found in zip(doubtful, sections, strict=True):
             if found is not None:
                 noted[self.firsts[file] :][: len(found["stored"])] = found["stored"]
         return noted

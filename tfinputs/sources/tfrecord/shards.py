@@ -276,7 +276,7 @@ def _identified_remotely(shards: Sequence[Shard]) -> list[Shard | None]:
 
 def _identified_all(index: Index) -> list[Shard | None]:
     pinned = [Shard(index.files, number) for number in range(len(index.files.paths))]
-    sections = index.find(SECTION)
+    sections = index.find(SECTION, doubtful=True)
     unknown = [shard for shard in pinned if sections[shard.number] is None]
     is_local = index.files.store.is_local or not unknown
     looked = iter(map(identified, unknown) if is_local else _identified_remotely(unknown))
