@@ -388,3 +388,13 @@ def test_unwritten_strings_are_their_fill_value_and_no_damage(
             x[(corner,) * len(shape)] = expected[(corner,) * len(shape)] = b"a" * length
     source = HDF5(tmp_path / "a.h5", resources=BUDGETS[budget])
     assert read(source)["x"].tolist() == expected.tolist()
+
+
+def test_written_strings_are_kept_where_hdf5_lists_chunks_wrongly(tmp_path):
+    expected = np.full((4, 3), b"none", object)
+    with h5py.File(tmp_path / "a.h5", "w", libver="latest") as file:
+        layout = {"chunks": (1, 1), "maxshape": (4, None), "fillvalue": b"none"}
+        x = file.create_dataset("x", (4, 3), h5py.string_dtype(), **layout)
+        for place in [(0, 1), (2, 0), (3, 2)]:
+            x[place] = expected[place] = b"%d %d" % place
+    assert read(HDF5(tmp_path / "a.h5"))["x"].tolist() == expected.tolist()

@@ -196,12 +196,15 @@ def _has_string_chunks(dataset: StoredDataset) -> bool:
 
 def _read_written(dataset: h5py.Dataset, rows: np.ndarray, out: np.ndarray) -> None:
     """Reads strings chunk by chunk, and gives the fill value for chunks that are not stored."""
-    (height, *chunks), out[...] = dataset.chunks, dataset.fillvalue
+    chunks, out[...] = dataset.chunks[1:], dataset.fillvalue
     starts = [range(0, size, step) for size, step in zip(dataset.shape[1:], chunks, strict=True)]
     for (i, row), *corner in itertools.product(enumerate(rows.tolist()), *starts):
-        if dataset.id.get_chunk_info_by_coord((row - row % height, *corner)).size:
-            box = [slice(at, at + step) for at, step in zip(corner, chunks, strict=True)]
+        box = [slice(at, at + step) for at, step in zip(corner, chunks, strict=True)]
+        try:  # Asking where the chunk lies would not do: see `unwritten.lists_chunks_right`.
             out[(i, *box)] = dataset[(row, *box)]
+        except OSError as error:
+            if _NEEDS_WRITING not in str(error):
+                raise
 
 
 def _read_transposed(dataset: h5py.Dataset, rows: np.ndarray, out: np.ndarray) -> None:
