@@ -140,7 +140,7 @@ def test_a_wrong_length_names_the_right_one(load, header, length):
         (b"a 0,5 1,5\n", "separated by spaces"),
         (b"a nan 1\n", "No line"),
         (b"1 2\nword " + np.float32([1, 2]).tobytes() + b"\n", "is binary"),
-        (gzip.compress(CLEAN.encode())[:-5], "cannot be unpacked"),
+        (gzip.compress(CLEAN.encode())[:-5], "truncated or corrupt"),
         (gzip.compress(b"a 1 2\n" + b"1" * (2**26 + 2**20), 1), "line 2, is over the limit"),
     ],
     ids=range(8),
@@ -153,7 +153,7 @@ def test_what_is_no_file_of_vectors_is_refused(load, content, message):
 def test_bad_paths_and_arguments(tmp_path):
     with zipfile.ZipFile(tmp_path / "glove.zip", "w") as archive:
         archive.writestr("glove.txt", CLEAN)
-    with pytest.raises(tfinputs.DataError, match="is a zip archive"):
+    with pytest.raises(tfinputs.DataError, match="zip archive. Unpack it"):
         load_word_embeddings(tmp_path / "glove.zip", 2)
     with pytest.raises(tfinputs.DataError, match="Did you mean 'glove.zip'"):
         load_word_embeddings(tmp_path / "glove.zp", 2)

@@ -25,6 +25,10 @@ LONGEST_LINE = 2**26
 _BLOCK_BYTES = 2**19  # Small enough for a block and its temporaries to stay in a core's cache.
 
 
+class UnpackingError(DataError):
+    """A compressed file is cut or corrupt."""
+
+
 def decode(data: bytes, path: str, refusal: type[Error]) -> str:
     """Returns the text of a file in UTF-8, or in UTF-16 with a byte order mark."""
     try:
@@ -43,11 +47,9 @@ def suffix(path: str) -> str:
     return os.path.splitext(re.sub(r"\.(gz|bz2|xz|zstd?)$", "", path.lower()))[1]
 
 
-def _unpacked(file: IO[bytes], path: str) -> Any:
+def _unpacked(file: IO[bytes]) -> Any:
     head = file.read(10)
     file.seek(0)
-    if head.startswith(b"PK\3\4") and (said := foreign(path)):
-        raise DataError(said)
     if head.startswith(b"\x28\xb5\x2f\xfd"):
         import pyarrow
 
@@ -61,16 +63,16 @@ def _unpacked(file: IO[bytes], path: str) -> Any:
 def _pieces(path: str) -> Iterator[bytes]:
     with store.open(path) as file:
         try:
-            stream = _unpacked(file, path)
+            stream = _unpacked(file)
             while piece := stream.read(_BLOCK_BYTES):
                 check_cancelled()
                 yield piece
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             if store.is_io_error(error):
                 raise
-            raise DataError(
+            raise UnpackingError(
                 f"{path} cannot be unpacked: {error}. Copy or write it again."
-            ) from None
+            ) from error
 
 
 def blocks(path: str, errors: str = "strict") -> Iterator[tuple[int, bytes]]:

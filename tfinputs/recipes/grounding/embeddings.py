@@ -108,10 +108,14 @@ def _texts(path: str, whole: bool) -> Generator[bytes, None, None]:
     """
     before = last = b""
     with progress("Reading vectors", None, "B") as bar:
-        for _, block in text.blocks(path, "surrogateescape"):
-            before, last = last, block
-            yield block
-            bar.update(len(block))
+        try:
+            for _, block in text.blocks(path, "surrogateescape"):
+                before, last = last, block
+                yield block
+                bar.update(len(block))
+        except text.UnpackingError as error:
+            why = error.__cause__
+            raise DamageError(f"{path} is truncated or corrupt ({why}). Copy it again.") from None
     # The last block is what follows the file's last line break.
     if whole and _is_cut_short(last[:-1], before):
         raise DamageError(
@@ -146,6 +150,8 @@ def _checked_head(path: str, head: bytes, length: int) -> tuple[bytes, int | Non
     first = lines[0].split() if lines else []
     counts = len(first) == 2 and all(field.isdigit() and len(field) < 19 for field in first)
     widths = collections.Counter(filter(None, map(_width, lines[counts:])))
+    if head.startswith(b"PK\3\4"):
+        raise DataError(f"{path} is a zip archive. Unpack it, and name the text.")
     if b"\0" in head and widths.total() < len(lines) / 2:
         raise DataError(f"{path} is binary, not text. Give the .txt or .vec form of the vectors.")
     if not widths:
