@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -27,7 +27,7 @@ from tfinputs.sources.mapped import Mapped
 from tfinputs.sources.python import Indexable
 from tfinputs.sources.wrapper import Derived, leaves, rebuilt
 from tfinputs.spec import STRING, Arrays, Feature
-from tfinputs.storage.index import Index, Section
+from tfinputs.storage.index import Index
 from tfinputs.storage.paths import is_remote
 
 Trial = tuple[str, Callable[[], AbstractContextManager[InputFn]]]
@@ -137,9 +137,6 @@ class _Indexed(_Passing):
 
     def shared_index(self) -> Index:
         return self.index
-
-    def index_sections(self) -> Iterable[Section]:
-        return ()
 
 
 @contextlib.contextmanager

@@ -21,7 +21,6 @@ from tfinputs.sources import fingerprint
 from tfinputs.sources.parts import PartTable
 from tfinputs.sources.stream_parts import Parts
 from tfinputs.spec import Arrays, Batch, Feature, Spec
-from tfinputs.storage.index import Index
 from tfinputs.storage.paths import private_repr
 
 Example = dict[str, Any]
@@ -32,6 +31,8 @@ _MOST_SOURCES = 10**6
 
 
 if TYPE_CHECKING:
+    from tfinputs.storage.index import Index
+
     _overridable = property
 else:
 

@@ -23,7 +23,7 @@ def may_be_images(feature: Feature) -> bool:
 
 def holds_images(part: OpenPart, path: str) -> bool:
     """Returns whether the first row of a dataset that `may_be_images` starts as one does."""
-    if not (tree.in_bucket(dataset := part.dataset(path)) and dataset.is_virtual):
+    if not (heaps.in_bucket(dataset := part.dataset(path)) and dataset.is_virtual):
         return _starts_as_image(dataset, part.whole)
     first = part.locate(path)[0]
     with opened(first.file) as file:

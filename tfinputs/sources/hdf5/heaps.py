@@ -88,6 +88,10 @@ class _CheckingFile(io.FileIO):
         return count
 
 
+def in_bucket(node: Any) -> bool:
+    return is_remote(os.fsdecode(h5py.h5f.get_name(node.id)))
+
+
 def width_of(file: h5py.h5f.FileID) -> int:
     return min(file.get_create_plist().get_sizes()[1], 8)
 
@@ -116,10 +120,10 @@ def one_twin(file: h5py.File) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _reopened(node: Any) -> Iterator[Any]:
-    name = h5py.h5f.get_name(node.id)
-    if is_remote(os.fsdecode(name)):  # A `RemoteFile` checks by itself.
+    if in_bucket(node):  # A `RemoteFile` checks by itself.
         yield node
         return
+    name = h5py.h5f.get_name(node.id)
     with contextlib.nullcontext(_twins[name]()) if name in _twins else _checking(node) as file:
         is_file = isinstance(node, h5py.File)
         yield file if is_file else wrapped(h5py.h5r.dereference(node.ref, file.id))
@@ -152,8 +156,8 @@ def not_in_bucket(path: str, name: str) -> DataError:
 
 def guarded(dataset: h5py.Dataset) -> contextlib.AbstractContextManager[h5py.Dataset]:
     """Gives `dataset` such that its heaps are checked, unless they lie in other files."""
-    if dataset.is_virtual and is_remote(name := os.fsdecode(h5py.h5f.get_name(dataset.id))):
-        raise not_in_bucket(dataset.name, name)
+    if dataset.is_virtual and in_bucket(dataset):
+        raise not_in_bucket(dataset.name, dataset.file.filename)
     needed = dataset.dtype.hasobject and not dataset.is_virtual
     return _reopened(dataset) if needed else contextlib.nullcontext(dataset)
 

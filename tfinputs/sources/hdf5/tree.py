@@ -17,7 +17,6 @@ from tfinputs.errors import DataError
 from tfinputs.sources.array_features import as_python
 from tfinputs.sources.hdf5 import heaps
 from tfinputs.sources.hdf5.opening import FAILURES, account, cause, raise_if_io
-from tfinputs.storage.paths import is_remote
 
 MAX_DEPTH = 256
 
@@ -62,12 +61,8 @@ def names(group: h5py.Group) -> list[str]:
     return list(map(text, found))
 
 
-def in_bucket(node: Any) -> bool:
-    return is_remote(os.fsdecode(h5py.h5f.get_name(node.id)))
-
-
 def _open(group: h5py.Group, path: bytes) -> Any:
-    if not (is_far := in_bucket(group)):
+    if not (is_far := heaps.in_bucket(group)):
         heaps.check_header(group, path)
     target = h5py.h5o.open(group.id, path)
     # HDF5 looks for a linked file in the same object, and may find a node of that name there.
@@ -90,7 +85,7 @@ def node_at(group: h5py.Group, name: bytes, path: str) -> Node:
         raise_if_io(error)
         if link is None:
             return Node(path, None, problem=account(error))
-        if kind == h5py.h5l.TYPE_EXTERNAL and in_bucket(group):
+        if kind == h5py.h5l.TYPE_EXTERNAL and heaps.in_bucket(group):
             problem = f"links to {link}, and links are not followed in a bucket. Name that file"
             return Node(path, None, link, problem)
         what = "a cycle of links" if "too many links" in str(error) else "a dangling link"

@@ -30,8 +30,9 @@ NO_KIND, BYTES, FLOAT, INT64 = 0, _FIRST, _SECOND, _THIRD
 KIND_NAMES = {BYTES: "bytes", FLOAT: "float", INT64: "int64"}
 
 # From this many bytes, a Python step for each piece beats an index for each byte.
-_COPIED_AT_ONCE = 2**21
 _LONG_PIECE = 128
+# Indexing cannot write to a buffer of ours, so a large copy goes there this much at a time.
+_COPIED_AT_ONCE = 2**21
 
 
 class Irregular(Exception):
