@@ -81,7 +81,7 @@ def test_notes_beside_other_data_are_not_taken_for_it(tmp_path):
     [
         (b"a\n\ncaf\xe9\n", "line 3, is not UTF-8"),
         (b"a\n" + b"x" * 101 + b"\n", "line 2, is over the limit of 100 bytes"),
-        (gzip.compress(b"some text\n" * 9)[:-9], "cannot be unpacked"),
+        (gzip.compress(b"some text\n" * 9, mtime=0)[:-9], "cannot be unpacked"),
         ("abc\n".encode("utf-16-le"), "UTF-8"),
         (b"\n\n", "holds no rows"),
     ],
