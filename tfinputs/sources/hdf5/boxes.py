@@ -175,7 +175,7 @@ class BoxReader(DatasetReader):
             if offsets[i] == UNWRITTEN:
                 fill = self._table.load()[1][datasets.numbers[dataset], : dtype.itemsize]
                 return _paste(np.broadcast_to(fill.view(dtype), shape), uses[key])
-            steps = [step for n, step in enumerate(kind.filters) if not int(skipped[i]) >> n & 1]
+            steps = filters.applied(kind.filters, int(skipped[i]))
             stored = raw[ends[i] - sizes[i] : ends[i]]
             try:
                 data = filters.decode(stored, sizes[i : i + 1], steps, int(decoded[i]))

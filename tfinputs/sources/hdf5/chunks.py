@@ -120,7 +120,7 @@ class RawChunks(DatasetReader):
             if rows is not None:
                 raw = self.files.gather(holders[these], offsets[these] + rows[these] * size, size)
                 return raw.reshape(-1, size)
-            steps = [step for i, step in enumerate(self._filters) if not kind >> i & 1]
+            steps = filters.applied(self._filters, kind)
             raw = self.files.gather(holders[these], offsets[these], sizes[these])
             try:
                 return filters.decode(raw, sizes[these], steps, size)

@@ -87,6 +87,11 @@ def _split(steps: Sequence[Filter]) -> tuple[Sequence[Filter], Sequence[Filter]]
     return steps[:cut], steps[cut:]
 
 
+def applied(steps: Sequence[Filter], skipped: int) -> list[Filter]:
+    """Returns the filters that a chunk went through, given its mask of those that it skipped."""
+    return [step for i, step in enumerate(steps) if not skipped >> i & 1]
+
+
 def can_decode(steps: Sequence[Filter]) -> bool:
     before, after = _split(steps)
     return all(step.number == FLETCHER32 or step.width for step in before) and all(

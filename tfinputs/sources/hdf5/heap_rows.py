@@ -61,7 +61,7 @@ def _stored_references(files: NamedFiles, dataset: StoredDataset, stored: Any) -
     found = np.full((len(table), size), _UNKNOWN)
     for skipped in np.unique(table["skipped"][fits]).tolist():
         these = fits & (table["skipped"] == skipped)
-        steps = [step for i, step in enumerate(dataset.filters) if not skipped >> i & 1]
+        steps = filters.applied(dataset.filters, skipped)
         if filters.can_decode(steps):
             raw = files.gather(holder, offsets[these], sizes[these])
             with contextlib.suppress(filters.BadChunkError):
