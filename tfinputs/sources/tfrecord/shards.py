@@ -20,7 +20,7 @@ from tfinputs.errors import DataError
 from tfinputs.resources import Resources
 from tfinputs.sources.tfrecord import framing
 from tfinputs.spec import Arrays
-from tfinputs.storage import listing, store
+from tfinputs.storage import file_sets, listing, store
 from tfinputs.storage.files import Files
 from tfinputs.storage.foreign import foreign
 from tfinputs.storage.index import Index
@@ -264,7 +264,7 @@ def _identified_remotely(shards: Sequence[Shard]) -> list[Shard | None]:
     families, threads = collections.defaultdict(list), shards[0].files.store.concurrency
     for shard in shards:
         if shard.size > _NEARLY_EMPTY:
-            families[listing.family(shard.path)].append(shard)
+            families[file_sets.family(shard.path)].append(shard)
     known: dict[Shard, Shard | None] = {}
     for members in (each for each in families.values() if len(each) > _LARGE_FAMILY):
         found = parallel_map(identified, [members[i] for i in (0, len(members) // 2, -1)], threads)
@@ -319,12 +319,14 @@ def find(paths: Paths, given: Path | None, resources: Resources) -> tuple[list[S
     names = [n for n in dict.fromkeys(listed.files) if os.path.isfile(n) or not os.path.exists(n)]
     index = Index(Files(names, resources=resources), given, resources)
     found = {n: shard for n, shard in zip(names, _identified_all(index), strict=True) if shard}
-    families = {listing.family(name) for name, shard in found.items() if not shard.empty}
+    families = {file_sets.family(name) for name, shard in found.items() if not shard.empty}
 
     def is_kept(name: str) -> bool:
         """An empty file is a shard, and not a marker such as DONE, if its name says so."""
         base = os.path.basename(name)
-        by_name = listing.family(name) in families or (base[0] != "_" and _SHARD_NAME.search(base))
+        by_name = file_sets.family(name) in families or (
+            base[0] != "_" and _SHARD_NAME.search(base)
+        )
         return bool(by_name or not families or name in listed.named or not found[name].empty)
 
     def recognises(name: str) -> bool:
